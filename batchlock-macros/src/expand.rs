@@ -1,0 +1,164 @@
+//! Writes the locked function.
+//!
+//! ```text
+//! async fn f(id: u64) -> R {
+//!     let gate = &Gate::default();
+//!     let body = pin!(Some(async move {
+//!         let id = id;
+//!         gate.enter(/* a request for the keys */).await;
+//!         /* the original body */
+//!     }));
+//!     match gate.run(body).await { Ok(value) => value, Err(error) => /* R from error */ }
+//! }
+//! ```
+
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::visit_mut::VisitMut;
+use syn::{Block, Ident, Result, Type};
+
+use crate::options::Options;
+use crate::shape::{self, AfterBindings, Function};
+use crate::{arguments, duration, keys};
+
+pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
+    let mut function: Function = syn::parse2(item)?;
+    let options: Options = syn::parse2(options)?;
+    let krate = &options.krate;
+    let writer =
+        Writer { private: quote!(#krate::__private), output: function.output(), options: &options };
+    let body = match function.signature.asyncness {
+        Some(_) => writer.async_fn(&mut function)?,
+        None => writer.fn_returning_a_future(&function)?,
+    };
+    let Function { attributes, visibility, signature, body: original } = function;
+    let body = quote_spanned!(original.span()=> { #body });
+    Ok(quote!(#(#attributes)* #visibility #signature #body))
+}
+
+struct Writer<'a> {
+    options: &'a Options,
+    private: TokenStream,
+    output: Type,
+}
+
+impl Writer<'_> {
+    fn async_fn(&self, function: &mut Function) -> Result<TokenStream> {
+        let Self { private, output, .. } = self;
+        // `#[instrument]` picks its own drop order, so there is none to keep by renaming.
+        let is_instrumented = function.attributes.iter().any(|attribute| {
+            attribute.path().segments.last().is_some_and(|segment| segment.ident == "instrument")
+        });
+        let arguments = arguments::rebind(&mut function.signature, is_instrumented);
+        let (entry, body, value) = (self.entry()?, &function.body, hidden("value"));
+        Ok(self.supervised(&quote! {
+            // Never runs. It tells `?` and `return` the type to convert to.
+            #[allow(unreachable_code, clippy::diverging_sub_expression)]
+            if let #private::Some(#value) = #private::None::<#output> {
+                return #value;
+            }
+            #arguments
+            #entry
+            #[allow(clippy::diverging_sub_expression, clippy::let_unit_value, clippy::let_with_type_underscore)]
+            let #value: #output = #body;
+            #[allow(unreachable_code)]
+            #value
+        }))
+    }
+
+    /// What `#[async_trait]` and its like make of an `async fn`.
+    fn fn_returning_a_future(&self, function: &Function) -> Result<TokenStream> {
+        let mut body: Block = syn::parse2(function.body.to_token_stream())?;
+        let future = shape::sole_async_block(&mut body).ok_or_else(|| function.not_async())?;
+        let mut entry = AfterBindings(Some(self.entry()?));
+        if function.is_from_async_trait() {
+            entry.visit_block_mut(&mut future.block);
+        }
+        let (entry, statements) = (entry.0, &future.block.stmts);
+        let supervised = self.supervised(&quote!(#entry #(#statements)*));
+        future.block = syn::parse_quote!({ #supervised });
+        Ok(body.stmts.iter().map(ToTokens::to_token_stream).collect())
+    }
+
+    /// The statements that name the keys, and wait until they are held.
+    fn entry(&self) -> Result<TokenStream> {
+        let Self { options, private, .. } = self;
+        let [gate, request, error, marker] = ["gate", "request", "error", "locked"].map(hidden);
+        let keys = keys::Context { private, request: &request }.expand(&options.keys)?;
+        let mut terms = TokenStream::new();
+        for (name, value) in &options.durations {
+            let value = duration::expand(name, value, private)?;
+            terms.extend(quote!(.#name(#value)));
+        }
+        if options.finish_when_lost {
+            let krate = &options.krate;
+            terms.extend(quote!(.on_lost(#krate::OnLost::Finish)));
+        }
+        let locker = match &options.locker {
+            Some(locker) => {
+                let operand = keys::operand(locker);
+                let borrowed =
+                    quote_spanned!(Span::call_site().located_at(locker.span())=> &#operand);
+                quote!(#private::Some(#borrowed))
+            }
+            None => quote!(#private::None),
+        };
+        let held = options.held.as_ref().map_or_else(|| quote!(_), ToTokens::to_token_stream);
+        // The request is finished in a statement of its own, so nothing that the keys borrowed or
+        // made lives across the `.await`.
+        Ok(quote! {
+            let #request = {
+                fn #marker() {}
+                let #request = #private::request(#locker, #marker);
+                let #request = match #request {
+                    #private::Ok(mut #request) => {
+                        #keys
+                        #private::Ok(#request #terms)
+                    }
+                    #private::Err(#error) => #private::Err(#error),
+                };
+                #gate.enter(#request)
+            };
+            let #held = #request.await;
+        })
+    }
+
+    fn supervised(&self, statements: &TokenStream) -> TokenStream {
+        let Self { options, private, output } = self;
+        let [gate, body, handler, value, error] =
+            ["gate", "body", "handler", "value", "error"].map(hidden);
+        let on_error = match &options.on_error {
+            Some(on_error) => quote!(#private::on_error::<#output, _>(#on_error)),
+            None => quote!(<#output as #private::FromLockError>::from_lock_error),
+        };
+        let run = if options.release_in_background {
+            quote!(run_releasing_in_background)
+        } else {
+            quote!(run)
+        };
+        quote! {
+            let #handler = #on_error;
+            let #gate = &#private::Gate::default();
+            let #body = #private::pin!(#private::Some(async move { #statements }));
+            match #gate.#run(#body).await {
+                #private::Ok(#value) => #value,
+                #private::Err(#error) => #handler(#error),
+            }
+        }
+    }
+}
+
+/// A name that the user's code can neither see nor shadow. Constants ignore hygiene, hence `__`.
+fn hidden(name: &str) -> Ident {
+    Ident::new(&format!("__{name}"), Span::mixed_site())
+}
+
+/// `tokens`, resolving as before but blamed on `span`.
+pub(crate) fn located_at(tokens: &TokenStream, span: Span) -> TokenStream {
+    let relocate = |mut token: proc_macro2::TokenTree| {
+        token.set_span(token.span().located_at(span));
+        token
+    };
+    tokens.clone().into_iter().map(relocate).collect()
+}

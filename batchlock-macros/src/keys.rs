@@ -1,0 +1,155 @@
+//! Turns `keys = ...` into statements that add each key to a request. Syntax alone decides what
+//! is one key and what is a list.
+
+use proc_macro2::TokenStream;
+use quote::{ToTokens, quote, quote_spanned};
+use syn::punctuated::Punctuated;
+use syn::spanned::Spanned;
+use syn::visit::{self, Visit};
+use syn::{
+    Error, Expr, ExprLit, ExprRange, Ident, Lit, LitStr, Macro, RangeLimits, Result, Token, UnOp,
+};
+
+use crate::template;
+
+pub(crate) struct Context<'a> {
+    pub(crate) private: &'a TokenStream,
+    pub(crate) request: &'a Ident,
+}
+
+impl Context<'_> {
+    pub(crate) fn expand(&self, keys: &Expr) -> Result<TokenStream> {
+        match (peel(keys), elements(keys)) {
+            (_, Some(elements)) if elements.is_empty() => Err(Error::new_spanned(
+                keys,
+                "an empty list locks nothing; name a key, or remove `#[locked]`",
+            )),
+            (_, Some(elements)) => elements.iter().map(|element| self.element(element)).collect(),
+            (Expr::Lit(ExprLit { lit: Lit::Str(_), .. }), _) => self.key(keys),
+            (Expr::Macro(call), _) if is_named(&call.mac, "format") => self.key(keys),
+            (Expr::Range(ExprRange { start: None, .. }), _) => Err(Error::new_spanned(
+                keys,
+                "`..` spreads inside a list: write `keys = [..names]`",
+            )),
+            _ => self.list(keys, false),
+        }
+    }
+
+    fn element(&self, element: &Expr) -> Result<TokenStream> {
+        match peel(element) {
+            Expr::Range(ExprRange {
+                start: None,
+                limits: RangeLimits::HalfOpen(_),
+                end: Some(list),
+                ..
+            }) => self.list(list, true),
+            _ => self.key(element),
+        }
+    }
+
+    fn key(&self, key: &Expr) -> Result<TokenStream> {
+        let Self { private, request } = self;
+        let value = if let Expr::Lit(ExprLit { lit: Lit::Str(template), .. }) = peel(key) {
+            template::expand(template, private)?
+        } else {
+            refuse_dead_templates(key)?;
+            operand(key)
+        };
+        let value = quote_spanned!(key.span()=> &#value);
+        Ok(quote!(#private::add_key(&mut #request, #value);))
+    }
+
+    fn list(&self, list: &Expr, is_spread: bool) -> Result<TokenStream> {
+        refuse_dead_templates(list)?;
+        // Errors about the list's type then point at the list.
+        let span = list.span();
+        let (private, request) = (crate::expand::located_at(self.private, span), self.request);
+        let value = operand(list);
+        let value = if is_place(list) {
+            quote_spanned!(span=> (&&&&&#private::Named(&#value)).list())
+        } else {
+            value
+        };
+        let not_an_option = (!is_spread).then(|| quote_spanned!(span=> .not_an_option()));
+        let keys = quote_spanned!(span=> #private::iterate(#value).not_a_result() #not_an_option);
+        Ok(quote! {{
+            #[allow(unused_imports)]
+            use #private::{Allowed as _, Borrowing as _};
+            #[allow(unused_parens, clippy::borrow_deref_ref, clippy::needless_borrow, clippy::useless_conversion)]
+            #private::add_keys(&mut #request, #keys);
+        }})
+    }
+}
+
+/// Looks through parentheses, and the invisible ones around a `macro_rules!` fragment.
+pub(crate) fn peel(expr: &Expr) -> &Expr {
+    match expr {
+        Expr::Group(group) => peel(&group.expr),
+        Expr::Paren(paren) => peel(&paren.expr),
+        _ => expr,
+    }
+}
+
+/// `expr`, safe to put `&` before.
+pub(crate) fn operand(expr: &Expr) -> TokenStream {
+    match expr {
+        Expr::Binary(_) | Expr::Cast(_) | Expr::Range(_) => quote!((#expr)),
+        _ => expr.to_token_stream(),
+    }
+}
+
+/// The elements of `[...]`, `&[...]` or `vec![...]`.
+fn elements(expr: &Expr) -> Option<Punctuated<Expr, Token![,]>> {
+    match peel(expr) {
+        Expr::Array(array) => Some(array.elems.clone()),
+        Expr::Reference(reference) => elements(&reference.expr),
+        Expr::Macro(call) if is_named(&call.mac, "vec") => {
+            call.mac.parse_body_with(Punctuated::parse_terminated).ok()
+        }
+        _ => None,
+    }
+}
+
+fn is_named(call: &Macro, name: &str) -> bool {
+    call.path.segments.last().is_some_and(|segment| segment.ident == name)
+}
+
+/// Whether `expr` names a value that lives on, and so must not be moved.
+fn is_place(expr: &Expr) -> bool {
+    match peel(expr) {
+        Expr::Unary(unary) => matches!(unary.op, UnOp::Deref(_)),
+        expr => matches!(expr, Expr::Path(_) | Expr::Field(_) | Expr::Index(_)),
+    }
+}
+
+/// Refuses a `"sku:{id}"` that nothing will fill in, since every call would lock that same text.
+fn refuse_dead_templates(expr: &Expr) -> Result<()> {
+    struct Search(Result<()>);
+
+    impl Visit<'_> for Search {
+        fn visit_lit_str(&mut self, literal: &LitStr) {
+            if let Some(name) = template::first_placeholder(&literal.value()) {
+                let literal_text = literal.token();
+                let message = format!(
+                    "nothing fills in `{{{name}}}` here, so this exact text would be locked; write \
+                     `format!({literal_text})`, doubling any brace that is meant literally"
+                );
+                self.0 = Err(Error::new(literal.span(), message));
+            }
+        }
+
+        fn visit_macro(&mut self, call: &Macro) {
+            // Any other macro may well be one that formats.
+            if is_named(call, "vec") || is_named(call, "concat") {
+                let tokens = &call.tokens;
+                if let Ok(array) = syn::parse2(quote!([#tokens])) {
+                    visit::visit_expr(self, &array);
+                }
+            }
+        }
+    }
+
+    let mut search = Search(Ok(()));
+    search.visit_expr(expr);
+    search.0
+}

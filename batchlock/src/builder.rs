@@ -1,0 +1,229 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+use crate::driver::{self, Clock, Job, Message};
+use crate::engine::{self, Engine, Settings};
+use crate::locker::Defaults;
+use crate::stats::SharedStats;
+use crate::store::record::Identity;
+use crate::store::redis::{Login, Options, Redis, slot_of};
+use crate::store::{InProcess, Store, since_1970};
+use crate::{Backoff, Error, Locker, Result, limits};
+
+const MEMORY_URL: &str = "memory://";
+
+/// Configures a [`Locker`]. Made by [`Locker::builder`].
+///
+/// ```
+/// use std::time::Duration;
+///
+/// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+/// let locker = batchlock::Locker::builder()
+///     .prefix("shop:lock:")
+///     .wait(Duration::from_secs(2))
+///     .connect("memory://")
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    prefix: String,
+    defaults: Defaults,
+    response_timeout: Duration,
+    backoff: Backoff,
+    clock: Clock,
+    redis: Options,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self {
+            prefix: "lock:".to_owned(),
+            defaults: Defaults {
+                lease: Duration::from_secs(10),
+                wait: Duration::from_secs(30),
+                max_keys: 10_000,
+            },
+            response_timeout: Duration::from_secs(3),
+            backoff: Backoff::default(),
+            clock: Clock(None),
+            redis: Options::default(),
+        }
+    }
+
+    /// The text put before every key in Redis. The default is `"lock:"`.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// How long keys outlive a holder that crashed. The default is 10 s, and the least 100 ms.
+    ///
+    /// A live holder's keys are renewed, so the lease does not limit how long it may work.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.defaults.lease = lease;
+        self
+    }
+
+    /// How long a request waits for busy keys. The default is 30 s; [`Duration::MAX`] is for ever.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.defaults.wait = wait;
+        self
+    }
+
+    /// How long to reconnect and resend before failing with
+    /// [`Unavailable`](crate::ErrorKind::Unavailable). The default is 3 s.
+    pub fn response_timeout(mut self, timeout: Duration) -> Self {
+        self.response_timeout = timeout;
+        self
+    }
+
+    /// The most distinct keys in one batch. The default is 10,000.
+    ///
+    /// Redis serves nobody else while it takes a batch, for one or two microseconds a key.
+    pub fn max_keys(mut self, max_keys: usize) -> Self {
+        self.defaults.max_keys = max_keys;
+        self
+    }
+
+    /// The pause between attempts when no wake-up can come.
+    pub fn backoff(mut self, backoff: Backoff) -> Self {
+        self.backoff = backoff;
+        self
+    }
+
+    /// How many replicas must confirm a grant or a renewal before it counts. The default is 0.
+    ///
+    /// A lock survives a failover only if the promoted replica has it. If too few confirm, a
+    /// request fails with [`Unavailable`](crate::ErrorKind::Unavailable), and a holder loses its
+    /// lock when its lease ends.
+    pub fn min_replicas(mut self, replicas: u32) -> Self {
+        self.redis.min_replicas = replicas;
+        self
+    }
+
+    /// Runs the locker on this runtime, which needs its I/O and time drivers, and not on a thread
+    /// of its own.
+    ///
+    /// That saves a thread hop for each lock. In return, blocking the runtime stops renewal, and
+    /// shutting it down closes the locker.
+    ///
+    /// In a test under `start_paused`, pass `Handle::current()` to an in-memory locker, which then
+    /// follows the paused clock.
+    pub fn runtime(mut self, runtime: Handle) -> Self {
+        self.clock = Clock(Some(runtime));
+        self
+    }
+
+    /// The login for Redis, in place of the URL's. With only a password, leave `username` empty.
+    pub fn credentials(mut self, username: impl Into<String>, password: impl Into<String>) -> Self {
+        self.redis.login = Some(Login { username: username.into(), password: password.into() });
+        self
+    }
+
+    /// The login for the Sentinels themselves, in place of the URL's `sentinel_user` and
+    /// `sentinel_pass`.
+    #[cfg(feature = "sentinel")]
+    pub fn sentinel_credentials(
+        mut self,
+        username: impl Into<String>,
+        password: impl Into<String>,
+    ) -> Self {
+        self.redis.sentinel_login =
+            Some(Login { username: username.into(), password: password.into() });
+        self
+    }
+
+    /// The certificates to trust, in PEM form, in place of the system's roots.
+    #[cfg(feature = "tls")]
+    pub fn tls_roots(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.redis.certificates.roots = Some(pem.into());
+        self
+    }
+
+    /// A client certificate chain and its private key, in PEM form.
+    #[cfg(feature = "tls")]
+    pub fn tls_identity(
+        mut self,
+        chain_pem: impl Into<Vec<u8>>,
+        key_pem: impl Into<Vec<u8>>,
+    ) -> Self {
+        self.redis.certificates.identity = Some((chain_pem.into(), key_pem.into()));
+        self
+    }
+
+    /// Connects, and checks that Redis can be used. [`Locker::connect`] lists the forms of URL.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a bad URL or setting, `Unavailable` if Redis cannot be reached, and
+    /// `Rejected` if it refuses the login, the certificate or the script.
+    pub async fn connect(self, url: impl AsRef<str>) -> Result<Locker> {
+        let locker = self.connect_lazy(url)?;
+        locker.call(|reply| Message::Store(Job::Introduce(reply))).await?;
+        locker.ping().await?;
+        Ok(locker)
+    }
+
+    /// Makes a locker that connects when it is first used. It needs no runtime to be made.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a bad URL or setting.
+    pub fn connect_lazy(self, url: impl AsRef<str>) -> Result<Locker> {
+        self.check()?;
+        let Self { prefix, defaults, response_timeout, backoff, clock, redis } = self;
+        let mut id = [0; 12];
+        getrandom::fill(&mut id).map_err(|error| {
+            Error::unavailable(format_args!("no random token can be made: {error}"))
+        })?;
+        let (identity, now) = (Arc::new(Identity::new(id)), clock.now());
+        let (report, events) = mpsc::unbounded_channel();
+        let store = match url.as_ref() {
+            MEMORY_URL => {
+                Store::Memory(Box::new(InProcess::new(identity.clone(), report, now.into())))
+            }
+            url => Store::Redis(Box::new(Redis::new(
+                url,
+                &prefix,
+                redis,
+                response_timeout,
+                identity.clone(),
+                report,
+            )?)),
+        };
+        let stats = SharedStats::default();
+        let settings = Settings {
+            identity,
+            response_timeout,
+            refresh: engine::REFRESH,
+            backoff,
+            stats: stats.clone(),
+        };
+        let slot_of = Box::new(move |key: &str| slot_of(&prefix, key));
+        let engine = Engine::new(settings, slot_of, now, since_1970(), fastrand::u64(..));
+        Ok(Locker::new(driver::start(engine, store, events, &clock)?, defaults, clock, stats))
+    }
+
+    /// Makes a locker with a store of its own in this process, as [`Locker::in_memory`] does.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a bad setting.
+    pub fn in_memory(self) -> Result<Locker> {
+        self.connect_lazy(MEMORY_URL)
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.defaults.max_keys == 0 {
+            return Err(Error::invalid("max_keys is 0, but must be at least 1"));
+        }
+        limits::check_length("prefix", &self.prefix)?;
+        limits::check_lease(self.defaults.lease)?;
+        limits::check_span("response_timeout", self.response_timeout)
+    }
+}

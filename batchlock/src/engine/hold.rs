@@ -1,0 +1,254 @@
+//! A granted request, from its grant to its release or loss.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
+
+use super::outbox::Outcome;
+use super::renewal::{Renewal, safe_until};
+use super::timers::{Timer, earliest};
+use super::{Ask, Engine, Grant, Id, Notice, Terms, lend};
+use crate::keys::{Key, Keys};
+use crate::limits::MAX_SPAN;
+use crate::store::{Action, Occupant, Op, Reply, Token};
+use crate::{Error, Holder, Result};
+
+pub(super) const TAKEN_AWAY: &str = "expired, or was deleted or evicted, while it was held";
+
+/// It outlives its request for as long as a borrower uses a key that bears its token.
+pub(super) struct Hold {
+    pub(super) grant: Arc<Grant>,
+    pub(super) terms: Terms,
+    pub(super) lease: Lease,
+    pub(super) renewal: Renewal,
+    /// When `max_hold` is up.
+    pub(super) cutoff: Option<Instant>,
+    pub(super) loss: Option<Error>,
+    /// Every hold whose loss is also this one's, and the reverse.
+    pub(super) lenders: Vec<Id>,
+    borrowers: BTreeSet<Id>,
+    ended: bool,
+    pub(super) timer: Option<Instant>,
+}
+
+/// The keys that bear one token in the store.
+pub(super) struct Lease {
+    pub(super) token: Token,
+    pub(super) keys: Keys,
+    /// They are known to last for `ttl` from `sent`.
+    pub(super) sent: Instant,
+    pub(super) ttl: Duration,
+    pub(super) acquired_ms: u64,
+}
+
+impl Hold {
+    /// When it is lost unless renewed, leaving its lenders aside.
+    pub(super) fn limit(&self) -> Option<Instant> {
+        let Lease { keys, sent, ttl, .. } = &self.lease;
+        earliest([self.cutoff, (!keys.is_empty()).then(|| safe_until(*sent, *ttl))])
+    }
+}
+
+impl Engine {
+    pub(super) fn begin_hold(&mut self, ask: Ask, lease: Lease, granted: &[Outcome]) {
+        let id = ask.id;
+        let mut fences = fences(&ask.keys, granted);
+        let lenders = if lease.keys.len() < ask.keys.len() {
+            self.borrow(&ask, &mut fences)
+        } else {
+            Vec::new()
+        };
+        let mut inherited_loss = None;
+        for lender in &lenders {
+            if let Some(lender) = self.holds.get_mut(lender) {
+                lender.borrowers.insert(id);
+                inherited_loss = inherited_loss.or(lender.loss.clone());
+            }
+        }
+        let grant = Arc::new(Grant::new(ask.keys, fences, None));
+        let hold = Hold {
+            grant: grant.clone(),
+            cutoff: ask.terms.max_hold.map(|max_hold| self.now + max_hold.min(MAX_SPAN)),
+            terms: ask.terms,
+            lease,
+            renewal: Renewal::default(),
+            loss: None,
+            lenders,
+            borrowers: BTreeSet::new(),
+            ended: false,
+            timer: None,
+        };
+        self.holds.insert(id, Box::new(hold));
+        self.schedule_renewal(id);
+        self.publish_deadlines(id);
+        if let Some(error) = inherited_loss {
+            self.lose(id, &error);
+        }
+        let _ = ask.notices.unbounded_send(Notice::Done(Ok(grant)));
+    }
+
+    /// Tells the holder and its borrowers how long they are safe.
+    pub(super) fn publish_deadlines(&self, id: Id) {
+        let Some(hold) = self.holds.get(&id) else { return };
+        for hold in hold.borrowers.iter().filter_map(|id| self.holds.get(id)).chain([hold]) {
+            let lenders = hold.lenders.iter().filter_map(|id| self.holds.get(id));
+            hold.grant.extend(earliest(lenders.chain([hold]).map(|hold| hold.limit())));
+        }
+    }
+
+    pub(super) fn lose(&mut self, id: Id, error: &Error) {
+        let Some(hold) = self.holds.get(&id) else { return };
+        for id in [id].into_iter().chain(hold.borrowers.clone()) {
+            let Some(hold) = self.holds.get_mut(&id).filter(|hold| hold.loss.is_none()) else {
+                continue;
+            };
+            hold.loss = Some(error.clone());
+            if !hold.ended {
+                report_loss(&self.settings.stats, &hold.terms.label, error);
+            }
+            hold.grant.lose(error.clone());
+            hold.grant.keys.iter().for_each(|key| self.table.touch(key));
+        }
+    }
+
+    /// A key forced free by this locker need not wait for a renewal to find that out.
+    pub(super) fn note_eviction(&mut self, Outcome { op, answer }: &Outcome) {
+        let (Action::Evict(Some(value)), Reply::Done) = (&op.action, &answer.reply) else { return };
+        let key = &op.keys[0];
+        if let Some((id, hold)) = self.owner(key)
+            && value.starts_with(self.settings.identity.stamp(hold.lease.token).as_bytes())
+        {
+            self.lose(id, &Error::lost(key, "was freed by force_release"));
+        }
+    }
+
+    fn owner(&self, key: &Key) -> Option<(Id, &Hold)> {
+        let id = lend::user(self.table.get(key)?, &self.holds)?.owner;
+        Some((id, self.holds.get(&id)?))
+    }
+
+    /// Who holds `key`, as far as this locker knows.
+    pub(super) fn holder(&self, key: &Key) -> Option<Holder> {
+        let Some((_, Hold { lease, terms, .. })) = self.owner(key) else {
+            return self.table.get(key)?.line.as_ref()?.refusal.as_ref()?.holder.clone();
+        };
+        let value =
+            Some(self.settings.identity.record(lease.token, lease.acquired_ms, &terms.label));
+        Some(Holder::new(
+            key.clone(),
+            &Occupant { value, ttl: Some(lease.sent + lease.ttl - self.now) },
+        ))
+    }
+
+    pub(super) fn end_hold(&mut self, id: Id, confirm: Option<oneshot::Sender<Result<()>>>) {
+        let Some(hold) = self.holds.get(&id) else { return };
+        let (grant, terms) = (hold.grant.clone(), hold.terms.clone());
+        // The holder may have seen its deadline pass before the engine did.
+        let loss = grant.known_loss().inspect(|error| self.lose(id, error));
+        self.holds.entry(id).and_modify(|hold| hold.ended = true);
+        let ops = self.unclaim(id, &grant.keys);
+        self.forget_if_unused(id);
+        let (stats, label) = (self.settings.stats.clone(), terms.label.clone());
+        self.release(ops, &terms, move |result| {
+            let result = loss.map_or(result, Err).and_then(|outcomes| {
+                check_all_were_owned(&outcomes)
+                    .inspect_err(|error| report_loss(&stats, &label, error))
+            });
+            if let Some(confirm) = confirm {
+                let _ = confirm.send(result);
+            }
+        });
+    }
+
+    /// Drops a request's claims, and returns releases for the held keys that nothing uses now.
+    pub(super) fn unclaim(&mut self, id: Id, keys: &Keys) -> Vec<Op> {
+        let mut unused = BTreeMap::<Id, Vec<Key>>::new();
+        for key in keys.iter() {
+            if let Some(owner) = self.table.unclaim(key, id) {
+                unused.entry(owner).or_default().push(key.clone());
+            }
+        }
+        let mut ops = Vec::new();
+        for (owner, keys) in unused {
+            let Some(Hold { lease, .. }) = self.holds.get_mut(&owner).map(Box::as_mut) else {
+                continue;
+            };
+            lease.keys = without(&lease.keys, &keys);
+            ops.push(Op { keys: keys.into(), action: Action::Release { token: lease.token } });
+            self.forget_if_unused(owner);
+        }
+        ops
+    }
+
+    fn forget_if_unused(&mut self, id: Id) {
+        let Some(hold) =
+            self.holds.get_mut(&id).filter(|hold| hold.ended && hold.lease.keys.is_empty())
+        else {
+            return;
+        };
+        self.timers.set(Timer::Hold(id), &mut hold.timer, None);
+        let Some(hold) = self.holds.remove(&id) else { return };
+        for lender in hold.lenders {
+            if let Some(lender) = self.holds.get_mut(&lender) {
+                lender.borrowers.remove(&id);
+            }
+        }
+        hold.borrowers.into_iter().for_each(|borrower| self.publish_deadlines(borrower));
+    }
+
+    /// Sends releases, and keeps resending them for as long as their keys could last.
+    pub(super) fn release(
+        &mut self,
+        ops: Vec<Op>,
+        terms: &Terms,
+        done: impl FnOnce(Result<Vec<Outcome>>) + Send + 'static,
+    ) {
+        let label = terms.label.clone();
+        let report = move |result: Result<Vec<Outcome>>| {
+            if let Err(error) = &result {
+                tracing::warn!(target: "batchlock", event = "release_failed", label = &*label, %error, "release failed; the keys expire with their lease");
+            }
+            done(result);
+        };
+        let parcels = self.track(ops, terms.lease, Box::new(report));
+        self.staged.extend(parcels);
+    }
+}
+
+fn report_loss(stats: &crate::stats::SharedStats, label: &str, error: &Error) {
+    stats.lock().lost += 1;
+    tracing::warn!(target: "batchlock", event = "lost", label, %error, "lock lost");
+}
+
+/// A repeated release misses the keys that its first copy freed, which proves no loss.
+fn check_all_were_owned(outcomes: &[Outcome]) -> Result<()> {
+    let mut first_copies = outcomes.iter().filter(|outcome| !outcome.answer.repeated);
+    match first_copies.find_map(|outcome| outcome.missing_keys().next()) {
+        Some(key) => Err(Error::lost(key, TAKEN_AWAY)),
+        None => Ok(()),
+    }
+}
+
+fn fences(keys: &Keys, granted: &[Outcome]) -> Box<[u64]> {
+    let mut fences = vec![0; keys.len()];
+    for Outcome { op, answer } in granted {
+        if op.keys.len() == keys.len() {
+            fences.fill(answer.fence);
+        } else {
+            let positions = op.keys.iter().filter_map(|key| keys.binary_search(key).ok());
+            positions.for_each(|position| fences[position] = answer.fence);
+        }
+    }
+    fences.into()
+}
+
+/// `keys` less `some`, which is a sorted part of it.
+pub(super) fn without(keys: &Keys, some: &[Key]) -> Keys {
+    match some.len() {
+        0 => keys.clone(),
+        all if all == keys.len() => Keys::default(),
+        _ => keys.iter().filter(|key| some.binary_search(key).is_err()).cloned().collect(),
+    }
+}

@@ -1,0 +1,84 @@
+//! Tickets order waiters across processes, so they are timed by the server's clock.
+
+use std::time::{Duration, Instant};
+
+use super::Id;
+use crate::store::Rank;
+
+/// Puts a nested request below zero, ahead of all others, and still exact in a Lua number.
+const NESTED_OFFSET: i64 = 1 << 53;
+/// A clock correction smaller than this never reorders one locker's own requests.
+const SMALL_CORRECTION_MICROS: i64 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Ticket {
+    pub(super) rank: Rank,
+    pub(super) id: Id,
+}
+
+impl Ticket {
+    pub(super) fn is_nested(self) -> bool {
+        self.rank.0 < 0
+    }
+}
+
+pub(super) struct Tickets {
+    epoch: Instant,
+    /// The estimate of the server's time at `epoch`, in µs.
+    offset: i64,
+    last_start: i64,
+}
+
+impl Tickets {
+    pub(super) fn new(now: Instant, clock: Duration) -> Self {
+        Self { epoch: now, offset: clock.as_micros() as i64, last_start: 0 }
+    }
+
+    pub(super) fn issue(&mut self, id: Id, nested: bool, now: Instant) -> Ticket {
+        let mut start = (self.offset + self.elapsed(now)).max(0);
+        if self.last_start - start < SMALL_CORRECTION_MICROS {
+            start = start.max(self.last_start + 1);
+        }
+        self.last_start = start;
+        Ticket { rank: Rank(if nested { start - NESTED_OFFSET } else { start }), id }
+    }
+
+    /// The server read `clock` between `sent` and `now`. The estimate moves only as far as that
+    /// requires, so a slow reply cannot spoil a good one.
+    pub(super) fn correct(&mut self, clock: Option<u64>, sent: Instant, now: Instant) {
+        if let Some(clock) = clock.map(|clock| clock.min(NESTED_OFFSET as u64) as i64) {
+            self.offset =
+                self.offset.max(clock - self.elapsed(now)).min(clock - self.elapsed(sent));
+        }
+    }
+
+    fn elapsed(&self, at: Instant) -> i64 {
+        (at - self.epoch).as_micros() as i64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_wrong_local_clock_gives_way_to_the_servers() {
+        let now = Instant::now();
+        for local in [SECOND, 9000 * SECOND] {
+            let mut tickets = Tickets::new(now, local);
+            tickets.issue(Id(1), false, now);
+            tickets.correct(Some(500_000_000), now, now);
+            assert_eq!(tickets.issue(Id(2), false, now + SECOND).rank, Rank(501_000_000));
+        }
+    }
+
+    #[test]
+    fn a_slow_reply_leaves_a_good_estimate_alone() {
+        let now = Instant::now();
+        let mut tickets = Tickets::new(now, 500 * SECOND);
+        tickets.correct(Some(500_000_100), now, now + 2 * SECOND);
+        assert_eq!(tickets.issue(Id(1), false, now + 2 * SECOND).rank, Rank(502_000_000));
+    }
+}

@@ -1,0 +1,170 @@
+//! The locker's calls that take no lock.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use crate::driver::{Job, Message};
+use crate::engine::{Input, Outcome};
+use crate::keys::{Key, Keys};
+use crate::store::{Action, Occupant, Op, Reply};
+use crate::{Error, Holder, Locker, Result, limits, scope};
+
+const KEYS_PER_INSPECTION: usize = 1000;
+
+impl Locker {
+    /// Who holds each of `keys`, in order of key. Free keys are left out.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for keys that [`lock`](Self::lock) would refuse; `Unavailable`, `Rejected`
+    /// or `Closed`.
+    pub fn holders<K: IntoIterator<Item: Display>>(
+        &self,
+        keys: K,
+    ) -> impl Future<Output = Result<Vec<Holder>>> + Send {
+        let keys = self.batch(keys).finish();
+        async move { Ok(holders(self.inspect(&keys?).await?)) }
+    }
+
+    /// The holders of up to `limit` keys that start with `prefix`, in order of key.
+    ///
+    /// The prefix is literal text, not a pattern. This scans Redis's keys, so it is meant for
+    /// operators and not for each request. It may miss a key that comes or goes meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable`, `Rejected` or `Closed`.
+    pub async fn list(&self, prefix: impl AsRef<str>, limit: usize) -> Result<Vec<Holder>> {
+        let mut scan_limit = limit;
+        loop {
+            let prefix = prefix.as_ref().to_owned();
+            let keys = self
+                .call(|reply| Message::Store(Job::Scan { prefix, limit: scan_limit, reply }))
+                .await?;
+            let mut found = holders(self.inspect(&keys).await?);
+            if found.len() >= limit || keys.len() < scan_limit {
+                found.truncate(limit);
+                return Ok(found);
+            }
+            // Some keys were freed after the scan saw them.
+            scan_limit = scan_limit.saturating_mul(2);
+        }
+    }
+
+    /// Frees `keys` whoever holds them, wakes their waiters, and returns how many it freed.
+    ///
+    /// A holder learns of its loss at its next renewal, and works unprotected until then. Only
+    /// those who held the keys when this call began are evicted, never the next holders.
+    ///
+    /// # Errors
+    ///
+    /// As for [`holders`](Self::holders). After `Unavailable`, or if the future is dropped, some
+    /// of the keys may have been freed.
+    pub fn force_release<K: IntoIterator<Item: Display>>(
+        &self,
+        keys: K,
+    ) -> impl Future<Output = Result<usize>> + Send {
+        let keys = self.batch(keys).finish();
+        async move {
+            let held = self.inspect(&keys?).await?.into_iter();
+            let evictions = held.map(|(key, occupant)| Op::on(key, Action::Evict(occupant.value)));
+            let outcomes = self.errand(evictions.collect()).await?;
+            Ok(outcomes.iter().filter(|outcome| outcome.answer.reply == Reply::Done).count())
+        }
+    }
+
+    /// Sets `key` to `value` if it is free, and leaves it to expire after `ttl`. Returns whether
+    /// it did.
+    ///
+    /// A lock prevents overlap; this prevents repetition. To run a job once for each tick across
+    /// instances, name the tick in the key:
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let two_days = std::time::Duration::from_secs(2 * 24 * 3600);
+    /// assert!(locker.try_set("report:2030-01-31", "web-1", two_days).await?);
+    /// assert!(!locker.try_set("report:2030-01-31", "web-2", two_days).await?);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Give each caller its own value. When a reply is lost, the value shows whether another won.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a bad key or a `ttl` under 1 ms; `Rejected` or `Closed`; `Unavailable`,
+    /// also when a lost reply leaves the winner unknown.
+    ///
+    /// # Cancel safety
+    ///
+    /// After `Unavailable`, or if the future is dropped, the key may have been set.
+    pub fn try_set<K: Display, V: Display>(
+        &self,
+        key: K,
+        value: V,
+        ttl: Duration,
+    ) -> impl Future<Output = Result<bool>> + Send {
+        let (keys, value) = (self.batch([key]).finish(), value.to_string());
+        async move {
+            limits::check_span("ttl", ttl)?;
+            self.mark(keys?, value, ttl).await
+        }
+    }
+
+    /// Checks that Redis runs the locker's script and takes writes. On a cluster it asks one primary.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable`, `Rejected` or `Closed`.
+    pub async fn ping(&self) -> Result<()> {
+        self.errand(vec![Op::on("".into(), Action::Ping)]).await.map(drop)
+    }
+
+    async fn mark(&self, keys: Keys, value: String, ttl: Duration) -> Result<bool> {
+        let ours = Some(value.clone().into_bytes());
+        let outcomes = self.errand(vec![Op { keys, action: Action::Mark { value, ttl } }]).await?;
+        let Some(Outcome { answer, .. }) = outcomes.first() else { return Ok(false) };
+        match &answer.reply {
+            Reply::Done if answer.replicated => Ok(true),
+            Reply::Done => Err(Error::unavailable(
+                "fewer than min_replicas replicas confirmed the marker in time",
+            )),
+            Reply::Refused { occupant: Some(occupant), .. }
+                if answer.repeated && occupant.value == ours =>
+            {
+                Err(Error::unavailable(
+                    "a reply was lost, and the key has this call's value, so it may or may not have won",
+                ))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    async fn inspect(&self, keys: &[Key]) -> Result<Vec<(Key, Occupant)>> {
+        let ops = keys
+            .chunks(KEYS_PER_INSPECTION)
+            .map(|keys| Op { keys: keys.into(), action: Action::Inspect });
+        let mut held = Vec::new();
+        for Outcome { op, answer } in self.errand(ops.collect()).await? {
+            if let Reply::Found(occupants) = answer.reply {
+                held.extend(
+                    op.keys
+                        .iter()
+                        .zip(occupants)
+                        .filter_map(|(key, occupant)| Some((key.clone(), occupant?))),
+                );
+            }
+        }
+        held.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(held)
+    }
+
+    async fn errand(&self, ops: Vec<Op>) -> Result<Vec<Outcome>> {
+        let nested = !scope::enclosing(self).is_empty();
+        self.call(|reply| Message::Engine(Input::Errand { ops, nested, reply })).await
+    }
+}
+
+fn holders(held: Vec<(Key, Occupant)>) -> Vec<Holder> {
+    held.into_iter().map(|(key, occupant)| Holder::new(key, &occupant)).collect()
+}

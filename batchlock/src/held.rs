@@ -1,0 +1,65 @@
+use std::fmt;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::driver::Clock;
+use crate::engine::Grant;
+
+/// A view of a held batch: its keys, their fences, and whether it is still held.
+///
+/// It does not keep the keys held, so it is safe to clone into other tasks.
+#[derive(Clone)]
+pub struct Held {
+    pub(crate) grant: Arc<Grant>,
+    pub(crate) clock: Clock,
+}
+
+impl Held {
+    /// The distinct keys, sorted, without the locker's prefix.
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> + Clone + fmt::Debug {
+        self.grant.keys.iter().map(|key| &**key)
+    }
+
+    /// The key's fence, or `None` if the key is not in this batch.
+    ///
+    /// A fence is a number below 2^53 that grows with every grant of its key, in any process. Code
+    /// can outlast its lease, for example when its process is frozen. So send the fence with each
+    /// write, and have the receiver refuse one lower than it has seen.
+    ///
+    /// A borrowed key has its lender's fence.
+    pub fn fence(&self, key: impl AsRef<str>) -> Option<u64> {
+        self.grant.fence(key.as_ref())
+    }
+
+    /// Each key with its [fence](Self::fence).
+    pub fn fences(&self) -> impl ExactSizeIterator<Item = (&str, u64)> + Clone + fmt::Debug {
+        self.keys().zip(self.grant.fences.iter().copied())
+    }
+
+    /// Whether the keys can no longer be relied on: one was lost, or they have been released.
+    ///
+    /// Once true, it stays true. It asks the clock and not Redis, so it is cheap enough for a loop.
+    pub fn is_lost(&self) -> bool {
+        self.check().is_err()
+    }
+
+    /// Resolves when [`is_lost`](Self::is_lost) becomes true. It is cancel safe.
+    pub async fn lost(&self) {
+        if !self.is_lost() {
+            self.grant.over().await;
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.grant.check(self.clock.now())
+    }
+}
+
+impl fmt::Debug for Held {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Held")
+            .field("keys", &self.grant.keys)
+            .field("is_lost", &self.is_lost())
+            .finish()
+    }
+}

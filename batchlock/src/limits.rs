@@ -1,0 +1,38 @@
+//! The limits on users' input, and the errors that name them.
+
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+pub(crate) const MAX_TEXT_BYTES: usize = 4096;
+const MIN_LEASE: Duration = Duration::from_millis(100);
+/// Far beyond any real use, and small enough that adding it to a clock cannot overflow.
+pub(crate) const MAX_SPAN: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+pub(crate) fn check_lease(lease: Duration) -> Result<()> {
+    check_between("lease", lease, MIN_LEASE)
+}
+
+pub(crate) fn check_span(name: &str, span: Duration) -> Result<()> {
+    check_between(name, span, Duration::from_millis(1))
+}
+
+fn check_between(name: &str, span: Duration, min: Duration) -> Result<()> {
+    if (min..=MAX_SPAN).contains(&span) {
+        return Ok(());
+    }
+    let min = min.as_millis();
+    Err(Error::invalid(format_args!(
+        "{name} is {span:?}, but must be at least {min} ms and at most 10 years"
+    )))
+}
+
+pub(crate) fn check_length(name: &str, text: &str) -> Result<()> {
+    if text.len() <= MAX_TEXT_BYTES {
+        return Ok(());
+    }
+    let (start, length) = (text.chars().take(32).collect::<String>(), text.len());
+    Err(Error::invalid(format_args!(
+        "the {name} starting {start:?} has {length} bytes, over the limit of {MAX_TEXT_BYTES} (4 KiB); shorten or hash it"
+    )))
+}

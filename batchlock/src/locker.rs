@@ -1,0 +1,165 @@
+use std::fmt::{self, Display};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use crate::driver::{Clock, Mailbox, Message};
+use crate::engine::{Id, Input};
+use crate::keys::Batch;
+use crate::stats::SharedStats;
+use crate::{Builder, ErrorKind, Request, Result, Stats};
+
+/// A handle for taking locks. Make one for each process, and clone it freely.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+/// let locker = batchlock::Locker::in_memory();
+///
+/// let total = locker.lock(["account:1", "account:2"]).run(async |_held| 40 + 2).await?;
+///
+/// let guard = locker.lock(["account:1"]).await?;
+/// assert!(locker.try_lock(["account:1"]).await.is_err());
+/// guard.release().await?;
+/// # assert_eq!(total, 42); Ok(()) }
+/// ```
+///
+/// A locker does its work on one thread of its own, with one connection to each server and one
+/// more for wake-ups. When its last handle and guard are dropped, it sends the releases that are
+/// still queued and stops.
+///
+/// # Fairness
+///
+/// A released key goes to the request that has waited longest for it, in any process. Requests
+/// nested in a locked body go first. A waiting batch holds none of its keys.
+#[derive(Clone)]
+pub struct Locker(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    mailbox: Mailbox,
+    requests_made: AtomicU64,
+    pub(crate) defaults: Defaults,
+    pub(crate) clock: Clock,
+    pub(crate) stats: SharedStats,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Defaults {
+    pub(crate) lease: Duration,
+    pub(crate) wait: Duration,
+    pub(crate) max_keys: usize,
+}
+
+impl Locker {
+    /// Connects with the default settings, and checks that Redis can be used.
+    ///
+    /// | URL | Connects to |
+    /// |---|---|
+    /// | `redis://user:password@host:6379/0` | one server, or the cluster that it belongs to |
+    /// | `redis+cluster://host1:6379,host2:6379` | a cluster |
+    /// | `redis+sentinel://host1:26379,host2:26379/name/0` | the primary that Sentinels call `name` |
+    /// | `unix:///run/redis.sock?db=0&user=u&pass=p` | one server, by socket |
+    /// | `memory://` | nothing: see [`in_memory`](Self::in_memory) |
+    ///
+    /// Write `rediss` for TLS, which needs the `tls` feature. `valkey` and `valkeys` mean the same
+    /// as `redis` and `rediss`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Builder::connect`].
+    pub async fn connect(url: impl AsRef<str>) -> Result<Self> {
+        Self::builder().connect(url).await
+    }
+
+    /// A locker with a store of its own in this process, for tests.
+    ///
+    /// It behaves as one on Redis does, but excludes only its own clones.
+    ///
+    /// # Panics
+    ///
+    /// If the system cannot start a thread. [`Builder::in_memory`] returns that as an error.
+    pub fn in_memory() -> Self {
+        Self::builder().in_memory().expect("the default settings are valid")
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    /// A request for all of `keys`. Await it for a [`Guard`](crate::Guard), or call
+    /// [`run`](Request::run).
+    ///
+    /// The keys are collected now, and duplicates collapse. [`Request`] gives the errors and the
+    /// cancel safety.
+    pub fn lock(&self, keys: impl IntoIterator<Item: Display>) -> Request {
+        Request::new(self.clone(), self.batch(keys))
+    }
+
+    /// The same as [`lock`](Self::lock) with no wait: it fails with `Busy` if a key is taken.
+    ///
+    /// This prevents overlap, not repetition: the next caller gets the keys as soon as they are
+    /// free. To run something once, see [`try_set`](Self::try_set).
+    pub fn try_lock(&self, keys: impl IntoIterator<Item: Display>) -> Request {
+        self.lock(keys).wait(Duration::ZERO)
+    }
+
+    /// This locker's counts, shared with its clones.
+    pub fn stats(&self) -> Stats {
+        *self.0.stats.lock()
+    }
+
+    /// Shuts the locker and its clones down, leaving no key behind.
+    ///
+    /// Waiting and new requests fail with `Closed`, except those made inside a running body. It
+    /// returns when every holder has ended and the releases are sent, so never call it while
+    /// holding a guard, or from a locked body.
+    ///
+    /// If this future is dropped after its first poll, the locker still closes.
+    pub async fn close(&self) {
+        let (closer, closed) = oneshot::channel();
+        self.tell(Input::Close(closer));
+        let _ = closed.await;
+    }
+
+    pub(crate) fn new(
+        mailbox: Mailbox,
+        defaults: Defaults,
+        clock: Clock,
+        stats: SharedStats,
+    ) -> Self {
+        Self(Arc::new(Inner { mailbox, requests_made: AtomicU64::new(0), defaults, clock, stats }))
+    }
+
+    pub(crate) fn batch(&self, keys: impl IntoIterator<Item: Display>) -> Batch {
+        Batch::of(self.0.defaults.max_keys, keys)
+    }
+
+    pub(crate) fn new_id(&self) -> Id {
+        Id(self.0.requests_made.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Never blocks. If the driver has stopped, `input` is dropped, and with it any reply channel.
+    pub(crate) fn tell(&self, input: Input) {
+        let _ = self.0.mailbox.send(Message::Engine(input));
+    }
+
+    pub(crate) async fn call<T>(
+        &self,
+        message: impl FnOnce(oneshot::Sender<Result<T>>) -> Message,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.0.mailbox.send(message(reply));
+        answer.await.unwrap_or_else(|_| Err(ErrorKind::Closed.into()))
+    }
+}
+
+impl fmt::Debug for Locker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Locker")
+            .field("defaults", &self.0.defaults)
+            .field("stats", &self.stats())
+            .finish_non_exhaustive()
+    }
+}

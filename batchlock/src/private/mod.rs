@@ -1,0 +1,26 @@
+//! What `#[locked]` expands to. Not public API: it changes with the macro, which is pinned to
+//! this exact version.
+
+mod gate;
+mod keys;
+mod returns;
+
+pub use std::option::Option::{self, None, Some};
+pub use std::pin::pin;
+pub use std::result::Result::{Err, Ok};
+pub use std::time::Duration;
+pub use std::{format_args, iter::IntoIterator};
+
+pub use self::gate::Gate;
+pub use self::keys::{Allowed, Borrowing, Listed, Named, add_key, add_keys, iterate};
+pub use self::returns::{FromLockError, on_error};
+use crate::{Locker, Request, Result};
+
+/// An empty request, labelled with the path of the function that `marker` is declared in.
+pub fn request<Marker>(locker: Option<&Locker>, _marker: Marker) -> Result<Request> {
+    let locker = locker.cloned().map_or_else(crate::global, Ok)?;
+    let mut request = Request::new(locker.clone(), locker.batch([""; 0]));
+    let path = std::any::type_name::<Marker>().rsplit_once("::").map_or("", |(path, _)| path);
+    request.terms.label = path.trim_end_matches("::{{closure}}").into();
+    Ok(request)
+}

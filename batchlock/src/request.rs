@@ -1,0 +1,128 @@
+use std::borrow::Cow;
+use std::pin::{Pin, pin};
+use std::time::Duration;
+
+use crate::engine::Terms;
+use crate::keys::Batch;
+use crate::run::{self, Body};
+use crate::{Guard, Held, Locker, Result, acquire};
+
+/// A batch of keys not yet asked for. Made by [`Locker::lock`].
+///
+/// Await it for a [`Guard`], or [`run`](Self::run) a body under it. If it is first polled inside
+/// a locked body of the same locker, it borrows the keys that the enclosing bodies hold, and
+/// acquires only the rest.
+///
+/// # Errors
+///
+/// - `Busy`: a key was still taken when the wait ended.
+/// - `InvalidInput`: more than `max_keys` keys, an empty key, a key or label over 4 KiB, a lease
+///   under 100 ms, or a `max_hold` of zero.
+/// - `Unavailable` or `Rejected`: Redis did not answer, or said no.
+/// - `Lost`: it needed a key from an enclosing body that has lost it, or its own grant was lost
+///   before it was polled again.
+/// - `Closed`: the locker is closing.
+///
+/// # Cancel safety
+///
+/// Drop it at any point. It loses its place in line, and whatever Redis had granted is released.
+#[derive(Debug)]
+#[must_use = "a request takes no lock until it is awaited or run"]
+pub struct Request {
+    pub(crate) locker: Locker,
+    pub(crate) batch: Batch,
+    pub(crate) terms: Terms,
+    pub(crate) on_lost: OnLost,
+}
+
+/// What happens to a running body when its lock is lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnLost {
+    /// Drop the body at its next `.await`, and fail with [`Lost`](crate::ErrorKind::Lost).
+    ///
+    /// Cancelling undoes nothing, so keep writes that belong together in one transaction. Work
+    /// already handed to another task or server goes on: guard it with a [fence](Held::fence).
+    #[default]
+    Cancel,
+    /// Let the body end, and return its value. An enclosing body that cancels still drops it.
+    Finish,
+}
+
+impl Request {
+    pub(crate) fn new(locker: Locker, batch: Batch) -> Self {
+        let defaults = locker.0.defaults;
+        let terms =
+            Terms { wait: defaults.wait, lease: defaults.lease, max_hold: None, label: "".into() };
+        Self { locker, batch, terms, on_lost: OnLost::default() }
+    }
+
+    /// How long to wait for busy keys. Zero tries once, and [`Duration::MAX`] waits for ever.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.terms.wait = wait;
+        self
+    }
+
+    /// How long the keys outlive this holder if it crashes. They are renewed while it lives.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.terms.lease = lease;
+        self
+    }
+
+    /// After this long the lock counts as lost and renewal stops. The keys expire just after,
+    /// even if the holder never lets go.
+    pub fn max_hold(mut self, max_hold: Duration) -> Self {
+        self.terms.max_hold = Some(max_hold);
+        self
+    }
+
+    /// What [`run`](Self::run) does when the lock is lost. A bare [`Guard`] cannot stop anything.
+    pub fn on_lost(mut self, on_lost: OnLost) -> Self {
+        self.on_lost = on_lost;
+        self
+    }
+
+    /// Text that tells others who holds the keys, through [`Holder::label`](crate::Holder::label).
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.terms.label = Cow::Owned(label.into());
+        self
+    }
+
+    /// Takes the keys, runs `body`, and releases them. This is what `#[locked]` does.
+    ///
+    /// The keys are free before the caller sees the body's value or its panic. A body that ended
+    /// has its value returned even if the release fails.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let fence = locker.lock(["doc:7"]).run(async |held| held.fence("doc:7")).await?;
+    /// assert!(fence.is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Request`], and then the body has not started. Or `Lost` while it ran, under
+    /// [`OnLost::Cancel`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Drop it at any point. The body is dropped first, and then the release is queued.
+    pub async fn run<T>(self, body: impl AsyncFnOnce(Held) -> T) -> Result<T> {
+        let on_lost = self.on_lost;
+        let guard = self.await?;
+        let body = pin!(Some(body(guard.held())));
+        let ending = run::supervise(&guard, on_lost, Body(body)).await;
+        run::release_then(guard, ending).await
+    }
+}
+
+impl IntoFuture for Request {
+    type Output = Result<Guard>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send + Sync>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(acquire::acquire(self))
+    }
+}

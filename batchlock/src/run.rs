@@ -1,0 +1,59 @@
+//! Runs a body under a guard: lends it the keys, stops it on loss, and releases after it.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
+
+use crate::{Guard, OnLost, Result};
+
+/// A body that stays where its caller pinned it, so that no layer copies it, and that is dropped
+/// with this handle, so that its locals go before the release.
+pub(crate) struct Body<'a, F>(pub(crate) Pin<&'a mut Option<F>>);
+
+/// The body's value, its loss, or its panic.
+pub(crate) type Ending<T> = std::thread::Result<Result<T>>;
+
+impl<F: Future> Body<'_, F> {
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<F::Output> {
+        self.0.as_mut().as_pin_mut().map_or(Poll::Pending, |body| body.poll(cx))
+    }
+}
+
+impl<F> Drop for Body<'_, F> {
+    fn drop(&mut self) {
+        self.0.set(None);
+    }
+}
+
+pub(crate) async fn supervise<F: Future>(
+    guard: &Guard,
+    on_lost: OnLost,
+    mut body: Body<'_, F>,
+) -> Ending<F::Output> {
+    let mut over = pin!(guard.grant().over());
+    poll_fn(move |cx| {
+        if on_lost == OnLost::Cancel {
+            // The waker is registered first, so that a loss just after the check is not missed.
+            let _ = over.as_mut().poll(cx);
+            if let Err(lost) = guard.check() {
+                return Poll::Ready(Ok(Err(lost)));
+            }
+        }
+        match catch_unwind(AssertUnwindSafe(|| guard.lend_to(|| body.poll(cx)))) {
+            Ok(poll) => poll.map(|value| Ok(Ok(value))),
+            Err(panic) => Poll::Ready(Err(panic)),
+        }
+    })
+    .await
+}
+
+pub(crate) async fn release_then<T>(guard: Guard, ending: Ending<T>) -> Result<T> {
+    // The body has ended, so its value stands. The engine has logged any failure.
+    let _ = guard.release().await;
+    deliver(ending)
+}
+
+pub(crate) fn deliver<T>(ending: Ending<T>) -> Result<T> {
+    ending.unwrap_or_else(|panic| resume_unwind(panic))
+}

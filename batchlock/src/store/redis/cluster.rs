@@ -1,0 +1,138 @@
+//! Redis Cluster's map of slots. A single server is a cluster whose map stays empty.
+
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, select_ok};
+use parking_lot::Mutex;
+use redis::Value;
+
+use super::dial::Dialer;
+use super::names::SLOT_COUNT;
+use super::topology::Topology;
+use super::url::Address;
+use crate::store::{Fault, Slot};
+use crate::{Error, Result};
+
+/// How many nodes are asked for the map at once, so that a dead one costs no time.
+const NODES_ASKED: usize = 3;
+
+pub(super) struct Cluster {
+    dialer: Dialer,
+    seeds: Vec<Address>,
+    map: Mutex<Map>,
+}
+
+struct Map {
+    /// Indexed by slot, or empty.
+    owners: Vec<Option<Arc<Address>>>,
+    /// Replicas too: one of them may be the next primary.
+    nodes: Vec<Address>,
+    /// The node that gave the map. It takes calls for unknown slots, and redirects them.
+    source: Address,
+}
+
+impl Cluster {
+    pub(super) fn new(dialer: Dialer, seeds: Vec<Address>) -> Self {
+        let map = Map { owners: Vec::new(), nodes: Vec::new(), source: seeds[0].clone() };
+        Self { dialer, seeds, map: Mutex::new(map) }
+    }
+
+    async fn read_map(&self, source: Address) -> Result<Map, Fault> {
+        let replies = self.dialer.ask(&source, [redis::cmd("CLUSTER").arg("SLOTS").take()]).await?;
+        let mut map = Map { owners: Vec::new(), nodes: Vec::new(), source };
+        // An error reply is a single server, or a user who may not ask. Redirects teach that one.
+        for range in replies.first().and_then(Value::as_sequence).unwrap_or_default() {
+            let Some([Value::Int(first), Value::Int(last), nodes @ ..]) = range.as_sequence()
+            else {
+                continue;
+            };
+            let nodes: Vec<_> = nodes.iter().map(|node| node_address(node, &map.source)).collect();
+            if let Some(Some(primary)) = nodes.first() {
+                map.assign(*first as usize..=*last as usize, primary);
+            }
+            nodes.into_iter().flatten().for_each(|node| map.add_node(node));
+        }
+        Ok(map)
+    }
+}
+
+impl Map {
+    fn assign(&mut self, slots: std::ops::RangeInclusive<usize>, owner: &Address) {
+        self.owners.resize(SLOT_COUNT, None);
+        self.owners.get_mut(slots).unwrap_or_default().fill(Some(Arc::new(owner.clone())));
+    }
+
+    fn add_node(&mut self, node: Address) {
+        if !self.nodes.contains(&node) {
+            self.nodes.push(node);
+        }
+    }
+}
+
+impl Topology for Cluster {
+    fn route(&self, slot: &dyn Fn() -> Slot) -> Address {
+        let map = self.map.lock();
+        let owner =
+            if map.owners.is_empty() { None } else { map.owners[usize::from(slot())].as_deref() };
+        owner.unwrap_or(&map.source).clone()
+    }
+
+    fn primaries(&self) -> Vec<Address> {
+        let map = self.map.lock();
+        let owners: foldhash::HashSet<_> =
+            map.owners.iter().flatten().map(|owner| &**owner).collect();
+        if owners.is_empty() {
+            vec![map.source.clone()]
+        } else {
+            owners.into_iter().cloned().collect()
+        }
+    }
+
+    fn refresh(&self) -> BoxFuture<'_, Result<(), Fault>> {
+        Box::pin(async {
+            let mut nodes = self.map.lock().nodes.clone();
+            let is_first = nodes.is_empty();
+            nodes.retain(|node| !self.seeds.contains(node));
+            nodes.extend(self.seeds.iter().cloned());
+            if !is_first {
+                nodes = fastrand::choose_multiple(nodes, NODES_ASKED);
+            }
+            let (mut map, _) =
+                select_ok(nodes.into_iter().map(|node| Box::pin(self.read_map(node)))).await?;
+            let mut current = self.map.lock();
+            if map.nodes.is_empty() {
+                map.nodes = std::mem::take(&mut current.nodes);
+            }
+            *current = map;
+            Ok(())
+        })
+    }
+
+    fn follow(&self, from: &Address, to: &str, moved: Option<Slot>) -> Result<Address> {
+        let address =
+            to.rsplit_once(':').and_then(|(host, port)| beside(from, host, port.parse().ok()?));
+        let address = address
+            .ok_or_else(|| Error::rejected(format_args!("{from} redirected a call to {to:?}")))?;
+        if let Some(slot) = moved.map(usize::from) {
+            let mut map = self.map.lock();
+            map.assign(slot..=slot, &address);
+            map.add_node(address.clone());
+        }
+        Ok(address)
+    }
+}
+
+fn node_address(node: &Value, source: &Address) -> Option<Address> {
+    let [host, Value::Int(port), ..] = node.as_sequence()? else { return None };
+    let host: Option<String> = redis::from_redis_value_ref(host).ok()?;
+    beside(source, &host.unwrap_or_default(), u16::try_from(*port).ok()?)
+}
+
+/// A node that announces no host shares that of the node that named it.
+fn beside(source: &Address, host: &str, port: u16) -> Option<Address> {
+    match (host, source) {
+        ("", Address::Tcp(host, _)) => Some(Address::Tcp(host.clone(), port)),
+        ("" | "?", _) => None,
+        _ => Some(Address::Tcp(host.to_owned(), port)),
+    }
+}

@@ -1,0 +1,152 @@
+//! Opens connections. We make the socket ourselves, because only then does the `redis` crate let
+//! us see a connection end, or end it.
+
+use std::io;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use redis::aio::{MultiplexedConnection, PubSub, PubSubStream};
+use redis::{AsyncConnectionConfig, Cmd, Pipeline, RedisConnectionInfo, RedisError, Value};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+use super::fault;
+use super::options::Options;
+use super::url::{Address, Login};
+use crate::store::Fault;
+use crate::{Error, Result};
+
+/// Finds a dead subscription, which sends nothing and so would never notice.
+const KEEPALIVE: socket2::TcpKeepalive =
+    socket2::TcpKeepalive::new().with_time(Duration::from_secs(15));
+
+pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+#[derive(Clone)]
+pub(super) struct Dialer {
+    handshake: RedisConnectionInfo,
+    #[cfg(feature = "tls")]
+    tls: Option<super::tls::Tls>,
+    pub(super) response_timeout: Duration,
+}
+
+pub(super) fn pipeline(commands: impl IntoIterator<Item = Cmd>) -> Pipeline {
+    let mut pipeline = Pipeline::new();
+    for command in commands {
+        pipeline.add_command(command);
+    }
+    pipeline
+}
+
+impl Dialer {
+    #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
+    pub(super) fn new(tls: bool, options: &Options, response_timeout: Duration) -> Result<Self> {
+        #[cfg(not(feature = "tls"))]
+        if tls {
+            return Err(super::needs_feature("tls"));
+        }
+        #[cfg(feature = "tls")]
+        if !tls && options.certificates != Default::default() {
+            return Err(Error::invalid(
+                "certificates are set, but the URL has no TLS; start it with rediss",
+            ));
+        }
+        Ok(Self {
+            handshake: RedisConnectionInfo::default(),
+            #[cfg(feature = "tls")]
+            tls: tls.then(|| super::tls::Tls::new(&options.certificates)).transpose()?,
+            response_timeout,
+        })
+    }
+
+    pub(super) fn with_login(&self, Login { username, password }: &Login, database: u32) -> Self {
+        let mut handshake =
+            RedisConnectionInfo::default().set_skip_set_lib_name().set_db(database.into());
+        if !username.is_empty() {
+            handshake = handshake.set_username(username);
+        }
+        if !(username.is_empty() && password.is_empty()) {
+            handshake = handshake.set_password(password);
+        }
+        Self { handshake, ..self.clone() }
+    }
+
+    /// A connection, and the future that runs it until it ends.
+    pub(super) async fn connect(
+        &self,
+        address: &Address,
+    ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>), Fault> {
+        let config = AsyncConnectionConfig::new().set_response_timeout(None);
+        self.in_time(address, async {
+            let stream = self.open(address).await?;
+            let (connection, run) =
+                MultiplexedConnection::new_with_config(&self.handshake, stream, config).await?;
+            Ok((connection, Box::pin(run) as BoxFuture<'static, ()>))
+        })
+        .await
+    }
+
+    /// Sends `commands` on a connection of their own. A reply may be an error.
+    pub(super) async fn ask(
+        &self,
+        address: &Address,
+        commands: impl IntoIterator<Item = Cmd>,
+    ) -> Result<Vec<Value>, Fault> {
+        let pipeline = pipeline(commands);
+        let (mut connection, run) = self.connect(address).await?;
+        let _running = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(run));
+        self.in_time(address, connection.send_packed_commands(&pipeline, 0, pipeline.len())).await
+    }
+
+    pub(super) async fn subscribe(
+        &self,
+        address: &Address,
+        channels: &[&str],
+    ) -> Result<PubSubStream, Fault> {
+        self.in_time(address, async {
+            let mut pubsub = PubSub::new(&self.handshake, self.open(address).await?).await?;
+            for channel in channels {
+                pubsub.subscribe(channel).await?;
+            }
+            Ok(pubsub.into_on_message())
+        })
+        .await
+    }
+
+    /// Half the response timeout, which leaves time to try again.
+    async fn in_time<T>(
+        &self,
+        address: &Address,
+        step: impl Future<Output = Result<T, RedisError>>,
+    ) -> Result<T, Fault> {
+        let limit = self.response_timeout / 2;
+        match tokio::time::timeout(limit, step).await {
+            Ok(result) => result.map_err(|error| fault::of_dialing(address, &error)),
+            Err(_) => Err(Fault::NotRun(Error::unavailable(format_args!(
+                "no answer from {address} within {limit:?}"
+            )))),
+        }
+    }
+
+    async fn open(&self, address: &Address) -> io::Result<Box<dyn Stream>> {
+        let (host, port) = match address {
+            Address::Tcp(host, port) => (host.as_str(), *port),
+            #[cfg(unix)]
+            Address::Unix(path) => {
+                return Ok(Box::new(tokio::net::UnixStream::connect(path).await?));
+            }
+            #[cfg(not(unix))]
+            Address::Unix(_) => return Err(io::ErrorKind::Unsupported.into()),
+        };
+        let stream = TcpStream::connect((host, port)).await?;
+        stream.set_nodelay(true)?;
+        socket2::SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+        #[cfg(feature = "tls")]
+        if let Some(tls) = &self.tls {
+            return tls.wrap(host, stream).await;
+        }
+        Ok(Box::new(stream))
+    }
+}

@@ -1,0 +1,70 @@
+//! Sorts what can go wrong with Redis by what to do about it.
+
+use std::io;
+
+use redis::{ErrorKind, RedisError, ServerError};
+
+use super::url::Address;
+use crate::Error;
+use crate::store::Fault;
+
+/// What an error reply asks of the client.
+pub(super) enum Refusal {
+    NoScript,
+    /// The slot now lives at this `host:port`.
+    Moved(String),
+    /// The key has already left for this `host:port`, though its slot has not.
+    Ask(String),
+    /// This server is no longer the primary.
+    Demoted(Fault),
+    Other(Fault),
+}
+
+pub(super) fn of_reply(address: &Address, error: &ServerError) -> Refusal {
+    let (code, details) = (error.code(), error.details().unwrap_or_default());
+    let cause = format!("{address} answered {code} {details}");
+    let destination = || details.rsplit(' ').next().unwrap_or_default().to_owned();
+    // An error raised inside a script may have the code ERR, with its cause only in the text.
+    let mentions = |text| code == "ERR" && details.contains(text);
+    Refusal::Other(match code {
+        "NOSCRIPT" => return Refusal::NoScript,
+        "MOVED" => return Refusal::Moved(destination()),
+        "ASK" => return Refusal::Ask(destination()),
+        _ if code == "READONLY" || mentions("-READONLY") => {
+            return Refusal::Demoted(Fault::NotRun(Error::rejected(cause)));
+        }
+        "CROSSSLOT" => Fault::CrossSlot,
+        _ if code == "TRYAGAIN" || mentions("non local key") || mentions("being migrated") => {
+            Fault::Migrating
+        }
+        "LOADING" | "BUSY" | "CLUSTERDOWN" | "MASTERDOWN" => {
+            Fault::NotRun(Error::unavailable(cause))
+        }
+        _ if mentions("max number of clients") => Fault::NotRun(Error::unavailable(cause)),
+        _ if code == "UNBLOCKED"
+            || mentions("cluster is down")
+            || mentions("with replica instances") =>
+        {
+            Fault::Unanswered(Error::unavailable(cause))
+        }
+        _ => Fault::Rejected(Error::rejected(cause)),
+    })
+}
+
+/// A server's reply to a login can quote the password, so it is never passed on.
+pub(super) fn of_dialing(address: &Address, error: &RedisError) -> Fault {
+    let io_kind = std::error::Error::source(error)
+        .and_then(|source| source.downcast_ref())
+        .map(io::Error::kind);
+    let rejected = |what| Fault::Rejected(Error::rejected(format_args!("{address} {what}")));
+    match error.kind() {
+        ErrorKind::Io if io_kind == Some(io::ErrorKind::InvalidData) => {
+            Fault::Rejected(Error::rejected(format_args!("TLS with {address} failed: {error}")))
+        }
+        ErrorKind::Io | ErrorKind::Parse => {
+            Fault::NotRun(Error::unavailable(format_args!("cannot connect to {address}: {error}")))
+        }
+        ErrorKind::AuthenticationFailed => rejected("refused the username or password"),
+        _ => rejected("refused the login or the database number"),
+    }
+}

@@ -1,0 +1,168 @@
+//! One connection, and the watch that ends it when it goes silent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::{Cmd, Pipeline, RedisResult, Value};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::dial::Dialer;
+use super::url::Address;
+use crate::Error;
+use crate::store::Fault;
+
+/// The longest that calls go unanswered before the connection comes under suspicion.
+const MAX_PATIENCE: Duration = Duration::from_millis(200);
+
+pub(super) struct Link {
+    address: Address,
+    connection: MultiplexedConnection,
+    shared: Arc<Shared>,
+    _task: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+struct Shared {
+    traffic: Mutex<Traffic>,
+    call_sent: Notify,
+    /// Why the connection ended, or is about to.
+    ended: Mutex<Option<String>>,
+    close: Notify,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Traffic {
+    pending: usize,
+    finished: u64,
+    /// How long the pending calls may take on a healthy server.
+    allowance: Duration,
+}
+
+/// Counts one call as pending, until it is answered or dropped.
+struct Pending<'a>(&'a Shared, Duration);
+
+impl Link {
+    pub(super) async fn open(
+        dialer: Arc<Dialer>,
+        address: Address,
+        on_end: impl FnOnce(&str) + Send + 'static,
+    ) -> Result<Self, Fault> {
+        let (connection, mut run) = dialer.connect(&address).await?;
+        let shared = Arc::new(Shared::default());
+        let task = tokio::spawn({
+            let (shared, address) = (shared.clone(), address.clone());
+            async move {
+                let reason = tokio::select! {
+                    biased;
+                    () = &mut run => format!("the connection to {address} closed"),
+                    () = shared.close.notified() => format!("{address} is no longer a primary"),
+                    () = shared.silence(&dialer, &address) => format!("no answer from {address}"),
+                };
+                shared.ended.lock().replace(reason.clone());
+                on_end(&reason);
+            }
+        });
+        Ok(Self { address, connection, shared, _task: AbortOnDropHandle::new(task) })
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.shared.ended.lock().is_none()
+    }
+
+    /// Fails the calls in flight.
+    pub(super) fn close(&self) {
+        self.shared.ended.lock().get_or_insert_default();
+        self.shared.close.notify_one();
+    }
+
+    pub(super) async fn send(&self, command: &Cmd, allowance: Duration) -> Result<Value, Fault> {
+        self.track(allowance, self.connection.clone().send_packed_command(command)).await
+    }
+
+    pub(super) async fn send_all(
+        &self,
+        pipeline: &Pipeline,
+        allowance: Duration,
+    ) -> Result<Vec<Value>, Fault> {
+        self.track(
+            allowance,
+            self.connection.clone().send_packed_commands(pipeline, 0, pipeline.len()),
+        )
+        .await
+    }
+
+    async fn track<T>(
+        &self,
+        allowance: Duration,
+        call: impl Future<Output = RedisResult<T>>,
+    ) -> Result<T, Fault> {
+        let _pending = Pending::new(&self.shared, allowance);
+        call.await.map_err(|error| {
+            let reason = self.shared.ended.lock().clone().filter(|reason| !reason.is_empty());
+            let reason = reason
+                .unwrap_or_else(|| format!("the connection to {} broke: {error}", self.address));
+            Fault::Unanswered(Error::unavailable(reason))
+        })
+    }
+}
+
+impl Shared {
+    /// Resolves when the connection has gone silent. It sleeps while there are no calls, and
+    /// needs no timer for each call.
+    async fn silence(&self, dialer: &Dialer, address: &Address) {
+        let patience = MAX_PATIENCE.min(dialer.response_timeout / 8);
+        loop {
+            let before = *self.traffic.lock();
+            if before.pending == 0 {
+                self.call_sent.notified().await;
+            }
+            let (since, finished) = (Instant::now(), self.traffic.lock().finished);
+            let is_quiet = || {
+                let traffic = self.traffic.lock();
+                traffic.pending > 0 && traffic.finished == finished
+            };
+            sleep(patience).await;
+            let mut probe_time = patience;
+            while is_quiet() {
+                let allowance = self.traffic.lock().allowance;
+                if since.elapsed() >= dialer.response_timeout {
+                    return;
+                }
+                // A slow server or network delays a new connection too. If that one is answered
+                // first, with time to spare, the fault is this connection's.
+                let began = Instant::now();
+                let probe = timeout(probe_time, dialer.ask(address, [redis::cmd("PING")])).await;
+                let is_reachable = matches!(probe, Ok(Ok(_)));
+                sleep(if is_reachable { began.elapsed() + patience / 4 } else { patience }).await;
+                if is_reachable && since.elapsed() > patience + allowance && is_quiet() {
+                    return;
+                }
+                probe_time =
+                    (2 * probe_time).min(dialer.response_timeout.saturating_sub(since.elapsed()));
+            }
+        }
+    }
+}
+
+impl<'a> Pending<'a> {
+    fn new(shared: &'a Shared, allowance: Duration) -> Self {
+        let mut traffic = shared.traffic.lock();
+        traffic.pending += 1;
+        traffic.allowance += allowance;
+        shared.call_sent.notify_one();
+        Self(shared, allowance)
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        let mut traffic = self.0.traffic.lock();
+        traffic.pending -= 1;
+        traffic.finished += 1;
+        traffic.allowance -= self.1;
+    }
+}

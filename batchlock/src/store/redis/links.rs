@@ -1,0 +1,91 @@
+//! One link to each server in use, opened on demand.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::dial::Dialer;
+use super::link::Link;
+use super::url::Address;
+use crate::store::{Event, Events, Fault};
+
+pub(super) struct Links {
+    pub(super) dialer: Arc<Dialer>,
+    servers: Mutex<HashMap<Address, Arc<Server>>>,
+    events: Events,
+    /// Changes whenever a link ends.
+    pub(super) endings: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Server {
+    state: Mutex<State>,
+    /// Held while dialing, so that all who need the link share one try.
+    dialing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone, Default)]
+struct State {
+    link: Option<Arc<Link>>,
+    tries: u64,
+    fault: Option<Fault>,
+}
+
+impl Links {
+    pub(super) fn new(dialer: Dialer, events: Events) -> Self {
+        Self {
+            dialer: Arc::new(dialer),
+            servers: Mutex::default(),
+            events,
+            endings: watch::Sender::new(()),
+        }
+    }
+
+    pub(super) async fn get(&self, address: &Address) -> Result<Arc<Link>, Fault> {
+        let server = self.servers.lock().entry(address.clone()).or_default().clone();
+        let before = server.state.lock().clone();
+        match before.link.filter(|link| link.is_open()) {
+            Some(link) => Ok(link),
+            // Boxed to keep every call's future small.
+            None => Box::pin(self.dial(address, &server, before.tries)).await,
+        }
+    }
+
+    async fn dial(
+        &self,
+        address: &Address,
+        server: &Server,
+        tries_seen: u64,
+    ) -> Result<Arc<Link>, Fault> {
+        let _dialing = server.dialing.lock().await;
+        let state = server.state.lock().clone();
+        match state {
+            State { tries, fault: Some(fault), .. } if tries > tries_seen => return Err(fault),
+            State { link: Some(link), .. } if link.is_open() => return Ok(link),
+            _ => {}
+        }
+        let (events, endings, name) =
+            (self.events.clone(), self.endings.clone(), address.to_string());
+        let on_end = move |reason: &str| {
+            tracing::info!(target: "batchlock", event = "disconnected", address = name, reason, "connection to Redis ended");
+            let _ = events.send(Event::Disconnected);
+            endings.send_replace(());
+        };
+        let result = Link::open(self.dialer.clone(), address.clone(), on_end).await.map(Arc::new);
+        if result.is_ok() && state.link.is_some() {
+            tracing::info!(target: "batchlock", event = "reconnect", %address, "reconnected to Redis");
+        }
+        let link = result.clone().ok().or(state.link);
+        *server.state.lock() = State { link, tries: state.tries + 1, fault: result.clone().err() };
+        result
+    }
+
+    pub(super) fn close_all_but(&self, primaries: &[Address]) {
+        for (_, server) in self.servers.lock().extract_if(|address, _| !primaries.contains(address))
+        {
+            server.state.lock().link.iter().for_each(|link| link.close());
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The names used in Redis, and the hash slots they fall in.
+
+use std::io::Write;
+
+use parking_lot::Mutex;
+
+use crate::keys::Key;
+use crate::store::Slot;
+
+pub(super) const SLOT_COUNT: usize = 16384;
+
+pub(super) struct Names {
+    pub(super) prefix: String,
+    /// A locker's wake-up channel is this, followed by its id.
+    pub(super) channels: String,
+    fence: Helper,
+    lines: Helper,
+}
+
+impl Names {
+    pub(super) fn new(prefix: &str) -> Self {
+        Self {
+            prefix: prefix.to_owned(),
+            channels: format!("{prefix}wake:"),
+            fence: Helper::new(prefix, "fence"),
+            lines: Helper::new(prefix, "lines"),
+        }
+    }
+
+    /// The fence counter and the lines that serve `slot`, or the whole server.
+    pub(super) fn helpers(&self, slot: Option<Slot>) -> [Vec<u8>; 2] {
+        [self.fence.name(slot), self.lines.name(slot)]
+    }
+
+    /// The user's key that `name` stands for. Helper keys have none.
+    pub(super) fn key(&self, name: &[u8]) -> Option<Key> {
+        let key = str::from_utf8(name).ok()?.strip_prefix(&self.prefix)?;
+        (!key.is_empty()).then(|| key.into())
+    }
+
+    /// A `SCAN` pattern for the keys that start with `start`, taken literally.
+    pub(super) fn pattern(&self, start: &str) -> String {
+        let mut pattern = String::new();
+        for character in self.prefix.chars().chain(start.chars()) {
+            if matches!(character, '*' | '?' | '[' | ']' | '\\') {
+                pattern.push('\\');
+            }
+            pattern.push(character);
+        }
+        pattern + "*"
+    }
+}
+
+pub(crate) fn slot_of(prefix: &str, key: &str) -> Slot {
+    slot([prefix, key].concat().as_bytes())
+}
+
+fn slot(name: &[u8]) -> Slot {
+    crc16::State::<crc16::XMODEM>::calculate(hash_tag(name).unwrap_or(name)) % SLOT_COUNT as Slot
+}
+
+fn hash_tag(name: &[u8]) -> Option<&[u8]> {
+    let rest = &name[name.iter().position(|byte| *byte == b'{')? + 1..];
+    Some(&rest[..rest.iter().position(|byte| *byte == b'}')?]).filter(|tag| !tag.is_empty())
+}
+
+/// A helper key: `<prefix>\xff<role>`, followed by `{<n>}` for the least `n` that puts it in the
+/// slot it serves. No text has the byte `\xff`, so no user's key can take its name.
+struct Helper {
+    stem: Vec<u8>,
+    search: Mutex<Search>,
+}
+
+/// The search for each slot's `n`, run only as far as it has been needed.
+#[derive(Default)]
+struct Search {
+    next: u32,
+    found: foldhash::HashMap<Slot, u32>,
+}
+
+impl Helper {
+    fn new(prefix: &str, role: &str) -> Self {
+        let stem = [prefix.as_bytes(), b"\xff", role.as_bytes()].concat();
+        Self { stem, search: Mutex::default() }
+    }
+
+    fn name(&self, wanted: Option<Slot>) -> Vec<u8> {
+        let mut name = self.stem.clone();
+        // A hash tag in the prefix already puts every key in one slot.
+        let Some(wanted) = wanted.filter(|_| hash_tag(&self.stem).is_none()) else { return name };
+        let Search { next, found } = &mut *self.search.lock();
+        loop {
+            let known = found.get(&wanted).copied();
+            name.truncate(self.stem.len());
+            let _ = write!(name, "{{{}}}", known.unwrap_or(*next));
+            if known.is_some() {
+                return name;
+            }
+            found.entry(slot(&name)).or_insert(*next);
+            *next += 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_match_the_cluster_specification() {
+        assert_eq!(slot(b"123456789"), 0x31C3);
+        assert_eq!(slot(b"{user1000}.following"), slot(b"user1000"));
+        assert_eq!(slot(b"foo{{bar}}zap"), slot(b"{bar"));
+        assert_ne!(slot(b"foo{}{bar}"), slot(b"bar"));
+    }
+
+    #[test]
+    fn helpers_reach_every_slot_whatever_braces_the_prefix_has() {
+        for prefix in ["", "lock:", "open{", "empty{}", "}"] {
+            let names = Names::new(prefix);
+            for wanted in 0..SLOT_COUNT as Slot {
+                assert_eq!(names.helpers(Some(wanted)).map(|name| slot(&name)), [wanted; 2]);
+            }
+            // Every locker must get the same refusal from a server that minds slots, or they
+            // would stand in different lines.
+            let [fence, lines] = names.helpers(None);
+            assert_ne!(slot(&fence), slot(&lines));
+        }
+    }
+
+    #[test]
+    fn stored_helper_names_never_change() {
+        let names = Names::new("lock:");
+        assert_eq!(names.helpers(None), [b"lock:\xfffence", b"lock:\xfflines"]);
+        assert_eq!(names.helpers(Some(slot(b"7"))), [b"lock:\xfffence{7}", b"lock:\xfflines{7}"]);
+        assert_eq!(Names::new("{a}").helpers(Some(slot(b"a")))[0], b"{a}\xfffence");
+    }
+}

@@ -1,0 +1,111 @@
+//! Holds the memory store to the script: the same random calls must get the same replies and
+//! send the same wake-ups. Expiry is left out, since the two do not share a clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use testkit::Server;
+
+use super::script::{Form, Script};
+use crate::keys::Keys;
+use crate::store::memory::Memory;
+use crate::store::record::{Identity, Record};
+use crate::store::{Action, Call, Occupant, Op, Rank, Reply, Token, since_1970};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn random_op(rng: &mut Rng) -> Op {
+    let (token, rank) = (Token(rng.u64(..2)), Rank(rng.i64(-3..6) * 1_000_000_000_000_001));
+    let (action, most_keys) = match rng.u8(..16) {
+        0..=3 => {
+            (Action::Acquire { token, ttl: HOUR, rank, queue: rng.bool(), label: "a b".into() }, 3)
+        }
+        4..=8 => (Action::Release { token }, 5),
+        9 => (Action::Renew { token, ttl: HOUR }, 5),
+        10..=12 => (Action::Stand(rng.bool().then_some(rank)), 1),
+        13 => (Action::Inspect, 5),
+        14 => (Action::Evict(Some(b"mark".into())), 1),
+        _ if rng.u8(..4) == 0 => (Action::Mark { value: "mark".into(), ttl: HOUR }, 1),
+        _ => (Action::Ping, 1),
+    };
+    let count = rng.usize(1..=most_keys);
+    let keys: Keys = rng
+        .choose_multiple(["a", "b", "c", "d d", "é"], count)
+        .into_iter()
+        .map(Into::into)
+        .collect();
+    Op { keys, action }
+}
+
+fn without_times(mut replies: Vec<Reply>) -> Vec<Reply> {
+    let blank = |occupant: &mut Occupant| {
+        occupant.ttl = occupant.ttl.map(|_| HOUR);
+        let value = String::from_utf8(occupant.value.take().unwrap()).unwrap();
+        let time = Record::parse(&value).map_or(0, |record| record.acquired_ms);
+        occupant.value = Some(value.replace(&format!(" {time} "), " ").into());
+    };
+    for reply in &mut replies {
+        match reply {
+            Reply::Refused { occupant, .. } => occupant.iter_mut().for_each(blank),
+            Reply::Found(occupants) => occupants.iter_mut().flatten().for_each(blank),
+            Reply::Done | Reply::Missing(_) => {}
+        }
+    }
+    replies
+}
+
+#[test]
+fn the_memory_store_and_the_script_agree() {
+    let server = Server::start();
+    let connect = || redis::Client::open(server.url()).unwrap().get_connection().unwrap();
+    let (mut connection, mut listener) = (connect(), connect());
+    let mut listener = listener.as_pubsub();
+    listener.psubscribe("*").unwrap();
+    let scripts = [1, 2, 3].map(|id| Script::new("p:", Arc::new(Identity::new([id; 12]))));
+
+    // The one change to the script: places outlast the test, however slow the machine.
+    let source = super::script::SOURCE.replace("PLACE_TTL_MS = 1200", "PLACE_TTL_MS = 3600000");
+    let hash: String = server.get(("SCRIPT", "LOAD", source));
+
+    let mut wakes_seen = 0;
+    for seed in testkit::seeds(40) {
+        server.run("FLUSHALL");
+        let (mut rng, mut memory, mut last_fence) = (Rng::with_seed(seed.0), Memory::new(HOUR), 0);
+        for _ in 0..100 {
+            let script = &scripts[rng.usize(..3)];
+            let call = Call {
+                slot: None,
+                helpers: true,
+                ops: (0..rng.u8(1..4)).map(|_| random_op(&mut rng)).collect(),
+            };
+            let mut command = redis::cmd("EVALSHA").arg(&hash).take();
+            for argument in script.encode(&call, Form::Hash).args_iter().skip(2) {
+                let redis::Arg::Simple(bytes) = argument else { unreachable!() };
+                command.arg(bytes);
+            }
+            let real =
+                script.decode(&call, &command.query(&mut connection).unwrap(), true).unwrap();
+            let (model, wakes) = memory.run(&script.identity, &call, since_1970());
+            assert_eq!(without_times(real.replies), without_times(model.replies), "{call:?}");
+            assert!(if model.fence == 0 { real.fence == 0 } else { real.fence > last_fence });
+            last_fence = last_fence.max(real.fence);
+
+            redis::cmd("PUBLISH").arg(("end", "")).exec(&mut connection).unwrap();
+            let messages = std::iter::repeat_with(|| listener.get_message().unwrap());
+            let messages = messages.map(|it| {
+                format!("{} {}", it.get_channel_name(), it.get_payload::<String>().unwrap())
+            });
+            let mut published: Vec<_> = messages.take_while(|message| message != "end ").collect();
+            let mut expected: Vec<_> = wakes
+                .iter()
+                .map(|it| format!("p:wake:{} {} p:{}", it.locker, it.rank.0, it.key))
+                .collect();
+            published.sort();
+            expected.sort();
+            assert_eq!(published, expected, "{call:?}");
+            wakes_seen += wakes.len();
+        }
+    }
+    assert!(wakes_seen > 0);
+}

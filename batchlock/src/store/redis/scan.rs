@@ -1,0 +1,67 @@
+//! Finds keys by their start, on every primary.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use redis::Value;
+use tokio::time::{Instant, sleep};
+
+use super::fault::{self, Refusal};
+use super::url::Address;
+use super::{Redis, strange_reply};
+use crate::Result;
+use crate::keys::Key;
+use crate::store::Fault;
+
+const KEYS_PER_STEP: usize = 1000;
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+impl Redis {
+    pub(crate) async fn scan(&self, start: &str, limit: usize) -> Result<Vec<Key>> {
+        let give_up_at = Instant::now() + self.links.dialer.response_timeout;
+        loop {
+            // A cursor means nothing to another server, so a failed scan starts again.
+            match self.scan_once(&self.script.names.pattern(start), limit).await {
+                Ok(keys) => return Ok(keys.into_iter().take(limit).collect()),
+                Err(Fault::NotRun(_) | Fault::Unanswered(_))
+                    if Instant::now() + RETRY_PAUSE < give_up_at =>
+                {
+                    self.stale.notify_one();
+                    sleep(RETRY_PAUSE).await;
+                }
+                Err(fault) => return Err(fault.error()),
+            }
+        }
+    }
+
+    async fn scan_once(&self, pattern: &str, limit: usize) -> Result<BTreeSet<Key>, Fault> {
+        self.introduce().await?;
+        let mut keys = BTreeSet::new();
+        for address in self.topology.primaries() {
+            let mut cursor = Some(0);
+            while let Some(from) = cursor.filter(|_| keys.len() < limit) {
+                let (next, names) = self.scan_step(&address, from, pattern).await?;
+                keys.extend(names.iter().filter_map(|name| self.script.names.key(name)));
+                cursor = Some(next).filter(|next| *next != 0);
+            }
+        }
+        Ok(keys)
+    }
+
+    async fn scan_step(
+        &self,
+        address: &Address,
+        cursor: u64,
+        pattern: &str,
+    ) -> Result<(u64, Vec<Vec<u8>>), Fault> {
+        let command =
+            redis::cmd("SCAN").arg((cursor, "MATCH", pattern, "COUNT", KEYS_PER_STEP)).take();
+        match self.links.get(address).await?.send(&command, Duration::ZERO).await? {
+            Value::ServerError(error) => match fault::of_reply(address, &error) {
+                Refusal::Other(fault) => Err(fault),
+                _ => Err(strange_reply(address)),
+            },
+            reply => redis::from_redis_value(reply).map_err(|_| strange_reply(address)),
+        }
+    }
+}

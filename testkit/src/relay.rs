@@ -1,0 +1,185 @@
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::Server;
+
+/// A TCP relay to a server, which misbehaves on request.
+pub struct Relay {
+    port: u16,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    delay: Duration,
+    holds_replies: bool,
+    /// The reply to the next request with this text is lost.
+    doomed: Option<&'static str>,
+    is_cut: bool,
+    is_silent: bool,
+    is_stopped: bool,
+    pipes: Vec<Arc<Pipe>>,
+}
+
+struct Pipe {
+    client: TcpStream,
+    server: TcpStream,
+    is_silent: AtomicBool,
+    is_doomed: AtomicBool,
+}
+
+impl Relay {
+    pub fn to(server: &Server) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let relay = Self { port: listener.local_addr().unwrap().port(), shared: Arc::default() };
+        let (shared, target) = (relay.shared.clone(), server.port());
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let mut state = shared.state.lock().unwrap();
+                if state.is_stopped {
+                    return;
+                }
+                if let (false, Ok(server)) =
+                    (state.is_cut, TcpStream::connect(("127.0.0.1", target)))
+                {
+                    let pipe = Arc::new(Pipe {
+                        client,
+                        server,
+                        is_silent: state.is_silent.into(),
+                        is_doomed: false.into(),
+                    });
+                    state.pipes.retain(|pipe| Arc::strong_count(pipe) > 1);
+                    state.pipes.push(pipe.clone());
+                    pipe.start(&shared);
+                }
+            }
+        });
+        relay
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// Makes each reply this late, without slowing those behind it.
+    pub fn delay(&self, delay: Duration) {
+        self.change(|state| state.delay = delay);
+    }
+
+    /// Requests go through, but replies wait for [`mend`](Self::mend).
+    pub fn hold_replies(&self) {
+        self.change(|state| state.holds_replies = true);
+    }
+
+    /// The next request that contains `text` runs, but its reply is lost, and its connection is
+    /// silent from then on.
+    pub fn lose_reply_to(&self, text: &'static str) {
+        self.change(|state| state.doomed = Some(text));
+    }
+
+    /// Closes every connection, and each new one until [`mend`](Self::mend).
+    pub fn cut(&self) {
+        self.change(|state| {
+            state.is_cut = true;
+            state.pipes.drain(..).for_each(|pipe| pipe.close());
+        });
+    }
+
+    /// Every connection stays open and passes nothing, for good. So does each new one until
+    /// [`mend`](Self::mend).
+    pub fn silence(&self) {
+        self.change(|state| {
+            state.is_silent = true;
+            state.pipes.iter().for_each(|pipe| pipe.is_silent.store(true, SeqCst));
+        });
+    }
+
+    pub fn mend(&self) {
+        self.change(|state| {
+            *state = State { pipes: std::mem::take(&mut state.pipes), ..State::default() }
+        });
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.shared.state.lock().unwrap());
+        self.shared.changed.notify_all();
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.mend();
+        self.cut();
+        self.change(|state| state.is_stopped = true);
+        let _ = TcpStream::connect(("127.0.0.1", self.port));
+    }
+}
+
+impl Pipe {
+    fn start(self: Arc<Self>, shared: &Arc<Shared>) {
+        let _ = (self.client.set_nodelay(true), self.server.set_nodelay(true));
+        let (queue, replies) = mpsc::channel();
+        let (pipe, state) = (self.clone(), shared.clone());
+        thread::spawn(move || pipe.pass_requests(&state));
+        let (pipe, state) = (self.clone(), shared.clone());
+        thread::spawn(move || pipe.pass_replies(&state, &replies));
+        thread::spawn(move || {
+            each_chunk(&self.server, |chunk| {
+                self.is_silent.fetch_or(self.is_doomed.load(SeqCst), SeqCst);
+                let _ = queue.send((Instant::now(), chunk.to_vec()));
+            });
+        });
+    }
+
+    fn pass_requests(&self, shared: &Shared) {
+        each_chunk(&self.client, |chunk| {
+            if self.is_silent.load(SeqCst) {
+                return;
+            }
+            let has =
+                |text: &mut &str| chunk.windows(text.len()).any(|window| window == text.as_bytes());
+            self.is_doomed
+                .fetch_or(shared.state.lock().unwrap().doomed.take_if(has).is_some(), SeqCst);
+            let _ = (&self.server).write_all(chunk);
+        });
+        let _ = self.server.shutdown(Shutdown::Write);
+    }
+
+    fn pass_replies(&self, shared: &Shared, replies: &mpsc::Receiver<(Instant, Vec<u8>)>) {
+        for (arrived, chunk) in replies {
+            let delay = shared
+                .changed
+                .wait_while(shared.state.lock().unwrap(), |state| state.holds_replies)
+                .unwrap()
+                .delay;
+            thread::sleep(delay.saturating_sub(arrived.elapsed()));
+            if !self.is_silent.load(SeqCst) {
+                let _ = (&self.client).write_all(&chunk);
+            }
+        }
+        if !self.is_silent.load(SeqCst) {
+            self.close();
+        }
+    }
+
+    fn close(&self) {
+        let _ = (self.client.shutdown(Shutdown::Both), self.server.shutdown(Shutdown::Both));
+    }
+}
+
+fn each_chunk(mut stream: &TcpStream, mut handle: impl FnMut(&[u8])) {
+    let mut buffer = vec![0; 1 << 16];
+    while let Ok(length @ 1..) = stream.read(&mut buffer) {
+        handle(&buffer[..length]);
+    }
+}

@@ -1,0 +1,138 @@
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use redis::{FromRedisValue, InfoDict, RedisResult, ToRedisArgs, Value};
+use tempfile::TempDir;
+
+use crate::{PATIENCE, Port, Process, wait_until};
+
+/// A Redis server of its own, which saves nothing.
+pub struct Server {
+    pub process: Process,
+    port: Port,
+    is_sentinel: bool,
+    folder: TempDir,
+}
+
+impl Server {
+    pub fn start() -> Self {
+        Self::with("")
+    }
+
+    /// `config` is in the form of `redis.conf`.
+    pub fn with(config: &str) -> Self {
+        let defaults = "save \"\"\nrepl-diskless-sync-delay 0";
+        Self::launch(Port::reserve(), &format!("{defaults}\n{config}"), false)
+    }
+
+    pub(crate) fn launch(port: Port, config: &str, is_sentinel: bool) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (number, socket) = (port.number, folder.path().join("socket"));
+        let basics = format!("bind 127.0.0.1\nport {number}\nunixsocket {socket:?}\nlogfile log");
+        std::fs::write(folder.path().join("config"), format!("{basics}\n{config}\n")).unwrap();
+        let mut server =
+            Self { process: spawn(folder.path(), is_sentinel), port, is_sentinel, folder };
+        server.wait_until_ready();
+        server
+    }
+
+    /// Kills the server, and starts it again with no data.
+    pub fn restart(&mut self) {
+        self.process.kill();
+        let _ = std::fs::remove_file(self.folder.path().join("dump.rdb"));
+        self.process = spawn(self.folder.path(), self.is_sentinel);
+        self.wait_until_ready();
+    }
+
+    fn wait_until_ready(&mut self) {
+        wait_until("the server answers", || {
+            if self.process.has_exited() {
+                panic!(
+                    "the server stopped: {:?}",
+                    std::fs::read_to_string(self.folder.path().join("log"))
+                );
+            }
+            self.try_run::<Value>("PING")
+                .map_or_else(|error| error.code() == Some("NOAUTH"), |_| true)
+        });
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.number
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port())
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.folder.path().join("socket")
+    }
+
+    /// Runs a command given as a tuple, such as `("GET", key)`.
+    #[track_caller]
+    pub fn get<T: FromRedisValue>(&self, command: impl ToRedisArgs) -> T {
+        self.try_run(command).unwrap()
+    }
+
+    #[track_caller]
+    pub fn run(&self, command: impl ToRedisArgs) {
+        self.get::<Value>(command);
+    }
+
+    /// Goes by socket, so that the server's TCP connections are all the locker's.
+    pub fn try_run<T: FromRedisValue>(&self, command: impl ToRedisArgs) -> RedisResult<T> {
+        let client = redis::Client::open(format!("unix://{}", self.socket().display()))?;
+        let mut connection = client.get_connection()?;
+        connection.set_read_timeout(Some(PATIENCE))?;
+        redis::Cmd::new().arg(command).query(&mut connection)
+    }
+
+    pub fn info<T: FromRedisValue>(&self, field: &str) -> Option<T> {
+        self.try_run::<InfoDict>(("INFO", "all")).ok()?.get(field)
+    }
+
+    /// How often a command has run, also from scripts.
+    pub fn calls(&self, command: &str) -> u64 {
+        let stats = self.info::<String>(&format!("cmdstat_{command}"));
+        stats.map_or(0, |stats| stats.split([',', '=']).nth(1).unwrap().parse().unwrap())
+    }
+
+    pub fn script_calls(&self) -> u64 {
+        self.calls("evalsha") + self.calls("eval")
+    }
+
+    /// Every key but batchlock's helpers, sorted.
+    pub fn keys(&self) -> Vec<String> {
+        let mut keys: Vec<_> =
+            self.raw_keys().into_iter().filter_map(|key| String::from_utf8(key).ok()).collect();
+        keys.sort();
+        keys
+    }
+
+    pub fn raw_keys(&self) -> Vec<Vec<u8>> {
+        self.get(("KEYS", "*"))
+    }
+
+    /// One line of `CLIENT LIST` for each TCP connection.
+    pub fn clients(&self) -> Vec<String> {
+        let list: String = self.get(("CLIENT", "LIST"));
+        list.lines().filter(|line| line.contains(" addr=127.")).map(String::from).collect()
+    }
+
+    pub fn is_primary(&self) -> bool {
+        self.info::<String>("role").is_some_and(|role| role == "master")
+    }
+
+    pub fn is_synced_replica(&self) -> bool {
+        self.info::<String>("master_link_status").is_some_and(|status| status == "up")
+    }
+}
+
+fn spawn(folder: &Path, is_sentinel: bool) -> Process {
+    let binary = std::env::var_os("REDIS_SERVER").unwrap_or_else(|| "redis-server".into());
+    let mut command = Command::new(binary);
+    Process::spawn(
+        command.current_dir(folder).arg("config").args(is_sentinel.then_some("--sentinel")),
+    )
+}

@@ -1,0 +1,77 @@
+//! What locks cost Redis, from the server's own command counts.
+
+use futures_util::future::join_all;
+use testkit::{Server, eventually};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn acquire_and_release_are_one_call_each_at_any_size() {
+    let server = Server::start();
+    let locker = builder().max_keys(100_000).connect(server.url()).await.unwrap();
+    for size in [1, 10, 1001, 10_000, 100_000] {
+        let before = server.script_calls();
+        let guard = locker.lock(numbered(size)).await.unwrap();
+        assert_eq!((server.script_calls() - before, server.keys().len()), (1, size));
+        guard.release().await.unwrap();
+        assert_eq!((server.script_calls() - before, server.keys().len()), (2, 0));
+    }
+    assert_eq!(
+        (server.calls("publish"), server.calls("subscribe"), server.calls("hmget")),
+        (0, 0, 0)
+    );
+}
+
+#[tokio::test]
+async fn held_keys_and_empty_batches_send_nothing() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let guard = locker.lock(["a", "b"]).await.unwrap();
+    let before = server.script_calls();
+    guard
+        .lend(locker.lock(["a"]).run(async |_| locker.lock(["a", "b"]).run(async |_| ()).await))
+        .await
+        .unwrap()
+        .unwrap();
+    locker.lock([""; 0]).run(async |_| ()).await.unwrap();
+    assert_eq!(server.script_calls(), before);
+}
+
+#[tokio::test]
+async fn ready_operations_and_due_renewals_share_calls() {
+    let server = Server::start();
+    let locker =
+        builder().runtime(tokio::runtime::Handle::current()).connect(server.url()).await.unwrap();
+    let before = server.script_calls();
+    let guards =
+        join_all(numbered(2000).map(|key| locker.lock([key]).lease(3 * SHORT_LEASE).into_future()))
+            .await;
+    let renewals = server.calls("pexpire");
+    eventually("every key is renewed", || server.calls("pexpire") >= renewals + 2000).await;
+    assert!(server.script_calls() - before <= 20, "{} calls", server.script_calls() - before);
+    assert!(guards.iter().all(|guard| !guard.as_ref().unwrap().is_lost()));
+}
+
+#[tokio::test]
+async fn ten_thousand_waiters_cost_what_one_does() {
+    let server = Server::start();
+    let (holder, locker) = (connect(server.url()).await, connect(server.url()).await);
+    let _guard = holder.lock(["hot"]).await.unwrap();
+    let _first = enqueue(&locker, locker.lock(["hot"])).await;
+    eventually("the locker listens", || subscribers(&server) == 1).await;
+
+    let (start, before) = (std::time::Instant::now(), server.script_calls());
+    let _rest: Vec<_> =
+        (1..10_000).map(|_| tokio::spawn(locker.lock(["hot"]).into_future())).collect();
+    eventually("all wait", || locker.stats().waiting() == 10_000).await;
+    let all_in = server.script_calls();
+    eventually("the place is refreshed", || server.script_calls() >= all_in + 3).await;
+    // One waiter costs a call for each refresh, and two more on subscribing.
+    let calls = server.script_calls() - before;
+    assert!(
+        u128::from(calls) <= 3 + start.elapsed().as_millis() / 400,
+        "{calls} calls in {:?}",
+        start.elapsed()
+    );
+    assert_eq!(places(&server, "hot"), 1);
+}

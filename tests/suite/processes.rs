@@ -1,0 +1,77 @@
+//! Locks between real processes, which exit, die and freeze.
+
+use std::collections::HashMap;
+
+use testkit::Server;
+
+use crate::support::*;
+
+#[test]
+fn four_processes_of_eight_tasks_lose_no_update() {
+    let server = Server::start();
+    let workers = [(); 4].map(|()| worker(&server.url(), "count"));
+    let made: u64 =
+        workers.iter().map(|worker| worker.line().unwrap().parse::<u64>().unwrap()).sum();
+    let counters: HashMap<u32, u64> = server.get(("HGETALL", "counters"));
+    assert_eq!(counters.values().sum::<u64>(), made);
+    assert_eq!(server.keys(), ["counters"]);
+}
+
+#[test]
+fn no_key_is_left_when_main_ends_right_after_a_call() {
+    let server = Server::start();
+    for job in ["return", "panic", "panic-inside"] {
+        let mut worker = worker(&server.url(), job);
+        assert_eq!(worker.line().unwrap(), "called");
+        assert_eq!(worker.wait().success(), job == "return");
+        assert!(server.keys().is_empty(), "after {job}");
+    }
+}
+
+#[tokio::test]
+async fn a_dead_holders_keys_are_taken_over_after_its_lease() {
+    let server = Server::start();
+    let (locker, mut holder) = (connect(server.url()).await, worker(&server.url(), "hold"));
+    assert_eq!(holder.line().unwrap(), "holding");
+    let seen = locker.try_lock(["shared"]).await.unwrap_err().holder().cloned().unwrap();
+    assert_eq!((seen.pid(), seen.label()), (Some(holder.id()), Some("worker::hold")));
+    holder.kill();
+    locker.lock(["shared"]).await.unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_holder_frozen_past_its_lease_is_not_polled_again() {
+    let server = Server::start();
+    let mut holder = worker(&server.url(), "hold");
+    assert_eq!(holder.line().unwrap(), "holding");
+    holder.freeze();
+    let guard = connect(server.url()).await.lock(["shared"]).await.unwrap();
+    holder.tell("go on");
+    holder.thaw();
+    assert_eq!(holder.line().unwrap(), "Err(Lost)");
+    assert!(holder.wait().success());
+    guard.release().await.expect("its release leaves the new holder alone");
+}
+
+#[test]
+fn a_body_checks_the_clock_itself_when_the_driver_is_stalled_too() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (home, caller) = (runtime(), runtime());
+    let locker = builder().runtime(home.handle().clone()).in_memory().unwrap();
+    let (mut polls, started) = (0, tokio::sync::Notify::new());
+    let mut call = Box::pin(locker.lock(["a"]).lease(SHORT_LEASE).run(async |_| {
+        started.notify_one();
+        std::future::poll_fn(|_| {
+            polls += 1;
+            std::task::Poll::<()>::Pending
+        })
+        .await;
+    }));
+    home.block_on(async {
+        tokio::select! { biased; () = started.notified() => (), _ = &mut call => panic!() }
+    });
+    std::thread::sleep(SHORT_LEASE);
+    assert!(caller.block_on(async { futures_util::poll!(&mut call) }).is_pending());
+    assert_eq!(kind(home.block_on(call)), batchlock::ErrorKind::Lost);
+    assert_eq!(polls, 1);
+}

@@ -1,0 +1,85 @@
+//! Small things that many tests share.
+
+use std::fmt::Debug;
+use std::process::Command;
+use std::time::Duration;
+
+use batchlock::{Builder, ErrorKind, Guard, Locker, Request, Result};
+use testkit::{PATIENCE, Process, Server, eventually};
+use tokio::task::JoinHandle;
+
+pub const MS: Duration = Duration::from_millis(1);
+pub const SECOND: Duration = Duration::from_secs(1);
+/// Short enough to wait out, and long enough to be renewed in time on a busy machine.
+pub const SHORT_LEASE: Duration = Duration::from_millis(1500);
+pub const LINES: &[u8] = b"lock:\xfflines";
+
+/// A locker whose lease outlasts any test, so that a key which comes free was released.
+pub fn builder() -> Builder {
+    Locker::builder().lease(3600 * SECOND).wait(PATIENCE).response_timeout(PATIENCE / 2)
+}
+
+pub async fn connect(url: String) -> Locker {
+    builder().connect(url).await.unwrap()
+}
+
+#[track_caller]
+pub fn kind<T: Debug>(result: Result<T>) -> ErrorKind {
+    result.unwrap_err().kind()
+}
+
+#[track_caller]
+pub fn assert_fails<T: Debug>(result: Result<T>, kind: ErrorKind, text: &str) {
+    let error = result.unwrap_err();
+    assert!(
+        error.kind() == kind && error.to_string().contains(text),
+        "{error:?} is not {kind:?} with {text:?}"
+    );
+}
+
+pub fn numbered(count: usize) -> impl Iterator<Item = String> + Clone {
+    (0..count).map(|number| format!("key:{number}"))
+}
+
+pub async fn held_keys(locker: &Locker) -> Vec<String> {
+    locker
+        .list("", usize::MAX)
+        .await
+        .unwrap()
+        .iter()
+        .map(|holder| holder.key().to_owned())
+        .collect()
+}
+
+/// Starts a request that will have to wait, and returns once it is in its locker's line.
+pub async fn enqueue(locker: &Locker, request: Request) -> JoinHandle<Result<Guard>> {
+    let before = locker.stats().waiting();
+    let task = tokio::spawn(request.into_future());
+    eventually("the request waits", || locker.stats().waiting() > before).await;
+    task
+}
+
+/// How many lockers stand in a key's line on a single server.
+pub fn places(server: &Server, key: &str) -> usize {
+    server
+        .get::<Option<String>>(("HGET", LINES, format!("lock:{key}")))
+        .map_or(0, |line| line.lines().count())
+}
+
+pub fn subscribers(server: &Server) -> usize {
+    server.get::<Vec<String>>(("PUBSUB", "CHANNELS", "lock:*")).len()
+}
+
+pub fn worker(url: &str, job: &str) -> Process {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_worker"));
+    Process::spawn(command.args([url, job]).env("RUST_BACKTRACE", "0"))
+}
+
+/// Runs a closure when dropped.
+pub struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}

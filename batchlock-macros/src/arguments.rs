@@ -10,8 +10,8 @@ use quote::{format_ident, quote};
 use syn::visit_mut::{self, VisitMut};
 use syn::{Attribute, FnArg, Pat, PatIdent, PatType, Signature};
 
-/// `keep_names` is for a function whose other attributes refer to its arguments.
-pub(crate) fn rebind(signature: &mut Signature, keep_names: bool) -> TokenStream {
+/// `are_shared` if another attribute, still to be expanded, may use the arguments by name.
+pub(crate) fn rebind(signature: &mut Signature, are_shared: bool) -> TokenStream {
     let mut statements = TokenStream::new();
     for (position, input) in signature.inputs.iter_mut().enumerate() {
         statements.extend(match input {
@@ -20,7 +20,7 @@ pub(crate) fn rebind(signature: &mut Signature, keep_names: bool) -> TokenStream
                 let this = receiver.self_token;
                 quote!(let _ = &#this;)
             }
-            FnArg::Typed(argument) => rebind_one(argument, position, keep_names),
+            FnArg::Typed(argument) => rebind_one(argument, position, are_shared),
         });
     }
     statements
@@ -29,12 +29,13 @@ pub(crate) fn rebind(signature: &mut Signature, keep_names: bool) -> TokenStream
 fn rebind_one(
     PatType { attrs, pat, .. }: &mut PatType,
     position: usize,
-    keep_names: bool,
+    are_shared: bool,
 ) -> TokenStream {
-    let attributes = attributes(attrs);
+    let mut attributes = attributes(attrs);
+    attributes.extend(are_shared.then(|| quote!(#[allow(unused_variables)])));
     let (mut found, mut plain) = (Bindings::default(), pat.clone());
     found.visit_pat_mut(&mut plain);
-    if found.leaves_a_remainder && !keep_names {
+    if found.leaves_a_remainder && !are_shared {
         let name = format_ident!("__arg{position}", span = Span::mixed_site());
         let pattern = std::mem::replace(&mut **pat, syn::parse_quote!(#name));
         return quote! {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! async fn f(id: u64) -> R {
-//!     let gate = &Gate::default();
+//!     let gate = &gate();
 //!     let body = pin!(Some(async move {
 //!         let id = id;
 //!         gate.enter(/* a request for the keys */).await;
@@ -46,11 +46,11 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn async_fn(&self, function: &mut Function) -> Result<TokenStream> {
         let Self { private, output, .. } = self;
-        // `#[instrument]` picks its own drop order, so there is none to keep by renaming.
-        let is_instrumented = function.attributes.iter().any(|attribute| {
-            attribute.path().segments.last().is_some_and(|segment| segment.ident == "instrument")
-        });
-        let arguments = arguments::rebind(&mut function.signature, is_instrumented);
+        let mut names =
+            function.attributes.iter().filter_map(|attribute| attribute.path().segments.last());
+        let shares_arguments =
+            names.any(|name| name.ident == "instrument" || name.ident == "locked");
+        let arguments = arguments::rebind(&mut function.signature, shares_arguments);
         let (entry, body, value) = (self.entry()?, &function.body, hidden("value"));
         Ok(self.supervised(&quote! {
             // Never runs. It tells `?` and `return` the type to convert to.
@@ -100,9 +100,9 @@ impl Writer<'_> {
                 let operand = keys::operand(locker);
                 let borrowed =
                     quote_spanned!(Span::call_site().located_at(locker.span())=> &#operand);
-                quote!(#private::Some(#borrowed))
+                quote!(#private::given(#borrowed))
             }
-            None => quote!(#private::None),
+            None => quote!(#private::global()),
         };
         let held = options.held.as_ref().map_or_else(|| quote!(_), ToTokens::to_token_stream);
         // The request is finished in a statement of its own, so nothing that the keys borrowed or
@@ -139,7 +139,7 @@ impl Writer<'_> {
         };
         quote! {
             let #handler = #on_error;
-            let #gate = &#private::Gate::default();
+            let #gate = &#private::gate();
             let #body = #private::pin!(#private::Some(async move { #statements }));
             match #gate.#run(#body).await {
                 #private::Ok(#value) => #value,
@@ -152,13 +152,4 @@ impl Writer<'_> {
 /// A name that the user's code can neither see nor shadow. Constants ignore hygiene, hence `__`.
 fn hidden(name: &str) -> Ident {
     Ident::new(&format!("__{name}"), Span::mixed_site())
-}
-
-/// `tokens`, resolving as before but blamed on `span`.
-pub(crate) fn located_at(tokens: &TokenStream, span: Span) -> TokenStream {
-    let relocate = |mut token: proc_macro2::TokenTree| {
-        token.set_span(token.span().located_at(span));
-        token
-    };
-    tokens.clone().into_iter().map(relocate).collect()
 }

@@ -61,22 +61,21 @@ impl Context<'_> {
 
     fn list(&self, list: &Expr, is_spread: bool) -> Result<TokenStream> {
         refuse_dead_templates(list)?;
-        // Errors about the list's type then point at the list.
-        let span = list.span();
-        let (private, request) = (crate::expand::located_at(self.private, span), self.request);
-        let value = operand(list);
+        let Self { private, request } = self;
+        // Everything gets the list's span, so that errors about its type point at it.
+        let (span, value) = (list.span(), operand(list));
         let value = if is_place(list) {
-            quote_spanned!(span=> (&&&&&#private::Named(&#value)).list())
+            quote_spanned!(span=> (&&&&&__Named(&#value)).list())
         } else {
             value
         };
         let not_an_option = (!is_spread).then(|| quote_spanned!(span=> .not_an_option()));
-        let keys = quote_spanned!(span=> #private::iterate(#value).not_a_result() #not_an_option);
+        let add = quote_spanned!(span=> __add_keys(&mut #request, __iterate(#value).not_a_result() #not_an_option));
         Ok(quote! {{
             #[allow(unused_imports)]
-            use #private::{Allowed as _, Borrowing as _};
-            #[allow(unused_parens, clippy::borrow_deref_ref, clippy::needless_borrow, clippy::useless_conversion)]
-            #private::add_keys(&mut #request, #keys);
+            use #private::{Allowed as _, Borrowing as _, Named as __Named, add_keys as __add_keys, iterate as __iterate};
+            #[allow(unused_parens, clippy::borrow_deref_ref, clippy::needless_borrow, clippy::used_underscore_items)]
+            #add;
         }})
     }
 }

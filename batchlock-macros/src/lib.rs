@@ -19,7 +19,8 @@ pub fn locked(options: TokenStream, item: TokenStream) -> TokenStream {
         .unwrap_or_else(|error| {
             // The function is emitted beside the error, so that editors and callers keep working.
             let mut tokens = error.into_compile_error();
-            tokens.extend(proc_macro2::TokenStream::from(item));
+            let item = proc_macro2::TokenStream::from(item);
+            tokens.extend(quote::quote!(#[allow(unused_variables)] #item));
             tokens
         })
         .into()

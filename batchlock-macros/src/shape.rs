@@ -1,8 +1,8 @@
 //! Finds the async body in a function: its own, or the one that another macro has wrapped.
 
-use proc_macro2::{Group, TokenStream, TokenTree};
+use proc_macro2::{Delimiter, Group, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
-use syn::parse::{Parse, ParseStream};
+use syn::parse::{Parse, ParseStream, Parser};
 use syn::visit::{self, Visit};
 use syn::visit_mut::{self, VisitMut};
 use syn::{
@@ -28,19 +28,26 @@ impl Parse for Function {
             let message = "there is no body here to lock; put `#[locked]` on each implementation";
             return Err(Error::new_spanned(&signature.ident, message));
         }
-        let mut block: Group = input.parse()?;
-        // A `$body:block` fragment arrives inside an invisible group.
-        while block.delimiter() == proc_macro2::Delimiter::None {
-            block = syn::parse2(block.stream())?;
-        }
+        let block = braced_group(input)?;
         let split = |input: ParseStream| Ok((input.call(Attribute::parse_inner)?, input.parse()?));
-        let (inner, statements) = syn::parse::Parser::parse2(split, block.stream())?;
+        let (inner, statements) = split.parse2(block.stream())?;
         attributes.extend(
             inner.into_iter().map(|inner| Attribute { style: syn::AttrStyle::Outer, ..inner }),
         );
         let mut body = Group::new(block.delimiter(), statements);
         body.set_span(block.span());
         Ok(Self { attributes, visibility, signature, body })
+    }
+}
+
+/// A `$body:block` fragment arrives inside an invisible group.
+fn braced_group(input: ParseStream) -> Result<Group> {
+    match input.parse()? {
+        TokenTree::Group(group) if group.delimiter() == Delimiter::None => {
+            braced_group.parse2(group.stream())
+        }
+        TokenTree::Group(group) => Ok(group),
+        other => Err(Error::new(other.span(), "expected the function's body")),
     }
 }
 

@@ -20,6 +20,10 @@ pub struct Gate {
     held: Mutex<Option<Held>>,
 }
 
+pub fn gate() -> Gate {
+    Gate::default()
+}
+
 impl Gate {
     /// Needs no waker: `run` polls the body again once it has the keys.
     pub fn enter(&self, request: Result<Request>) -> impl Future<Output = Held> {

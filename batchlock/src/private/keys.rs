@@ -33,20 +33,18 @@ pub fn add_key<K: Key + ?Sized>(request: &mut Request, key: &K) {
     note = "for one key, write `keys = [name]` or a template such as `keys = \"user:{{id}}\"`",
     note = "a variable is only borrowed; to use up an iterator, write `name.into_iter()`"
 )]
-pub trait List {
-    type Iter: Iterator;
-    fn iterate(self) -> Self::Iter;
+pub trait List<I> {
+    fn iterate(self) -> I;
 }
 
 #[diagnostic::do_not_recommend]
-impl<T: IntoIterator> List for T {
-    type Iter = T::IntoIter;
-    fn iterate(self) -> Self::Iter {
+impl<T: IntoIterator<IntoIter = I>, I> List<I> for T {
+    fn iterate(self) -> I {
         self.into_iter()
     }
 }
 
-pub fn iterate<L: List>(list: L) -> Listed<L::Iter> {
+pub fn iterate<I>(list: impl List<I>) -> Listed<I> {
     Listed(list.iterate())
 }
 

@@ -5,20 +5,25 @@ mod gate;
 mod keys;
 mod returns;
 
-pub use std::option::Option::{self, None, Some};
+pub use std::format_args;
+pub use std::option::Option::{None, Some};
 pub use std::pin::pin;
 pub use std::result::Result::{Err, Ok};
 pub use std::time::Duration;
-pub use std::{format_args, iter::IntoIterator};
 
-pub use self::gate::Gate;
+pub use self::gate::gate;
 pub use self::keys::{Allowed, Borrowing, Listed, Named, add_key, add_keys, iterate};
 pub use self::returns::{FromLockError, on_error};
+pub use crate::global;
 use crate::{Locker, Request, Result};
 
+pub fn given(locker: &Locker) -> Result<Locker> {
+    Ok(locker.clone())
+}
+
 /// An empty request, labelled with the path of the function that `marker` is declared in.
-pub fn request<Marker>(locker: Option<&Locker>, _marker: Marker) -> Result<Request> {
-    let locker = locker.cloned().map_or_else(crate::global, Ok)?;
+pub fn request<Marker>(locker: Result<Locker>, _marker: Marker) -> Result<Request> {
+    let locker = locker?;
     let mut request = Request::new(locker.clone(), locker.batch([""; 0]));
     let path = std::any::type_name::<Marker>().rsplit_once("::").map_or("", |(path, _)| path);
     request.terms.label = path.trim_end_matches("::{{closure}}").into();

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use redis::aio::{MultiplexedConnection, PubSub, PubSubStream};
-use redis::{AsyncConnectionConfig, Cmd, Pipeline, RedisConnectionInfo, RedisError, Value};
+use redis::{AsyncConnectionConfig, Cmd, Pipeline, RedisConnectionInfo, RedisResult, Value};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::fault;
 use super::options::Options;
@@ -78,14 +79,7 @@ impl Dialer {
         &self,
         address: &Address,
     ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>), Fault> {
-        let config = AsyncConnectionConfig::new().set_response_timeout(None);
-        self.in_time(address, async {
-            let stream = self.open(address).await?;
-            let (connection, run) =
-                MultiplexedConnection::new_with_config(&self.handshake, stream, config).await?;
-            Ok((connection, Box::pin(run) as BoxFuture<'static, ()>))
-        })
-        .await
+        self.dial(address, |stream| self.multiplex(stream)).await
     }
 
     /// Sends `commands` on a connection of their own. A reply may be an error.
@@ -94,10 +88,13 @@ impl Dialer {
         address: &Address,
         commands: impl IntoIterator<Item = Cmd>,
     ) -> Result<Vec<Value>, Fault> {
-        let pipeline = pipeline(commands);
-        let (mut connection, run) = self.connect(address).await?;
-        let _running = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(run));
-        self.in_time(address, connection.send_packed_commands(&pipeline, 0, pipeline.len())).await
+        let pipeline = &pipeline(commands);
+        self.dial(address, |stream| async move {
+            let (mut connection, run) = self.multiplex(stream).await?;
+            let _running = AbortOnDropHandle::new(tokio::spawn(run));
+            connection.send_packed_commands(pipeline, 0, pipeline.len()).await
+        })
+        .await
     }
 
     pub(super) async fn subscribe(
@@ -105,8 +102,8 @@ impl Dialer {
         address: &Address,
         channels: &[&str],
     ) -> Result<PubSubStream, Fault> {
-        self.in_time(address, async {
-            let mut pubsub = PubSub::new(&self.handshake, self.open(address).await?).await?;
+        self.dial(address, |stream| async move {
+            let mut pubsub = PubSub::new(&self.handshake, stream).await?;
             for channel in channels {
                 pubsub.subscribe(channel).await?;
             }
@@ -115,19 +112,38 @@ impl Dialer {
         .await
     }
 
-    /// Half the response timeout, which leaves time to try again.
-    async fn in_time<T>(
+    async fn multiplex(
+        &self,
+        stream: Box<dyn Stream>,
+    ) -> RedisResult<(MultiplexedConnection, BoxFuture<'static, ()>)> {
+        let config = AsyncConnectionConfig::new().set_response_timeout(None);
+        let (connection, run) =
+            MultiplexedConnection::new_with_config(&self.handshake, stream, config).await?;
+        Ok((connection, Box::pin(run)))
+    }
+
+    /// Opens a socket and runs `talk` on it, within half the response timeout, which leaves time
+    /// to try again.
+    async fn dial<T, F>(
         &self,
         address: &Address,
-        step: impl Future<Output = Result<T, RedisError>>,
-    ) -> Result<T, Fault> {
+        talk: impl FnOnce(Box<dyn Stream>) -> F,
+    ) -> Result<T, Fault>
+    where
+        F: Future<Output = RedisResult<T>>,
+    {
         let limit = self.response_timeout / 2;
-        match tokio::time::timeout(limit, step).await {
-            Ok(result) => result.map_err(|error| fault::of_dialing(address, &error)),
-            Err(_) => Err(Fault::NotRun(Error::unavailable(format_args!(
+        let dial = async {
+            let stream =
+                self.open(address).await.map_err(|error| fault::of_opening(address, &error))?;
+            talk(stream).await.map_err(|error| fault::of_handshake(address, &error))
+        };
+        let silence = |_| {
+            Fault::NotRun(Error::unavailable(format_args!(
                 "no answer from {address} within {limit:?}"
-            )))),
-        }
+            )))
+        };
+        tokio::time::timeout(limit, dial).await.map_err(silence)?
     }
 
     async fn open(&self, address: &Address) -> io::Result<Box<dyn Stream>> {

@@ -33,6 +33,9 @@ pub(super) fn of_reply(address: &Address, error: &ServerError) -> Refusal {
         _ if code == "READONLY" || mentions("-READONLY") => {
             return Refusal::Demoted(Fault::NotRun(Error::rejected(cause)));
         }
+        _ if code == "NOAUTH" || mentions("unauthenticated") => Fault::Rejected(Error::rejected(
+            format_args!("{address} needs a password; put it in the URL or on the builder"),
+        )),
         "CROSSSLOT" => Fault::CrossSlot,
         _ if code == "TRYAGAIN" || mentions("non local key") || mentions("being migrated") => {
             Fault::Migrating
@@ -51,20 +54,25 @@ pub(super) fn of_reply(address: &Address, error: &ServerError) -> Refusal {
     })
 }
 
-/// A server's reply to a login can quote the password, so it is never passed on.
-pub(super) fn of_dialing(address: &Address, error: &RedisError) -> Fault {
-    let io_kind = std::error::Error::source(error)
-        .and_then(|source| source.downcast_ref())
-        .map(io::Error::kind);
-    let rejected = |what| Fault::Rejected(Error::rejected(format_args!("{address} {what}")));
+pub(super) fn of_opening(address: &Address, error: &io::Error) -> Fault {
     match error.kind() {
-        ErrorKind::Io if io_kind == Some(io::ErrorKind::InvalidData) => {
+        io::ErrorKind::InvalidData => {
             Fault::Rejected(Error::rejected(format_args!("TLS with {address} failed: {error}")))
         }
-        ErrorKind::Io | ErrorKind::Parse => {
-            Fault::NotRun(Error::unavailable(format_args!("cannot connect to {address}: {error}")))
-        }
+        _ => cannot_connect(address, error),
+    }
+}
+
+/// A server's reply to a login can quote the password, so it is never passed on.
+pub(super) fn of_handshake(address: &Address, error: &RedisError) -> Fault {
+    let rejected = |what| Fault::Rejected(Error::rejected(format_args!("{address} {what}")));
+    match error.kind() {
+        ErrorKind::Io | ErrorKind::Parse => cannot_connect(address, error),
         ErrorKind::AuthenticationFailed => rejected("refused the username or password"),
         _ => rejected("refused the login or the database number"),
     }
+}
+
+fn cannot_connect(address: &Address, error: &dyn std::error::Error) -> Fault {
+    Fault::NotRun(Error::unavailable(format_args!("cannot connect to {address}: {error}")))
 }

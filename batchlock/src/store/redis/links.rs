@@ -83,7 +83,8 @@ impl Links {
     }
 
     pub(super) fn close_all_but(&self, primaries: &[Address]) {
-        for (_, server) in self.servers.lock().extract_if(|address, _| !primaries.contains(address))
+        for (_, server) in
+            self.servers.lock().iter().filter(|(address, _)| !primaries.contains(address))
         {
             server.state.lock().link.iter().for_each(|link| link.close());
         }

@@ -1,0 +1,216 @@
+//! The servers and workers of a chaos run, and the faults that strike them.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use fastrand::Rng;
+use testkit::{Cluster, Process, Relay, SentinelSet, Server, wait_until};
+
+use crate::LEASE;
+use crate::history::{Time, now};
+use crate::worker::KEYS;
+
+const WORKERS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    KillHolder,
+    FreezeHolder,
+    FlushScripts,
+    KillConnections,
+    FreezeServer,
+    CutLink,
+    SilenceLink,
+    DelayLink,
+    Restart,
+    Failover,
+    MoveSlot,
+}
+
+enum Deployment {
+    /// Each worker has a relay of its own.
+    Single(Server, Vec<Relay>),
+    Sentinel(Box<SentinelSet>),
+    Cluster(Cluster),
+}
+
+pub struct Arena {
+    workers: Vec<Process>,
+    deployment: Deployment,
+    rng: Rng,
+    ledger: String,
+    history: PathBuf,
+    /// The faults still to come in this round. Each round has every kind.
+    deck: Vec<Fault>,
+    pub tally: BTreeMap<Fault, usize>,
+    pub data_losses: Vec<RangeInclusive<Time>>,
+}
+
+impl Arena {
+    pub fn new(name: &str, seed: u64, ledger: String, history: PathBuf) -> Result<Self> {
+        let deployment = match name {
+            "single" => {
+                let server = Server::start();
+                let relays = (0..WORKERS).map(|_| Relay::to(&server)).collect();
+                Deployment::Single(server, relays)
+            }
+            "sentinel" => Deployment::Sentinel(Box::new(SentinelSet::start())),
+            "cluster" => Deployment::Cluster(Cluster::with_replicas()),
+            _ => bail!("no deployment is called {name}"),
+        };
+        let (workers, deck, tally, data_losses) = Default::default();
+        let mut arena = Self {
+            workers,
+            deployment,
+            rng: Rng::with_seed(seed),
+            ledger,
+            history,
+            deck,
+            tally,
+            data_losses,
+        };
+        arena.workers = (0..WORKERS).map(|index| arena.spawn(index)).collect();
+        Ok(arena)
+    }
+
+    fn spawn(&mut self, index: usize) -> Process {
+        let url = match &self.deployment {
+            Deployment::Single(_, relays) => relays[index].url(),
+            Deployment::Sentinel(set) => set.url(),
+            Deployment::Cluster(cluster) => cluster.url(),
+        };
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        Process::spawn(
+            command
+                .args(["worker", &self.rng.u64(..).to_string(), &url, &self.ledger])
+                .arg(&self.history),
+        )
+    }
+
+    fn servers(&self) -> Vec<&Server> {
+        match &self.deployment {
+            Deployment::Single(server, _) => vec![server],
+            Deployment::Sentinel(set) => {
+                set.servers.iter().filter(|server| server.is_primary()).collect()
+            }
+            Deployment::Cluster(cluster) => cluster.primaries().collect(),
+        }
+    }
+
+    fn kinds(&self) -> Vec<Fault> {
+        use Fault::*;
+        let own: &[Fault] = match self.deployment {
+            Deployment::Single(..) => &[CutLink, SilenceLink, DelayLink, Restart],
+            Deployment::Sentinel(_) => &[KillHolder, FreezeHolder, Failover],
+            Deployment::Cluster(_) => &[MoveSlot, MoveSlot, MoveSlot, Failover],
+        };
+        [
+            &[KillHolder, FreezeHolder, FreezeHolder, FlushScripts, KillConnections, FreezeServer],
+            own,
+        ]
+        .concat()
+    }
+
+    pub fn has_tried_every_fault(&self) -> bool {
+        self.kinds().iter().all(|kind| self.tally.contains_key(kind))
+    }
+
+    pub fn strike(&mut self) {
+        if self.deck.is_empty() {
+            self.deck = self.kinds();
+        }
+        let fault = self.deck.swap_remove(self.rng.usize(..self.deck.len()));
+        // Some faults end within a lease, and some outlast it.
+        let (worker, span) = (self.rng.usize(..WORKERS), LEASE.mul_f64(2.0 * self.rng.f64()));
+        let pick = self.rng.usize(..1000);
+        sleep(LEASE.mul_f64(self.rng.f64()));
+        assert!(!self.workers.iter_mut().any(Process::has_exited), "a worker died by itself");
+        let started = now();
+        match fault {
+            Fault::KillHolder => self.workers[worker] = self.spawn(worker),
+            Fault::FreezeHolder => freeze(&self.workers[worker], span),
+            Fault::FlushScripts => {
+                self.servers().iter().for_each(|server| server.run(("SCRIPT", "FLUSH")))
+            }
+            Fault::KillConnections | Fault::FreezeServer => {
+                let servers = self.servers();
+                let server = servers[pick % servers.len()];
+                if fault == Fault::FreezeServer {
+                    freeze(&server.process, span.min(LEASE * 3 / 2));
+                } else {
+                    ["normal", "pubsub"]
+                        .iter()
+                        .for_each(|kind| server.run(("CLIENT", "KILL", "TYPE", kind)));
+                }
+            }
+            _ => self.deployment.suffer(fault, worker, span, pick),
+        }
+        if matches!(fault, Fault::Restart | Fault::Failover) {
+            self.data_losses.push(started..=now());
+        }
+        *self.tally.entry(fault).or_default() += 1;
+    }
+
+    /// Kills every worker, and lists the lock keys that outlast `lease`.
+    pub fn keys_left_after(&mut self, lease: Duration) -> Vec<String> {
+        self.workers.clear();
+        if let Deployment::Single(_, relays) = &mut self.deployment {
+            relays.clear();
+        }
+        for server in self.servers() {
+            // A dead worker's last call may still be waiting to be read.
+            server.run(("CLIENT", "KILL", "TYPE", "normal"));
+        }
+        sleep(lease + Duration::from_millis(2));
+        self.servers().into_iter().flat_map(Server::keys).collect()
+    }
+}
+
+impl Deployment {
+    fn suffer(&mut self, fault: Fault, worker: usize, span: Duration, pick: usize) {
+        match (self, fault) {
+            (Self::Single(server, _), Fault::Restart) => server.restart(),
+            (Self::Single(_, relays), _) => {
+                match fault {
+                    Fault::CutLink => relays[worker].cut(),
+                    Fault::SilenceLink => relays[worker].silence(),
+                    _ => relays[worker].delay(span / 2),
+                }
+                sleep(span);
+                relays[worker].mend();
+            }
+            (Self::Sentinel(set), _) => {
+                let old = set.primary().unwrap();
+                set.fail_over();
+                // The Sentinels would do this too, but only after some seconds.
+                set.servers[old].run(("REPLICAOF", "127.0.0.1", set.servers[1 - old].port()));
+                wait_until("the old primary follows the new", || {
+                    set.servers[old].is_synced_replica()
+                });
+            }
+            (Self::Cluster(cluster), Fault::MoveSlot) => {
+                cluster.migrate(&format!("lock:{}", pick % KEYS), || sleep(span / 10));
+            }
+            (Self::Cluster(cluster), _) => {
+                let primary = cluster.owner(&format!("lock:{}", pick % KEYS));
+                cluster.settle();
+                let replica = cluster.replica_of(primary);
+                cluster.nodes[primary].process.kill();
+                wait_until("the replica takes over", || cluster.nodes[replica].is_primary());
+                cluster.nodes[primary].restart();
+                cluster.settle();
+            }
+        }
+    }
+}
+
+fn freeze(process: &Process, span: Duration) {
+    process.freeze();
+    sleep(span);
+    process.thaw();
+}

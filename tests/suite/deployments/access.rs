@@ -1,0 +1,149 @@
+//! URLs, logins and ACLs.
+
+use batchlock::ErrorKind::{InvalidInput, Rejected, Unavailable};
+use batchlock::Locker;
+use testkit::{Cluster, Server, eventually, soon};
+
+use crate::events::Log;
+use crate::support::*;
+
+/// The rules of the `ACL SETUSER` command at this position in the deployment page.
+fn documented_rules(position: usize) -> Vec<&'static str> {
+    let command = include_str!("../../../docs/deployment.md")
+        .split("ACL SETUSER app ")
+        .nth(position + 1)
+        .unwrap();
+    command.split("```").next().unwrap().split_whitespace().collect()
+}
+
+async fn use_everything(url: String) {
+    let login = || builder().credentials("app", "secret").connect(&url);
+    let (one, other) = (login().await.unwrap(), login().await.unwrap());
+    let guard = one.lock(numbered(20)).lease(SHORT_LEASE).await.unwrap();
+    assert_fails(
+        other.lock(["key:1"]).wait(SHORT_LEASE).await,
+        batchlock::ErrorKind::Busy,
+        "key:1",
+    );
+    let waiter = enqueue(&other, other.lock(numbered(5))).await;
+    guard.release().await.unwrap();
+    let _guard = soon(waiter).await.unwrap().unwrap();
+    assert!(one.try_set("marker", "x", 600 * SECOND).await.unwrap());
+    assert_eq!(held_keys(&one).await.len(), 6);
+    assert_eq!(one.force_release(["marker", "key:1"]).await.unwrap(), 2);
+}
+
+#[tokio::test]
+async fn the_least_documented_rights_are_enough_for_everything() {
+    let (server, cluster) = (Server::start(), Cluster::start());
+    for node in cluster.nodes.iter().chain([&server]) {
+        node.run(("ACL", "SETUSER", "app", documented_rules(0)));
+    }
+    tokio::join!(use_everything(server.url()), use_everything(cluster.url()));
+    assert_eq!(server.calls("publish") + server.calls("subscribe"), 0);
+}
+
+#[tokio::test]
+async fn the_optional_rights_leave_nothing_denied() {
+    let server = Server::start();
+    server.run(("ACL", "SETUSER", "app", documented_rules(0), documented_rules(1)));
+    use_everything(server.url()).await;
+    assert!(server.calls("publish") > 0);
+    assert_eq!(server.get::<Vec<redis::Value>>(("ACL", "LOG")), []);
+}
+
+#[tokio::test]
+async fn one_callers_denied_key_does_not_fail_another() {
+    let server = Server::start();
+    server.run((
+        "ACL",
+        "SETUSER",
+        "app",
+        "on",
+        ">secret",
+        "+@all",
+        "~lock:",
+        "~lock:ok:*",
+        b"~lock:\xff*",
+    ));
+    let builder = builder().credentials("app", "secret").runtime(tokio::runtime::Handle::current());
+    let locker = builder.connect(server.url()).await.unwrap();
+    let (denied, allowed) = tokio::join!(locker.lock(["no"]), locker.lock(["ok:1"]));
+    assert_fails(denied, Rejected, "NOPERM");
+    allowed.unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn logins_sockets_and_databases_work_from_the_url() {
+    let server = Server::start();
+    server.run(("ACL", "SETUSER", "app", "on", ">p@ss/word", "+@all", "~*"));
+    let (port, socket) = (server.port(), server.socket().display().to_string());
+    let by_port = connect(format!("valkey://app:p%40ss%2Fword@localhost:{port}/3")).await;
+    let by_socket = connect(format!("unix://{socket}?db=3&user=app&pass=p%40ss/word")).await;
+    let _guard = by_port.lock(["a"]).await.unwrap();
+    assert_eq!((held_keys(&by_socket).await.len(), server.keys().len()), (1, 0));
+    assert_fails(builder().connect(format!("{}/99", server.url())).await, Rejected, "database");
+}
+
+#[tokio::test]
+async fn no_password_is_ever_shown() {
+    let ((log, _on), server) = (Log::start(), Server::with("requirepass right"));
+    let no_auth = Server::with("rename-command AUTH \"\"");
+    let at = |server: &Server| format!("redis://:hunter2@127.0.0.1:{}", server.port());
+    assert_fails(builder().connect(server.url()).await, Rejected, "needs a password");
+    let mut shown =
+        format!("{:?}", builder().credentials("u", "hunter2").sentinel_credentials("", "hunter2"));
+    shown += &format!("{:?}", builder().connect_lazy(at(&server)));
+    let malformed = [
+        "hunter2",
+        "redis://:hunter2",
+        "redis://u:hunter2@",
+        "redis://h/hunter2",
+        "redis://h?hunter2",
+        "hunter2://h",
+    ];
+    for url in [at(&server), at(&no_auth)].iter().map(String::as_str).chain(malformed) {
+        shown += &format!("{:?}", builder().connect(url).await.unwrap_err());
+    }
+    assert!(!(shown + &log.text()).contains("hunter2"));
+    builder().credentials("", "right").connect(at(&server)).await.unwrap();
+}
+
+#[test]
+fn a_bad_url_or_setting_says_what_to_change() {
+    for (url, fix) in [
+        ("localhost:6379", "must start with redis://"),
+        ("http://localhost", "must start with redis://"),
+        ("redis://", "host or port"),
+        ("redis://localhost:port", "host or port"),
+        ("redis://localhost:1,localhost:2", "redis+cluster://"),
+        ("redis+cluster://localhost/1", "database 0"),
+        ("redis+sentinel://localhost", "master name"),
+        ("unix://relative", "absolute path"),
+    ] {
+        assert_fails(Locker::builder().connect_lazy(url), InvalidInput, fix);
+    }
+    assert_fails(Locker::builder().lease(MS).in_memory(), InvalidInput, "100 ms");
+    assert_fails(Locker::builder().max_keys(0).in_memory(), InvalidInput, "max_keys");
+    assert_fails(
+        Locker::builder().response_timeout(0 * MS).in_memory(),
+        InvalidInput,
+        "response_timeout",
+    );
+}
+
+#[tokio::test]
+async fn a_lazy_locker_connects_when_the_server_appears() {
+    let mut server = Server::start();
+    server.process.kill();
+    let impatient = builder().response_timeout(200 * MS).connect_lazy(server.url()).unwrap();
+    assert_eq!(
+        (kind(impatient.ping().await), kind(impatient.list("", 1).await)),
+        (Unavailable, Unavailable)
+    );
+    let locker = builder().connect_lazy(server.url()).unwrap();
+    let waiter = enqueue(&locker, locker.lock(["a"])).await;
+    server.restart();
+    let _guard = soon(waiter).await.unwrap().unwrap();
+    eventually("it holds the key", || server.keys() == ["lock:a"]).await;
+}

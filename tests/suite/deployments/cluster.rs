@@ -1,0 +1,78 @@
+use batchlock::ErrorKind::Busy;
+use testkit::{Cluster, Server, soon, wait_until};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_batch_across_slots_is_all_or_nothing() {
+    let cluster = Cluster::start();
+    let (locker, other) = (connect(cluster.url()).await, connect(cluster.nodes[1].url()).await);
+    let blocker = other.lock(["key:13"]).await.unwrap();
+    assert_fails(locker.try_lock(numbered(50)).await, Busy, "key:13");
+    assert_eq!(cluster.keys(), ["lock:key:13"]);
+
+    let waiter = enqueue(&locker, locker.lock(numbered(50))).await;
+    blocker.release().await.unwrap();
+    let guard = soon(waiter).await.unwrap().unwrap();
+    assert!(cluster.nodes.iter().all(|node| !node.keys().is_empty()) && cluster.keys().len() == 50);
+    guard.release().await.unwrap();
+    assert!(cluster.keys().is_empty());
+}
+
+#[tokio::test]
+async fn hash_tags_keep_a_batch_in_one_call() {
+    let cluster = Cluster::start();
+    let calls = || cluster.nodes.iter().map(Server::script_calls).sum::<u64>();
+    for (prefix, keys) in
+        [("lock:", ["{t}a", "{t}b"]), ("{app}:", ["a", "b"]), ("open{", ["t}a", "t}b"])]
+    {
+        let locker = builder().prefix(prefix).connect(cluster.url()).await.unwrap();
+        locker.lock(keys).run(async |_| ()).await.unwrap();
+        let before = calls();
+        locker.lock(keys).run(async |_| ()).await.unwrap();
+        assert_eq!(calls() - before, 2);
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_looks_single_but_minds_slots_works() {
+    let server = Server::with("cluster-enabled yes");
+    server.run(("CLUSTER", "ADDSLOTS", Vec::from_iter(0..16384)));
+    wait_until("it serves", || server.try_run::<u8>(("EXISTS", "a")).is_ok());
+    server.run(("ACL", "SETUSER", "default", "-cluster", "-info"));
+    let locker = builder().connect_lazy(server.url()).unwrap();
+    let guard = locker.lock(numbered(20)).await.unwrap();
+    assert_eq!(held_keys(&locker).await.len(), 20);
+    guard.release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_hold_survives_the_migration_of_its_slot() {
+    let cluster = Cluster::start();
+    let locker = connect(cluster.url()).await;
+    let guard = locker.lock(["{t}a", "{t}b", "elsewhere"]).lease(2 * SHORT_LEASE).await.unwrap();
+    let mut to_release = vec![locker.lock(["{t}c", "{t}d"]).await.unwrap()];
+    let fence = to_release[0].fence("{t}c");
+    let renewals = || cluster.nodes.iter().map(|node| node.calls("pexpire")).sum::<u64>();
+    let mut steps = 0;
+    cluster.migrate("{t}", || {
+        steps += 1;
+        to_release.retain(|_| steps < 3);
+        let before = renewals();
+        wait_until("all three keys are renewed", || renewals() >= before + 3);
+    });
+    assert!(locker.try_lock(["{t}c", "{t}d"]).await.unwrap().fence("{t}c") > fence);
+    guard.release().await.unwrap();
+}
+
+#[tokio::test]
+async fn replicated_holds_survive_a_primarys_death() {
+    let mut cluster = Cluster::with_replicas();
+    let primary = cluster.owner("lock:key:0");
+    // The URL names only the node that is about to die.
+    let locker = builder().min_replicas(1).connect(cluster.nodes[primary].url()).await.unwrap();
+    let guard = locker.lock(numbered(20)).await.unwrap();
+    cluster.nodes[primary].process.kill();
+    soon(guard.release()).await.unwrap();
+    assert!(cluster.keys().is_empty());
+}

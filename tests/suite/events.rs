@@ -1,0 +1,108 @@
+//! The `tracing` events, whose names and fields are API.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use batchlock::{Result, locked};
+use testkit::{Relay, Server, eventually, soon};
+use tracing::subscriber::DefaultGuard;
+
+use crate::support::*;
+
+#[derive(Clone, Default)]
+pub struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl Log {
+    /// Records this thread's events, and those of lockers made on it.
+    pub fn start() -> (Self, DefaultGuard) {
+        let log = Self::default();
+        let writer = log.clone();
+        let subscriber =
+            tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_ansi(false);
+        (
+            log,
+            tracing::subscriber::set_default(
+                subscriber.with_writer(move || writer.clone()).finish(),
+            ),
+        )
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.0.lock().unwrap()).into()
+    }
+
+    pub async fn expect(&self, parts: &[&str]) {
+        let has_line =
+            || self.text().lines().any(|line| parts.iter().all(|part| line.contains(part)));
+        eventually(&format!("an event has {parts:?}"), has_line).await;
+    }
+}
+
+impl io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn waiting_is_reported_inside_the_callers_span() {
+    #[locked(keys = "a", locker = locker)]
+    #[tracing::instrument(skip_all)]
+    async fn job(locker: &batchlock::Locker) -> Result<()> {
+        Ok(())
+    }
+    let ((log, _on), server) = (Log::start(), Server::start());
+    server.run(("SET", "lock:a", "theirs"));
+    let locker = connect(server.url()).await;
+    let watch = async {
+        for attempt in ["attempt=1 ", "attempt=2 "] {
+            log.expect(&[
+                "DEBUG job: batchlock:",
+                r#"event="waiting""#,
+                r#"key="a""#,
+                attempt,
+                "waited_ms=",
+                "holder=the foreign value \"theirs\"",
+            ])
+            .await;
+        }
+        log.expect(&["WARN job:", r#"event="long_wait""#, "::job\"", "waited_ms=", "holder="])
+            .await;
+        server.run(("DEL", "lock:a"));
+    };
+    tokio::join!(job(&locker), watch).0.unwrap();
+    log.expect(&["DEBUG job:", r#"event="acquired""#, "keys=1", "waited_ms="]).await;
+}
+
+#[tokio::test]
+async fn trouble_is_reported() {
+    let ((log, _on), server) = (Log::start(), Server::with("maxmemory-policy volatile-lru"));
+    let relay = Relay::to(&server);
+    let locker = builder().response_timeout(2 * SECOND).connect(relay.url()).await.unwrap();
+    log.expect(&["WARN", r#"event="eviction_policy""#, r#"policy="volatile-lru""#, "address="])
+        .await;
+
+    let guard = locker.lock(["a"]).label("job").lease(SHORT_LEASE).await.unwrap();
+    relay.cut();
+    log.expect(&["INFO", r#"event="disconnected""#, "address=", "reason="]).await;
+    soon(guard.lost()).await;
+    log.expect(&["WARN", r#"event="lost""#, r#"label="job""#, "error="]).await;
+    drop(guard);
+    log.expect(&["WARN", r#"event="release_failed""#, r#"label="job""#, "error="]).await;
+    relay.mend();
+    locker.ping().await.unwrap();
+    log.expect(&["INFO", r#"event="reconnect""#, "address="]).await;
+}
+
+#[tokio::test]
+async fn an_uneventful_lock_warns_of_nothing() {
+    let ((log, _on), server) = (Log::start(), Server::start());
+    let locker = connect(server.url()).await;
+    locker.lock(["a"]).run(async |_| ()).await.unwrap();
+    locker.close().await;
+    assert_eq!(log.text().lines().count(), 1, "{}", log.text());
+}

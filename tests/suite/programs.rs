@@ -1,0 +1,144 @@
+//! Runs each example, on the memory store and on Redis, and a short chaos run.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::Command;
+
+use testkit::{Process, Server};
+
+/// `cargo test` builds the examples, unless it is given `--test`.
+fn example(name: &str, server: Option<&Server>) -> Command {
+    let mut command =
+        Command::new(Path::new(env!("CARGO_BIN_EXE_worker")).with_file_name("examples").join(name));
+    command.env_remove("REDIS_URL").envs(server.map(|server| ("REDIS_URL", server.url())));
+    command
+}
+
+fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{command:?}: {text}");
+    text
+}
+
+fn on_both_stores(name: &str, check: impl Fn(&str)) -> Server {
+    let server = Server::start();
+    for (server, notice) in [(None, "in the memory store"), (Some(&server), "in the Redis")] {
+        let text = output(&mut example(name, server));
+        assert!(text.contains(notice), "{text}");
+        check(&text);
+    }
+    assert!(server.script_calls() > 0);
+    server
+}
+
+#[test]
+fn transfer() {
+    let server = on_both_stores("transfer", |text| {
+        assert!(text.contains("off by -") && text.contains("With the lock: 10000 cents"), "{text}");
+    });
+    assert!(server.raw_keys().is_empty());
+}
+
+#[test]
+fn bulk_import() {
+    on_both_stores("bulk_import", |text| {
+        assert!(text.contains("20000 of 20000 customers"), "{text}")
+    });
+}
+
+#[test]
+fn once_per_tick() {
+    on_both_stores("once_per_tick", |text| {
+        assert_eq!(text.matches("sends the report").count(), 5, "{text}")
+    });
+}
+
+#[test]
+fn fenced_writes() {
+    on_both_stores("fenced_writes", |text| {
+        assert!(
+            text.contains("stale write was refused") && text.contains("says \"fresh\""),
+            "{text}"
+        );
+    });
+}
+
+#[test]
+fn operator() {
+    assert!(
+        output(example("operator", None).args(["list", "sku"]))
+            .contains(r#""sku:tea" is held by "sample""#)
+    );
+    let server = Server::start();
+    server.run(("SET", "lock:stuck", "x"));
+    assert!(output(&mut example("operator", Some(&server))).contains("\"x\"; never expires"));
+    assert!(
+        output(example("operator", Some(&server)).args(["free", "stuck"])).contains("is now free")
+    );
+    assert!(server.keys().is_empty());
+}
+
+fn order(address: &str, id: u32, items: &str) -> u16 {
+    let mut stream = TcpStream::connect(address).unwrap();
+    let headers = format!(
+        "host: test\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {}",
+        items.len()
+    );
+    write!(stream, "POST /orders/{id} HTTP/1.1\r\n{headers}\r\n\r\n{items}").unwrap();
+    let mut response = String::new();
+    stream.read_to_string(&mut response).unwrap();
+    response.split(' ').nth(1).unwrap().parse().unwrap()
+}
+
+#[test]
+fn inventory() {
+    let server = Server::start();
+    for server in [None, Some(&server)] {
+        let mut service = Process::spawn(example("inventory", server).env("PORT", "0"));
+        let listening = service.line().and(service.line()).unwrap();
+        let address = listening.rsplit(' ').next().unwrap();
+        let items = r#"[{"sku": "tea", "count": 3}, {"sku": "jam", "count": 1}]"#;
+        let mut statuses = std::thread::scope(|scope| {
+            let orders = [1, 2, 3, 4, 5].map(|id| scope.spawn(move || order(address, id, items)));
+            orders.map(|order| order.join().unwrap())
+        });
+        statuses.sort();
+        assert_eq!(statuses, [200, 200, 200, 422, 422]);
+        if let Some(server) = server {
+            server.run(("SET", "batchlock-example:sku:jam", "another instance"));
+            assert_eq!(order(address, 6, items), 409);
+        }
+        service.interrupt();
+        assert_eq!(service.line().unwrap(), "Stopped with no key held.");
+        assert!(service.wait().success());
+    }
+}
+
+/// Each kind of fault strikes at least once.
+fn chaos(deployment: &str) {
+    for seed in testkit::seeds(1) {
+        let text = output(Command::new(env!("CARGO_BIN_EXE_chaos")).args([
+            &seed.0.to_string(),
+            "0",
+            deployment,
+        ]));
+        assert!(text.contains("grants"), "{text}");
+    }
+}
+
+#[test]
+fn chaos_on_one_server() {
+    chaos("single");
+}
+
+#[test]
+fn chaos_under_sentinel() {
+    chaos("sentinel");
+}
+
+#[test]
+fn chaos_on_a_cluster() {
+    chaos("cluster");
+}

@@ -1,0 +1,41 @@
+//! batchlock beside its peers. Each part prints a Markdown table.
+
+mod chart;
+mod contenders;
+mod contention;
+mod guards;
+mod sample;
+mod sizes;
+mod speed;
+
+use anyhow::{Result, bail};
+
+/// `guards` goes first, because it measures how the process's memory grows.
+const PARTS: [&str; 5] = ["guards", "sizes", "speed", "contention", "cluster"];
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let chosen: Vec<_> = std::env::args().skip(1).collect();
+    if let Some(unknown) = chosen.iter().find(|name| !PARTS.contains(&name.as_str())) {
+        bail!("there is no part called {unknown}; the parts are {}", PARTS.join(", "));
+    }
+    let version: Option<String> = testkit::Server::start().info("redis_version");
+    let server = format!("Redis {}", version.unwrap_or_default());
+    println!(
+        "{server}, {} cores. Figures are medians, with the range of the rounds.",
+        std::thread::available_parallelism()?
+    );
+    for part in
+        PARTS.into_iter().filter(|part| chosen.is_empty() || chosen.iter().any(|name| name == part))
+    {
+        println!("\n## {part}\n");
+        match part {
+            "guards" => guards::run().await?,
+            "sizes" => sizes::on_one_server().await?,
+            "speed" => speed::run(&server).await?,
+            "contention" => contention::run().await?,
+            _ => sizes::on_a_cluster().await?,
+        }
+    }
+    Ok(())
+}

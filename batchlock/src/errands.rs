@@ -117,7 +117,8 @@ impl Locker {
     ///
     /// `Unavailable`, `Rejected` or `Closed`.
     pub async fn ping(&self) -> Result<()> {
-        self.errand(vec![Op::on("".into(), Action::Ping)]).await.map(drop)
+        // Leaving the line of a key that nobody can use is a write that changes nothing.
+        self.errand(vec![Op::on("".into(), Action::Stand(None))]).await.map(drop)
     }
 
     async fn mark(&self, keys: Keys, value: String, ttl: Duration) -> Result<bool> {

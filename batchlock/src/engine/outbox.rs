@@ -13,7 +13,7 @@ use super::Id;
 use super::timers::earliest;
 use crate::Result;
 use crate::keys::Key;
-use crate::store::{Action, Call, Fault, Op, Reply, Response, Slot};
+use crate::store::{Action, Call, Fault, Op, Reply, Response, Slot, Stage};
 
 /// Keeps Redis's pauses short. One batch may still be larger.
 const KEYS_PER_CALL: usize = 1000;
@@ -90,8 +90,8 @@ pub(crate) struct Answer {
 
 pub(super) struct Outbox {
     queue: VecDeque<Parcel>,
-    /// The number of the call in flight that names each key.
-    in_flight: HashMap<Key, usize>,
+    /// For each key, the number of the call in flight that names it, and its latest stage there.
+    in_flight: HashMap<Key, (usize, Stage)>,
     calls_made: usize,
     slot_of: SlotOf,
     /// Set for good once the server refuses a call across slots.
@@ -114,10 +114,10 @@ impl Parcel {
     }
 
     fn lane(&self) -> Lane {
-        match self.op.action {
-            Action::Acquire { .. } | Action::Release { .. } | Action::Stand(_) => Lane::Locks,
-            Action::Renew { .. } => Lane::Renewals,
-            _ => Lane::Errands,
+        match self.op.action.stage() {
+            Stage::Release | Stage::Stand | Stage::Acquire => Lane::Locks,
+            Stage::Renew => Lane::Renewals,
+            Stage::Errand => Lane::Errands,
         }
     }
 
@@ -145,8 +145,10 @@ impl Flight {
     fn add(&mut self, Parcel { op, tag }: Parcel) {
         self.call.helpers |= op.action.uses_helpers() && tag.packing != Packing::Bare;
         self.key_count += op.keys.len();
-        self.call.ops.push(op);
-        self.tags.push(tag);
+        let position =
+            self.call.ops.partition_point(|earlier| earlier.action.stage() <= op.action.stage());
+        self.call.ops.insert(position, op);
+        self.tags.insert(position, tag);
     }
 }
 
@@ -216,8 +218,8 @@ impl Outbox {
                     flights.len() - 1
                 }
             };
-            let number = self.calls_made + index;
-            self.in_flight.extend(parcel.ordered_keys().iter().map(|key| (key.clone(), number)));
+            let naming = (self.calls_made + index, parcel.op.action.stage());
+            self.in_flight.extend(parcel.ordered_keys().iter().map(|key| (key.clone(), naming)));
             flights[index].add(parcel);
         }
         self.calls_made += flights.len();
@@ -230,9 +232,14 @@ impl Outbox {
             return Turn::Later;
         }
         let mut calls = keys.iter().filter_map(|key| self.in_flight.get(key));
-        let Some(call) = calls.next() else { return Turn::Now };
+        let Some(first @ (call, _)) = calls.next() else { return Turn::Now };
+        // Acquires run last in a call, so nothing can follow one there.
+        let can_follow =
+            |(other, stage): &(usize, Stage)| other == call && *stage != Stage::Acquire;
         match call.checked_sub(self.calls_made) {
-            Some(index) if calls.all(|other| other == call) && packing[index].accepts(parcel) => {
+            Some(index)
+                if calls.chain([first]).all(can_follow) && packing[index].accepts(parcel) =>
+            {
                 Turn::With(index)
             }
             _ => Turn::Later,

@@ -60,6 +60,11 @@ impl Memory {
             self.sweep_at = 2 * self.values.len() + 64;
         }
         let mut step = Step { memory: self, who, call, now, fence: 0, touched: BTreeMap::new() };
+        for key in call.ops.iter().filter(|_| call.helpers).flat_map(|op| op.keys.iter()) {
+            if step.memory.lines.contains_key(key) {
+                step.line(key);
+            }
+        }
         let replies = call.ops.iter().map(|op| step.apply(op)).collect();
         let clock = Some(now.as_micros() as u64);
         (Response { replies, fence: step.fence, clock, replicated: true }, step.wakes())
@@ -135,7 +140,6 @@ impl Step<'_> {
                     Reply::Done
                 }
             },
-            Action::Ping => Reply::Done,
         }
     }
 
@@ -158,9 +162,8 @@ impl Step<'_> {
 
     fn free(&mut self, key: &Key) {
         self.memory.values.remove(key);
-        if self.call.helpers && self.memory.lines.contains_key(key) {
-            self.line(key);
-            self.touched.insert(key.clone(), None);
+        if let Some(settled) = self.touched.get_mut(key) {
+            *settled = None;
         }
     }
 
@@ -172,12 +175,7 @@ impl Step<'_> {
         if missing.is_empty() { Reply::Done } else { Reply::Missing(missing) }
     }
 
-    fn first_refusal(&mut self, keys: &[Key], stamp: &str, rank: Rank) -> Option<usize> {
-        for key in keys {
-            if self.memory.lines.contains_key(key) {
-                self.line(key);
-            }
-        }
+    fn first_refusal(&self, keys: &[Key], stamp: &str, rank: Rank) -> Option<usize> {
         let me = &self.who.id;
         let is_ahead =
             |place: &Place| place.locker != *me && (place.rank, &place.locker) < (rank, me);

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use self::memory::{Memory, PLACE_TTL};
 pub(crate) use self::op::{
-    Action, Call, Event, Fault, Label, Occupant, Op, Rank, Reply, Response, Slot, Token,
+    Action, Call, Event, Fault, Label, Occupant, Op, Rank, Reply, Response, Slot, Stage, Token,
 };
 use self::record::Identity;
 use self::redis::Redis;

@@ -51,8 +51,16 @@ pub(crate) enum Action {
     Evict(Option<Vec<u8>>),
     /// Sets one key if it is free.
     Mark { value: String, ttl: Duration },
-    /// Checks that the store takes writes, and changes nothing.
-    Ping,
+}
+
+/// A call has renewals alone, or errands alone, or else the first three stages in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stage {
+    Release,
+    Stand,
+    Acquire,
+    Renew,
+    Errand,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -118,6 +126,12 @@ pub(crate) enum Event {
     Disconnected,
 }
 
+impl Call {
+    pub(crate) fn key_count(&self) -> usize {
+        self.ops.iter().map(|op| op.keys.len()).sum()
+    }
+}
+
 impl Op {
     pub(crate) fn on(key: Key, action: Action) -> Self {
         Self { keys: [key].into(), action }
@@ -125,6 +139,16 @@ impl Op {
 }
 
 impl Action {
+    pub(crate) fn stage(&self) -> Stage {
+        match self {
+            Self::Release { .. } => Stage::Release,
+            Self::Stand(_) => Stage::Stand,
+            Self::Acquire { .. } => Stage::Acquire,
+            Self::Renew { .. } => Stage::Renew,
+            Self::Inspect | Self::Evict(_) | Self::Mark { .. } => Stage::Errand,
+        }
+    }
+
     /// How long the keys last, for an action that a failover must not undo.
     pub(crate) fn ttl(&self) -> Option<Duration> {
         match self {
@@ -141,7 +165,7 @@ impl Action {
 
     /// Whether the action still does its job one key at a time, with no helper keys.
     pub(crate) fn works_key_by_key(&self) -> bool {
-        !matches!(self, Self::Acquire { .. } | Self::Stand(_) | Self::Ping)
+        !matches!(self, Self::Acquire { .. } | Self::Stand(_))
     }
 }
 

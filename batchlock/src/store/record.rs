@@ -1,5 +1,7 @@
 //! The value stored under a held key: `batchlock/1 <locker>-<token> <ms> <pid> <host> <label>`.
 
+use std::io::Write;
+
 use super::Token;
 
 const FAMILY: &str = "batchlock/";
@@ -28,7 +30,10 @@ impl Identity {
     }
 
     pub(crate) fn record(&self, token: Token, acquired_ms: u64, label: &str) -> Vec<u8> {
-        format!("{}{acquired_ms} {} {label}", self.stamp(token), self.process).into_bytes()
+        let (id, Token(token), process) = (&self.id, token, &self.process);
+        let mut record = Vec::with_capacity(80 + process.len() + label.len());
+        let _ = write!(record, "{VERSION_1}{id}-{token} {acquired_ms} {process} {label}");
+        record
     }
 }
 

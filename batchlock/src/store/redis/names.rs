@@ -11,8 +11,6 @@ pub(super) const SLOT_COUNT: usize = 16384;
 
 pub(super) struct Names {
     pub(super) prefix: String,
-    /// A locker's wake-up channel is this, followed by its id.
-    pub(super) channels: String,
     fence: Helper,
     lines: Helper,
 }
@@ -21,15 +19,19 @@ impl Names {
     pub(super) fn new(prefix: &str) -> Self {
         Self {
             prefix: prefix.to_owned(),
-            channels: format!("{prefix}wake:"),
             fence: Helper::new(prefix, "fence"),
             lines: Helper::new(prefix, "lines"),
         }
     }
 
-    /// The fence counter and the lines that serve `slot`, or the whole server.
+    /// The lines and the fence counter that serve `slot`, or the whole server.
     pub(super) fn helpers(&self, slot: Option<Slot>) -> [Vec<u8>; 2] {
-        [self.fence.name(slot), self.lines.name(slot)]
+        [self.lines.name(slot), self.fence.name(slot)]
+    }
+
+    /// Where the script sends a locker's wake-ups.
+    pub(super) fn channel(&self, locker: &str) -> String {
+        format!("{}wake:{locker}", self.prefix)
     }
 
     /// The user's key that `name` stands for. Helper keys have none.
@@ -123,7 +125,7 @@ mod tests {
             }
             // Every locker must get the same refusal from a server that minds slots, or they
             // would stand in different lines.
-            let [fence, lines] = names.helpers(None);
+            let [lines, fence] = names.helpers(None);
             assert_ne!(slot(&fence), slot(&lines));
         }
     }
@@ -131,8 +133,8 @@ mod tests {
     #[test]
     fn stored_helper_names_never_change() {
         let names = Names::new("lock:");
-        assert_eq!(names.helpers(None), [b"lock:\xfffence", b"lock:\xfflines"]);
-        assert_eq!(names.helpers(Some(slot(b"7"))), [b"lock:\xfffence{7}", b"lock:\xfflines{7}"]);
-        assert_eq!(Names::new("{a}").helpers(Some(slot(b"a")))[0], b"{a}\xfffence");
+        assert_eq!(names.helpers(None), [b"lock:\xfflines", b"lock:\xfffence"]);
+        assert_eq!(names.helpers(Some(slot(b"7"))), [b"lock:\xfflines{7}", b"lock:\xfffence{7}"]);
+        assert_eq!(Names::new("{a}").helpers(Some(slot(b"a")))[1], b"{a}\xfffence");
     }
 }

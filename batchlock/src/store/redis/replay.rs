@@ -11,13 +11,13 @@ use super::script::{Form, Script};
 use crate::keys::Keys;
 use crate::store::memory::Memory;
 use crate::store::record::{Identity, Record};
-use crate::store::{Action, Call, Occupant, Op, Rank, Reply, Token, since_1970};
+use crate::store::{Action, Call, Occupant, Op, Rank, Reply, Stage, Token, since_1970};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn random_op(rng: &mut Rng) -> Op {
     let (token, rank) = (Token(rng.u64(..2)), Rank(rng.i64(-3..6) * 1_000_000_000_000_001));
-    let (action, most_keys) = match rng.u8(..16) {
+    let (action, most_keys) = match rng.u8(..19) {
         0..=3 => {
             (Action::Acquire { token, ttl: HOUR, rank, queue: rng.bool(), label: "a b".into() }, 3)
         }
@@ -25,9 +25,8 @@ fn random_op(rng: &mut Rng) -> Op {
         9 => (Action::Renew { token, ttl: HOUR }, 5),
         10..=12 => (Action::Stand(rng.bool().then_some(rank)), 1),
         13 => (Action::Inspect, 5),
-        14 => (Action::Evict(Some(b"mark".into())), 1),
-        _ if rng.u8(..4) == 0 => (Action::Mark { value: "mark".into(), ttl: HOUR }, 1),
-        _ => (Action::Ping, 1),
+        14..=17 => (Action::Evict(Some(b"mark".into())), 1),
+        _ => (Action::Mark { value: "mark".into(), ttl: HOUR }, 1),
     };
     let count = rng.usize(1..=most_keys);
     let keys: Keys = rng
@@ -36,6 +35,23 @@ fn random_op(rng: &mut Rng) -> Op {
         .map(Into::into)
         .collect();
     Op { keys, action }
+}
+
+/// A call as the engine packs them: in order of stage, and with no key released or acquired twice.
+fn random_call(rng: &mut Rng) -> Call {
+    let mut ops = vec![random_op(rng)];
+    for op in (0..rng.u8(..6)).map(|_| random_op(rng)) {
+        let lane = |op: &Op| op.action.stage().max(Stage::Acquire);
+        let overlaps = |other: &Op| {
+            other.action.stage() == op.action.stage()
+                && other.keys.iter().any(|key| op.keys.contains(key))
+        };
+        if lane(&op) == lane(&ops[0]) && !ops.iter().any(overlaps) {
+            ops.push(op);
+        }
+    }
+    ops.sort_by_key(|op| op.action.stage());
+    Call { slot: None, helpers: ops.iter().any(|op| op.action.uses_helpers()), ops }
 }
 
 fn without_times(mut replies: Vec<Reply>) -> Vec<Reply> {
@@ -74,11 +90,7 @@ fn the_memory_store_and_the_script_agree() {
         let (mut rng, mut memory, mut last_fence) = (Rng::with_seed(seed.0), Memory::new(HOUR), 0);
         for _ in 0..100 {
             let script = &scripts[rng.usize(..3)];
-            let call = Call {
-                slot: None,
-                helpers: true,
-                ops: (0..rng.u8(1..4)).map(|_| random_op(&mut rng)).collect(),
-            };
+            let call = random_call(&mut rng);
             let mut command = redis::cmd("EVALSHA").arg(&hash).take();
             for argument in script.encode(&call, Form::Hash).args_iter().skip(2) {
                 let redis::Arg::Simple(bytes) = argument else { unreachable!() };

@@ -1,5 +1,6 @@
 //! Writes a call as the script's arguments, and reads the script's reply.
 
+use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -9,14 +10,15 @@ use redis::{Cmd, Value};
 
 use super::names::Names;
 use crate::store::record::Identity;
-use crate::store::{Action, Call, Occupant, Op, Reply, Response};
+use crate::store::{Action, Call, Occupant, Op, Rank, Reply, Response, Stage, since_1970};
 
 pub(super) const SOURCE: &str = concat!(
     include_str!("lua/prelude.lua"),
+    include_str!("lua/owned.lua"),
+    include_str!("lua/grant.lua"),
     include_str!("lua/lines.lua"),
-    include_str!("lua/locks.lua"),
     include_str!("lua/errands.lua"),
-    include_str!("lua/main.lua"),
+    include_str!("lua/contended.lua"),
 );
 static SCRIPT: Lazy<redis::Script> = Lazy::new(|| redis::Script::new(SOURCE));
 
@@ -40,9 +42,13 @@ impl Script {
     }
 
     pub(super) fn encode(&self, call: &Call, form: Form) -> Cmd {
-        let key_count: usize = call.ops.iter().map(|op| op.keys.len()).sum();
-        let arg_count = 10 + key_count + 7 * call.ops.len();
-        let mut cmd = Cmd::with_capacity(arg_count, 32 * arg_count);
+        let keys_in = |stages: &[Stage]| -> usize {
+            let ops = call.ops.iter().filter(|op| stages.contains(&op.action.stage()));
+            ops.map(|op| op.keys.len()).sum()
+        };
+        let key_count = call.key_count();
+        let arg_count = 11 + key_count + 4 * call.ops.len();
+        let mut cmd = Cmd::with_capacity(arg_count, 48 * arg_count);
         match form {
             Form::Hash => cmd.arg("EVALSHA").arg(SCRIPT.get_hash()),
             Form::Source => cmd.arg("EVAL").arg(SOURCE),
@@ -57,74 +63,110 @@ impl Script {
         if call.helpers {
             cmd.arg(&self.names.helpers(call.slot));
         }
-        cmd.arg(&self.identity.id).arg(&self.identity.process).arg(&self.names.channels);
-        cmd.arg(call.helpers).arg(self.use_msetex.load(Ordering::Relaxed));
-        call.ops.iter().for_each(|op| self.encode_op(&mut cmd, op));
+        let mode = match call.ops.first().map(|op| op.action.stage()) {
+            Some(Stage::Renew) => "renew",
+            Some(Stage::Errand) => "errands",
+            _ => "lock",
+        };
+        cmd.arg((
+            mode,
+            key_count,
+            keys_in(&[Stage::Renew, Stage::Release]),
+            keys_in(&[Stage::Stand]),
+        ));
+        cmd.arg((self.use_msetex.load(Ordering::Relaxed), self.places(call)));
+        let now_ms = since_1970().as_millis() as u64;
+        call.ops.iter().for_each(|op| self.encode_op(&mut cmd, op, now_ms));
         cmd
     }
 
-    fn encode_op(&self, cmd: &mut Cmd, Op { keys, action }: &Op) {
+    /// What the lines need to know, in one argument, since each costs Redis time even if unread.
+    fn places(&self, call: &Call) -> String {
+        let mut words = String::with_capacity(32 + 24 * call.ops.len()) + &self.identity.id;
+        for op in &call.ops {
+            let _ = match op.action {
+                Action::Stand(Some(Rank(rank))) => write!(words, " {rank}"),
+                Action::Stand(None) => write!(words, " none"),
+                Action::Acquire { rank: Rank(rank), queue, .. } => write!(words, " {rank} {queue}"),
+                _ => Ok(()),
+            };
+        }
+        words
+    }
+
+    fn encode_op(&self, cmd: &mut Cmd, Op { keys, action }: &Op, now_ms: u64) {
         let count = keys.len();
-        let stamp = |token: &_| self.identity.stamp(*token);
         let millis = |ttl: &Duration| ttl.as_millis() as u64;
         match action {
-            Action::Acquire { token, ttl, rank, queue, label } => {
-                cmd.arg(("acquire", count, stamp(token), millis(ttl), rank.0, queue, &**label))
+            Action::Release { token } => cmd.arg((count, self.identity.stamp(*token))),
+            Action::Renew { token, ttl } => {
+                cmd.arg((count, self.identity.stamp(*token), millis(ttl)))
             }
-            Action::Release { token } => cmd.arg(("release", count, stamp(token))),
-            Action::Renew { token, ttl } => cmd.arg(("renew", count, stamp(token), millis(ttl))),
-            Action::Stand(Some(rank)) => cmd.arg(("stand", count, rank.0)),
-            Action::Stand(None) => cmd.arg(("stand", count, "")),
-            Action::Inspect => cmd.arg(("inspect", count)),
+            Action::Stand(_) => cmd,
+            Action::Acquire { token, ttl, label, .. } => {
+                cmd.arg((count, self.identity.record(*token, now_ms, label), millis(ttl)))
+            }
+            Action::Inspect => cmd.arg(("inspect", count, "", "")),
             Action::Evict(value) => {
                 cmd.arg(("evict", count, value.is_some(), value.as_deref().unwrap_or_default()))
             }
             Action::Mark { value, ttl } => cmd.arg(("mark", count, value, millis(ttl))),
-            Action::Ping => cmd.arg(("ping", count)),
         };
     }
 
     /// `None` unless `value` is a reply that the script could have given to `call`.
     pub(super) fn decode(&self, call: &Call, value: &Value, replicated: bool) -> Option<Response> {
-        let [clock, fence, use_msetex, replies @ ..] = value.as_sequence()? else { return None };
-        if replies.len() != call.ops.len() {
-            return None;
+        let (clock, fence, notes) = match value.as_sequence() {
+            Some([clock, fence, use_msetex, notes]) => {
+                self.use_msetex.fetch_and(number::<u8>(use_msetex)? == 1, Ordering::Relaxed);
+                (number(clock)?, number(fence)?, notes.as_sequence()?)
+            }
+            _ => (number(value)?, number(value)?, &[][..]),
+        };
+        let notes = notes.iter().map(|note| {
+            let (position, details) = note.as_sequence()?.split_first()?;
+            Some((number::<usize>(position)?.checked_sub(1)?, details))
+        });
+        let mut notes = notes.collect::<Option<Vec<_>>>()?.into_iter().peekable();
+        let (mut replies, mut first) = (Vec::with_capacity(call.ops.len()), 0);
+        for op in &call.ops {
+            let range = first..first + op.keys.len();
+            let own =
+                std::iter::from_fn(|| notes.next_if(|(position, _)| range.contains(position)));
+            let reply = decode_reply(
+                op,
+                own.map(|(position, details)| (position - first, details)).collect(),
+            )?;
+            if reply == Reply::Done && op.action.stage() == Stage::Acquire && fence == 0 {
+                return None;
+            }
+            replies.push(reply);
+            first = range.end;
         }
-        self.use_msetex.fetch_and(number::<u8>(use_msetex)? == 1, Ordering::Relaxed);
-        Some(Response {
-            replies: call
-                .ops
-                .iter()
-                .zip(replies)
-                .map(|(op, reply)| decode_reply(op, reply))
-                .collect::<Option<_>>()?,
-            fence: number(fence)?,
-            clock: Some(number(clock)?).filter(|clock| *clock != 0),
-            replicated,
-        })
+        let clock = Some(clock).filter(|clock| *clock != 0);
+        notes.next().is_none().then_some(Response { replies, fence, clock, replicated })
     }
 }
 
-fn decode_reply(Op { keys, action }: &Op, reply: &Value) -> Option<Reply> {
-    let position = |value| number(value).filter(|position| *position < keys.len());
-    let (code, details) = match reply {
-        Value::Array(items) => items.split_first()?,
-        code => (code, &[][..]),
-    };
-    Some(match (number::<u8>(code)?, action, details) {
-        (0, _, []) => Reply::Done,
-        (1, Action::Release { .. } | Action::Renew { .. } | Action::Evict(_), positions) => {
-            Reply::Missing(positions.iter().map(position).collect::<Option<_>>()?)
+fn decode_reply(op: &Op, notes: Vec<(usize, &[Value])>) -> Option<Reply> {
+    Some(match (&op.action, &notes[..]) {
+        (Action::Inspect, _) => {
+            let mut occupants = vec![None; op.keys.len()];
+            for (index, details) in notes {
+                occupants[index] = decode_occupant(details.first()?);
+            }
+            Reply::Found(occupants)
         }
-        (2, Action::Acquire { .. } | Action::Mark { .. }, [index, occupant, owned]) => {
+        (_, []) => Reply::Done,
+        (Action::Release { .. } | Action::Renew { .. } | Action::Evict(_), _) => {
+            Reply::Missing(notes.iter().map(|(index, _)| *index).collect())
+        }
+        (Action::Acquire { .. } | Action::Mark { .. }, [(index, [occupant, owned])]) => {
             Reply::Refused {
-                index: position(index)?,
+                index: *index,
                 occupant: decode_occupant(occupant),
                 owns_some: number::<u64>(owned)? > 0,
             }
-        }
-        (3, Action::Inspect, occupants) => {
-            Reply::Found(occupants.iter().map(decode_occupant).collect())
         }
         _ => return None,
     })
@@ -143,7 +185,7 @@ fn number<T: TryFrom<i64>>(value: &Value) -> Option<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::{Rank, Token};
+    use crate::store::Token;
 
     #[test]
     fn a_reply_that_the_script_cannot_give_is_never_a_grant() {
@@ -156,21 +198,20 @@ mod tests {
             label: "".into(),
         };
         let call = Call { slot: None, helpers: true, ops: vec![Op::on("a".into(), action)] };
-        let decode = |replies: &str, count: usize| {
-            let bytes = format!("*{}\r\n:1\r\n:1\r\n:1\r\n{replies}", 3 + count);
-            script.decode(&call, &redis::parse_redis_value(bytes.as_bytes()).unwrap(), true)
+        let decode = |reply: &str| {
+            script.decode(&call, &redis::parse_redis_value(reply.as_bytes()).unwrap(), true)
         };
-        assert_eq!(decode(":0\r\n", 1).unwrap().replies, [Reply::Done]);
-        assert!(decode("", 0).is_none());
-        assert!(decode(":0\r\n:0\r\n", 2).is_none());
-        for reply in [
-            "+OK\r\n",
-            "$-1\r\n",
-            "*0\r\n",
-            "*2\r\n:1\r\n:0\r\n",
-            "*4\r\n:2\r\n:1\r\n$-1\r\n:0\r\n",
-        ] {
-            assert!(decode(reply, 1).is_none(), "{reply:?}");
+        let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
+        assert_eq!(decode(":7\r\n").unwrap().replies, [Reply::Done]);
+        assert!(decode(&with_note("*3\r\n:1\r\n$-1\r\n:0\r\n")).is_some());
+        let notes =
+            ["*0\r\n", "*1\r\n:1\r\n", "*3\r\n:0\r\n$-1\r\n:0\r\n", "*3\r\n:2\r\n$-1\r\n:0\r\n"]
+                .map(with_note);
+        for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":-1\r\n"]
+            .into_iter()
+            .chain(notes.iter().map(String::as_str))
+        {
+            assert!(decode(reply).is_none(), "{reply:?}");
         }
     }
 }

@@ -76,7 +76,7 @@ impl Redis {
         asking: bool,
     ) -> Result<(Value, Option<Value>), Fault> {
         let script = self.script.encode(call, form);
-        let allowance = TIME_PER_KEY * call.ops.iter().map(|op| op.keys.len() as u32).sum();
+        let allowance = TIME_PER_KEY * call.key_count() as u32;
         let wait = self.replica_wait(call);
         if wait.is_none() && !asking {
             return Ok((link.send(&script, allowance).await?, None));

@@ -12,7 +12,7 @@ const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);
 
 impl Redis {
     pub(super) async fn listen(&self) {
-        let channel = format!("{}{}", self.script.names.channels, self.script.identity.id);
+        let channel = self.script.names.channel(&self.script.identity.id);
         loop {
             self.someone_waits.notified().await;
             let mut endings = self.links.endings.subscribe();

@@ -1,31 +1,28 @@
--- The operations that take no lock.
+-- The operations that take no lock. Arguments: a name, a key count, and two of its own.
 
-function operations.inspect(first, last)
-  local reply = { FOUND }
-  for index = first, last do
-    reply[#reply + 1] = occupant(KEYS[index])
+if mode == 'errands' then
+  local first = 1
+  while ARGV[at] do
+    local name, last, key = ARGV[at], first + ARGV[at + 1] - 1, KEYS[first]
+    if name == 'inspect' then
+      for index = first, last do
+        local found = occupant(KEYS[index])
+        notes[#notes + 1] = found and { index, found } or nil
+      end
+    elseif name == 'evict' then
+      local found, expected = occupant(key), ARGV[at + 2] == '1' and ARGV[at + 3]
+      if found and found[2] == expected then
+        call('DEL', key)
+        note_freed(key)
+      else
+        notes[#notes + 1] = { first }
+      end
+    elseif not call('SET', key, ARGV[at + 2], 'NX', 'PX', ARGV[at + 3]) then
+      notes[#notes + 1] = { first, occupant(key), 0 }
+    end
+    first, at = last + 1, at + 4
   end
-  return reply, 0
-end
-
-function operations.evict(first, last, at)
-  local expected = ARGV[at] == '1' and ARGV[at + 1]
-  local found = occupant(KEYS[first])
-  if not found or found[2] ~= expected then
-    return { MISSING, 0 }, 2
-  end
-  free({ KEYS[first] }, first, last)
-  return DONE, 2
-end
-
-function operations.mark(first, _, at)
-  local is_set = call('SET', KEYS[first], ARGV[at], 'NX', 'PX', ARGV[at + 1])
-  return is_set and DONE or { REFUSED, 0, occupant(KEYS[first]), 0 }, 2
-end
-
-function operations.ping()
-  now_us()
-  must_write = true
-  return DONE, 0
+  save_lines_and_wake()
+  return reply()
 end
 

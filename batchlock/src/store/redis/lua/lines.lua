@@ -1,23 +1,18 @@
--- All the lines of one slot share a hash, so with nobody waiting a call pays one check. A field
--- is a lock key, and its value has a row for each waiting locker, best first:
--- "<rank> <locker> <expiry in µs>\n".
+-- All the lines of one slot share a hash. A field is a lock key, and its value has a row for each
+-- waiting locker, best first: "<rank> <locker> <expiry in µs>\n".
 
 local PLACE_TTL_MS = 1200
 
-local lines, lines_read = {}, {}
-local anyone_waits, must_write
-
-local function head_of(line)
-  return line[1] and line[1].rank .. ' ' .. line[1].locker
-end
+local lines, lines_read, must_write = {}, {}, false
 
 local function add_line(key, text)
   local line = { key = key }
-  for rank, locker, expiry in string.gmatch(text, '(%S+) (%S+) (%S+)\n') do
+  for rank, locker, expiry in text:gmatch('(%S+) (%S+) (%S+)\n') do
+    local place = { rank = rank, locker = locker, expiry = expiry }
     -- The head that needs no wake-up, unless the key is freed.
-    line.settled = line.settled or rank .. ' ' .. locker
+    line.settled = line.settled or place
     if tonumber(expiry) > now_us() then
-      line[#line + 1] = { rank = rank, locker = locker, expiry = expiry }
+      line[#line + 1] = place
     else
       line.changed = true
     end
@@ -26,65 +21,28 @@ local function add_line(key, text)
   return line
 end
 
--- Reads the lines of KEYS[first..last]. Returns false if there are none in the whole slot.
-local function read_lines(first, last)
-  if anyone_waits == nil then
-    anyone_waits = lines_key ~= nil and call('EXISTS', lines_key) == 1
-  end
-  if anyone_waits then
-    for from = first, last, CHUNK do
-      local texts = call('HMGET', lines_key, unpack(KEYS, from, chunk_end(from, last)))
-      for offset = 1, #texts do
-        local key = KEYS[from + offset - 1]
-        if texts[offset] and not lines[key] then
-          add_line(key, texts[offset])
-        end
-      end
+for from = 1, lines_key and key_count or 0, CHUNK do
+  local texts = call('HMGET', lines_key, unpack(KEYS, from, chunk_end(from, key_count)))
+  for offset = 1, #texts do
+    local key = KEYS[from + offset - 1]
+    if texts[offset] and not lines[key] then
+      add_line(key, texts[offset])
     end
   end
-  return anyone_waits
 end
 
-local function is_ahead(place, rank)
-  local theirs, mine = tonumber(place.rank), tonumber(rank)
-  return theirs < mine or theirs == mine and place.locker < me
-end
-
--- This locker's own place does not count: it has already put its own waiters in order.
-local function has_someone_ahead(key, rank)
-  local line = lines[key]
-  local place = line and line[1]
-  if place and place.locker == me then
-    place = line[2]
+local function note_freed(key)
+  if lines[key] then
+    lines[key].settled = nil
   end
-  return place and is_ahead(place, rank)
-end
-
--- Sets this locker's place in a line that has been read. An empty rank withdraws it.
-local function take_place(key, rank)
-  local line = lines[key] or add_line(key, '')
-  for index = #line, 1, -1 do
-    if line[index].locker == me then
-      table.remove(line, index)
-    end
-  end
-  if rank ~= '' then
-    local index = 1
-    while line[index] and is_ahead(line[index], rank) do
-      index = index + 1
-    end
-    local expiry = format('%d', now_us() + PLACE_TTL_MS * 1000)
-    table.insert(line, index, { rank = rank, locker = me, expiry = expiry })
-  end
-  line.changed, anyone_waits = true, true
 end
 
 -- A busy hash never expires, so each write also clears out a few lines whose lockers all died.
 local function sweep_lines()
-  local sample = call('HRANDFIELD', lines_key, 2, 'WITHVALUES')
+  local sample = call('HRANDFIELD', lines_key, '2', 'WITHVALUES')
   for index = 1, #sample, 2 do
     local is_dead = true
-    for expiry in string.gmatch(sample[index + 1], '(%S+)\n') do
+    for expiry in sample[index + 1]:gmatch('(%S+)\n') do
       is_dead = is_dead and tonumber(expiry) <= now_us()
     end
     if is_dead then
@@ -95,7 +53,7 @@ end
 
 local function save_lines_and_wake()
   for _, line in ipairs(lines_read) do
-    local head = line[1]
+    local head, settled = line[1], line.settled
     if line.changed and head then
       local rows = {}
       for index, place in ipairs(line) do
@@ -106,13 +64,21 @@ local function save_lines_and_wake()
       call('HDEL', lines_key, line.key)
     end
     must_write = must_write or line.changed
-    if head and head_of(line) ~= line.settled and call('EXISTS', line.key) == 0 then
+    local is_news = head and not (settled and settled.rank == head.rank and settled.locker == head.locker)
+    if is_news and call('EXISTS', line.key) == 0 then
       -- Without channel rights this fails, and the waiter polls instead.
-      try('PUBLISH', channels .. head.locker, head.rank .. ' ' .. line.key)
+      local prefix = lines_key:match('^[^\255]*')
+      redis.pcall('PUBLISH', prefix .. 'wake:' .. head.locker, head.rank .. ' ' .. line.key)
     end
   end
-  if must_write and call('PEXPIRE', lines_key, PLACE_TTL_MS) == 1 then
+  if must_write and call('PEXPIRE', lines_key, string.format('%d', PLACE_TTL_MS)) == 1 then
     sweep_lines()
   end
+end
+
+-- {ttl, value} for a key that exists, where the value is false unless the key is a string.
+local function occupant(key)
+  local ttl = call('PTTL', key)
+  return ttl ~= -2 and { ttl, call('MGET', key)[1] }
 end
 

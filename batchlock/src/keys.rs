@@ -36,7 +36,9 @@ impl Batch {
 
     pub(crate) fn extend(&mut self, keys: impl IntoIterator<Item: Display>) {
         if self.error.is_none() {
-            self.error = keys.into_iter().try_for_each(|key| self.push(&key)).err();
+            let mut keys = keys.into_iter();
+            self.keys.reserve(keys.size_hint().0.min(self.max_keys).min(MAX_REPEATS));
+            self.error = keys.try_for_each(|key| self.push(&key)).err();
         }
     }
 

@@ -33,22 +33,22 @@ enum Lock {
 }
 
 impl Lock {
-    /// Returns how long it waited.
-    async fn hold(&self, keys: &[String]) -> Result<Duration> {
+    /// Returns how long it waited, and how long it held.
+    async fn hold(&self, keys: &[String]) -> Result<[Duration; 2]> {
         let start = Instant::now();
         let work = async || {
             let waited = start.elapsed();
             sleep(HOLD).await;
-            waited
+            [waited, start.elapsed() - waited]
         };
         match self {
             Self::Ours(locker) => Ok(locker.lock(keys).run(async |_| work().await).await?),
             Self::Peer(locker) => {
                 let options = Options::new().retry(Duration::from_millis(1)).timeout(None);
                 let lock = locker.acquire_with_options(&options, keys).await?;
-                let waited = work().await;
+                let times = work().await;
                 lock.release().await?;
-                Ok(waited)
+                Ok(times)
             }
         }
     }
@@ -60,6 +60,7 @@ struct Figures {
     p99_ms: Sample,
     worst_ms: Sample,
     calls_per_grant: Sample,
+    hold_ms: Sample,
 }
 
 pub async fn run() -> Result<()> {
@@ -68,7 +69,7 @@ pub async fn run() -> Result<()> {
     let wide =
         Workload { name: "All 20 among single keys", batch: 1, keys: 20, has_wide_caller: true };
     println!(
-        "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Script calls a grant |\n|---|---|---|---|---|---|"
+        "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Script calls a grant | Real hold, ms |\n|---|---|---|---|---|---|---|"
     );
     let server = [Server::start()];
     for workload in [hot, pairs, wide] {
@@ -83,7 +84,7 @@ pub async fn run() -> Result<()> {
         their.print(workload, "async-redis-lock");
         let (rate, p99) =
             (our.grants_per_second.over(&their.grants_per_second), our.p99_ms.over(&their.p99_ms));
-        println!("| {} | ratio | {rate:.2} | {p99:.2} | | |", workload.name);
+        println!("| {} | ratio | {rate:.2} | {p99:.2} | | | |", workload.name);
     }
     let cluster = Cluster::start();
     let (ours, mut figures) = (connect(&cluster.url(), true).await?, Figures::default());
@@ -140,20 +141,25 @@ impl Figures {
         let waits = callers.join_all().await.into_iter().collect::<Result<Vec<_>>>()?.concat();
         self.grants_per_second.push(waits.len() as f64 / start.elapsed().as_secs_f64());
         self.calls_per_grant.push((calls() - calls_before) as f64 / waits.len() as f64);
+        self.hold_ms.push(
+            waits.iter().map(|(_, [_, held])| held.as_secs_f64() * 1e3).sum::<f64>()
+                / waits.len() as f64,
+        );
         let counted =
             waits.iter().filter(|(number, _)| !workload.has_wide_caller || *number == CALLERS);
-        let waits: Sample = counted.map(|(_, wait)| wait.as_secs_f64() * 1e3).collect();
+        let waits: Sample = counted.map(|(_, [wait, _])| wait.as_secs_f64() * 1e3).collect();
         self.p99_ms.push(waits.quantile(0.99));
         self.worst_ms.push(waits.quantile(1.0));
         Ok(())
     }
 
     fn print(&self, workload: Workload, lock: &str) {
-        let Self { grants_per_second, p99_ms, worst_ms, calls_per_grant } = self;
+        let Self { grants_per_second, p99_ms, worst_ms, calls_per_grant, hold_ms } = self;
         println!(
-            "| {} | {lock} | {grants_per_second} | {p99_ms} | {worst_ms} | {:.1} |",
+            "| {} | {lock} | {grants_per_second} | {p99_ms} | {worst_ms} | {:.1} | {:.2} |",
             workload.name,
-            calls_per_grant.median()
+            calls_per_grant.median(),
+            hold_ms.median()
         );
     }
 }

@@ -46,7 +46,7 @@ impl Engine {
             ttl,
             began: now,
             unanswered_keys: fresh.len(),
-            granted: Vec::new(),
+            granted: Vec::with_capacity(1),
             refusal: None,
             watchers: Vec::new(),
         });

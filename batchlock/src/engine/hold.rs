@@ -1,9 +1,10 @@
 //! A granted request, from its grant to its release or loss.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
 use super::outbox::Outcome;
@@ -164,19 +165,30 @@ impl Engine {
 
     /// Drops a request's claims, and returns releases for the held keys that nothing uses now.
     pub(super) fn unclaim(&mut self, id: Id, keys: &Keys) -> Vec<Op> {
-        let mut unused = BTreeMap::<Id, Vec<Key>>::new();
-        for key in keys.iter() {
-            if let Some(owner) = self.table.unclaim(key, id) {
-                unused.entry(owner).or_default().push(key.clone());
+        let owners: SmallVec<[_; 4]> = keys.iter().map(|key| self.table.unclaim(key, id)).collect();
+        let mut distinct: SmallVec<[Id; 4]> = SmallVec::new();
+        for owner in owners.iter().flatten() {
+            if !distinct.contains(owner) {
+                distinct.push(*owner);
             }
         }
-        let mut ops = Vec::new();
-        for (owner, keys) in unused {
+        let mut ops = Vec::with_capacity(distinct.len());
+        for owner in distinct {
+            let is_unused = |entry: &Option<Id>| *entry == Some(owner);
+            let keys: Keys = if owners.iter().all(is_unused) {
+                keys.clone()
+            } else {
+                keys.iter()
+                    .zip(&owners)
+                    .filter(|(_, entry)| is_unused(entry))
+                    .map(|(key, _)| key.clone())
+                    .collect()
+            };
             let Some(Hold { lease, .. }) = self.holds.get_mut(&owner).map(Box::as_mut) else {
                 continue;
             };
             lease.keys = without(&lease.keys, &keys);
-            ops.push(Op { keys: keys.into(), action: Action::Release { token: lease.token } });
+            ops.push(Op { keys, action: Action::Release { token: lease.token } });
             self.forget_if_unused(owner);
         }
         ops

@@ -35,8 +35,12 @@ impl Receipts {
         if key_count == 0 {
             done(Ok(Vec::new()));
         } else {
-            let receipt =
-                Receipt { unanswered_keys: key_count, outcomes: Vec::new(), deadline, done };
+            let receipt = Receipt {
+                unanswered_keys: key_count,
+                outcomes: Vec::with_capacity(1),
+                deadline,
+                done,
+            };
             self.open.insert(self.issued, receipt);
         }
         self.issued

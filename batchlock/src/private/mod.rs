@@ -25,7 +25,10 @@ pub fn given(locker: &Locker) -> Result<Locker> {
 pub fn request<Marker>(locker: Result<Locker>, _marker: Marker) -> Result<Request> {
     let locker = locker?;
     let mut request = Request::new(locker.clone(), locker.batch([""; 0]));
-    let path = std::any::type_name::<Marker>().rsplit_once("::").map_or("", |(path, _)| path);
-    request.terms.label = path.trim_end_matches("::{{closure}}").into();
+    let mut path = std::any::type_name::<Marker>().strip_suffix("::__locked").unwrap_or_default();
+    while let Some(outer) = path.strip_suffix("::{{closure}}") {
+        path = outer;
+    }
+    request.terms.label = path.into();
     Ok(request)
 }

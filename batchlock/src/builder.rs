@@ -84,7 +84,7 @@ impl Builder {
 
     /// The most distinct keys in one batch. The default is 10,000.
     ///
-    /// Redis serves nobody else while it takes a batch, for one or two microseconds a key.
+    /// Redis serves nobody else while it takes a batch, for a few microseconds a key.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
         self.defaults.max_keys = max_keys;
         self

@@ -78,7 +78,7 @@ async fn a_stalled_release_completes_without_its_task() {
 async fn an_acquire_whose_reply_is_lost_is_granted_once() {
     let (server, relay, locker) = relayed().await;
     let before = server.script_calls();
-    relay.lose_reply_to("acquire");
+    relay.lose_reply_to("lock:a");
     let guard = locker.try_lock(["a", "b"]).await.unwrap();
     assert!(server.script_calls() - before >= 2);
     guard.release().await.unwrap();

@@ -107,6 +107,9 @@ async fn drive(
         }
     })
     .await;
+    // A message that raced with the end must be dropped too, or its caller would wait for ever.
+    messages.close();
+    while messages.recv().await.is_some() {}
 }
 
 async fn fly(store: &Store, flight: Flight) -> Input {

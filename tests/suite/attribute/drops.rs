@@ -37,7 +37,7 @@ macro_rules! twins {
     ($($name:ident $(#[$attribute:meta])?),*) => {
         impl Noisy {$(
             $(#[$attribute])?
-            #[allow(clippy::toplevel_ref_arg)]
+            #[allow(clippy::toplevel_ref_arg, clippy::too_many_arguments)]
             async fn $name(self, _unused: Noisy, _: Noisy, (_, _b): (Noisy, Noisy), Pair { left, .. }: Pair, ref _by_ref: Noisy, (_c, _d): (Noisy, Noisy), exit: Exit) -> Result<()> {
                 let _local = Noisy("local", left.1.clone(), left.2.clone());
                 left.1.lock().unwrap().push(("started", left.2.stats().held()));

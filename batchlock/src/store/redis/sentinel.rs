@@ -25,13 +25,13 @@ pub(super) struct Sentinels {
     dialer: Dialer,
     sentinels: Vec<Address>,
     master: String,
-    /// The store makes no call before its first refresh has replaced the first value.
-    primary: Mutex<Address>,
+    /// The latest answer. The store makes no call before its first refresh has set this.
+    primary: Mutex<(u64, Address)>,
 }
 
 impl Sentinels {
     pub(super) fn new(dialer: Dialer, sentinels: Vec<Address>, master: String) -> Self {
-        Self { dialer, primary: Mutex::new(sentinels[0].clone()), sentinels, master }
+        Self { dialer, primary: Mutex::new((0, sentinels[0].clone())), sentinels, master }
     }
 
     /// One Sentinel's primary, and the number of the failover that made it so.
@@ -78,7 +78,7 @@ impl Sentinels {
 
 impl Topology for Sentinels {
     fn route(&self, _slot: &dyn Fn() -> Slot) -> Address {
-        self.primary.lock().clone()
+        self.primary.lock().1.clone()
     }
 
     fn refresh(&self) -> BoxFuture<'_, Result<(), Fault>> {
@@ -93,10 +93,18 @@ impl Topology for Sentinels {
                     None => return Ok(()),
                 }
             };
-            while let Ok(Some(answer)) = timeout(SECOND_OPINION, answers.next()).await {
+            let known_epoch = self.primary.lock().0;
+            loop {
+                // Going back to an older primary takes every Sentinel's word, or its timeout.
+                let patience = if newest.0 < known_epoch {
+                    self.dialer.response_timeout
+                } else {
+                    SECOND_OPINION
+                };
+                let Ok(Some(answer)) = timeout(patience, answers.next()).await else { break };
                 newest = answer.ok().filter(|answer| answer.0 > newest.0).unwrap_or(newest);
             }
-            *self.primary.lock() = newest.1;
+            *self.primary.lock() = newest;
             Ok(())
         })
     }

@@ -1,4 +1,42 @@
-//! Docs.
+//! Lock a batch of keys in Redis around an async function.
+//!
+//! ```
+//! use batchlock::{Locker, locked};
+//!
+//! #[locked(keys = ["account:{from}", "account:{to}"])]
+//! async fn transfer(from: u64, to: u64, cents: u64) -> batchlock::Result<()> {
+//!     // Both accounts are held here, against every process that uses the same Redis.
+//!     Ok(())
+//! }
+//!
+//! # #[tokio::main] async fn main() -> batchlock::Result<()> {
+//! # let url = "memory://";
+//! batchlock::init(Locker::connect(url).await?)?;
+//! transfer(1, 2, 500).await?;
+//! batchlock::global()?.close().await;
+//! # Ok(()) }
+//! ```
+//!
+//! The whole batch is taken at once or not at all, so key order cannot deadlock. It is renewed
+//! while the body runs, and released on return, error, panic or cancellation. Waiters are served
+//! in order, across processes.
+//!
+//! - [`macro@locked`] is the attribute, with all its options.
+//! - [`Locker`] takes locks without it, and inspects or frees them.
+//! - [`Builder`] has the settings, and [`Error`] the ways to fail.
+//!
+//! # What a lock in Redis cannot promise
+//!
+//! No two leases on a key overlap, as long as Redis keeps its data and clocks run at about the same
+//! rate. A restart, a failover or an eviction can lose a lock, and a frozen process can act after
+//! its lease has ended. Where a second writer would do harm, pass a [fence](Held::fence) with each
+//! write.
+//!
+//! # Cargo features
+//!
+//! `macros`, `cluster` and `sentinel` are on by default. `tls` enables `rediss://` URLs.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 
 mod acquire;
@@ -27,6 +65,7 @@ mod store;
 pub mod __private;
 
 #[cfg(feature = "macros")]
+#[doc = include_str!("locked.md")]
 pub use batchlock_macros::locked;
 
 pub use crate::backoff::Backoff;

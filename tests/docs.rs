@@ -1,0 +1,10 @@
+//! Has rustdoc compile and run the code in the manual.
+
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+#[doc = include_str!("../docs/testing.md")]
+mod testing {}
+
+#[doc = include_str!("../docs/guarantees.md")]
+mod guarantees {}

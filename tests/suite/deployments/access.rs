@@ -136,7 +136,7 @@ fn a_bad_url_or_setting_says_what_to_change() {
 async fn a_lazy_locker_connects_when_the_server_appears() {
     let mut server = Server::start();
     server.process.kill();
-    let impatient = builder().response_timeout(20std::time::Duration::ZERO).connect_lazy(server.url()).unwrap();
+    let impatient = builder().response_timeout(200 * MS).connect_lazy(server.url()).unwrap();
     assert_eq!(
         (kind(impatient.ping().await), kind(impatient.list("", 1).await)),
         (Unavailable, Unavailable)

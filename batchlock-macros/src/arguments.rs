@@ -15,7 +15,7 @@ pub(crate) fn rebind(signature: &mut Signature, are_shared: bool) -> TokenStream
     let mut statements = TokenStream::new();
     for (position, input) in signature.inputs.iter_mut().enumerate() {
         statements.extend(match input {
-            // `self` cannot be rebound. Captured, it drops after the locals, as a first argument does.
+            // `self` cannot be rebound. Captured, it drops last, as a first argument does.
             FnArg::Receiver(receiver) => {
                 let this = receiver.self_token;
                 quote!(let _ = &#this;)
@@ -44,7 +44,10 @@ fn rebind_one(
         };
     }
     *pat = plain;
-    let rebind = |PatIdent { mutability, ident, .. }: &PatIdent| quote!(#attributes let #mutability #ident = #ident;);
+    let rebind = |PatIdent { mutability, ident, .. }: &PatIdent| {
+        // Spanned as the user wrote it, so an unused argument is still reported.
+        quote!(#attributes let #mutability #ident = #ident;)
+    };
     found.names.iter().map(rebind).collect()
 }
 
@@ -56,7 +59,8 @@ fn attributes(attributes: &mut Vec<Attribute>) -> TokenStream {
         .filter(|attribute| ["cfg", "allow", "expect"].iter().any(|name| is(attribute, name)));
     let tokens = quote! {
         #(#copied)*
-        #[allow(clippy::used_underscore_binding, clippy::no_effect_underscore_binding, clippy::redundant_locals, clippy::shadow_same)]
+        #[allow(clippy::used_underscore_binding, clippy::no_effect_underscore_binding)]
+        #[allow(clippy::redundant_locals, clippy::shadow_same)]
     };
     // An expectation can be met only once, and now that is in the body.
     attributes.retain(|attribute| !is(attribute, "expect"));

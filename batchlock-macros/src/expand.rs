@@ -60,7 +60,8 @@ impl Writer<'_> {
             }
             #arguments
             #entry
-            #[allow(clippy::diverging_sub_expression, clippy::let_unit_value, clippy::let_with_type_underscore)]
+            #[allow(clippy::diverging_sub_expression, clippy::let_unit_value)]
+            #[allow(clippy::let_with_type_underscore)]
             let #value: #output = #body;
             #[allow(unreachable_code)]
             #value

@@ -70,11 +70,15 @@ impl Context<'_> {
             value
         };
         let not_an_option = (!is_spread).then(|| quote_spanned!(span=> .not_an_option()));
-        let add = quote_spanned!(span=> __add_keys(&mut #request, __iterate(#value).not_a_result() #not_an_option));
+        let keys = quote_spanned!(span=> __iterate(#value).not_a_result() #not_an_option);
+        let add = quote_spanned!(span=> __add_keys(&mut #request, #keys));
         Ok(quote! {{
             #[allow(unused_imports)]
-            use #private::{Allowed as _, Borrowing as _, Named as __Named, add_keys as __add_keys, iterate as __iterate};
-            #[allow(unused_parens, clippy::borrow_deref_ref, clippy::needless_borrow, clippy::used_underscore_items)]
+            use #private::{Allowed as _, Borrowing as _};
+            #[allow(unused_imports)]
+            use #private::{Named as __Named, add_keys as __add_keys, iterate as __iterate};
+            #[allow(unused_parens, clippy::borrow_deref_ref, clippy::needless_borrow)]
+            #[allow(clippy::used_underscore_items)]
             #add;
         }})
     }

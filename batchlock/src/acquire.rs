@@ -6,10 +6,9 @@ use std::time::Instant;
 
 use futures_channel::mpsc;
 use futures_util::StreamExt;
-use tracing::Level;
 
 use crate::engine::{Ask, Id, Input, Notice};
-use crate::{ErrorKind, Guard, Locker, Request, Result, limits, scope};
+use crate::{ErrorKind, Guard, Locker, Request, Result, events, limits, scope};
 
 pub(crate) async fn acquire(Request { locker, batch, terms, .. }: Request) -> Result<Guard> {
     let keys = batch.finish()?;
@@ -20,7 +19,7 @@ pub(crate) async fn acquire(Request { locker, batch, terms, .. }: Request) -> Re
     }
     let label = terms.label.clone();
     let (notices, mut inbox) = mpsc::unbounded();
-    let verbose = tracing::enabled!(target: "batchlock", Level::DEBUG);
+    let verbose = events::wants_refusals();
     let (id, ancestors) = (locker.new_id(), scope::enclosing(&locker));
     let mut waiting =
         Waiting { locker: &locker, id, started: locker.0.clock.now(), is_settled: false };
@@ -31,10 +30,10 @@ pub(crate) async fn acquire(Request { locker, batch, terms, .. }: Request) -> Re
     let result = loop {
         match inbox.next().await {
             Some(Notice::Refused { attempt, key, holder }) => {
-                tracing::debug!(target: "batchlock", event = "waiting", label, key = &*key, attempt, waited_ms = waiting.waited_ms(), holder = holder.map(display), "lock attempt refused");
+                events::waiting(label, &key, attempt, waiting.waited_ms(), holder);
             }
             Some(Notice::LongWait { key, holder }) => {
-                tracing::warn!(target: "batchlock", event = "long_wait", label, key = &*key, waited_ms = waiting.waited_ms(), holder = holder.map(display), "still waiting for a lock");
+                events::long_wait(label, &key, waiting.waited_ms(), holder);
             }
             Some(Notice::Done(result)) => break result,
             None => break Err(ErrorKind::Closed.into()),
@@ -46,7 +45,7 @@ pub(crate) async fn acquire(Request { locker, batch, terms, .. }: Request) -> Re
     })?;
     let guard = Guard::new(locker.clone(), id, grant);
     guard.check()?;
-    tracing::debug!(target: "batchlock", event = "acquired", label, keys = guard.keys().len(), waited_ms = waiting.waited_ms(), "lock acquired");
+    events::acquired(label, guard.keys().len(), waiting.waited_ms());
     Ok(guard)
 }
 

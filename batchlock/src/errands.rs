@@ -111,7 +111,7 @@ impl Locker {
         }
     }
 
-    /// Checks that Redis runs the locker's script and takes writes. On a cluster it asks one primary.
+    /// Checks that Redis runs the locker's script and takes writes. It asks one node of a cluster.
     ///
     /// # Errors
     ///
@@ -134,7 +134,7 @@ impl Locker {
                 if answer.repeated && occupant.value == ours =>
             {
                 Err(Error::unavailable(
-                    "a reply was lost, and the key has this call's value, so it may or may not have won",
+                    "a reply was lost and the key has this value, so the call may or may not have won",
                 ))
             }
             _ => Ok(false),

@@ -76,9 +76,19 @@ impl Batch {
         }
         if self.repeats > MAX_REPEATS.max(max_keys) {
             return Err(Error::invalid(format_args!(
-                "the batch repeats its keys without end (max_keys is {max_keys}, and {MAX_REPEATS} repeats are allowed); remove the duplicates"
+                "the batch has over {MAX_REPEATS} repeats besides its {max_keys} allowed keys; \
+                 remove the duplicates"
             )));
         }
         Ok(())
+    }
+}
+
+/// `keys` less `some`, which is a sorted part of it.
+pub(crate) fn without(keys: &Keys, some: &[Key]) -> Keys {
+    match some.len() {
+        0 => keys.clone(),
+        all if all == keys.len() => Keys::default(),
+        _ => keys.iter().filter(|key| some.binary_search(key).is_err()).cloned().collect(),
     }
 }

@@ -46,6 +46,7 @@ mod driver;
 mod engine;
 mod errands;
 mod error;
+mod events;
 mod global;
 mod guard;
 mod held;

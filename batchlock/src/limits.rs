@@ -33,6 +33,7 @@ pub(crate) fn check_length(name: &str, text: &str) -> Result<()> {
     }
     let (start, length) = (text.chars().take(32).collect::<String>(), text.len());
     Err(Error::invalid(format_args!(
-        "the {name} starting {start:?} has {length} bytes, over the limit of {MAX_TEXT_BYTES} (4 KiB); shorten or hash it"
+        "the {name} starting {start:?} has {length} bytes, \
+         over the limit of {MAX_TEXT_BYTES} (4 KiB); shorten or hash it"
     )))
 }

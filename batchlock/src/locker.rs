@@ -58,7 +58,7 @@ impl Locker {
     /// |---|---|
     /// | `redis://user:password@host:6379/0` | one server, or the cluster that it belongs to |
     /// | `redis+cluster://host1:6379,host2:6379` | a cluster |
-    /// | `redis+sentinel://host1:26379,host2:26379/name/0` | the primary that Sentinels call `name` |
+    /// | `redis+sentinel://host1:26379,host2:26379/name/0` | the primary called `name` |
     /// | `unix:///run/redis.sock?db=0&user=u&pass=p` | one server, by socket |
     /// | `memory://` | nothing: see [`in_memory`](Self::in_memory) |
     ///

@@ -8,8 +8,8 @@ use super::renewal::{safe_until, ttl_for};
 use super::table::{Claim, Refusal};
 use super::ticket::Ticket;
 use super::waiter::{Notice, Waiter};
-use super::{Engine, Id};
-use crate::keys::{Key, Keys};
+use super::{Engine, Id, lend};
+use crate::keys::{Key, Keys, without};
 use crate::store::{Action, Occupant, Op, Reply, record};
 use crate::{Error, Holder, Result};
 
@@ -64,12 +64,12 @@ impl Engine {
         let mut borrowed = Vec::new();
         for key in ask.keys.iter() {
             let entry = self.table.entry(key);
-            let lender = super::lend::user(entry, &self.holds);
+            let lender = lend::user(entry, &self.holds);
             entry.claims.push(Claim { request: id, owner: lender.map_or(id, |claim| claim.owner) });
             entry.woken = false;
             borrowed.extend(lender.map(|_| key.clone()));
         }
-        super::hold::without(&ask.keys, &borrowed)
+        without(&ask.keys, &borrowed)
     }
 
     pub(super) fn watch_attempt(&mut self, id: Id, watcher: Ticket) {

@@ -1,20 +1,18 @@
-//! A granted request, from its grant to its release or loss.
+//! A granted request, and how it is lost.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-use tokio::sync::oneshot;
-
 use super::outbox::Outcome;
 use super::renewal::{Renewal, safe_until};
-use super::timers::{Timer, earliest};
+use super::timers::earliest;
 use super::{Ask, Engine, Grant, Id, Notice, Terms, lend};
 use crate::keys::{Key, Keys};
 use crate::limits::MAX_SPAN;
-use crate::store::{Action, Occupant, Op, Reply, Token};
-use crate::{Error, Holder, Result};
+use crate::stats::SharedStats;
+use crate::store::{Action, Occupant, Reply, Token};
+use crate::{Error, Holder, events};
 
 pub(super) const TAKEN_AWAY: &str = "expired, or was deleted or evicted, while it was held";
 
@@ -29,8 +27,8 @@ pub(super) struct Hold {
     pub(super) loss: Option<Error>,
     /// Every hold whose loss is also this one's, and the reverse.
     pub(super) lenders: Vec<Id>,
-    borrowers: BTreeSet<Id>,
-    ended: bool,
+    pub(super) borrowers: BTreeSet<Id>,
+    pub(super) ended: bool,
     pub(super) timer: Option<Instant>,
 }
 
@@ -142,105 +140,11 @@ impl Engine {
             &Occupant { value, ttl: Some(lease.sent + lease.ttl - self.now) },
         ))
     }
-
-    pub(super) fn end_hold(&mut self, id: Id, confirm: Option<oneshot::Sender<Result<()>>>) {
-        let Some(hold) = self.holds.get(&id) else { return };
-        let (grant, terms) = (hold.grant.clone(), hold.terms.clone());
-        // The holder may have seen its deadline pass before the engine did.
-        let loss = grant.known_loss().inspect(|error| self.lose(id, error));
-        self.holds.entry(id).and_modify(|hold| hold.ended = true);
-        let ops = self.unclaim(id, &grant.keys);
-        self.forget_if_unused(id);
-        let (stats, label) = (self.settings.stats.clone(), terms.label.clone());
-        self.release(ops, &terms, move |result| {
-            let result = loss.map_or(result, Err).and_then(|outcomes| {
-                check_all_were_owned(&outcomes)
-                    .inspect_err(|error| report_loss(&stats, &label, error))
-            });
-            if let Some(confirm) = confirm {
-                let _ = confirm.send(result);
-            }
-        });
-    }
-
-    /// Drops a request's claims, and returns releases for the held keys that nothing uses now.
-    pub(super) fn unclaim(&mut self, id: Id, keys: &Keys) -> Vec<Op> {
-        let owners: SmallVec<[_; 4]> = keys.iter().map(|key| self.table.unclaim(key, id)).collect();
-        let mut distinct: SmallVec<[Id; 4]> = SmallVec::new();
-        for owner in owners.iter().flatten() {
-            if !distinct.contains(owner) {
-                distinct.push(*owner);
-            }
-        }
-        let mut ops = Vec::with_capacity(distinct.len());
-        for owner in distinct {
-            let is_unused = |entry: &Option<Id>| *entry == Some(owner);
-            let keys: Keys = if owners.iter().all(is_unused) {
-                keys.clone()
-            } else {
-                keys.iter()
-                    .zip(&owners)
-                    .filter(|(_, entry)| is_unused(entry))
-                    .map(|(key, _)| key.clone())
-                    .collect()
-            };
-            let Some(Hold { lease, .. }) = self.holds.get_mut(&owner).map(Box::as_mut) else {
-                continue;
-            };
-            lease.keys = without(&lease.keys, &keys);
-            ops.push(Op { keys, action: Action::Release { token: lease.token } });
-            self.forget_if_unused(owner);
-        }
-        ops
-    }
-
-    fn forget_if_unused(&mut self, id: Id) {
-        let Some(hold) =
-            self.holds.get_mut(&id).filter(|hold| hold.ended && hold.lease.keys.is_empty())
-        else {
-            return;
-        };
-        self.timers.set(Timer::Hold(id), &mut hold.timer, None);
-        let Some(hold) = self.holds.remove(&id) else { return };
-        for lender in hold.lenders {
-            if let Some(lender) = self.holds.get_mut(&lender) {
-                lender.borrowers.remove(&id);
-            }
-        }
-        hold.borrowers.into_iter().for_each(|borrower| self.publish_deadlines(borrower));
-    }
-
-    /// Sends releases, and keeps resending them for as long as their keys could last.
-    pub(super) fn release(
-        &mut self,
-        ops: Vec<Op>,
-        terms: &Terms,
-        done: impl FnOnce(Result<Vec<Outcome>>) + Send + 'static,
-    ) {
-        let label = terms.label.clone();
-        let report = move |result: Result<Vec<Outcome>>| {
-            if let Err(error) = &result {
-                tracing::warn!(target: "batchlock", event = "release_failed", label = &*label, %error, "release failed; the keys expire with their lease");
-            }
-            done(result);
-        };
-        let parcels = self.track(ops, terms.lease, Box::new(report));
-        self.staged.extend(parcels);
-    }
 }
 
-fn report_loss(stats: &crate::stats::SharedStats, label: &str, error: &Error) {
+pub(super) fn report_loss(stats: &SharedStats, label: &str, error: &Error) {
     stats.lock().lost += 1;
-    tracing::warn!(target: "batchlock", event = "lost", label, %error, "lock lost");
-}
-
-/// A repeated release misses the keys that its first copy freed, which proves no loss.
-fn check_all_were_owned(outcomes: &[Outcome]) -> Result<()> {
-    let mut first_copies = outcomes.iter().filter(|outcome| !outcome.answer.repeated);
-    match first_copies.find_map(|outcome| outcome.missing_keys().next()) {
-        Some(key) => Err(Error::lost(key, TAKEN_AWAY)),
-        None => Ok(()),
-    }
+    events::lost(label, error);
 }
 
 fn fences(keys: &Keys, granted: &[Outcome]) -> Box<[u64]> {
@@ -254,13 +158,4 @@ fn fences(keys: &Keys, granted: &[Outcome]) -> Box<[u64]> {
         }
     }
     fences.into()
-}
-
-/// `keys` less `some`, which is a sorted part of it.
-pub(super) fn without(keys: &Keys, some: &[Key]) -> Keys {
-    match some.len() {
-        0 => keys.clone(),
-        all if all == keys.len() => Keys::default(),
-        _ => keys.iter().filter(|key| some.binary_search(key).is_err()).cloned().collect(),
-    }
 }

@@ -19,6 +19,7 @@ mod lend;
 mod line;
 mod outbox;
 mod receipts;
+mod release;
 mod renewal;
 #[cfg(test)]
 mod simulation;

@@ -51,7 +51,7 @@ pub fn iterate<I>(list: impl List<I>) -> Listed<I> {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a key, because it does not implement `Display`",
     label = "each item of this is one key",
-    note = "map each item to text, as in `orders.iter().map(|order| format!(\"order:{{}}\", order.id))`"
+    note = "map each item to text, as in `orders.iter().map(|o| format!(\"order:{{}}\", o.id))`"
 )]
 pub trait Item: Sized {
     fn into_text(self) -> impl Display;
@@ -97,9 +97,11 @@ type Inside<T> = <T as Deref>::Target;
 // `Vec<T>`, `HashSet<T>`, `Option<T>`
 borrowing!(&&&&Named<'a, T>, [&'a T: IntoIterator], |named| -> &'a T { named });
 // `&[T]`, `&mut Vec<T>`, `Arc<[T]>`
-borrowing!(&&&Named<'a, T>, [T: Deref, &'a Inside<T>: IntoIterator], |named| -> &'a Inside<T> { &**named });
+borrowing!(&&&Named<'a, T>, [T: Deref, &'a Inside<T>: IntoIterator],
+    |named| -> &'a Inside<T> { &**named });
 // `&Arc<Vec<T>>`
-borrowing!(&&Named<'a, T>, [T: Deref<Target: Deref>, &'a Inside<Inside<T>>: IntoIterator], |named| -> &'a Inside<Inside<T>> { &***named });
+borrowing!(&&Named<'a, T>, [T: Deref<Target: Deref>, &'a Inside<Inside<T>>: IntoIterator],
+    |named| -> &'a Inside<Inside<T>> { &***named });
 // `Range<u64>`, `impl IntoIterator + Clone`
 borrowing!(&Named<'a, T>, [T: IntoIterator + Clone], |named| -> T { named.clone() });
 // Anything else, which `iterate` then explains.

@@ -10,6 +10,6 @@ pub(super) async fn warn_if_evicting(dialer: &Dialer, address: &Address) -> Opti
     let replies = dialer.ask(address, [redis::cmd("INFO").arg("memory").take()]).await.ok()?;
     let info: InfoDict = redis::from_redis_value_ref(replies.first()?).ok()?;
     let policy = info.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction")?;
-    tracing::warn!(target: "batchlock", event = "eviction_policy", %address, policy, "Redis may evict locks when its memory is full; set maxmemory-policy to noeviction");
+    crate::events::eviction_policy(address, &policy);
     Some(())
 }

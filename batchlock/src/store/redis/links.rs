@@ -69,13 +69,13 @@ impl Links {
         let (events, endings, name) =
             (self.events.clone(), self.endings.clone(), address.to_string());
         let on_end = move |reason: &str| {
-            tracing::info!(target: "batchlock", event = "disconnected", address = name, reason, "connection to Redis ended");
+            crate::events::disconnected(&name, reason);
             let _ = events.send(Event::Disconnected);
             endings.send_replace(());
         };
         let result = Link::open(self.dialer.clone(), address.clone(), on_end).await.map(Arc::new);
         if result.is_ok() && state.link.is_some() {
-            tracing::info!(target: "batchlock", event = "reconnect", %address, "reconnected to Redis");
+            crate::events::reconnect(address);
         }
         let link = result.clone().ok().or(state.link);
         *server.state.lock() = State { link, tries: state.tries + 1, fault: result.clone().err() };

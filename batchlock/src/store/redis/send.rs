@@ -40,7 +40,8 @@ impl Redis {
             let error = match (&reply, &replicas) {
                 (Value::ServerError(error), _) | (_, Some(Value::ServerError(error))) => error,
                 _ => {
-                    let is_enough = |count| matches!(count, Value::Int(count) if count >= self.min_replicas.into());
+                    let wanted = i64::from(self.min_replicas);
+                    let is_enough = |count| matches!(count, Value::Int(count) if count >= wanted);
                     let response = self.script.decode(call, &reply, replicas.is_none_or(is_enough));
                     return response.ok_or_else(|| strange_reply(&address));
                 }

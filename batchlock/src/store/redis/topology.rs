@@ -28,7 +28,8 @@ pub(super) trait Topology: Send + Sync {
     /// Where a redirect from `from` to `host:port` leads. `moved` is a slot that has gone for good.
     fn follow(&self, _from: &Address, _to: &str, _moved: Option<Slot>) -> Result<Address> {
         Err(crate::Error::invalid(
-            "the server is a cluster node; reach it by host and port, with batchlock's \"cluster\" feature on",
+            "the server is a cluster node; reach it by host and port, \
+             with batchlock's \"cluster\" feature on",
         ))
     }
 }

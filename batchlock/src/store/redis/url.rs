@@ -83,7 +83,8 @@ pub(super) fn parse(url: &str) -> Result<Target> {
         }
         _ => {
             return Err(malformed(
-                "must start with redis://, valkey://, redis+cluster://, redis+sentinel://, their TLS forms (rediss…), unix:// or memory://",
+                "must start with redis://, valkey://, redis+cluster://, redis+sentinel://, \
+                 their TLS forms (rediss…), unix:// or memory://",
             ));
         }
     }
@@ -135,7 +136,8 @@ impl Target {
                 "protocol" => {}
                 _ => {
                     return Err(malformed(
-                        "has an unknown parameter; the known ones are db, user, pass, sentinel_user and sentinel_pass",
+                        "has an unknown parameter; the known ones are db, user, \
+                         pass, sentinel_user and sentinel_pass",
                     ));
                 }
             }

@@ -51,9 +51,10 @@ local function find_refusal(first, last, record, rank)
       local key, value = KEYS[index], values[index - from + 1]
       if value and value:sub(1, #own_stamp) == own_stamp then
         owned = owned + 1
-      -- MGET does not see a key of another type.
-      elseif not refusal and (value or has_someone_ahead(key, rank) or has_holders and call('EXISTS', key) == 1) then
-        refusal = index
+      elseif not refusal then
+        -- MGET does not see a key of another type.
+        local is_held = value or has_holders and call('EXISTS', key) == 1
+        refusal = (is_held or has_someone_ahead(key, rank)) and index or nil
       end
     end
   end

@@ -27,7 +27,9 @@ end
 
 -- The lines follow the wanted keys in KEYS, so one command shows that nothing is in the way.
 local first_wanted = owned_count + stand_count + 1
-if mode == 'lock' and stand_count == 0 and (not lines_key or count('EXISTS', first_wanted, key_count + 1) == 0) then
+if mode == 'lock' and stand_count == 0
+  and (not lines_key or count('EXISTS', first_wanted, key_count + 1) == 0)
+then
   while ARGV[at] do
     local last = first_wanted + ARGV[at] - 1
     grant(first_wanted, last, ARGV[at + 1], ARGV[at + 2])

@@ -64,8 +64,8 @@ local function save_lines_and_wake()
       call('HDEL', lines_key, line.key)
     end
     must_write = must_write or line.changed
-    local is_news = head and not (settled and settled.rank == head.rank and settled.locker == head.locker)
-    if is_news and call('EXISTS', line.key) == 0 then
+    local is_same = head and settled and settled.rank == head.rank and settled.locker == head.locker
+    if head and not is_same and call('EXISTS', line.key) == 0 then
       -- Without channel rights this fails, and the waiter polls instead.
       local prefix = lines_key:match('^[^\255]*')
       redis.pcall('PUBLISH', prefix .. 'wake:' .. head.locker, head.rank .. ' ' .. line.key)

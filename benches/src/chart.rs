@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use crate::contenders::Kind;
 
-const PANEL: (usize, usize) = (440, 170);
-const LABEL_WIDTH: usize = 140;
+const PANEL: (usize, usize) = (450, 190);
+const LABEL_WIDTH: usize = 160;
 const LONGEST_BAR: f64 = 225.0;
 
 pub fn draw(server: &str, panels: &[(String, Vec<(Kind, f64)>)]) -> String {
@@ -21,7 +21,7 @@ pub fn draw(server: &str, panels: &[(String, Vec<(Kind, f64)>)]) -> String {
         let _ = writeln!(svg, "<text x='{left}' y='{top}' font-weight='bold'>{title}</text>");
         for (row, (kind, rate)) in bars.iter().enumerate() {
             let (y, length) = (top + 8 + 19 * row, (rate / fastest * LONGEST_BAR).ceil() as usize);
-            let colour = if matches!(kind, Kind::Batchlock | Kind::OnRuntime) {
+            let colour = if matches!(kind, Kind::Batchlock | Kind::OnRuntime | Kind::NoMsetex) {
                 "#1f6fb2"
             } else {
                 "#a9b1b8"

@@ -19,6 +19,8 @@ pub enum Kind {
     Batchlock,
     OnRuntime,
     Background,
+    /// As a user who is denied `MSETEX`.
+    NoMsetex,
     AsyncRedisLock,
     Rslock,
     KeyByKey,
@@ -32,6 +34,7 @@ impl Kind {
             Self::Batchlock => "batchlock",
             Self::OnRuntime => "batchlock, `runtime`",
             Self::Background => "batchlock, `background`",
+            Self::NoMsetex => "batchlock, no `MSETEX`",
             Self::AsyncRedisLock => "async-redis-lock",
             Self::Rslock => "rslock",
             Self::KeyByKey => "key by key",
@@ -76,6 +79,9 @@ impl Contender {
             Kind::OnRuntime => Self::Confirmed(
                 Locker::builder().runtime(tokio::runtime::Handle::current()).connect(url).await?,
             ),
+            Kind::NoMsetex => {
+                Self::Confirmed(Locker::builder().credentials("plain", "any").connect(url).await?)
+            }
             Kind::Background => Self::Background(Locker::connect(url).await?),
             Kind::AsyncRedisLock => {
                 Self::AsyncRedisLock(async_redis_lock::Locker::from_client(client(url)?).await?)

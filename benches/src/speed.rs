@@ -38,6 +38,11 @@ impl Workload {
 
 pub async fn run(server_name: &str) -> Result<()> {
     let server = Server::start();
+    let mut everyone = EVERYONE.to_vec();
+    if server.has_command("msetex") {
+        server.run(("ACL", "SETUSER", "plain", "on", "nopass", "~*", "&*", "+@all", "-msetex"));
+        everyone.insert(2, NoMsetex);
+    }
     let relay = Relay::to(&server);
     relay.delay(Duration::from_millis(1));
     let direct = |callers, keys| Workload { callers, keys, is_delayed: false, batches: 8 };
@@ -58,8 +63,11 @@ pub async fn run(server_name: &str) -> Result<()> {
     );
     let mut bars = Vec::new();
     for workload in workloads {
-        let (kinds, url) =
-            if workload.is_delayed { (DELAYED, relay.url()) } else { (EVERYONE, server.url()) };
+        let (kinds, url) = if workload.is_delayed {
+            (DELAYED, relay.url())
+        } else {
+            (&everyone[..], server.url())
+        };
         let results = compare(workload, kinds, &url, &server).await?;
         let rate_of = |wanted| &results[kinds.iter().position(|kind| *kind == wanted).unwrap()].0;
         for (kind, (rate, cpu)) in kinds.iter().zip(&results) {

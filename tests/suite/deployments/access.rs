@@ -47,6 +47,9 @@ async fn the_least_documented_rights_are_enough_for_everything() {
 async fn the_optional_rights_leave_nothing_denied() {
     let server = Server::start();
     server.run(("ACL", "SETUSER", "app", documented_rules(0), documented_rules(1)));
+    if server.has_command("msetex") {
+        server.run(("ACL", "SETUSER", "app", "+msetex"));
+    }
     use_everything(server.url()).await;
     assert!(server.calls("publish") > 0);
     assert_eq!(server.get::<Vec<redis::Value>>(("ACL", "LOG")), []);

@@ -4,7 +4,6 @@ mod attribute;
 mod behaviour;
 mod costs;
 mod deployments;
-mod events;
 mod holding;
 mod processes;
 mod programs;

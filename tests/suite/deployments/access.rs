@@ -4,7 +4,6 @@ use batchlock::ErrorKind::{InvalidInput, Rejected, Unavailable};
 use batchlock::Locker;
 use testkit::{Cluster, Server, eventually, soon};
 
-use crate::events::Log;
 use crate::support::*;
 
 /// The rules of the `ACL SETUSER` command at this position in the deployment page.
@@ -86,30 +85,6 @@ async fn logins_sockets_and_databases_work_from_the_url() {
     let _guard = by_port.lock(["a"]).await.unwrap();
     assert_eq!((held_keys(&by_socket).await.len(), server.keys().len()), (1, 0));
     assert_fails(builder().connect(format!("{}/99", server.url())).await, Rejected, "database");
-}
-
-#[tokio::test]
-async fn no_password_is_ever_shown() {
-    let ((log, _on), server) = (Log::start(), Server::with("requirepass right"));
-    let no_auth = Server::with("rename-command AUTH \"\"");
-    let at = |server: &Server| format!("redis://:hunter2@127.0.0.1:{}", server.port());
-    assert_fails(builder().connect(server.url()).await, Rejected, "needs a password");
-    let mut shown =
-        format!("{:?}", builder().credentials("u", "hunter2").sentinel_credentials("", "hunter2"));
-    shown += &format!("{:?}", builder().connect_lazy(at(&server)));
-    let malformed = [
-        "hunter2",
-        "redis://:hunter2",
-        "redis://u:hunter2@",
-        "redis://h/hunter2",
-        "redis://h?hunter2",
-        "hunter2://h",
-    ];
-    for url in [at(&server), at(&no_auth)].iter().map(String::as_str).chain(malformed) {
-        shown += &format!("{:?}", builder().connect(url).await.unwrap_err());
-    }
-    assert!(!(shown + &log.text()).contains("hunter2"));
-    builder().credentials("", "right").connect(at(&server)).await.unwrap();
 }
 
 #[test]

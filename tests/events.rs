@@ -1,8 +1,16 @@
 //! The `tracing` events, whose names and fields are API.
+//!
+//! They have a process of their own, where every thread has a subscriber. Otherwise `tracing`
+//! can switch an event off for good, when a thread without one reaches it first.
+
+#[path = "suite/support.rs"]
+#[expect(dead_code)]
+mod support;
 
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use batchlock::ErrorKind::Rejected;
 use batchlock::{Result, locked};
 use testkit::{Relay, Server, eventually, soon};
 use tracing::subscriber::DefaultGuard;
@@ -10,11 +18,11 @@ use tracing::subscriber::DefaultGuard;
 use crate::support::*;
 
 #[derive(Clone, Default)]
-pub struct Log(Arc<Mutex<Vec<u8>>>);
+struct Log(Arc<Mutex<Vec<u8>>>);
 
 impl Log {
     /// Records this thread's events, and those of lockers made on it.
-    pub fn start() -> (Self, DefaultGuard) {
+    fn start() -> (Self, DefaultGuard) {
         let log = Self::default();
         let writer = log.clone();
         let subscriber =
@@ -27,11 +35,11 @@ impl Log {
         )
     }
 
-    pub fn text(&self) -> String {
+    fn text(&self) -> String {
         String::from_utf8_lossy(&self.0.lock().unwrap()).into()
     }
 
-    pub async fn expect(&self, parts: &[&str]) {
+    async fn expect(&self, parts: &[&str]) {
         let has_line =
             || self.text().lines().any(|line| parts.iter().all(|part| line.contains(part)));
         eventually(&format!("an event has {parts:?}"), has_line).await;
@@ -105,4 +113,28 @@ async fn an_uneventful_lock_warns_of_nothing() {
     locker.lock(["a"]).run(async |_| ()).await.unwrap();
     locker.close().await;
     assert_eq!(log.text().lines().count(), 1, "{}", log.text());
+}
+
+#[tokio::test]
+async fn no_password_is_ever_shown() {
+    let ((log, _on), server) = (Log::start(), Server::with("requirepass right"));
+    let no_auth = Server::with("rename-command AUTH \"\"");
+    let at = |server: &Server| format!("redis://:hunter2@127.0.0.1:{}", server.port());
+    assert_fails(builder().connect(server.url()).await, Rejected, "needs a password");
+    let mut shown =
+        format!("{:?}", builder().credentials("u", "hunter2").sentinel_credentials("", "hunter2"));
+    shown += &format!("{:?}", builder().connect_lazy(at(&server)));
+    let malformed = [
+        "hunter2",
+        "redis://:hunter2",
+        "redis://u:hunter2@",
+        "redis://h/hunter2",
+        "redis://h?hunter2",
+        "hunter2://h",
+    ];
+    for url in [at(&server), at(&no_auth)].iter().map(String::as_str).chain(malformed) {
+        shown += &format!("{:?}", builder().connect(url).await.unwrap_err());
+    }
+    assert!(!(shown + &log.text()).contains("hunter2"));
+    builder().credentials("", "right").connect(at(&server)).await.unwrap();
 }

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use redis::Value;
@@ -63,6 +64,15 @@ impl SentinelSet {
     /// Promotes the replica, while the old primary stays up and takes writes.
     pub fn fail_over(&self) {
         let old = self.primary().expect("an agreed primary");
+        // A Sentinel that still remembers the replica as a primary would demote it again at once.
+        let knows_the_replica = |sentinel: &Server| {
+            let replicas: Vec<HashMap<String, String>> =
+                sentinel.get(("SENTINEL", "REPLICAS", NAME));
+            replicas.iter().any(|replica| replica["role-reported"] == "slave")
+        };
+        wait_until("the Sentinels know the replica", || {
+            self.sentinels.iter().all(knows_the_replica)
+        });
         wait_until("a failover starts", || {
             self.sentinels[0].try_run::<Value>(("SENTINEL", "FAILOVER", NAME)).is_ok()
         });

@@ -29,7 +29,7 @@ struct Workload {
 
 enum Lock {
     Ours(batchlock::Locker),
-    Peer(async_redis_lock::Locker),
+    Peer(Box<async_redis_lock::Locker>),
 }
 
 impl Lock {
@@ -100,7 +100,7 @@ async fn connect(url: &str, is_ours: bool) -> Result<Vec<Arc<Lock>>> {
     for _ in 0..LOCKERS {
         locks.push(Arc::new(match is_ours {
             true => Lock::Ours(batchlock::Locker::connect(url).await?),
-            false => Lock::Peer(async_redis_lock::Locker::from_client(client(url)?).await?),
+            false => Lock::Peer(async_redis_lock::Locker::from_client(client(url)?).await?.into()),
         }));
     }
     Ok(locks)

@@ -6,12 +6,18 @@
 local next_word = ARGV[6]:gmatch('%S+')
 local me = next_word()
 
+---@param place Place
+---@param rank string
+---@return boolean
 local function is_ahead(place, rank)
   local theirs, mine = tonumber(place.rank), tonumber(rank)
   return theirs < mine or theirs == mine and place.locker < me
 end
 
 -- This locker's own place does not count: it has already put its own waiters in order.
+---@param key string
+---@param rank string
+---@return boolean?
 local function has_someone_ahead(key, rank)
   local line = lines[key]
   local place = line and line[1]
@@ -21,6 +27,8 @@ local function has_someone_ahead(key, rank)
   return place and is_ahead(place, rank)
 end
 
+---@param key string
+---@param rank string
 local function take_place(key, rank)
   local line = lines[key] or add_line(key, '')
   for index = #line, 1, -1 do
@@ -41,6 +49,12 @@ end
 
 -- The position of the first key that is someone else's or promised to someone else, and how many
 -- keys an earlier copy of this same acquire took. Those count as free.
+---@param first integer
+---@param last integer
+---@param record string
+---@param rank string
+---@return integer?
+---@return integer
 local function find_refusal(first, last, record, rank)
   local has_holders, own_stamp = count('EXISTS', first, last) > 0, record:match('^%S+ %S+ ')
   local refusal, owned = nil, 0

@@ -1,5 +1,9 @@
 -- Acquires. Arguments: a key count, the record, and a TTL.
 
+---@param first integer
+---@param last integer
+---@param record string
+---@param ttl string
 local function grant(first, last, record, ttl)
   -- Every grant of one call shares a fence, since no key is granted twice.
   if fence == 0 then

@@ -1,10 +1,16 @@
 -- All the lines of one slot share a hash. A field is a lock key, and its value has a row for each
 -- waiting locker, best first: "<rank> <locker> <expiry in µs>\n".
 
+---@alias Place { rank: string, locker: string, expiry: string }
+---@alias Line { [integer]: Place, key: string, settled: Place?, changed: boolean? }
+
 local PLACE_TTL_MS = 1200
 
 local lines, lines_read, must_write = {}, {}, false
 
+---@param key string
+---@param text string
+---@return Line
 local function add_line(key, text)
   local line = { key = key }
   for rank, locker, expiry in text:gmatch('(%S+) (%S+) (%S+)\n') do
@@ -31,6 +37,7 @@ for from = 1, lines_key and key_count or 0, CHUNK do
   end
 end
 
+---@param key string
 local function note_freed(key)
   if lines[key] then
     lines[key].settled = nil
@@ -77,6 +84,8 @@ local function save_lines_and_wake()
 end
 
 -- {ttl, value} for a key that exists, where the value is false unless the key is a string.
+---@param key string
+---@return table|false
 local function occupant(key)
   local ttl = call('PTTL', key)
   return ttl ~= -2 and { ttl, call('MGET', key)[1] }

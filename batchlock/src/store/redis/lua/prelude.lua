@@ -25,11 +25,18 @@ local lines_key, fence_key = KEYS[key_count + 1], KEYS[key_count + 2]
 -- `unpack` fails at 8,000 values.
 local CHUNK = 1000
 
+---@param from integer
+---@param last integer
+---@return integer
 local function chunk_end(from, last)
   return last - from < CHUNK and last or from + CHUNK - 1
 end
 
 -- Runs DEL or EXISTS on KEYS[first..last].
+---@param command 'DEL'|'EXISTS'
+---@param first integer
+---@param last integer
+---@return integer
 local function count(command, first, last)
   local total = 0
   for from = first, last, CHUNK do
@@ -40,6 +47,7 @@ end
 
 local clock, fence = 0, 0
 
+---@return integer
 local function now_us()
   if clock == 0 then
     local time = call('TIME')
@@ -52,6 +60,7 @@ end
 local notes = {}
 
 -- The usual reply is one number, which is both the clock and the fence, or 0 for neither.
+---@return integer|table
 local function reply()
   if notes[1] or fence ~= clock or use_msetex ~= (ARGV[5] == '1') then
     return { clock, fence, use_msetex and 1 or 0, notes }

@@ -20,11 +20,7 @@ impl Cluster {
     }
 
     fn of(size: usize, node_timeout_ms: u32) -> Self {
-        let config = format!(
-            "cluster-enabled yes\ncluster-node-timeout {node_timeout_ms}\ncluster-replica-validity-factor 0\n\
-             cluster-allow-replica-migration no\nrepl-ping-replica-period 1"
-        );
-        let cluster = Self { nodes: (0..size).map(|_| Server::with(&config)).collect() };
+        let cluster = Self { nodes: (0..size).map(|_| start_node(node_timeout_ms)).collect() };
         for (index, node) in cluster.nodes.iter().enumerate() {
             node.run(("CLUSTER", "SET-CONFIG-EPOCH", index + 1));
             if index < PRIMARIES {
@@ -93,7 +89,23 @@ impl Cluster {
         self.nodes.iter().position(|node| node.info("master_port") == port).expect("a replica")
     }
 
-    /// Moves `key`'s slot to another primary, one key at a time, calling `between` after each step.
+    /// Adds a primary with no slots, as the first node.
+    pub fn grow(&mut self) {
+        let newcomer = start_node(15_000);
+        let knows =
+            |node: &Server, other| node.get::<String>(("CLUSTER", "NODES")).contains(&id(other));
+        for node in &self.nodes {
+            newcomer.run(("CLUSTER", "MEET", "127.0.0.1", node.port()));
+            wait_until("the nodes meet", || knows(node, &newcomer) && knows(&newcomer, node));
+        }
+        wait_until("the newcomer serves", || {
+            newcomer.get::<String>(("CLUSTER", "INFO")).contains("cluster_state:ok")
+        });
+        self.nodes.insert(0, newcomer);
+    }
+
+    /// Moves `key`'s slot to the first other primary, one key at a time, calling `between` after
+    /// each step.
     pub fn migrate(&self, key: &str, mut between: impl FnMut()) {
         let from = &self.nodes[self.owner(key)];
         let to = self.primaries().find(|node| node.port() != from.port()).unwrap();
@@ -110,6 +122,13 @@ impl Cluster {
             node.run(("CLUSTER", "SETSLOT", slot, "NODE", id(to)));
         }
     }
+}
+
+fn start_node(timeout_ms: u32) -> Server {
+    Server::with(&format!(
+        "cluster-enabled yes\ncluster-node-timeout {timeout_ms}\ncluster-replica-validity-factor 0\n\
+         cluster-allow-replica-migration no\nrepl-ping-replica-period 1"
+    ))
 }
 
 fn id(node: &Server) -> String {

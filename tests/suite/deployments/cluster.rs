@@ -1,5 +1,5 @@
 use batchlock::ErrorKind::Busy;
-use testkit::{Cluster, Server, soon, wait_until};
+use testkit::{Cluster, Server, eventually, soon, wait_until};
 
 use crate::support::*;
 
@@ -63,6 +63,26 @@ async fn a_hold_survives_the_migration_of_its_slot() {
     });
     assert!(locker.try_lock(["{t}c", "{t}d"]).await.unwrap().fence("{t}c") > fence);
     guard.release().await.unwrap();
+}
+
+/// A wake-up that had to cross from one node to another could come 40 ms late.
+#[tokio::test]
+async fn a_waiter_listens_to_every_primary_even_a_new_one() {
+    let mut cluster = Cluster::start();
+    let (holder, locker) = (connect(cluster.url()).await, connect(cluster.url()).await);
+    let hears_all = |cluster: &Cluster| cluster.nodes.iter().all(|node| subscribers(node) == 1);
+    let _blocker = holder.lock(["{other}"]).await.unwrap();
+    let _waiter = enqueue(&locker, locker.lock(["{other}"])).await;
+    eventually("it listens to all three", || hears_all(&cluster)).await;
+
+    cluster.grow();
+    cluster.migrate("{t}", || ());
+    let guard = holder.lock(["{t}"]).await.unwrap();
+    let waiter = enqueue(&locker, locker.lock(["{t}"])).await;
+    locker.holders(["{t}"]).await.unwrap();
+    drop(guard);
+    drop(soon(waiter).await.unwrap().unwrap());
+    eventually("it listens to all four", || hears_all(&cluster)).await;
 }
 
 #[tokio::test]

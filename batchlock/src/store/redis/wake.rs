@@ -1,10 +1,18 @@
-//! Receives wake-ups, on one connection that is opened when the locker first has to wait.
+//! Receives wake-ups, on connections that are opened when the locker first has to wait.
+//!
+//! A cluster passes each message to all its nodes, but Redis's links between nodes can hold it
+//! back for 40 ms or more. So the locker listens to every primary, and heeds only the key's own.
 
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, stream};
+use redis::aio::PubSubStream;
 
 use super::Redis;
+use super::names::slot_of;
+use super::url::Address;
+use crate::keys::Key;
 use crate::store::{Event, Rank};
 
 /// Also the pace of asking again for channel rights that were denied.
@@ -12,20 +20,18 @@ const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);
 
 impl Redis {
     pub(super) async fn listen(&self) {
-        let channel = self.script.names.channel(&self.script.identity.id);
+        let channels = [&*self.script.names.channel(&self.script.identity.id)];
         loop {
             self.someone_waits.notified().await;
             let mut endings = self.links.endings.subscribe();
-            // A cluster passes each message to all its nodes, so any one will do.
-            let Some(address) = fastrand::choice(self.topology.primaries()) else { continue };
-            if let Ok(messages) = self.links.dialer.subscribe(&address, &[&channel]).await {
+            let primaries = self.topology.primaries();
+            let subscribe = |address| self.links.dialer.subscribe(address, &channels);
+            if let Ok(subscriptions) = try_join_all(primaries.iter().map(subscribe)).await {
                 let _ = self.events.send(Event::Listening(true));
-                // Whatever silenced or replaced a link has probably done the same to this one.
-                let mut messages = std::pin::pin!(messages.take_until(endings.changed()));
-                while let Some(message) = messages.next().await {
-                    if let Some(wake) = self.read_wake(message.get_payload_bytes()) {
-                        let _ = self.events.send(wake);
-                    }
+                tokio::select! {
+                    () = self.pass_on_wakes(&primaries, subscriptions) => {}
+                    // Whatever silenced or replaced a link has probably done the same to these.
+                    _ = endings.changed() => {}
                 }
                 let _ = self.events.send(Event::Listening(false));
             }
@@ -33,8 +39,25 @@ impl Redis {
         }
     }
 
-    fn read_wake(&self, payload: &[u8]) -> Option<Event> {
+    /// Returns when a subscription ends, or a key turns out to have a new primary.
+    async fn pass_on_wakes(&self, primaries: &[Address], subscriptions: Vec<PubSubStream>) {
+        let mut messages =
+            stream::select_all(subscriptions.into_iter().enumerate().map(|(node, messages)| {
+                messages.map(move |message| Some((node, message))).chain(stream::iter([None]))
+            }));
+        while let Some(Some((node, message))) = messages.next().await {
+            let Some((key, rank)) = self.read_wake(message.get_payload_bytes()) else { continue };
+            let owner = self.topology.route(&|| slot_of(&self.script.names.prefix, &key));
+            if owner == primaries[node] {
+                let _ = self.events.send(Event::Wake(key, rank));
+            } else if !primaries.contains(&owner) {
+                return;
+            }
+        }
+    }
+
+    fn read_wake(&self, payload: &[u8]) -> Option<(Key, Rank)> {
         let (rank, name) = str::from_utf8(payload).ok()?.split_once(' ')?;
-        Some(Event::Wake(self.script.names.key(name.as_bytes())?, Rank(rank.parse().ok()?)))
+        Some((self.script.names.key(name.as_bytes())?, Rank(rank.parse().ok()?)))
     }
 }

@@ -72,11 +72,17 @@ async fn drive(
     let mut alarm = pin!(tokio::time::sleep_until(Instant::now()));
     let mut received = Vec::new();
     std::future::poll_fn(|cx| {
+        let mut has_new_flights = false;
         loop {
             let now = || Instant::now().into_std();
             while let Poll::Ready(Some(())) = jobs.poll_next_unpin(cx) {}
             while let Poll::Ready(Some(landed)) = flights.poll_next_unpin(cx) {
                 engine.handle(now(), landed);
+            }
+            if has_new_flights {
+                // Lets the connections write them, so that Redis works while we take in more.
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
             }
             while let Poll::Ready(Some(event)) = events.poll_recv(cx) {
                 engine.handle(now(), Input::Event(event));
@@ -92,7 +98,8 @@ async fn drive(
             if (mail == Poll::Ready(0) || engine.is_closing()) && engine.is_idle() {
                 return Poll::Ready(());
             }
-            let has_more = !ready.is_empty() || matches!(mail, Poll::Ready(1..));
+            has_new_flights = !ready.is_empty();
+            let has_more = has_new_flights || matches!(mail, Poll::Ready(1..));
             flights.extend(ready.into_iter().map(|flight| fly(store, flight)));
             let deadline = engine.deadline();
             if has_more || deadline.is_some_and(|deadline| deadline <= now()) {

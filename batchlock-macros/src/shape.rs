@@ -1,7 +1,7 @@
 //! Finds the async body in a function: its own, or the one that another macro has wrapped.
 
 use proc_macro2::{Delimiter, Group, TokenStream, TokenTree};
-use quote::{ToTokens, quote};
+use quote::quote;
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::visit::{self, Visit};
 use syn::visit_mut::{self, VisitMut};
@@ -92,12 +92,15 @@ pub(crate) fn sole_async_block(body: &mut Block) -> Option<&mut ExprAsync> {
 fn async_block(expr: &mut Expr) -> Option<&mut ExprAsync> {
     match expr {
         Expr::Async(block) => Some(block),
-        Expr::Call(call) => {
-            let is_box_pin = call.func.to_token_stream().to_string().ends_with("Box :: pin");
-            async_block(call.args.first_mut().filter(|_| is_box_pin)?)
-        }
+        Expr::Call(call) if is_box_pin(&call.func) => async_block(call.args.first_mut()?),
         _ => None,
     }
+}
+
+fn is_box_pin(function: &Expr) -> bool {
+    let Expr::Path(function) = function else { return false };
+    let names = function.path.segments.iter().rev().take(2).map(|segment| &segment.ident);
+    names.eq(["pin", "Box"])
 }
 
 /// Puts `entry` after the statements in which `#[async_trait]` binds the arguments.

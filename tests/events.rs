@@ -11,7 +11,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use batchlock::ErrorKind::Rejected;
-use batchlock::{Result, locked};
+use batchlock::{Backoff, Result, locked};
 use testkit::{Relay, Server, eventually, soon};
 use tracing::subscriber::DefaultGuard;
 
@@ -84,6 +84,26 @@ async fn waiting_is_reported_inside_the_callers_span() {
     };
     tokio::join!(job(&locker), watch).0.unwrap();
     log.expect(&["DEBUG job:", r#"event="acquired""#, "keys=1", "waited_ms="]).await;
+}
+
+#[tokio::test]
+async fn a_long_wait_names_the_holder_even_in_the_middle_of_a_retry() {
+    let ((log, _on), server) = (Log::start(), Server::start());
+    server.run(("SET", "lock:a", "theirs"));
+    let relay = Relay::to(&server);
+    let locker = builder().backoff(Backoff::fixed(SECOND / 1000)).connect(relay.url()).await;
+    let locker = locker.unwrap();
+    relay.delay(SECOND / 5);
+    let wait = |label| locker.lock(["a"]).label(label).run(async |_| ());
+    let watch = async {
+        for label in [r#"label="retrying""#, r#"label="behind""#] {
+            log.expect(&[r#"event="long_wait""#, label, "holder=the foreign value"]).await;
+        }
+        server.run(("DEL", "lock:a"));
+    };
+    let (retrying, behind, ()) = tokio::join!(wait("retrying"), wait("behind"), watch);
+    retrying.and(behind).unwrap();
+    assert_eq!(log.text().matches(r#"event="long_wait""#).count(), 2);
 }
 
 #[tokio::test]

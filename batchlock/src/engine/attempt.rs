@@ -22,7 +22,7 @@ pub(super) struct Attempt {
     /// The parts that took keys.
     granted: Vec<Outcome>,
     refusal: Option<(Key, Option<Occupant>)>,
-    /// Waiters whose time is up, and whose answer depends on this attempt.
+    /// Waiters whose answer or warning is due, and depends on this attempt.
     watchers: Vec<Ticket>,
 }
 
@@ -144,12 +144,12 @@ impl Engine {
             asked_at: attempt.began,
             retry_at: self.now + pause,
         });
+        self.count_refusal(id, &key);
+        self.warn_if_due(id, &key);
         if !overdue {
             self.retreat(id, attempt);
-            self.count_refusal(id, &key);
             return self.stand(id, key);
         }
-        self.count_refusal(id, &key);
         if let Some(waiter) = self.remove_waiter(id) {
             let granted = attempt.granted_keys();
             self.give_back(&waiter, attempt, granted, Some(Error::busy(&key, holder)));

@@ -156,13 +156,17 @@ impl Engine {
             return self.begin_attempt(id);
         };
         let has_moved = waiter.blocker.as_ref() != Some(&key);
+        let is_warning_due = waiter.warn_at.is_some_and(|at| at <= self.now);
         match block {
-            Block::Undecided(other) if overdue => self.watch_attempt(other, ticket),
+            Block::Undecided(other) if overdue || is_warning_due => {
+                self.watch_attempt(other, ticket)
+            }
             Block::Undecided(_) => {}
             Block::Taken => {
                 if has_moved || overdue {
                     self.count_refusal(id, &key);
                 }
+                self.warn_if_due(id, &key);
                 if overdue {
                     return self.dismiss(id, Some(Error::busy(&key, self.holder(&key))));
                 }
@@ -197,6 +201,15 @@ impl Engine {
         if waiter.ask.verbose {
             let (attempt, holder) = (waiter.refusals, self.holder(key));
             self.waiters[&id].notify(Notice::Refused { attempt, key: key.clone(), holder });
+        }
+    }
+
+    /// Called only when `key` is known to be taken: during an attempt its holder is unknown.
+    pub(super) fn warn_if_due(&mut self, id: Id, key: &Key) {
+        let Some(waiter) = self.waiters.get_mut(&id) else { return };
+        if waiter.warn_at.take_if(|at| *at <= self.now).is_some() {
+            let holder = self.holder(key);
+            self.waiters[&id].notify(Notice::LongWait { key: key.clone(), holder });
         }
     }
 
@@ -267,7 +280,7 @@ impl Engine {
             Some(waiter.give_up_at).filter(|at| *at > self.now),
             waiter.answer_by(self.settings.response_timeout),
             waiter.all_lines_until(),
-            waiter.warn_at,
+            waiter.warn_at.filter(|at| *at > self.now),
         ]);
         self.timers.set(Timer::Waiter(id), &mut waiter.timer, at);
     }
@@ -279,16 +292,12 @@ impl Engine {
         if waiter.answer_by(self.settings.response_timeout).is_some_and(|at| at <= now) {
             return self.time_out(id);
         }
-        let warn_about = waiter.warn_at.take_if(|at| *at <= now).and(waiter.blocker.clone());
         self.recheck.insert(waiter.ticket);
         // Stepping back breaks cycles through holders that we cannot see, such as one that
         // awaits a spawned task.
         if waiter.all_lines_until().is_some_and(|until| until <= now) {
             waiter.moves = 0;
             self.leave_lines(id);
-        }
-        if let Some(key) = warn_about {
-            self.waiters[&id].notify(Notice::LongWait { holder: self.holder(&key), key });
         }
         self.arm_waiter(id);
     }

@@ -129,7 +129,9 @@ impl Arena {
         let (worker, span) = (self.rng.usize(..WORKERS), LEASE.mul_f64(2.0 * self.rng.f64()));
         let pick = self.rng.usize(..1000);
         sleep(LEASE.mul_f64(self.rng.f64()));
-        assert!(!self.workers.iter_mut().any(Process::has_exited), "a worker died by itself");
+        for process in &mut self.workers {
+            assert!(!process.has_exited(), "a worker died by itself, with {}", process.wait());
+        }
         let started = now();
         match fault {
             Fault::KillHolder => self.workers[worker] = self.spawn(worker),

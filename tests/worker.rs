@@ -65,6 +65,8 @@ async fn increment(redis: &mut MultiplexedConnection, counters: &[u32]) -> Resul
 async fn hold() -> batchlock::Result<()> {
     println!("holding");
     let _ = BufReader::new(tokio::io::stdin()).lines().next_line().await;
+    // A freeze can fall inside a poll, which nothing can stop. Going on must take a new one.
+    tokio::task::yield_now().await;
     println!("went on");
     Ok(())
 }

@@ -1,7 +1,5 @@
 //! The value stored under a held key: `batchlock/1 <locker>-<token> <ms> <pid> <host> <label>`.
 
-use std::io::Write;
-
 use super::Token;
 
 const FAMILY: &str = "batchlock/";
@@ -30,10 +28,9 @@ impl Identity {
     }
 
     pub(crate) fn record(&self, token: Token, acquired_ms: u64, label: &str) -> Vec<u8> {
-        let (id, Token(token), process) = (&self.id, token, &self.process);
-        let mut record = Vec::with_capacity(80 + process.len() + label.len());
-        let _ = write!(record, "{VERSION_1}{id}-{token} {acquired_ms} {process} {label}");
-        record
+        let mut millis = itoa::Buffer::new();
+        let millis = millis.format(acquired_ms);
+        [&self.stamp(token), millis, " ", &self.process, " ", label].concat().into_bytes()
     }
 }
 

@@ -52,7 +52,7 @@ impl Holder {
         self.record().map(|record| record.label).filter(|label| !label.is_empty())
     }
 
-    /// When the key was granted, by the holder's clock.
+    /// About when the key was granted, by the holder's clock or the server's.
     pub fn acquired_at(&self) -> Option<SystemTime> {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(self.record()?.acquired_ms))
     }

@@ -2,11 +2,15 @@
 
 mod attribute;
 mod behaviour;
+mod cancellation;
 mod costs;
 mod deployments;
-mod holding;
+mod losses;
+mod outages;
 mod processes;
 mod programs;
+mod resending;
+mod runtimes;
 mod stored_format;
 mod support;
 mod trees;

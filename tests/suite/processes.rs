@@ -52,26 +52,3 @@ async fn a_holder_frozen_past_its_lease_is_not_polled_again() {
     assert!(holder.wait().success());
     guard.release().await.expect("its release leaves the new holder alone");
 }
-
-#[test]
-fn a_body_checks_the_clock_itself_when_the_driver_is_stalled_too() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let (home, caller) = (runtime(), runtime());
-    let locker = builder().runtime(home.handle().clone()).in_memory().unwrap();
-    let (mut polls, started) = (0, tokio::sync::Notify::new());
-    let mut call = Box::pin(locker.lock(["a"]).lease(SHORT_LEASE).run(async |_| {
-        started.notify_one();
-        std::future::poll_fn(|_| {
-            polls += 1;
-            std::task::Poll::<()>::Pending
-        })
-        .await;
-    }));
-    home.block_on(async {
-        tokio::select! { biased; () = started.notified() => (), _ = &mut call => panic!() }
-    });
-    std::thread::sleep(SHORT_LEASE);
-    assert!(caller.block_on(async { futures_util::poll!(&mut call) }).is_pending());
-    assert_eq!(kind(home.block_on(call)), batchlock::ErrorKind::Lost);
-    assert_eq!(polls, 1);
-}

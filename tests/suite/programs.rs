@@ -1,4 +1,4 @@
-//! Runs each example, on the memory store and on Redis, and a short chaos run.
+//! Runs each example, on the memory store and on Redis.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -114,31 +114,4 @@ fn inventory() {
         assert_eq!(service.line().unwrap(), "Stopped with no key held.");
         assert!(service.wait().success());
     }
-}
-
-/// Each kind of fault strikes at least once.
-fn chaos(deployment: &str) {
-    for seed in testkit::seeds(1) {
-        let text = output(Command::new(env!("CARGO_BIN_EXE_chaos")).args([
-            &seed.0.to_string(),
-            "0",
-            deployment,
-        ]));
-        assert!(text.contains("grants"), "{text}");
-    }
-}
-
-#[test]
-fn chaos_on_one_server() {
-    chaos("single");
-}
-
-#[test]
-fn chaos_under_sentinel() {
-    chaos("sentinel");
-}
-
-#[test]
-fn chaos_on_a_cluster() {
-    chaos("cluster");
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use batchlock::{Builder, ErrorKind, Guard, Locker, Request, Result};
-use testkit::{PATIENCE, Process, Server, eventually};
+use testkit::{PATIENCE, Process, Relay, Server, eventually};
 use tokio::task::JoinHandle;
 
 pub const MS: Duration = Duration::from_millis(1);
@@ -21,6 +21,14 @@ pub fn builder() -> Builder {
 
 pub async fn connect(url: String) -> Locker {
     builder().connect(url).await.unwrap()
+}
+
+/// A locker that reaches its server through a relay.
+pub async fn relayed() -> (Server, Relay, Locker) {
+    let server = Server::start();
+    let relay = Relay::to(&server);
+    let locker = connect(relay.url()).await;
+    (server, relay, locker)
 }
 
 #[track_caller]

@@ -4,9 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use batchlock::locked;
+use batchlock::ErrorKind::Busy;
+use batchlock::{Locker, locked};
+use testkit::Server;
 
 use super::{assert_send, isolated, locked_now};
+use crate::support::{assert_fails, connect};
 
 struct Order {
     id: u32,
@@ -93,4 +96,27 @@ async fn keys_are_evaluated_once_and_may_fail_or_await() {
         assert_eq!(count, 1);
     })
     .await;
+}
+
+#[tokio::test]
+async fn functions_exclude_each_other_by_key_alone() {
+    #[locked(keys = "item:{id}", locker = locker, wait = "0s")]
+    async fn first(
+        locker: &Locker,
+        id: u32,
+        inside: impl Future<Output = batchlock::Result<()>>,
+    ) -> batchlock::Result<()> {
+        inside.await
+    }
+    #[locked(keys = "item:{id}", locker = locker, wait = "0s")]
+    async fn second(locker: &Locker, id: u32) -> batchlock::Result<()> {
+        Ok(())
+    }
+    let server = Server::start();
+    let (one, other) = (connect(server.url()).await, connect(server.url()).await);
+    assert_fails(first(&one, 1, second(&other, 1)).await, Busy, "::first\" (pid");
+    for _ in 0..50 {
+        first(&one, 1, second(&other, 2)).await.unwrap();
+        second(&other, 1).await.unwrap();
+    }
 }

@@ -3,8 +3,8 @@
 #[doc = include_str!("../README.md")]
 mod readme {}
 
-#[doc = include_str!("../docs/testing.md")]
+#[doc = include_str!("testing.md")]
 mod testing {}
 
-#[doc = include_str!("../docs/guarantees.md")]
+#[doc = include_str!("guarantees.md")]
 mod guarantees {}

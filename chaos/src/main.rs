@@ -2,7 +2,7 @@
 //! reads what they recorded.
 //!
 //! ```text
-//! cargo run --release --bin chaos -- <seed> <seconds> [single|sentinel|cluster]
+//! cargo run --release -p chaos -- <seed> <seconds> [single|sentinel|cluster]
 //! ```
 //!
 //! The seed fixes the faults and the batches, but not how they interleave.

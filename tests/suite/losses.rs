@@ -1,0 +1,90 @@
+//! When a holder loses its lock, and when it must not.
+
+use std::future::pending;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use batchlock::ErrorKind::Lost;
+use testkit::{Server, eventually, soon};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_short_cut_is_survived_and_a_long_one_is_a_loss() {
+    let (server, relay, locker) = relayed().await;
+    let survivor = locker.lock(["long lease"]).await.unwrap();
+    let victim = locker.lock(["a"]).lease(SHORT_LEASE).await.unwrap();
+    relay.cut();
+    soon(victim.lost()).await;
+    relay.mend();
+    assert_eq!(kind(victim.release().await), Lost);
+    survivor.release().await.unwrap();
+
+    let again = locker.lock(["a"]).lease(SHORT_LEASE).await.unwrap();
+    let renewals = server.calls("pexpire");
+    eventually("the new hold is renewed", || server.calls("pexpire") >= renewals + 4).await;
+    again.release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_silenced_holder_stops_before_the_next_starts() {
+    let (server, relay, locker) = relayed().await;
+    let (other, running) = (connect(server.url()).await, AtomicBool::new(false));
+    let first = locker.lock(["a"]).lease(SHORT_LEASE).run(async |_| {
+        running.store(true, SeqCst);
+        let _stopped = OnDrop(|| running.store(false, SeqCst));
+        relay.silence();
+        pending::<()>().await;
+    });
+    let second = async {
+        eventually("the first body starts", || running.load(SeqCst)).await;
+        let overlapped = other.lock(["a"]).run(async |_| running.load(SeqCst)).await.unwrap();
+        relay.mend();
+        overlapped
+    };
+    let (first, overlapped) = tokio::join!(biased; first, second);
+    assert_eq!((kind(first), overlapped), (Lost, false));
+}
+
+#[tokio::test]
+async fn every_hold_is_checked_on_reconnecting() {
+    let mut server = Server::start();
+    let locker = connect(server.url()).await;
+    let guard = locker.lock(["a"]).await.unwrap();
+    server.restart();
+    soon(guard.lost()).await;
+    assert!(
+        locker.lock(["a"]).await.unwrap().fence("a") > guard.fence("a"),
+        "fences grow across lost data"
+    );
+}
+
+#[tokio::test]
+async fn a_link_that_goes_silent_is_replaced_and_its_holds_are_checked() {
+    let (server, relay, locker) = relayed().await;
+    let guard = locker.lock(["a"]).await.unwrap();
+    relay.silence();
+    relay.mend();
+    server.run(("DEL", "lock:a"));
+    locker.ping().await.unwrap();
+    soon(guard.lost()).await;
+}
+
+#[tokio::test]
+async fn renewal_extends_only_its_own_keys() {
+    let server = Server::start();
+    let guard = connect(server.url()).await.lock(["a", "b"]).lease(SHORT_LEASE).await.unwrap();
+    server.run(("SET", "lock:a", "thief"));
+    server.run(("DEL", "lock:b"));
+    soon(guard.lost()).await;
+    assert_eq!(kind(guard.release().await), Lost);
+    assert_eq!((server.keys(), server.get(("PTTL", "lock:a"))), (vec!["lock:a".to_owned()], -1));
+}
+
+#[tokio::test]
+async fn release_reports_a_loss_that_no_renewal_has_seen() {
+    let server = Server::start();
+    let guard = connect(server.url()).await.lock(["a", "b"]).await.unwrap();
+    server.run(("SET", "lock:a", "thief"));
+    assert_fails(guard.release().await, Lost, r#"key "a""#);
+    assert_eq!(server.keys(), ["lock:a"]);
+}

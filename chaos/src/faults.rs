@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use fastrand::Rng;
+use tempfile::TempDir;
 use testkit::{Cluster, Process, Relay, SentinelSet, Server, wait_until};
 
 use crate::LEASE;
@@ -39,12 +40,18 @@ enum Deployment {
     Cluster(Cluster),
 }
 
+/// One build of this program, which runs some of the workers, and where they record.
+pub struct Build {
+    pub program: PathBuf,
+    pub history: TempDir,
+}
+
 pub struct Arena {
     workers: Vec<Process>,
     deployment: Deployment,
     rng: Rng,
     ledger: String,
-    history: PathBuf,
+    pub builds: Vec<Build>,
     /// The faults still to come in this round. Each round has every kind.
     deck: Vec<Fault>,
     pub tally: BTreeMap<Fault, usize>,
@@ -52,7 +59,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn new(name: &str, seed: u64, ledger: String, history: PathBuf) -> Result<Self> {
+    pub fn new(name: &str, seed: u64, ledger: String, builds: Vec<Build>) -> Result<Self> {
         let deployment = match name {
             "single" => {
                 let server = Server::start();
@@ -69,7 +76,7 @@ impl Arena {
             deployment,
             rng: Rng::with_seed(seed),
             ledger,
-            history,
+            builds,
             deck,
             tally,
             data_losses,
@@ -84,11 +91,12 @@ impl Arena {
             Deployment::Sentinel(set) => set.url(),
             Deployment::Cluster(cluster) => cluster.url(),
         };
-        let mut command = Command::new(std::env::current_exe().unwrap());
+        let Build { program, history } = &self.builds[index % self.builds.len()];
+        let mut command = Command::new(program);
         Process::spawn(
             command
                 .args(["worker", &self.rng.u64(..).to_string(), &url, &self.ledger])
-                .arg(&self.history),
+                .arg(history.path()),
         )
     }
 

@@ -1,0 +1,6 @@
+//! Today's crate and the first release, side by side. Two lockers behave as two processes do.
+
+mod auto_traits;
+mod sharing;
+mod stored;
+mod support;

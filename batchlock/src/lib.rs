@@ -39,25 +39,11 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 
-mod acquire;
-mod backoff;
-mod builder;
+mod api;
+mod body;
 mod driver;
 mod engine;
-mod errands;
-mod error;
-mod events;
-mod global;
-mod guard;
-mod held;
-mod holder;
-mod keys;
-mod limits;
-mod locker;
-mod request;
-mod run;
-mod scope;
-mod stats;
+mod input;
 mod store;
 
 #[cfg(feature = "macros")]
@@ -66,16 +52,16 @@ mod store;
 pub mod __private;
 
 #[cfg(feature = "macros")]
-#[doc = include_str!("locked.md")]
+#[doc = include_str!("api/locked.md")]
 pub use batchlock_macros::locked;
 
-pub use crate::backoff::Backoff;
-pub use crate::builder::Builder;
-pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::global::{global, init, with_locker};
-pub use crate::guard::Guard;
-pub use crate::held::Held;
-pub use crate::holder::Holder;
-pub use crate::locker::Locker;
-pub use crate::request::{OnLost, Request};
-pub use crate::stats::Stats;
+pub use crate::api::backoff::Backoff;
+pub use crate::api::builder::Builder;
+pub use crate::api::error::{Error, ErrorKind, Result};
+pub use crate::api::global::{global, init, with_locker};
+pub use crate::api::guard::Guard;
+pub use crate::api::held::Held;
+pub use crate::api::holder::Holder;
+pub use crate::api::locker::Locker;
+pub use crate::api::request::{OnLost, Request};
+pub use crate::api::stats::Stats;

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 pub(crate) use self::clock::Clock;
 use crate::engine::{Engine, Flight, Input};
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::{Event, Store};
 use crate::{Error, Result};
 

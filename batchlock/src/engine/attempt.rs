@@ -9,7 +9,7 @@ use super::table::{Claim, Refusal};
 use super::ticket::Ticket;
 use super::waiter::{Notice, Waiter};
 use super::{Engine, Id, lend};
-use crate::keys::{Key, Keys, without};
+use crate::input::keys::{Key, Keys, without};
 use crate::store::{Action, Occupant, Op, Reply, record};
 use crate::{Error, Holder, Result};
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::keys::Keys;
+use crate::input::keys::Keys;
 use crate::{Error, Result};
 
 pub(super) const RAN_OUT: &str = "was not renewed in time, or was held for longer than max_hold";

@@ -8,11 +8,12 @@ use super::outbox::Outcome;
 use super::renewal::{Renewal, safe_until};
 use super::timers::earliest;
 use super::{Ask, Engine, Grant, Id, Notice, Terms, lend};
-use crate::keys::{Key, Keys};
-use crate::limits::MAX_SPAN;
-use crate::stats::SharedStats;
+use crate::api::events;
+use crate::api::stats::SharedStats;
+use crate::input::keys::{Key, Keys};
+use crate::input::limits::MAX_SPAN;
 use crate::store::{Action, Occupant, Reply, Token};
-use crate::{Error, Holder, events};
+use crate::{Error, Holder};
 
 pub(super) const TAKEN_AWAY: &str = "expired, or was deleted or evicted, while it was held";
 

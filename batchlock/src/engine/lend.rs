@@ -9,7 +9,7 @@ use super::table::{Claim, Entry};
 use super::ticket::Ticket;
 use super::{Ask, Engine, Id};
 use crate::Error;
-use crate::keys::Key;
+use crate::input::keys::Key;
 
 /// The claim that uses the key now. A lost hold keeps nobody out here: the store decides whether
 /// it still has the key, just as it does for other processes.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::outbox::Outcome;
 use super::timers::{Timer, earliest};
 use super::{Engine, lend};
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::{Action, Op, Rank, Reply};
 
 impl Engine {

@@ -45,7 +45,7 @@ use self::ticket::{Ticket, Tickets};
 use self::timers::{Timer, Timers};
 use self::waiter::Waiter;
 pub(crate) use self::waiter::{Ask, Notice, Terms};
-use crate::stats::SharedStats;
+use crate::api::stats::SharedStats;
 use crate::store::record::Identity;
 use crate::store::{Event, Fault, Op, Response, Token};
 use crate::{Backoff, Error, ErrorKind, Result};

@@ -7,9 +7,10 @@ use super::hold::{Hold, TAKEN_AWAY, report_loss};
 use super::outbox::Outcome;
 use super::timers::Timer;
 use super::{Engine, Id, Terms};
-use crate::keys::{Keys, without};
+use crate::api::events;
+use crate::input::keys::{Keys, without};
 use crate::store::{Action, Op};
-use crate::{Error, Result, events};
+use crate::{Error, Result};
 
 impl Engine {
     pub(super) fn end_hold(&mut self, id: Id, confirm: Option<oneshot::Sender<Result<()>>>) {

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::Id;
 use super::ticket::Ticket;
 use crate::Holder;
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::Rank;
 
 #[derive(Default)]

@@ -9,8 +9,8 @@ use super::attempt::Attempt;
 use super::ticket::Ticket;
 use super::timers::{Timer, earliest};
 use super::{Engine, Grant, Id, REFRESH, lend};
-use crate::keys::{Key, Keys};
-use crate::limits::MAX_SPAN;
+use crate::input::keys::{Key, Keys};
+use crate::input::limits::MAX_SPAN;
 use crate::store::{Label, Token};
 use crate::{Error, ErrorKind, Holder, Result};
 

@@ -11,7 +11,7 @@ use std::task::Poll;
 
 use parking_lot::Mutex;
 
-use crate::run::{self, Body, Ending};
+use crate::body::run::{self, Body, Ending};
 use crate::{Guard, Held, Request, Result};
 
 #[derive(Debug, Default)]

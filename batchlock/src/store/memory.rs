@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::record::Identity;
 use super::{Action, Call, Occupant, Op, Rank, Reply, Response, Slot};
-use crate::keys::Key;
+use crate::input::keys::Key;
 
 /// How long a place in a line lasts unless it is refreshed. `lines.lua` has the same figure.
 pub(crate) const PLACE_TTL: Duration = Duration::from_millis(1200);

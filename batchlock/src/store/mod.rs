@@ -19,7 +19,7 @@ pub(crate) use self::op::{
 use self::record::Identity;
 use self::redis::Redis;
 use crate::Result;
-use crate::keys::Key;
+use crate::input::keys::Key;
 
 pub(crate) type Events = mpsc::UnboundedSender<Event>;
 

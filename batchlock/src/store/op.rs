@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use crate::Error;
-use crate::keys::{Key, Keys};
+use crate::input::keys::{Key, Keys};
 
 /// A Redis Cluster hash slot.
 pub(crate) type Slot = u16;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::parcel::{Packing, Tag};
 use super::{Flight, Outbox, Parcel, Sender};
 use crate::Result;
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::{Action, Fault, Op, Reply, Response};
 
 const RESEND_STEP: Duration = Duration::from_millis(10);

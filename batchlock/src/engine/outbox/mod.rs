@@ -17,7 +17,7 @@ pub(crate) use self::parcel::Flight;
 use self::parcel::{Lane, Tag};
 pub(super) use self::parcel::{Parcel, Sender};
 use super::timers::earliest;
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::{Call, Slot, Stage};
 
 /// Keeps Redis's pauses short. One batch may still be larger.

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use crate::engine::Id;
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::{Call, Op, Slot, Stage};
 
 /// Who gets an operation's answer.

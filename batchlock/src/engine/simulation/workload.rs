@@ -8,7 +8,7 @@ use futures_channel::mpsc;
 
 use super::{MS, NEVER, Step, World};
 use crate::engine::{Ask, Grant, Id, Input, Notice, Terms};
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::{Action, Call, Op, Reply};
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);

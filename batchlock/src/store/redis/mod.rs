@@ -3,26 +3,13 @@
 //! It owns slots, redirects and connections. It never resends a call that may have run: it
 //! reports a [`Fault`], and the engine decides.
 
-#[cfg(feature = "cluster")]
-mod cluster;
-mod dial;
+mod connect;
 mod eviction;
-mod fault;
-mod link;
-mod links;
 mod names;
-mod options;
-#[cfg(test)]
-mod replay;
 mod scan;
 mod script;
 mod send;
-#[cfg(feature = "sentinel")]
-mod sentinel;
-#[cfg(feature = "tls")]
-mod tls;
 mod topology;
-mod url;
 mod wake;
 
 use std::sync::Arc;
@@ -31,14 +18,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::sync::{Notify, OnceCell};
 
-use self::dial::Dialer;
-use self::links::Links;
+use self::connect::dial::Dialer;
+use self::connect::links::Links;
+pub(crate) use self::connect::options::Options;
+pub(crate) use self::connect::url::Login;
+use self::connect::url::{Address, Layout, Target};
 pub(crate) use self::names::slot_of;
-pub(crate) use self::options::Options;
 use self::script::Script;
 use self::topology::Topology;
-pub(crate) use self::url::Login;
-use self::url::{Address, Layout, Target};
 use super::record::Identity;
 use super::{Events, Fault};
 use crate::{Error, Result};
@@ -67,7 +54,7 @@ impl Redis {
         identity: Arc<Identity>,
         events: Events,
     ) -> Result<Self> {
-        let mut target = url::parse(url)?;
+        let mut target = connect::url::parse(url)?;
         let dialer = Dialer::new(target.tls, &options, response_timeout)?;
         target.login = options.login.unwrap_or(target.login);
         target.sentinel_login = options.sentinel_login.unwrap_or(target.sentinel_login);
@@ -122,7 +109,7 @@ fn topology_for(target: Target, dialer: &Dialer) -> Result<Box<dyn Topology>> {
     match target.layout {
         #[cfg(feature = "cluster")]
         Layout::Plain | Layout::Cluster => {
-            Ok(Box::new(cluster::Cluster::new(dialer.clone(), target.addresses)))
+            Ok(Box::new(topology::cluster::Cluster::new(dialer.clone(), target.addresses)))
         }
         #[cfg(not(feature = "cluster"))]
         Layout::Plain => Ok(Box::new(target.addresses[0].clone())),
@@ -131,7 +118,7 @@ fn topology_for(target: Target, dialer: &Dialer) -> Result<Box<dyn Topology>> {
         #[cfg(feature = "sentinel")]
         Layout::Sentinel { master } => {
             let dialer = dialer.with_login(&target.sentinel_login, 0);
-            Ok(Box::new(sentinel::Sentinels::new(dialer, target.addresses, master)))
+            Ok(Box::new(topology::sentinel::Sentinels::new(dialer, target.addresses, master)))
         }
         #[cfg(not(feature = "sentinel"))]
         Layout::Sentinel { .. } => Err(needs_feature("sentinel")),

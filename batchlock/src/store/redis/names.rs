@@ -4,7 +4,7 @@ use std::io::Write;
 
 use parking_lot::Mutex;
 
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::Slot;
 
 pub(super) const SLOT_COUNT: usize = 16384;

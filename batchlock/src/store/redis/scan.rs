@@ -6,11 +6,11 @@ use std::time::Duration;
 use redis::Value;
 use tokio::time::{Instant, sleep};
 
-use super::fault::{self, Refusal};
-use super::url::Address;
+use super::connect::fault::{self, Refusal};
+use super::connect::url::Address;
 use super::{Redis, strange_reply};
 use crate::Result;
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::Fault;
 
 const KEYS_PER_STEP: usize = 1000;

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use redis::{Cmd, Value};
 
-use super::dial::pipeline;
-use super::fault::{self, Refusal};
-use super::link::Link;
+use super::connect::dial::pipeline;
+use super::connect::fault::{self, Refusal};
+use super::connect::link::Link;
 use super::names::slot_of;
 use super::script::Form;
 use super::{Redis, strange_reply};

@@ -10,9 +10,9 @@ use futures_util::{StreamExt, stream};
 use redis::aio::PubSubStream;
 
 use super::Redis;
+use super::connect::url::Address;
 use super::names::slot_of;
-use super::url::Address;
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::{Event, Rank};
 
 /// Also the pace of asking again for channel rights that were denied.

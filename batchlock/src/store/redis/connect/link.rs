@@ -18,7 +18,7 @@ use crate::store::Fault;
 /// The longest that calls go unanswered before the connection comes under suspicion.
 const MAX_PATIENCE: Duration = Duration::from_millis(200);
 
-pub(super) struct Link {
+pub(crate) struct Link {
     address: Address,
     connection: MultiplexedConnection,
     shared: Arc<Shared>,
@@ -46,7 +46,7 @@ struct Traffic {
 struct Pending<'a>(&'a Shared, Duration);
 
 impl Link {
-    pub(super) async fn open(
+    pub(crate) async fn open(
         dialer: Arc<Dialer>,
         address: Address,
         on_end: impl FnOnce(&str) + Send + 'static,
@@ -69,21 +69,21 @@ impl Link {
         Ok(Self { address, connection, shared, _task: AbortOnDropHandle::new(task) })
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.shared.ended.lock().is_none()
     }
 
     /// Fails the calls in flight.
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         self.shared.ended.lock().get_or_insert_default();
         self.shared.close.notify_one();
     }
 
-    pub(super) async fn send(&self, command: &Cmd, allowance: Duration) -> Result<Value, Fault> {
+    pub(crate) async fn send(&self, command: &Cmd, allowance: Duration) -> Result<Value, Fault> {
         self.track(allowance, self.connection.clone().send_packed_command(command)).await
     }
 
-    pub(super) async fn send_all(
+    pub(crate) async fn send_all(
         &self,
         pipeline: &Pipeline,
         allowance: Duration,

@@ -14,10 +14,10 @@ use super::options::Certificates;
 use crate::{Error, Result};
 
 #[derive(Clone)]
-pub(super) struct Tls(TlsConnector);
+pub(crate) struct Tls(TlsConnector);
 
 impl Tls {
-    pub(super) fn new(certificates: &Certificates) -> Result<Self> {
+    pub(crate) fn new(certificates: &Certificates) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match &certificates.roots {
             Some(pem) => read_certificates(pem, "tls_roots")?,
@@ -46,7 +46,7 @@ impl Tls {
         Ok(Self(Arc::new(config).into()))
     }
 
-    pub(super) async fn wrap(&self, host: &str, stream: TcpStream) -> io::Result<Box<dyn Stream>> {
+    pub(crate) async fn wrap(&self, host: &str, stream: TcpStream) -> io::Result<Box<dyn Stream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         Ok(Box::new(self.0.connect(name, stream).await?))
     }

@@ -3,7 +3,8 @@
 use std::fmt::{Display, Write};
 use std::sync::Arc;
 
-use crate::{Error, Result, limits};
+use crate::input::limits;
+use crate::{Error, Result};
 
 /// A key as the user wrote it, without the prefix.
 pub(crate) type Key = Arc<str>;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use testkit::Server;
 
-use super::script::{Form, Script};
-use crate::keys::Keys;
+use super::{Form, Script};
+use crate::input::keys::Keys;
 use crate::store::memory::Memory;
 use crate::store::record::{Identity, Record};
 use crate::store::{Action, Call, Occupant, Op, Rank, Reply, Stage, Token, since_1970};
@@ -81,7 +81,7 @@ fn the_memory_store_and_the_script_agree() {
     let scripts = [1, 2, 3].map(|id| Script::new("p:", Arc::new(Identity::new([id; 12]))));
 
     // The one change to the script: places outlast the test, however slow the machine.
-    let source = super::script::SOURCE.replace("PLACE_TTL_MS = 1200", "PLACE_TTL_MS = 3600000");
+    let source = super::SOURCE.replace("PLACE_TTL_MS = 1200", "PLACE_TTL_MS = 3600000");
     let hash: String = server.get(("SCRIPT", "LOAD", source));
 
     let mut wakes_seen = 0;

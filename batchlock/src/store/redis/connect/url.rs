@@ -9,7 +9,7 @@ use url::{Host, Url};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Address {
+pub(crate) enum Address {
     Tcp(String, u16),
     Unix(PathBuf),
 }
@@ -37,7 +37,7 @@ impl fmt::Debug for Login {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) enum Layout {
+pub(crate) enum Layout {
     /// One server, unless it turns out to be a cluster node.
     #[default]
     Plain,
@@ -48,17 +48,17 @@ pub(super) enum Layout {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Target {
-    pub(super) layout: Layout,
+pub(crate) struct Target {
+    pub(crate) layout: Layout,
     /// Never empty.
-    pub(super) addresses: Vec<Address>,
-    pub(super) tls: bool,
-    pub(super) database: u32,
-    pub(super) login: Login,
-    pub(super) sentinel_login: Login,
+    pub(crate) addresses: Vec<Address>,
+    pub(crate) tls: bool,
+    pub(crate) database: u32,
+    pub(crate) login: Login,
+    pub(crate) sentinel_login: Login,
 }
 
-pub(super) fn parse(url: &str) -> Result<Target> {
+pub(crate) fn parse(url: &str) -> Result<Target> {
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
     let scheme = scheme.to_ascii_lowercase();
     let (base, variant) = scheme.split_once('+').unwrap_or((&scheme, ""));

@@ -1,10 +1,15 @@
 //! Which server to send a call to.
 
+#[cfg(feature = "cluster")]
+pub(super) mod cluster;
+#[cfg(feature = "sentinel")]
+pub(super) mod sentinel;
+
 use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 
-use super::url::Address;
 use crate::Result;
+use crate::store::redis::connect::url::Address;
 use crate::store::{Fault, Slot};
 
 pub(super) trait Topology: Send + Sync {

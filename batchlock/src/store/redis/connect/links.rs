@@ -11,12 +11,12 @@ use super::link::Link;
 use super::url::Address;
 use crate::store::{Event, Events, Fault};
 
-pub(super) struct Links {
-    pub(super) dialer: Arc<Dialer>,
+pub(crate) struct Links {
+    pub(crate) dialer: Arc<Dialer>,
     servers: Mutex<HashMap<Address, Arc<Server>>>,
     events: Events,
     /// Changes whenever a link ends.
-    pub(super) endings: watch::Sender<()>,
+    pub(crate) endings: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ struct State {
 }
 
 impl Links {
-    pub(super) fn new(dialer: Dialer, events: Events) -> Self {
+    pub(crate) fn new(dialer: Dialer, events: Events) -> Self {
         Self {
             dialer: Arc::new(dialer),
             servers: Mutex::default(),
@@ -43,7 +43,7 @@ impl Links {
         }
     }
 
-    pub(super) async fn get(&self, address: &Address) -> Result<Arc<Link>, Fault> {
+    pub(crate) async fn get(&self, address: &Address) -> Result<Arc<Link>, Fault> {
         let server = self.servers.lock().entry(address.clone()).or_default().clone();
         let before = server.state.lock().clone();
         match before.link.filter(|link| link.is_open()) {
@@ -69,20 +69,20 @@ impl Links {
         let (events, endings, name) =
             (self.events.clone(), self.endings.clone(), address.to_string());
         let on_end = move |reason: &str| {
-            crate::events::disconnected(&name, reason);
+            crate::api::events::disconnected(&name, reason);
             let _ = events.send(Event::Disconnected);
             endings.send_replace(());
         };
         let result = Link::open(self.dialer.clone(), address.clone(), on_end).await.map(Arc::new);
         if result.is_ok() && state.link.is_some() {
-            crate::events::reconnect(address);
+            crate::api::events::reconnect(address);
         }
         let link = result.clone().ok().or(state.link);
         *server.state.lock() = State { link, tries: state.tries + 1, fault: result.clone().err() };
         result
     }
 
-    pub(super) fn close_all_but(&self, primaries: &[Address]) {
+    pub(crate) fn close_all_but(&self, primaries: &[Address]) {
         for (_, server) in
             self.servers.lock().iter().filter(|(address, _)| !primaries.contains(address))
         {

@@ -2,10 +2,11 @@ use std::borrow::Cow;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
+use crate::body::acquire;
+use crate::body::run::{self, Body};
 use crate::engine::Terms;
-use crate::keys::Batch;
-use crate::run::{self, Body};
-use crate::{Guard, Held, Locker, Result, acquire};
+use crate::input::keys::Batch;
+use crate::{Guard, Held, Locker, Result};
 
 /// A batch of keys not yet asked for. Made by [`Locker::lock`].
 ///

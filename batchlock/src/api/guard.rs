@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
+use crate::body::scope;
 use crate::engine::{Grant, Id, Input};
-use crate::{ErrorKind, Held, Locker, Result, scope};
+use crate::{ErrorKind, Held, Locker, Result};
 
 /// Holds a batch of keys, and keeps them renewed, until it is released or dropped.
 ///

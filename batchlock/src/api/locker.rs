@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
+use crate::api::stats::SharedStats;
 use crate::driver::{Clock, Mailbox, Message};
 use crate::engine::{Id, Input};
-use crate::keys::Batch;
-use crate::stats::SharedStats;
+use crate::input::keys::Batch;
 use crate::{Builder, ErrorKind, Request, Result, Stats};
 
 /// A handle for taking locks. Make one for each process, and clone it freely.

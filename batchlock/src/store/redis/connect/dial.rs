@@ -21,19 +21,19 @@ use crate::{Error, Result};
 const KEEPALIVE: socket2::TcpKeepalive =
     socket2::TcpKeepalive::new().with_time(Duration::from_secs(15));
 
-pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 #[derive(Clone)]
-pub(super) struct Dialer {
+pub(crate) struct Dialer {
     handshake: RedisConnectionInfo,
     #[cfg(feature = "tls")]
     tls: Option<super::tls::Tls>,
-    pub(super) response_timeout: Duration,
+    pub(crate) response_timeout: Duration,
 }
 
-pub(super) fn pipeline(commands: impl IntoIterator<Item = Cmd>) -> Pipeline {
+pub(crate) fn pipeline(commands: impl IntoIterator<Item = Cmd>) -> Pipeline {
     let mut pipeline = Pipeline::new();
     for command in commands {
         pipeline.add_command(command);
@@ -43,10 +43,10 @@ pub(super) fn pipeline(commands: impl IntoIterator<Item = Cmd>) -> Pipeline {
 
 impl Dialer {
     #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
-    pub(super) fn new(tls: bool, options: &Options, response_timeout: Duration) -> Result<Self> {
+    pub(crate) fn new(tls: bool, options: &Options, response_timeout: Duration) -> Result<Self> {
         #[cfg(not(feature = "tls"))]
         if tls {
-            return Err(super::needs_feature("tls"));
+            return Err(crate::store::redis::needs_feature("tls"));
         }
         #[cfg(feature = "tls")]
         if !tls && options.certificates != Default::default() {
@@ -62,7 +62,7 @@ impl Dialer {
         })
     }
 
-    pub(super) fn with_login(&self, Login { username, password }: &Login, database: u32) -> Self {
+    pub(crate) fn with_login(&self, Login { username, password }: &Login, database: u32) -> Self {
         let mut handshake =
             RedisConnectionInfo::default().set_skip_set_lib_name().set_db(database.into());
         if !username.is_empty() {
@@ -75,7 +75,7 @@ impl Dialer {
     }
 
     /// A connection, and the future that runs it until it ends.
-    pub(super) async fn connect(
+    pub(crate) async fn connect(
         &self,
         address: &Address,
     ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>), Fault> {
@@ -83,7 +83,7 @@ impl Dialer {
     }
 
     /// Sends `commands` on a connection of their own. A reply may be an error.
-    pub(super) async fn ask(
+    pub(crate) async fn ask(
         &self,
         address: &Address,
         commands: impl IntoIterator<Item = Cmd>,
@@ -97,7 +97,7 @@ impl Dialer {
         .await
     }
 
-    pub(super) async fn subscribe(
+    pub(crate) async fn subscribe(
         &self,
         address: &Address,
         channels: &[&str],

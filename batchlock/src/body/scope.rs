@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tokio::task;
 
 use crate::Locker;
+use crate::api::locker::Inner;
 use crate::engine::Id;
-use crate::locker::Inner;
 
 struct Frame {
     locker: *const Inner,

@@ -6,17 +6,17 @@ use futures_util::future::{BoxFuture, select_ok};
 use parking_lot::Mutex;
 use redis::Value;
 
-use super::dial::Dialer;
-use super::names::SLOT_COUNT;
-use super::topology::Topology;
-use super::url::Address;
+use super::Topology;
+use crate::store::redis::connect::dial::Dialer;
+use crate::store::redis::connect::url::Address;
+use crate::store::redis::names::SLOT_COUNT;
 use crate::store::{Fault, Slot};
 use crate::{Error, Result};
 
 /// How many nodes are asked for the map at once, so that a dead one costs no time.
 const NODES_ASKED: usize = 3;
 
-pub(super) struct Cluster {
+pub(crate) struct Cluster {
     dialer: Dialer,
     seeds: Vec<Address>,
     map: Mutex<Map>,
@@ -32,7 +32,7 @@ struct Map {
 }
 
 impl Cluster {
-    pub(super) fn new(dialer: Dialer, seeds: Vec<Address>) -> Self {
+    pub(crate) fn new(dialer: Dialer, seeds: Vec<Address>) -> Self {
         let map = Map { owners: Vec::new(), nodes: Vec::new(), source: seeds[0].clone() };
         Self { dialer, seeds, map: Mutex::new(map) }
     }

@@ -7,8 +7,11 @@ use std::time::Instant;
 use futures_channel::mpsc;
 use futures_util::StreamExt;
 
+use crate::api::events;
+use crate::body::scope;
 use crate::engine::{Ask, Id, Input, Notice};
-use crate::{ErrorKind, Guard, Locker, Request, Result, events, limits, scope};
+use crate::input::limits;
+use crate::{ErrorKind, Guard, Locker, Request, Result};
 
 pub(crate) async fn acquire(Request { locker, batch, terms, .. }: Request) -> Result<Guard> {
     let keys = batch.finish()?;

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use crate::keys::Key;
+use crate::input::keys::Key;
 use crate::store::Occupant;
 use crate::store::record::Record;
 

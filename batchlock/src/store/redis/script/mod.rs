@@ -1,5 +1,8 @@
 //! Writes a call as the script's arguments, and reads the script's reply.
 
+#[cfg(test)]
+mod replay;
+
 use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,8 +11,8 @@ use std::time::Duration;
 use once_cell::sync::Lazy;
 use redis::{Cmd, Value};
 
-use super::names::Names;
 use crate::store::record::Identity;
+use crate::store::redis::names::Names;
 use crate::store::{Action, Call, Occupant, Op, Rank, Reply, Response, Stage, since_1970};
 
 pub(super) const SOURCE: &str = concat!(

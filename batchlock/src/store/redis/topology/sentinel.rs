@@ -11,17 +11,17 @@ use redis::{Value, from_redis_value_ref};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::dial::Dialer;
-use super::topology::Topology;
-use super::url::Address;
+use super::Topology;
 use crate::Error;
+use crate::store::redis::connect::dial::Dialer;
+use crate::store::redis::connect::url::Address;
 use crate::store::{Fault, Slot};
 
 /// After one Sentinel has answered, how long the others get to say that they know better.
 const SECOND_OPINION: Duration = Duration::from_millis(100);
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_secs(1);
 
-pub(super) struct Sentinels {
+pub(crate) struct Sentinels {
     dialer: Dialer,
     sentinels: Vec<Address>,
     master: String,
@@ -30,7 +30,7 @@ pub(super) struct Sentinels {
 }
 
 impl Sentinels {
-    pub(super) fn new(dialer: Dialer, sentinels: Vec<Address>, master: String) -> Self {
+    pub(crate) fn new(dialer: Dialer, sentinels: Vec<Address>, master: String) -> Self {
         Self { dialer, primary: Mutex::new((0, sentinels[0].clone())), sentinels, master }
     }
 

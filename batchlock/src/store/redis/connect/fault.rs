@@ -9,7 +9,7 @@ use crate::Error;
 use crate::store::Fault;
 
 /// What an error reply asks of the client.
-pub(super) enum Refusal {
+pub(crate) enum Refusal {
     NoScript,
     /// The slot now lives at this `host:port`.
     Moved(String),
@@ -20,7 +20,7 @@ pub(super) enum Refusal {
     Other(Fault),
 }
 
-pub(super) fn of_reply(address: &Address, error: &ServerError) -> Refusal {
+pub(crate) fn of_reply(address: &Address, error: &ServerError) -> Refusal {
     let (code, details) = (error.code(), error.details().unwrap_or_default());
     let cause = format!("{address} answered {code} {details}");
     let destination = || details.rsplit(' ').next().unwrap_or_default().to_owned();
@@ -54,7 +54,7 @@ pub(super) fn of_reply(address: &Address, error: &ServerError) -> Refusal {
     })
 }
 
-pub(super) fn of_opening(address: &Address, error: &io::Error) -> Fault {
+pub(crate) fn of_opening(address: &Address, error: &io::Error) -> Fault {
     match error.kind() {
         io::ErrorKind::InvalidData => {
             Fault::Rejected(Error::rejected(format_args!("TLS with {address} failed: {error}")))
@@ -64,7 +64,7 @@ pub(super) fn of_opening(address: &Address, error: &io::Error) -> Fault {
 }
 
 /// A server's reply to a login can quote the password, so it is never passed on.
-pub(super) fn of_handshake(address: &Address, error: &RedisError) -> Fault {
+pub(crate) fn of_handshake(address: &Address, error: &RedisError) -> Fault {
     let rejected = |what| Fault::Rejected(Error::rejected(format_args!("{address} {what}")));
     match error.kind() {
         ErrorKind::Io | ErrorKind::Parse => cannot_connect(address, error),

@@ -4,14 +4,15 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
+use crate::api::locker::Defaults;
+use crate::api::stats::SharedStats;
 use crate::driver::{self, Clock, Job, Message};
 use crate::engine::{self, Engine, Settings};
-use crate::locker::Defaults;
-use crate::stats::SharedStats;
+use crate::input::limits;
 use crate::store::record::Identity;
 use crate::store::redis::{Login, Options, Redis, slot_of};
 use crate::store::{InProcess, Store, since_1970};
-use crate::{Backoff, Error, Locker, Result, limits};
+use crate::{Backoff, Error, Locker, Result};
 
 const MEMORY_URL: &str = "memory://";
 

@@ -3,11 +3,13 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use crate::body::scope;
 use crate::driver::{Job, Message};
 use crate::engine::{Input, Outcome};
-use crate::keys::{Key, Keys};
+use crate::input::keys::{Key, Keys};
+use crate::input::limits;
 use crate::store::{Action, Occupant, Op, Reply};
-use crate::{Error, Holder, Locker, Result, limits, scope};
+use crate::{Error, Holder, Locker, Result};
 
 const KEYS_PER_INSPECTION: usize = 1000;
 

@@ -1,0 +1,5 @@
+//! What runs a body, in the caller's task: takes its keys, polls it, and knows what encloses it.
+
+pub(crate) mod acquire;
+pub(crate) mod run;
+pub(crate) mod scope;

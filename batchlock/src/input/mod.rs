@@ -1,0 +1,4 @@
+//! Checks what users pass in, before anything is sent.
+
+pub(crate) mod keys;
+pub(crate) mod limits;

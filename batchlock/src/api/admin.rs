@@ -4,11 +4,10 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use crate::body::scope;
-use crate::driver::{Job, Message};
-use crate::engine::{Input, Outcome};
+use crate::engine::{Answer, Answers};
 use crate::input::keys::{Key, Keys};
 use crate::input::limits;
-use crate::store::{Action, Occupant, Op, Reply};
+use crate::store::{Action, Admin, Occupant, Op, SetRow, Verdict};
 use crate::{Error, Holder, Locker, Result};
 
 const KEYS_PER_INSPECTION: usize = 1000;
@@ -39,10 +38,7 @@ impl Locker {
     pub async fn list(&self, prefix: impl AsRef<str>, limit: usize) -> Result<Vec<Holder>> {
         let mut scan_limit = limit;
         loop {
-            let prefix = prefix.as_ref().to_owned();
-            let keys = self
-                .call(|reply| Message::Store(Job::Scan { prefix, limit: scan_limit, reply }))
-                .await?;
+            let keys = self.engine().scan(prefix.as_ref().to_owned(), scan_limit).receive().await?;
             let mut found = holders(self.inspect(&keys).await?);
             if found.len() >= limit || keys.len() < scan_limit {
                 found.truncate(limit);
@@ -69,9 +65,10 @@ impl Locker {
         let keys = self.batch(keys).finish();
         async move {
             let held = self.inspect(&keys?).await?.into_iter();
-            let evictions = held.map(|(key, occupant)| Op::on(key, Action::Evict(occupant.value)));
-            let outcomes = self.errand(evictions.collect()).await?;
-            Ok(outcomes.iter().filter(|outcome| outcome.answer.reply == Reply::Done).count())
+            let evictions = held
+                .map(|(key, occupant)| Op::on(key, Action::Admin(Admin::Evict(occupant.value))));
+            let answers = self.admin(evictions.collect()).await?;
+            Ok(answers.iter().filter(|answer| answer.verdict == Verdict::Done).count())
         }
     }
 
@@ -119,21 +116,23 @@ impl Locker {
     ///
     /// `Unavailable`, `Rejected` or `Closed`.
     pub async fn ping(&self) -> Result<()> {
-        // Leaving the line of a key that nobody can use is a write that changes nothing.
-        self.errand(vec![Op::on("".into(), Action::Stand(None))]).await.map(drop)
+        // Leaving the queue of a key that nobody can use is a write that changes nothing.
+        self.admin(vec![Op::on("".into(), Action::SetRow(SetRow { rank: None }))]).await.map(drop)
     }
 
     async fn mark(&self, keys: Keys, value: String, ttl: Duration) -> Result<bool> {
         let ours = Some(value.clone().into_bytes());
-        let outcomes = self.errand(vec![Op { keys, action: Action::Mark { value, ttl } }]).await?;
-        let Some(Outcome { answer, .. }) = outcomes.first() else { return Ok(false) };
-        match &answer.reply {
-            Reply::Done if answer.replicated => Ok(true),
-            Reply::Done => Err(Error::unavailable(
+        let answers = self
+            .admin(vec![Op { keys, action: Action::Admin(Admin::Mark { value, ttl }) }])
+            .await?;
+        let Some(answer) = answers.first() else { return Ok(false) };
+        match &answer.verdict {
+            Verdict::Done if answer.is_replicated => Ok(true),
+            Verdict::Done => Err(Error::unavailable(
                 "fewer than min_replicas replicas confirmed the marker in time",
             )),
-            Reply::Refused { occupant: Some(occupant), .. }
-                if answer.repeated && occupant.value == ours =>
+            Verdict::Refused { occupant: Some(occupant), .. }
+                if answer.is_repeat && occupant.value == ours =>
             {
                 Err(Error::unavailable(
                     "a reply was lost and the key has this value, so the call may or may not have won",
@@ -146,10 +145,10 @@ impl Locker {
     async fn inspect(&self, keys: &[Key]) -> Result<Vec<(Key, Occupant)>> {
         let ops = keys
             .chunks(KEYS_PER_INSPECTION)
-            .map(|keys| Op { keys: keys.into(), action: Action::Inspect });
+            .map(|keys| Op { keys: keys.into(), action: Action::Admin(Admin::Inspect) });
         let mut held = Vec::new();
-        for Outcome { op, answer } in self.errand(ops.collect()).await? {
-            if let Reply::Found(occupants) = answer.reply {
+        for Answer { op, verdict, .. } in self.admin(ops.collect()).await? {
+            if let Verdict::Found(occupants) = verdict {
                 held.extend(
                     op.keys
                         .iter()
@@ -162,9 +161,9 @@ impl Locker {
         Ok(held)
     }
 
-    async fn errand(&self, ops: Vec<Op>) -> Result<Vec<Outcome>> {
-        let nested = !scope::enclosing(self).is_empty();
-        self.call(|reply| Message::Engine(Input::Errand { ops, nested, reply })).await
+    async fn admin(&self, ops: Vec<Op>) -> Result<Answers> {
+        let is_nested = !scope::enclosing(self).is_empty();
+        self.engine().admin(ops, is_nested).receive().await.map(|answers| *answers)
     }
 }
 

@@ -5,13 +5,12 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use crate::api::locker::Defaults;
-use crate::api::stats::SharedStats;
-use crate::driver::{self, Clock, Job, Message};
+use crate::driver::{self, Clock, InProcess, Store};
 use crate::engine::{self, Engine, Settings};
 use crate::input::limits;
 use crate::store::record::Identity;
-use crate::store::redis::{Login, Options, Redis, slot_of};
-use crate::store::{InProcess, Store, since_1970};
+use crate::store::redis::{ConnectOptions, Login, Redis, slot_of};
+use crate::store::since_1970;
 use crate::{Backoff, Error, Locker, Result};
 
 const MEMORY_URL: &str = "memory://";
@@ -37,7 +36,7 @@ pub struct Builder {
     response_timeout: Duration,
     backoff: Backoff,
     clock: Clock,
-    redis: Options,
+    redis: ConnectOptions,
 }
 
 impl Builder {
@@ -52,7 +51,7 @@ impl Builder {
             response_timeout: Duration::from_secs(3),
             backoff: Backoff::default(),
             clock: Clock(None),
-            redis: Options::default(),
+            redis: ConnectOptions::default(),
         }
     }
 
@@ -165,7 +164,7 @@ impl Builder {
     /// `Rejected` if it refuses the login, the certificate or the script.
     pub async fn connect(self, url: impl AsRef<str>) -> Result<Locker> {
         let locker = self.connect_lazy(url)?;
-        locker.call(|reply| Message::Store(Job::Introduce(reply))).await?;
+        locker.engine().introduce().receive().await?;
         locker.ping().await?;
         Ok(locker)
     }
@@ -183,31 +182,25 @@ impl Builder {
             Error::unavailable(format_args!("no random token can be made: {error}"))
         })?;
         let (identity, now) = (Arc::new(Identity::new(id)), clock.now());
-        let (report, events) = mpsc::unbounded_channel();
         let store = match url.as_ref() {
-            MEMORY_URL => {
-                Store::Memory(Box::new(InProcess::new(identity.clone(), report, now.into())))
+            MEMORY_URL => Store::Memory(InProcess::new(identity.clone(), now)),
+            url => {
+                let (report, signals) = mpsc::unbounded_channel();
+                let redis =
+                    Redis::new(url, &prefix, redis, response_timeout, identity.clone(), report)?;
+                Store::Redis(Arc::new(redis), signals)
             }
-            url => Store::Redis(Box::new(Redis::new(
-                url,
-                &prefix,
-                redis,
-                response_timeout,
-                identity.clone(),
-                report,
-            )?)),
         };
-        let stats = SharedStats::default();
         let settings = Settings {
             identity,
+            slot_of: Box::new(move |key| slot_of(&prefix, key)),
             response_timeout,
             refresh: engine::REFRESH,
             backoff,
-            stats: stats.clone(),
+            server_time: since_1970(),
+            seed: fastrand::u64(..),
         };
-        let slot_of = Box::new(move |key: &str| slot_of(&prefix, key));
-        let engine = Engine::new(settings, slot_of, now, since_1970(), fastrand::u64(..));
-        Ok(Locker::new(driver::start(engine, store, events, &clock)?, defaults, clock, stats))
+        Ok(Locker::new(driver::start(Engine::new(settings, now), store, clock)?, defaults))
     }
 
     /// Makes a locker with a store of its own in this process, as [`Locker::in_memory`] does.

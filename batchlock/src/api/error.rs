@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::Holder;
+use crate::input::keys::Key;
 
 /// The result of a batchlock call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -67,6 +68,19 @@ impl Error {
 
     pub(crate) fn lost(key: &str, cause: &str) -> Self {
         Self::new(ErrorKind::Lost, format_args!("key {key:?} {cause}"))
+    }
+
+    /// The loss of a whole batch, which its first key stands for.
+    pub(crate) fn lost_batch(keys: &[Key], cause: &str) -> Self {
+        Self::lost(keys.first().map_or("", |key| key), cause)
+    }
+
+    pub(crate) fn ran_out(keys: &[Key]) -> Self {
+        Self::lost_batch(keys, "was not renewed in time, or was held for longer than max_hold")
+    }
+
+    pub(crate) fn taken_away(key: &str) -> Self {
+        Self::lost(key, "expired, or was deleted or evicted, while it was held")
     }
 
     pub(crate) fn busy(key: &str, holder: Option<Holder>) -> Self {

@@ -3,15 +3,14 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
-
 use crate::body::scope;
-use crate::engine::{Grant, Id, Input};
-use crate::{ErrorKind, Held, Locker, Result};
+use crate::driver::Grant;
+use crate::engine::RequestId;
+use crate::{Held, Locker, Result};
 
 /// Holds a batch of keys, and keeps them renewed, until it is released or dropped.
 ///
-/// Dropping it queues the release without blocking, from any thread, and the locker's next
+/// Dropping it queues the release without waiting for Redis, from any thread, and the locker's next
 /// request sees the keys free.
 ///
 /// Prefer `#[locked]` or [`Request::run`](crate::Request::run) where they fit, for two reasons:
@@ -23,17 +22,18 @@ use crate::{ErrorKind, Held, Locker, Result};
 pub struct Guard {
     held: Held,
     locker: Locker,
-    id: Id,
-    confirm: Option<oneshot::Sender<Result<()>>>,
+    id: RequestId,
+    is_ended: bool,
 }
 
 impl Guard {
-    pub(crate) fn new(locker: Locker, id: Id, grant: Arc<Grant>) -> Self {
-        let mut stats = locker.0.stats.lock();
+    pub(crate) fn new(locker: Locker, id: RequestId, grant: Arc<Grant>) -> Self {
+        let mut stats = locker.engine().stats().lock();
         stats.held += 1;
         stats.granted += 1;
         drop(stats);
-        Self { held: Held { grant, clock: locker.0.clock.clone() }, locker, id, confirm: None }
+        let held = Held { grant, clock: locker.engine().clock().clone() };
+        Self { held, locker, id, is_ended: false }
     }
 
     /// See [`Held::keys`].
@@ -79,10 +79,10 @@ impl Guard {
     /// If this future is dropped, the release still happens.
     pub async fn release(mut self) -> Result<()> {
         let still_held = self.check();
-        let (confirm, confirmation) = oneshot::channel();
-        self.confirm = Some(confirm);
+        self.stop_holding();
+        let released = self.locker.engine().release(self.id);
         drop(self);
-        still_held.and(confirmation.await.unwrap_or_else(|_| Err(ErrorKind::Closed.into())))
+        still_held.and(released.receive().await)
     }
 
     /// Runs `future` so that the requests it makes on this locker borrow this guard's keys.
@@ -114,13 +114,20 @@ impl Guard {
     pub(crate) fn grant(&self) -> &Grant {
         &self.held.grant
     }
+
+    fn stop_holding(&mut self) {
+        self.is_ended = true;
+        self.held.grant.end();
+        self.locker.engine().stats().lock().held -= 1;
+    }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.held.grant.end();
-        self.locker.0.stats.lock().held -= 1;
-        self.locker.tell(Input::End { id: self.id, confirm: self.confirm.take() });
+        if !self.is_ended {
+            self.stop_holding();
+            self.locker.engine().end(self.id);
+        }
     }
 }
 

@@ -2,8 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::driver::Clock;
-use crate::engine::Grant;
+use crate::driver::{Clock, Grant};
 
 /// A view of a held batch: its keys, their fences, and whether it is still held.
 ///

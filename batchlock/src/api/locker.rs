@@ -1,15 +1,10 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tokio::sync::oneshot;
-
-use crate::api::stats::SharedStats;
-use crate::driver::{Clock, Mailbox, Message};
-use crate::engine::{Id, Input};
+use crate::driver::SharedEngine;
 use crate::input::keys::Batch;
-use crate::{Builder, ErrorKind, Request, Result, Stats};
+use crate::{Builder, Request, Result, Stats};
 
 /// A handle for taking locks. Make one for each process, and clone it freely.
 ///
@@ -25,7 +20,7 @@ use crate::{Builder, ErrorKind, Request, Result, Stats};
 /// # assert_eq!(total, 42); Ok(()) }
 /// ```
 ///
-/// A locker does its work on one thread of its own, with one connection to each primary, and a
+/// A locker does its I/O and renewal on one thread of its own, with one connection to each primary, and a
 /// second for wake-ups once it has had to wait. When its last handle and guard are dropped, it
 /// sends the releases that are still queued and stops.
 ///
@@ -37,11 +32,8 @@ use crate::{Builder, ErrorKind, Request, Result, Stats};
 pub struct Locker(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
-    mailbox: Mailbox,
-    requests_made: AtomicU64,
+    engine: Arc<SharedEngine>,
     pub(crate) defaults: Defaults,
-    pub(crate) clock: Clock,
-    pub(crate) stats: SharedStats,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -107,7 +99,7 @@ impl Locker {
 
     /// This locker's counts, shared with its clones.
     pub fn stats(&self) -> Stats {
-        *self.0.stats.lock()
+        *self.engine().stats().lock()
     }
 
     /// Shuts the locker and its clones down, leaving no key behind.
@@ -118,40 +110,25 @@ impl Locker {
     ///
     /// If this future is dropped after its first poll, the locker still closes.
     pub async fn close(&self) {
-        let (closer, closed) = oneshot::channel();
-        self.tell(Input::Close(closer));
-        let _ = closed.await;
+        let _closed = self.engine().close().receive().await;
     }
 
-    pub(crate) fn new(
-        mailbox: Mailbox,
-        defaults: Defaults,
-        clock: Clock,
-        stats: SharedStats,
-    ) -> Self {
-        Self(Arc::new(Inner { mailbox, requests_made: AtomicU64::new(0), defaults, clock, stats }))
+    pub(crate) fn new(engine: Arc<SharedEngine>, defaults: Defaults) -> Self {
+        Self(Arc::new(Inner { engine, defaults }))
+    }
+
+    pub(crate) fn engine(&self) -> &SharedEngine {
+        &self.0.engine
     }
 
     pub(crate) fn batch(&self, keys: impl IntoIterator<Item: Display>) -> Batch {
         Batch::of(self.0.defaults.max_keys, keys)
     }
+}
 
-    pub(crate) fn new_id(&self) -> Id {
-        Id(self.0.requests_made.fetch_add(1, Ordering::Relaxed))
-    }
-
-    /// Never blocks. If the driver has stopped, `input` is dropped, and with it any reply channel.
-    pub(crate) fn tell(&self, input: Input) {
-        let _ = self.0.mailbox.send(Message::Engine(input));
-    }
-
-    pub(crate) async fn call<T>(
-        &self,
-        message: impl FnOnce(oneshot::Sender<Result<T>>) -> Message,
-    ) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        let _ = self.0.mailbox.send(message(reply));
-        answer.await.unwrap_or_else(|_| Err(ErrorKind::Closed.into()))
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.engine.close();
     }
 }
 

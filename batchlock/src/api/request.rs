@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::body::acquire;
 use crate::body::run::{self, Body};
-use crate::engine::Terms;
+use crate::engine::Options;
 use crate::input::keys::Batch;
 use crate::{Guard, Held, Locker, Result};
 
@@ -26,13 +26,13 @@ use crate::{Guard, Held, Locker, Result};
 ///
 /// # Cancel safety
 ///
-/// Drop it at any point. It loses its place in line, and whatever Redis had granted is released.
+/// Drop it at any point. It loses its place in the queue, and whatever Redis had granted is released.
 #[derive(Debug)]
 #[must_use = "a request takes no lock until it is awaited or run"]
 pub struct Request {
     pub(crate) locker: Locker,
     pub(crate) batch: Batch,
-    pub(crate) terms: Terms,
+    pub(crate) options: Options,
     pub(crate) on_lost: OnLost,
 }
 
@@ -53,27 +53,31 @@ pub enum OnLost {
 impl Request {
     pub(crate) fn new(locker: Locker, batch: Batch) -> Self {
         let defaults = locker.0.defaults;
-        let terms =
-            Terms { wait: defaults.wait, lease: defaults.lease, max_hold: None, label: "".into() };
-        Self { locker, batch, terms, on_lost: OnLost::default() }
+        let options = Options {
+            wait: defaults.wait,
+            lease: defaults.lease,
+            max_hold: None,
+            label: "".into(),
+        };
+        Self { locker, batch, options, on_lost: OnLost::default() }
     }
 
     /// How long to wait for busy keys. Zero tries once, and [`Duration::MAX`] waits for ever.
     pub fn wait(mut self, wait: Duration) -> Self {
-        self.terms.wait = wait;
+        self.options.wait = wait;
         self
     }
 
     /// How long the keys outlive this holder if it crashes. They are renewed while it lives.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.terms.lease = lease;
+        self.options.lease = lease;
         self
     }
 
     /// After this long the lock counts as lost and renewal stops. The keys expire just after,
     /// even if the holder never lets go.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
-        self.terms.max_hold = Some(max_hold);
+        self.options.max_hold = Some(max_hold);
         self
     }
 
@@ -85,7 +89,7 @@ impl Request {
 
     /// Text that tells others who holds the keys, through [`Holder::label`](crate::Holder::label).
     pub fn label(mut self, label: impl Into<String>) -> Self {
-        self.terms.label = Cow::Owned(label.into());
+        self.options.label = Cow::Owned(label.into());
         self
     }
 

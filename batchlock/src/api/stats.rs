@@ -1,4 +1,3 @@
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -14,7 +13,7 @@ pub struct Stats {
     pub(crate) waited: Duration,
 }
 
-pub(crate) type SharedStats = Arc<Mutex<Stats>>;
+pub(crate) type SharedStats = Mutex<Stats>;
 
 impl Stats {
     /// Requests that hold their keys now.

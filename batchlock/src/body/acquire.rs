@@ -1,50 +1,48 @@
-//! The caller's side of a request: sends it to the engine, and reports on the wait.
+//! The caller's side of a request: gives it to the engine, and reports on the wait.
 //!
 //! Events are emitted here and not by the driver, so that they fall inside the caller's span.
 
 use std::time::Instant;
 
-use futures_channel::mpsc;
-use futures_util::StreamExt;
-
+use super::scope;
 use crate::api::events;
-use crate::body::scope;
-use crate::engine::{Ask, Id, Input, Notice};
+use crate::driver::{Progress, SharedEngine};
+use crate::engine::{self, Report, RequestId};
 use crate::input::limits;
-use crate::{ErrorKind, Guard, Locker, Request, Result};
+use crate::{ErrorKind, Guard, Request, Result};
 
-pub(crate) async fn acquire(Request { locker, batch, terms, .. }: Request) -> Result<Guard> {
+pub(crate) async fn acquire(Request { locker, batch, options, .. }: Request) -> Result<Guard> {
     let keys = batch.finish()?;
-    limits::check_lease(terms.lease)?;
-    limits::check_length("label", &terms.label)?;
-    if let Some(max_hold) = terms.max_hold {
+    limits::check_lease(options.lease)?;
+    limits::check_length("label", &options.label)?;
+    if let Some(max_hold) = options.max_hold {
         limits::check_span("max_hold", max_hold.min(limits::MAX_SPAN))?;
     }
-    let label = terms.label.clone();
-    let (notices, mut inbox) = mpsc::unbounded();
-    let verbose = events::wants_refusals();
-    let (id, ancestors) = (locker.new_id(), scope::enclosing(&locker));
-    let mut waiting =
-        Waiting { locker: &locker, id, started: locker.0.clock.now(), is_settled: false };
-    locker.tell(Input::Ask(Box::new(Ask { id, keys, terms, ancestors, verbose, notices })));
-    // Counted once it is sent, so that a request seen to be waiting is ahead of any made later.
-    locker.0.stats.lock().waiting += 1;
-    let label = &*label;
+    let (engine, label) = (locker.engine(), &*options.label.clone());
+    let (ancestors, is_verbose) = (scope::enclosing(&locker), events::wants_refusals());
+    let started = engine.clock().now();
+    let (id, mut inbox) =
+        engine.request(engine::Request { keys, options, ancestors, is_verbose })?;
+    let mut waiting = Waiting::new(engine, id, started);
     let result = loop {
-        match inbox.next().await {
-            Some(Notice::Refused { attempt, key, holder }) => {
-                events::waiting(label, &key, attempt, waiting.waited_ms(), holder);
+        match inbox.receive().await {
+            Ok(Progress::Blocked(blocked, next)) => {
+                let (key, holder, waited_ms) = (&blocked.key, blocked.holder, waiting.waited_ms());
+                match blocked.report {
+                    Report::Refused { attempt } => {
+                        events::waiting(label, key, attempt, waited_ms, holder);
+                    }
+                    Report::LongWait => events::long_wait(label, key, waited_ms, holder),
+                }
+                inbox = next;
             }
-            Some(Notice::LongWait { key, holder }) => {
-                events::long_wait(label, &key, waiting.waited_ms(), holder);
-            }
-            Some(Notice::Done(result)) => break result,
-            None => break Err(ErrorKind::Closed.into()),
+            Ok(Progress::Granted(grant)) => break Ok(grant),
+            Err(error) => break Err(error),
         }
     };
     waiting.is_settled = true;
     let grant = result.inspect_err(|error| {
-        locker.0.stats.lock().busy += u64::from(error.kind() == ErrorKind::Busy)
+        engine.stats().lock().busy += u64::from(error.kind() == ErrorKind::Busy);
     })?;
     let guard = Guard::new(locker.clone(), id, grant);
     guard.check()?;
@@ -52,27 +50,33 @@ pub(crate) async fn acquire(Request { locker, batch, terms, .. }: Request) -> Re
     Ok(guard)
 }
 
-/// Withdraws the request if the caller goes away, whether or not it was granted meanwhile.
+/// Ends the request if the caller goes away, whether or not it was granted meanwhile.
 struct Waiting<'a> {
-    locker: &'a Locker,
-    id: Id,
+    engine: &'a SharedEngine,
+    id: RequestId,
     started: Instant,
     is_settled: bool,
 }
 
-impl Waiting<'_> {
+impl<'a> Waiting<'a> {
+    /// Counted once the engine has it, so a request seen to be waiting is ahead of any made later.
+    fn new(engine: &'a SharedEngine, id: RequestId, started: Instant) -> Self {
+        engine.stats().lock().waiting += 1;
+        Self { engine, id, started, is_settled: false }
+    }
+
     fn waited_ms(&self) -> u64 {
-        (self.locker.0.clock.now() - self.started).as_millis() as u64
+        (self.engine.clock().now() - self.started).as_millis() as u64
     }
 }
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         if !self.is_settled {
-            self.locker.tell(Input::End { id: self.id, confirm: None });
+            self.engine.end(self.id);
         }
-        let waited = self.locker.0.clock.now() - self.started;
-        let mut stats = self.locker.0.stats.lock();
+        let waited = self.engine.clock().now() - self.started;
+        let mut stats = self.engine.stats().lock();
         stats.waiting -= 1;
         stats.waited = stats.waited.saturating_add(waited);
     }

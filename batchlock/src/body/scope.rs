@@ -3,15 +3,16 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use tokio::task;
 
 use crate::Locker;
 use crate::api::locker::Inner;
-use crate::engine::Id;
+use crate::engine::{Ancestors, RequestId};
 
 struct Frame {
     locker: *const Inner,
-    request: Id,
+    request: RequestId,
     /// A body can poll other tasks, through a `LocalSet`. They inherit nothing.
     task: Option<task::Id>,
 }
@@ -21,7 +22,7 @@ thread_local! {
 }
 
 /// Runs `poll` inside the body of `request`.
-pub(crate) fn inside<T>(locker: &Locker, request: Id, poll: impl FnOnce() -> T) -> T {
+pub(crate) fn inside<T>(locker: &Locker, request: RequestId, poll: impl FnOnce() -> T) -> T {
     struct Leave;
     impl Drop for Leave {
         fn drop(&mut self) {
@@ -34,8 +35,11 @@ pub(crate) fn inside<T>(locker: &Locker, request: Id, poll: impl FnOnce() -> T) 
     poll()
 }
 
-pub(crate) fn enclosing(locker: &Locker) -> Vec<Id> {
+pub(crate) fn enclosing(locker: &Locker) -> Ancestors {
     let is_ours =
         |frame: &&Frame| frame.locker == Arc::as_ptr(&locker.0) && frame.task == task::try_id();
-    FRAMES.with_borrow(|frames| frames.iter().filter(is_ours).map(|frame| frame.request).collect())
+    let requests: SmallVec<[_; 8]> =
+        FRAMES.with_borrow(|frames| frames.iter().filter(is_ours).map(|it| it.request).collect());
+    // The default is shared, so a request that is not nested allocates nothing.
+    if requests.is_empty() { Ancestors::default() } else { requests[..].into() }
 }

@@ -8,12 +8,14 @@ pub(crate) struct Clock(pub(crate) Option<Handle>);
 
 impl Clock {
     pub(crate) fn now(&self) -> Instant {
+        // A guard may be dropped as its thread exits, when entering a runtime would panic.
+        let can_enter = || !Handle::try_current().is_err_and(|it| it.is_thread_local_destroyed());
         match &self.0 {
-            Some(runtime) => {
+            Some(runtime) if can_enter() => {
                 let _entered = runtime.enter();
                 tokio::time::Instant::now().into_std()
             }
-            None => Instant::now(),
+            _ => Instant::now(),
         }
     }
 }

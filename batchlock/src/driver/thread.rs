@@ -16,8 +16,7 @@ pub(super) fn spawn(driver: impl Future<Output = ()> + Send + 'static) -> io::Re
         match tokio::runtime::Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
                 drop(report);
-                // As a task, the driver is woken from its own thread without a system call.
-                let _ = runtime.block_on(runtime.spawn(driver));
+                runtime.block_on(driver);
             }
             Err(error) => drop(report.send(error)),
         }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Id;
+use super::request::RequestId;
 use crate::store::Rank;
 
 /// Puts a nested request below zero, ahead of all others, and still exact in a Lua number.
@@ -13,7 +13,7 @@ const SMALL_CORRECTION_MICROS: i64 = 1_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket {
     pub(super) rank: Rank,
-    pub(super) id: Id,
+    pub(super) id: RequestId,
 }
 
 impl Ticket {
@@ -34,7 +34,7 @@ impl Tickets {
         Self { epoch: now, offset: clock.as_micros() as i64, last_start: 0 }
     }
 
-    pub(super) fn issue(&mut self, id: Id, nested: bool, now: Instant) -> Ticket {
+    pub(super) fn issue(&mut self, id: RequestId, nested: bool, now: Instant) -> Ticket {
         let mut start = (self.offset + self.elapsed(now)).max(0);
         if self.last_start - start < SMALL_CORRECTION_MICROS {
             start = start.max(self.last_start + 1);
@@ -68,9 +68,9 @@ mod tests {
         let now = Instant::now();
         for local in [SECOND, 9000 * SECOND] {
             let mut tickets = Tickets::new(now, local);
-            tickets.issue(Id(1), false, now);
+            tickets.issue(RequestId(1), false, now);
             tickets.correct(Some(500_000_000), now, now);
-            assert_eq!(tickets.issue(Id(2), false, now + SECOND).rank, Rank(501_000_000));
+            assert_eq!(tickets.issue(RequestId(2), false, now + SECOND).rank, Rank(501_000_000));
         }
     }
 
@@ -79,6 +79,6 @@ mod tests {
         let now = Instant::now();
         let mut tickets = Tickets::new(now, 500 * SECOND);
         tickets.correct(Some(500_000_100), now, now + 2 * SECOND);
-        assert_eq!(tickets.issue(Id(1), false, now + 2 * SECOND).rank, Rank(502_000_000));
+        assert_eq!(tickets.issue(RequestId(1), false, now + 2 * SECOND).rank, Rank(502_000_000));
     }
 }

@@ -1,41 +1,49 @@
-//! The engine's deadlines, in one ordered set.
+//! One part's deadlines, in order.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use super::Id;
-use crate::input::keys::Key;
+pub(super) struct Timers<Id>(BTreeSet<(Instant, Id)>);
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Timer {
-    Waiter(Id),
-    Hold(Id),
-    Line(Key),
+/// The time that one timer is set for. It lies with the timer's owner, which saves a lookup.
+#[derive(Debug, Default)]
+pub(super) struct Timer(Option<Instant>);
+
+impl<Id> Default for Timers<Id> {
+    fn default() -> Self {
+        Self(BTreeSet::new())
+    }
 }
 
-#[derive(Default)]
-pub(super) struct Timers(BTreeSet<(Instant, Timer)>);
-
-impl Timers {
-    /// Moves `timer` to `at`, or stops it. Its owner keeps `armed`, the time it is set for, and
-    /// clears that when it fires.
-    pub(super) fn set(&mut self, timer: Timer, armed: &mut Option<Instant>, at: Option<Instant>) {
-        if *armed == at {
+impl<Id: Ord + Clone> Timers<Id> {
+    /// Moves `id`'s timer to `at`, or stops it.
+    pub(super) fn set(&mut self, id: &Id, timer: &mut Timer, at: Option<Instant>) {
+        if timer.0 == at {
             return;
         }
-        if let Some(old) = std::mem::replace(armed, at) {
-            self.0.remove(&(old, timer.clone()));
+        if let Some(old) = std::mem::replace(&mut timer.0, at) {
+            self.0.remove(&(old, id.clone()));
         }
-        self.0.extend(at.map(|at| (at, timer)));
+        self.0.extend(at.map(|at| (at, id.clone())));
     }
 
     pub(super) fn next(&self) -> Option<Instant> {
         self.0.first().map(|(at, _)| *at)
     }
 
-    pub(super) fn pop_due(&mut self, now: Instant) -> Option<Timer> {
-        self.next().filter(|at| *at <= now)?;
-        self.0.pop_first().map(|(_, timer)| timer)
+    /// The first timer that is due. It stays due until its owner moves or stops it.
+    pub(super) fn due(&self, now: Instant) -> Option<Id> {
+        self.0.first().filter(|(at, _)| *at <= now).map(|(_, id)| id.clone())
+    }
+
+    /// Exactly the timers of these owners are set.
+    #[cfg(test)]
+    pub(super) fn check<'a>(&self, owners: impl Iterator<Item = (&'a Id, &'a Timer)>)
+    where
+        Id: 'a + std::fmt::Debug,
+    {
+        let set = owners.filter_map(|(id, timer)| Some((timer.0?, id.clone())));
+        assert_eq!(self.0, set.collect());
     }
 }
 

@@ -85,11 +85,10 @@ impl Batch {
     }
 }
 
-/// `keys` less `some`, which is a sorted part of it.
-pub(crate) fn without(keys: &Keys, some: &[Key]) -> Keys {
-    match some.len() {
-        0 => keys.clone(),
-        all if all == keys.len() => Keys::default(),
-        _ => keys.iter().filter(|key| some.binary_search(key).is_err()).cloned().collect(),
-    }
+/// The keys that pass `keep`, which sees each once, in order. All or none need no copy.
+pub(crate) fn filter(keys: &Keys, mut keep: impl FnMut(&Key) -> bool) -> Keys {
+    let Some(first_out) = keys.iter().position(|key| !keep(key)) else { return keys.clone() };
+    let rest = keys[first_out + 1..].iter().filter(|key| keep(key));
+    let kept: Vec<_> = keys[..first_out].iter().chain(rest).cloned().collect();
+    if kept.is_empty() { Keys::default() } else { kept.into() }
 }

@@ -29,6 +29,6 @@ pub fn request<Marker>(locker: Result<Locker>, _marker: Marker) -> Result<Reques
     while let Some(outer) = path.strip_suffix("::{{closure}}") {
         path = outer;
     }
-    request.terms.label = path.into();
+    request.options.label = path.into();
     Ok(request)
 }

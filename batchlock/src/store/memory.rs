@@ -1,40 +1,41 @@
-//! The model of Redis and its script, with no I/O and no clock. It backs the memory store and
-//! the simulation, and a test holds it to the same replies as the real script.
+//! The model of Redis and its scripts, with no I/O and no clock. It backs the memory store and
+//! the simulation, and a test holds it to the same replies as the real scripts.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::record::Identity;
-use super::{Action, Call, Occupant, Op, Rank, Reply, Response, Slot};
+use super::{Acquire, Admin, Call, Occupant, Op, Rank, Renew, Reply, Route, Slot, Token, Verdict};
 use crate::input::keys::Key;
 
-/// How long a place in a line lasts unless it is refreshed. `lines.lua` has the same figure.
-pub(crate) const PLACE_TTL: Duration = Duration::from_millis(1200);
+/// How long a row in a queue lasts unless it is refreshed. `queues.lua` has the same figure.
+pub(crate) const ROW_TTL: Duration = Duration::from_millis(1200);
 
 #[derive(Debug)]
 pub(crate) struct Memory {
     values: BTreeMap<Key, Value>,
-    lines: BTreeMap<Key, Vec<Place>>,
+    queues: BTreeMap<Key, Vec<Row>>,
     fences: BTreeMap<Option<Slot>, u64>,
-    place_ttl: Duration,
+    row_ttl: Duration,
     /// Expired values are swept out when there are this many.
     sweep_at: usize,
 }
 
 #[derive(Debug)]
 struct Value {
-    bytes: Vec<u8>,
+    bytes: Arc<[u8]>,
     expires: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct Row {
     rank: Rank,
     locker: String,
     expires: Duration,
 }
 
-/// A message for the locker at the head of a free key's line.
+/// A message for the locker at the head of a free key's queue.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Wake {
     pub(crate) locker: String,
@@ -43,9 +44,9 @@ pub(crate) struct Wake {
 }
 
 impl Memory {
-    pub(crate) fn new(place_ttl: Duration) -> Self {
-        let (values, lines, fences) = Default::default();
-        Self { values, lines, fences, place_ttl, sweep_at: 0 }
+    pub(crate) fn new(row_ttl: Duration) -> Self {
+        let (values, queues, fences) = Default::default();
+        Self { values, queues, fences, row_ttl, sweep_at: 0 }
     }
 
     /// Runs `call` for the locker `who`, at `now` since 1970.
@@ -53,21 +54,23 @@ impl Memory {
         &mut self,
         who: &Identity,
         call: &Call,
+        route: Route,
         now: Duration,
-    ) -> (Response, Vec<Wake>) {
+    ) -> (Reply, Vec<Wake>) {
         if self.values.len() >= self.sweep_at {
             self.values.retain(|_, value| value.expires > now);
             self.sweep_at = 2 * self.values.len() + 64;
         }
-        let mut step = Step { memory: self, who, call, now, fence: 0, touched: BTreeMap::new() };
-        for key in call.ops.iter().filter(|_| call.helpers).flat_map(|op| op.keys.iter()) {
-            if step.memory.lines.contains_key(key) {
-                step.line(key);
+        let mut step =
+            Step { memory: self, who, slot: route.slot, now, fence: 0, touched: BTreeMap::new() };
+        for key in call.keys().filter(|_| route.has_helpers) {
+            if step.memory.queues.contains_key(key) {
+                step.queue(key);
             }
         }
-        let replies = call.ops.iter().map(|op| step.apply(op)).collect();
+        let verdicts = step.run(call);
         let clock = Some(now.as_micros() as u64);
-        (Response { replies, fence: step.fence, clock, replicated: true }, step.wakes())
+        (Reply { verdicts, fence: step.fence, clock, is_replicated: true }, step.wakes())
     }
 
     pub(crate) fn scan(&self, prefix: &str, limit: usize, now: Duration) -> Vec<Key> {
@@ -84,60 +87,75 @@ impl Memory {
 struct Step<'a> {
     memory: &'a mut Memory,
     who: &'a Identity,
-    call: &'a Call,
+    slot: Option<Slot>,
     now: Duration,
     fence: u64,
-    /// For each line that the call read: the head that needs no wake-up, because it is not new
+    /// For each queue that the call read: the head that needs no wake-up, because it is not new
     /// and its key has not been freed.
     touched: BTreeMap<Key, Option<(Rank, String)>>,
 }
 
 impl Step<'_> {
-    fn apply(&mut self, Op { keys, action }: &Op) -> Reply {
-        match action {
-            Action::Acquire { token, ttl, rank, queue, label } => {
-                let stamp = self.who.stamp(*token);
-                if let Some(index) = self.first_refusal(keys, &stamp, *rank) {
-                    if *queue {
-                        self.stand(&keys[index], Some(*rank));
-                    }
-                    let owns_some = keys.iter().any(|key| self.owns(key, &stamp));
-                    return Reply::Refused {
-                        index,
-                        occupant: self.occupant(&keys[index]),
-                        owns_some,
-                    };
+    fn run(&mut self, call: &Call) -> Vec<Verdict> {
+        let mut verdicts = Vec::new();
+        match call {
+            Call::Lock { releases, rows, acquires } => {
+                for Op { keys, action } in releases {
+                    verdicts.push(self.each_owned(keys, action.token, Self::free));
                 }
-                self.take_fence();
-                let record = self.who.record(*token, self.now.as_millis() as u64, label);
-                keys.iter().for_each(|key| self.set(key, record.clone(), *ttl));
-                Reply::Done
+                for Op { keys, action } in rows {
+                    self.set_row(&keys[0], action.rank);
+                    verdicts.push(Verdict::Done);
+                }
+                verdicts.extend(acquires.iter().map(|op| self.acquire(&op.keys, &op.action)));
             }
-            Action::Release { token } => self.each_owned(keys, &self.who.stamp(*token), Self::free),
-            Action::Renew { token, ttl } => {
-                self.each_owned(keys, &self.who.stamp(*token), |step, key| {
-                    if let Some(value) = step.memory.values.get_mut(key) {
-                        value.expires = step.now + *ttl;
-                    }
-                })
+            Call::Renew(ops) => {
+                verdicts.extend(ops.iter().map(|op| self.renew(&op.keys, &op.action)))
             }
-            Action::Stand(rank) => {
-                self.stand(&keys[0], *rank);
-                Reply::Done
+            Call::Admin(ops) => {
+                verdicts.extend(ops.iter().map(|op| self.admin(&op.keys, &op.action)))
             }
-            Action::Inspect => Reply::Found(keys.iter().map(|key| self.occupant(key)).collect()),
-            Action::Evict(expected) => match self.occupant(&keys[0]) {
+        }
+        verdicts
+    }
+
+    fn acquire(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
+        let Acquire { token, ttl, label, rank, enqueue } = acquire;
+        let stamp = self.who.stamp(*token);
+        if let Some(index) = self.first_refusal(keys, &stamp, *rank) {
+            if *enqueue {
+                self.set_row(&keys[index], Some(*rank));
+            }
+            let owns_some = keys.iter().any(|key| self.owns(key, &stamp));
+            return Verdict::Refused { index, occupant: self.occupant(&keys[index]), owns_some };
+        }
+        self.take_fence();
+        let record: Arc<[u8]> = self.who.record(*token, self.now.as_millis() as u64, label).into();
+        keys.iter().for_each(|key| self.set(key, record.clone(), *ttl));
+        Verdict::Done
+    }
+
+    fn renew(&mut self, keys: &[Key], Renew { token, ttl }: &Renew) -> Verdict {
+        self.each_owned(keys, *token, |step, key| {
+            step.memory.values.entry(key.clone()).and_modify(|it| it.expires = step.now + *ttl);
+        })
+    }
+
+    fn admin(&mut self, keys: &[Key], admin: &Admin) -> Verdict {
+        match admin {
+            Admin::Inspect => Verdict::Found(keys.iter().map(|key| self.occupant(key)).collect()),
+            Admin::Evict(expected) => match self.occupant(&keys[0]) {
                 Some(occupant) if occupant.value == *expected => {
                     self.free(&keys[0]);
-                    Reply::Done
+                    Verdict::Done
                 }
-                _ => Reply::Missing(vec![0]),
+                _ => Verdict::Missing(vec![0]),
             },
-            Action::Mark { value, ttl } => match self.occupant(&keys[0]) {
-                occupant @ Some(_) => Reply::Refused { index: 0, occupant, owns_some: false },
+            Admin::Mark { value, ttl } => match self.occupant(&keys[0]) {
+                occupant @ Some(_) => Verdict::Refused { index: 0, occupant, owns_some: false },
                 None => {
-                    self.set(&keys[0], value.clone().into_bytes(), *ttl);
-                    Reply::Done
+                    self.set(&keys[0], value.as_bytes().into(), *ttl);
+                    Verdict::Done
                 }
             },
         }
@@ -153,10 +171,10 @@ impl Step<'_> {
 
     fn occupant(&self, key: &Key) -> Option<Occupant> {
         let value = self.get(key)?;
-        Some(Occupant { value: Some(value.bytes.clone()), ttl: Some(value.expires - self.now) })
+        Some(Occupant { value: Some(value.bytes.to_vec()), ttl: Some(value.expires - self.now) })
     }
 
-    fn set(&mut self, key: &Key, bytes: Vec<u8>, ttl: Duration) {
+    fn set(&mut self, key: &Key, bytes: Arc<[u8]>, ttl: Duration) {
         self.memory.values.insert(key.clone(), Value { bytes, expires: self.now + ttl });
     }
 
@@ -167,53 +185,52 @@ impl Step<'_> {
         }
     }
 
-    fn each_owned(&mut self, keys: &[Key], stamp: &str, act: impl Fn(&mut Self, &Key)) -> Reply {
-        let mut missing = Vec::new();
+    fn each_owned(&mut self, keys: &[Key], token: Token, act: impl Fn(&mut Self, &Key)) -> Verdict {
+        let (stamp, mut missing) = (self.who.stamp(token), Vec::new());
         for (index, key) in keys.iter().enumerate() {
-            if self.owns(key, stamp) { act(self, key) } else { missing.push(index) }
+            if self.owns(key, &stamp) { act(self, key) } else { missing.push(index) }
         }
-        if missing.is_empty() { Reply::Done } else { Reply::Missing(missing) }
+        Verdict::missing(missing)
     }
 
     fn first_refusal(&self, keys: &[Key], stamp: &str, rank: Rank) -> Option<usize> {
         let me = &self.who.id;
-        let is_ahead =
-            |place: &Place| place.locker != *me && (place.rank, &place.locker) < (rank, me);
+        let is_ahead = |row: &Row| row.locker != *me && (row.rank, &row.locker) < (rank, me);
         keys.iter().position(|key| match self.get(key) {
             Some(_) => !self.owns(key, stamp),
-            None => self.memory.lines.get(key).is_some_and(|line| line.iter().any(is_ahead)),
+            None => self.memory.queues.get(key).is_some_and(|queue| queue.iter().any(is_ahead)),
         })
     }
 
     fn take_fence(&mut self) {
         if self.fence == 0 {
-            let counter = self.memory.fences.entry(self.call.slot).or_default();
+            let counter = self.memory.fences.entry(self.slot).or_default();
             *counter = (*counter + 1).max(self.now.as_micros() as u64);
             self.fence = *counter;
         }
     }
 
-    /// The key's line, without its expired places.
-    fn line(&mut self, key: &Key) -> &mut Vec<Place> {
-        let line = self.memory.lines.entry(key.clone()).or_default();
-        self.touched.entry(key.clone()).or_insert_with(|| head(line));
-        line.retain(|place| place.expires > self.now);
-        line
+    /// The key's queue, without its expired rows.
+    fn queue(&mut self, key: &Key) -> &mut Vec<Row> {
+        let queue = self.memory.queues.entry(key.clone()).or_default();
+        self.touched.entry(key.clone()).or_insert_with(|| head(queue));
+        queue.retain(|row| row.expires > self.now);
+        queue
     }
 
-    fn stand(&mut self, key: &Key, rank: Option<Rank>) {
-        let (locker, expires) = (self.who.id.clone(), self.now + self.memory.place_ttl);
-        let line = self.line(key);
-        line.retain(|place| place.locker != locker);
-        line.extend(rank.map(|rank| Place { rank, locker, expires }));
-        line.sort();
+    fn set_row(&mut self, key: &Key, rank: Option<Rank>) {
+        let (locker, expires) = (self.who.id.clone(), self.now + self.memory.row_ttl);
+        let queue = self.queue(key);
+        queue.retain(|row| row.locker != locker);
+        queue.extend(rank.map(|rank| Row { rank, locker, expires }));
+        queue.sort();
     }
 
     fn wakes(mut self) -> Vec<Wake> {
         let mut wakes = Vec::new();
         for (key, settled) in std::mem::take(&mut self.touched) {
-            match self.memory.lines.get(&key).and_then(|line| head(line)) {
-                None => drop(self.memory.lines.remove(&key)),
+            match self.memory.queues.get(&key).and_then(|queue| head(queue)) {
+                None => drop(self.memory.queues.remove(&key)),
                 Some(head) if Some(&head) == settled.as_ref() || self.get(&key).is_some() => {}
                 Some((rank, locker)) => wakes.push(Wake { locker, key, rank }),
             }
@@ -222,6 +239,6 @@ impl Step<'_> {
     }
 }
 
-fn head(line: &[Place]) -> Option<(Rank, String)> {
-    line.first().map(|place| (place.rank, place.locker.clone()))
+fn head(queue: &[Row]) -> Option<(Rank, String)> {
+    queue.first().map(|row| (row.rank, row.locker.clone()))
 }

@@ -5,7 +5,7 @@ use super::Token;
 const FAMILY: &str = "batchlock/";
 const VERSION_1: &str = "batchlock/1 ";
 
-/// Who a locker is, in records and lines.
+/// Who a locker is, in records and queues.
 #[derive(Debug)]
 pub(crate) struct Identity {
     pub(crate) id: String,
@@ -25,6 +25,12 @@ impl Identity {
     /// The start of every record written with `token`, and of no other.
     pub(crate) fn stamp(&self, token: Token) -> String {
         [VERSION_1, &self.id, "-", itoa::Buffer::new().format(token.0), " "].concat()
+    }
+
+    /// The token of a record that this locker wrote.
+    pub(crate) fn token_in(&self, value: &[u8]) -> Option<Token> {
+        let rest = str::from_utf8(value).ok()?.strip_prefix(VERSION_1)?.strip_prefix(&self.id)?;
+        rest.strip_prefix('-')?.split_once(' ')?.0.parse().ok().map(Token)
     }
 
     pub(crate) fn record(&self, token: Token, acquired_ms: u64, label: &str) -> Vec<u8> {

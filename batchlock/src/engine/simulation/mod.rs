@@ -7,15 +7,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::workload::Requests;
-use super::{Engine, Flight, Id, Input, REFRESH, Settings};
+use self::workload::{Id, Requests};
+use super::{Engine, REFRESH, SentCall, Settings};
 use crate::Backoff;
-use crate::store::memory::{Memory, PLACE_TTL};
+use crate::store::memory::{Memory, ROW_TTL};
 use crate::store::record::Identity;
-use crate::store::{Call, Event};
+use crate::store::{Call, Fault, Reply, Route, Signal};
 
 const MS: Duration = Duration::from_millis(1);
-/// Stands for a timer that is off. A run that needs one takes too long, and fails.
+/// For a timer that is off. A run that needs one takes too long, and fails.
 const NEVER: Duration = Duration::from_secs(1_000_000);
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const SERVER_EPOCH: Duration = Duration::from_secs(1_800_000_000);
@@ -29,13 +29,12 @@ enum Step {
     /// The body has done its own work.
     Finish(Id),
     Cancel(Id),
-    /// A call reaches the server. A stray copy has no flight to land.
-    Serve {
-        node: usize,
-        call: Call,
-        flight: Option<Flight>,
-    },
-    Deliver(usize, Input),
+    /// A call reaches the server.
+    Serve(usize, SentCall),
+    /// A copy of a call reaches the server, and nobody hears its reply.
+    ServeCopy(usize, Call, Route),
+    Reply(usize, SentCall, Result<Reply, Fault>),
+    Signal(usize, Signal),
     Crash(usize),
 }
 
@@ -65,7 +64,7 @@ impl World {
             now,
             steps: BTreeMap::new(),
             steps_planned: 0,
-            store: Memory::new(if has_faults { PLACE_TTL } else { NEVER }),
+            store: Memory::new(if has_faults { ROW_TTL } else { NEVER }),
             identities: (0..NODES).map(|node| Arc::new(Identity::new([node as u8; 12]))).collect(),
             engines: Vec::new(),
             requests: Requests::default(),
@@ -83,24 +82,18 @@ impl World {
     }
 
     fn add_engine(&mut self, node: usize) {
+        let slots = self.slots;
         let settings = Settings {
             identity: self.identities[node].clone(),
+            slot_of: Box::new(move |key| u16::from(key.as_bytes()[0]) % slots),
             response_timeout: 500 * MS,
             refresh: if self.has_faults { REFRESH } else { NEVER },
             backoff: if self.has_faults { Backoff::default() } else { Backoff::fixed(NEVER) },
-            stats: Arc::default(),
+            server_time: SERVER_EPOCH + self.rng.u32(..20) * MS,
+            seed: self.rng.u64(..),
         };
-        let slots = self.slots;
-        let slot_of = Box::new(move |key: &str| u16::from(key.as_bytes()[0]) % slots);
-        let own_clock = SERVER_EPOCH + self.rng.u32(..20) * MS;
-        self.engines.push(Some(Engine::new(
-            settings,
-            slot_of,
-            self.now,
-            own_clock,
-            self.rng.u64(..),
-        )));
-        self.plan_within(20 * MS, Step::Deliver(node, Input::Event(Event::Listening(true))));
+        self.engines.push(Some(Engine::new(settings, self.now)));
+        self.plan_within(20 * MS, Step::Signal(node, Signal::Listening(true)));
     }
 
     fn plan_within(&mut self, span: Duration, step: Step) {
@@ -108,10 +101,13 @@ impl World {
         self.steps.insert((self.now + span.mul_f64(self.rng.f64()), self.steps_planned), step);
     }
 
-    fn tell(&mut self, node: usize, input: Input) {
-        if let Some(engine) = &mut self.engines[node] {
-            engine.handle(self.now, input);
-        }
+    /// Gives an engine one input, and checks every invariant after it. `None` if it has crashed.
+    fn tell<T>(&mut self, node: usize, input: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+        let engine = self.engines[node].as_mut()?;
+        engine.advance(self.now);
+        let value = input(engine);
+        engine.check();
+        Some(value)
     }
 
     fn run(mut self) -> Requests {
@@ -128,17 +124,24 @@ impl World {
             {
                 let step = step.remove();
                 self.take(step);
+                self.collect_outputs();
             }
             for node in 0..NODES {
-                let flights = self.engines[node].as_mut().map(|engine| engine.poll(self.now));
-                flights.into_iter().flatten().for_each(|flight| self.send(node, flight));
+                self.tell(node, |_| ());
+                self.collect_outputs();
+                // As the driver does, so that work which is not announced hangs the run.
+                while self.engines[node].as_ref().is_some_and(Engine::has_calls) {
+                    let calls = self.tell(node, Engine::poll_calls).unwrap();
+                    calls.into_iter().for_each(|sent| self.send(node, sent));
+                }
             }
-            self.collect_answers();
             self.check_holders_own_their_keys();
         }
-        assert!(
-            self.engines.iter().flatten().all(|engine| engine.is_idle() && engine.table.is_empty())
-        );
+        for engine in self.engines.iter_mut().flatten() {
+            engine.close();
+            assert!(engine.is_finished() && engine.poll_output().is_none());
+        }
+        self.requests.check_all_ended();
         // After a fault a stray acquire can leave a key, but only for one lease.
         let grace = if self.has_faults { workload::LEASE } else { Duration::ZERO };
         assert!(self.store.scan("", 1, self.server_time() + grace).is_empty(), "a key was left");
@@ -150,9 +153,16 @@ impl World {
             Step::Start { node, parent } => self.start(node, parent),
             Step::Finish(id) => self.finish(id),
             Step::Cancel(id) => self.end(id),
-            Step::Serve { node, call, flight } => self.serve(node, &call, flight),
-            Step::Deliver(node, input) => self.tell(node, input),
-            Step::Crash(node) => self.engines[node] = None,
+            Step::Serve(node, sent) => self.serve(node, sent),
+            Step::ServeCopy(node, call, route) => drop(self.run_call(node, &call, route)),
+            Step::Reply(node, sent, reply) => {
+                _ = self.tell(node, |it| it.handle_reply(sent, reply))
+            }
+            Step::Signal(node, signal) => _ = self.tell(node, |it| it.handle_signal(signal)),
+            Step::Crash(node) => {
+                self.engines[node] = None;
+                self.requests.forget(node);
+            }
         }
     }
 

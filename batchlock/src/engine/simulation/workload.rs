@@ -1,36 +1,65 @@
 //! Random trees of requests, and the checks on what they are granted.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use futures_channel::mpsc;
-
-use super::{MS, NEVER, Step, World};
-use crate::engine::{Ask, Grant, Id, Input, Notice, Terms};
-use crate::input::keys::Key;
-use crate::store::{Action, Call, Op, Reply};
+use super::{MS, NEVER, NODES, Step, World};
+use crate::engine::{self, Engine, Options, Output, RequestId};
+use crate::input::keys::{Key, Keys};
+use crate::store::{Admin, Call, Op, Route, Verdict};
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);
 const KEYS: u8 = 8;
 
+/// A node, and one of its requests.
+pub(super) type Id = (usize, RequestId);
+
 #[derive(Default)]
 pub(super) struct Requests {
     live: BTreeMap<Id, Request>,
-    made: u64,
+    /// Holds that have ended, and are yet to hear of their release.
+    releasing: BTreeSet<Id>,
     fences: BTreeMap<Key, u64>,
     pub(super) granted: usize,
     pub(super) failed: usize,
 }
 
 struct Request {
-    node: usize,
     keys: Vec<u8>,
     /// Descendants take new keys only above this one, so that nesting cannot deadlock.
     ceiling: u8,
     ancestors: Vec<Id>,
-    notices: mpsc::UnboundedReceiver<Notice>,
-    grant: Option<Arc<Grant>>,
+    grant: Option<Grant>,
+}
+
+/// What a holder has been told.
+struct Grant {
+    keys: Keys,
+    fences: Box<[u64]>,
+    safe_until: Option<Instant>,
+    is_lost: bool,
+}
+
+impl Request {
+    fn valid_grant(&self, now: Instant) -> Option<&Grant> {
+        let is_valid = |it: &&Grant| !it.is_lost && it.safe_until.is_none_or(|until| now < until);
+        self.grant.as_ref().filter(is_valid)
+    }
+}
+
+impl Requests {
+    pub(super) fn forget(&mut self, crashed: usize) {
+        self.live.retain(|(node, _), _| *node != crashed);
+        self.releasing.retain(|(node, _)| *node != crashed);
+    }
+
+    pub(super) fn check_all_ended(&self) {
+        assert_eq!(self.live.keys().chain(&self.releasing).next(), None, "a caller never heard");
+    }
+
+    fn grant_mut(&mut self, id: Id) -> Option<&mut Grant> {
+        Some(self.live.get_mut(&id)?.grant.as_mut().expect("only a hold is extended or lost"))
+    }
 }
 
 impl World {
@@ -46,37 +75,27 @@ impl World {
         ancestors.extend(parent.and(parent_id));
         let size = [1, 1, 1, 2, 2, 3, 8][self.rng.usize(..7)];
         let keys = Vec::from_iter(BTreeSet::from_iter(self.rng.choose_multiple(choices, size)));
-        let terms = if self.has_faults {
-            let wait = [Duration::ZERO, 50 * MS, 5000 * MS, Duration::MAX, Duration::MAX]
-                [self.rng.usize(..5)];
-            Terms {
-                wait,
-                lease: LEASE,
-                max_hold: (self.rng.u8(..10) == 0).then_some(300 * MS),
-                label: "".into(),
-            }
-        } else {
-            Terms { wait: Duration::MAX, lease: NEVER, max_hold: None, label: "".into() }
+        let request = engine::Request {
+            keys: keys.iter().map(|key| key.to_string().into()).collect(),
+            options: self.options(),
+            ancestors: ancestors.iter().map(|(_, id)| *id).collect(),
+            is_verbose: self.rng.bool(),
         };
-        self.requests.made += 1;
-        let (id, (sender, notices)) = (Id(self.requests.made), mpsc::unbounded());
-        let names = keys.iter().map(|key| key.to_string().into()).collect();
-        let ask = Ask {
-            id,
-            keys: names,
-            terms,
-            ancestors: ancestors.clone(),
-            verbose: false,
-            notices: sender,
-        };
+        let Some(id) = self.tell(node, |engine| (node, engine.request(request))) else { return };
         let ceiling = keys.iter().copied().fold(ceiling, u8::max);
-        self.requests
-            .live
-            .insert(id, Request { node, keys, ceiling, ancestors, notices, grant: None });
-        self.tell(node, Input::Ask(Box::new(ask)));
+        self.requests.live.insert(id, Request { keys, ceiling, ancestors, grant: None });
         if self.rng.u8(..6) == 0 {
             self.plan_within(40 * MS, Step::Cancel(id));
         }
+    }
+
+    fn options(&mut self) -> Options {
+        if !self.has_faults {
+            return Options { wait: Duration::MAX, lease: NEVER, max_hold: None, label: "".into() };
+        }
+        let waits = [Duration::ZERO, 50 * MS, 5000 * MS, Duration::MAX, Duration::MAX];
+        let max_hold = (self.rng.u8(..6) == 0).then(|| [300 * MS, 2 * LEASE][self.rng.usize(..2)]);
+        Options { wait: waits[self.rng.usize(..5)], lease: LEASE, max_hold, label: "".into() }
     }
 
     /// A body waits for its nested requests. A cancelled one does not, so they outlive it.
@@ -89,36 +108,71 @@ impl World {
     }
 
     pub(super) fn end(&mut self, id: Id) {
+        // The time that has passed may have granted it.
+        self.tell(id.0, |_| ());
+        self.collect_outputs();
         if let Some(request) = self.requests.live.remove(&id) {
-            request.grant.inspect(|grant| grant.end());
-            self.tell(request.node, Input::End { id, confirm: None });
+            self.requests.releasing.extend(request.grant.map(|_| id));
+            self.tell(id.0, |engine| engine.end(id.1, None));
         }
     }
 
-    pub(super) fn collect_answers(&mut self) {
-        self.requests.live.retain(|_, request| self.engines[request.node].is_some());
-        let answer = |(id, request): (&Id, &mut Request)| match request.notices.try_recv() {
-            Ok(Notice::Done(result)) => Some((*id, result)),
-            _ => None,
-        };
-        for (id, result) in self.requests.live.iter_mut().filter_map(answer).collect::<Vec<_>>() {
-            match result.and_then(|grant| grant.check(self.now).map(|()| grant)) {
-                Ok(grant) => self.begin_body(id, grant),
-                Err(_) => {
+    /// An engine's outputs are taken together, as the driver takes them, before any body starts.
+    pub(super) fn collect_outputs(&mut self) {
+        let mut granted = Vec::new();
+        for node in 0..NODES {
+            while let Some((id, output)) = self.engines[node].as_mut().and_then(Engine::poll_output)
+            {
+                granted.extend(matches!(output, Output::Granted { .. }).then_some((node, id)));
+                self.note((node, id), output);
+            }
+        }
+        for (index, id) in granted.iter().enumerate() {
+            match self.requests.live[id].valid_grant(self.now) {
+                Some(_) => self.begin_body(*id, &granted[index..]),
+                None => {
                     self.requests.failed += 1;
-                    self.end(id);
+                    self.plan_within(Duration::ZERO, Step::Cancel(*id));
                 }
             }
         }
     }
 
-    fn begin_body(&mut self, id: Id, grant: Arc<Grant>) {
+    fn note(&mut self, id: Id, output: Output) {
+        let requests = &mut self.requests;
+        match output {
+            Output::Granted { keys, fences, safe_until } => {
+                let grant = Grant { keys, fences, safe_until, is_lost: false };
+                assert!(requests.live.get_mut(&id).unwrap().grant.replace(grant).is_none());
+            }
+            // It may have been cancelled while its rollback was in flight.
+            Output::Failed(_) => {
+                assert!(requests.live.remove(&id).is_none_or(|request| request.grant.is_none()));
+                requests.failed += 1;
+            }
+            Output::Extended { safe_until } => {
+                requests.grant_mut(id).unwrap().safe_until = safe_until
+            }
+            Output::Lost { .. } => match requests.grant_mut(id) {
+                Some(grant) => assert!(!std::mem::replace(&mut grant.is_lost, true)),
+                None => assert!(requests.releasing.contains(&id)),
+            },
+            Output::Released(_) => assert!(requests.releasing.remove(&id)),
+            Output::Blocked { .. } => assert!(requests.live[&id].grant.is_none()),
+            Output::ReleaseFailed { .. } => assert!(self.has_faults),
+            Output::AdminDone(_) => unreachable!(),
+        }
+    }
+
+    fn begin_body(&mut self, id: Id, not_begun: &[Id]) {
         let Requests { live, fences, granted, .. } = &mut self.requests;
-        let (node, ancestors) = (live[&id].node, live[&id].ancestors.clone());
+        let Request { ancestors, grant: Some(grant), .. } = &live[&id] else { unreachable!() };
         for (key, &fence) in grant.keys.iter().zip(&grant.fences) {
-            for (other, request) in live.iter() {
-                let valid = request.grant.as_ref().filter(|grant| grant.check(self.now).is_ok());
-                if let Some(theirs) = valid.and_then(|grant| grant.fence(key)) {
+            for (other, request) in live.iter().filter(|(other, _)| !not_begun.contains(other)) {
+                let valid = request.valid_grant(self.now);
+                if let Some(theirs) =
+                    valid.and_then(|it| Some(it.fences[it.keys.binary_search(key).ok()?]))
+                {
                     assert!(ancestors.contains(other), "{id:?} and {other:?} both hold {key}");
                     assert_eq!(fence, theirs, "borrowing changed a fence");
                 }
@@ -130,9 +184,8 @@ impl World {
             );
         }
         *granted += 1;
-        live.get_mut(&id).unwrap().grant = Some(grant);
         for _ in 0..[0, 0, 0, 1, 3][self.rng.usize(..5)] * usize::from(ancestors.len() < 2) {
-            self.plan_within(MS, Step::Start { node, parent: Some(id) });
+            self.plan_within(MS, Step::Start { node: id.0, parent: Some(id) });
         }
         let work = if self.has_faults && self.rng.u8(..8) == 0 { 3 * LEASE } else { 5 * MS };
         self.plan_within(work, Step::Finish(id));
@@ -142,24 +195,15 @@ impl World {
     pub(super) fn check_holders_own_their_keys(&mut self) {
         let now = self.server_time();
         for (id, request) in &self.requests.live {
-            let Some(grant) = request.grant.as_ref().filter(|grant| grant.check(self.now).is_ok())
-            else {
-                continue;
-            };
-            let who = &self.identities[request.node];
-            let call = Call {
-                slot: None,
-                helpers: false,
-                ops: vec![Op { keys: grant.keys.clone(), action: Action::Inspect }],
-            };
-            let Reply::Found(found) = self.store.run(who, &call, now).0.replies.remove(0) else {
-                unreachable!()
-            };
-            let is_ours = |value: Vec<u8>| String::from_utf8_lossy(&value).contains(&who.id);
+            let Some(grant) = request.valid_grant(self.now) else { continue };
+            let who = &self.identities[id.0];
+            let call = Call::Admin(vec![Op { keys: grant.keys.clone(), action: Admin::Inspect }]);
+            let (reply, _) = self.store.run(who, &call, Route::default(), now);
+            let [Verdict::Found(found)] = &reply.verdicts[..] else { unreachable!() };
+            let is_ours = |value: &Vec<u8>| String::from_utf8_lossy(value).contains(&who.id);
+            let mut values = found.iter().map(|occupant| occupant.as_ref()?.value.as_ref());
             assert!(
-                found
-                    .into_iter()
-                    .all(|occupant| occupant.and_then(|it| it.value).is_some_and(is_ours)),
+                values.all(|value| value.is_some_and(is_ours)),
                 "{id:?} has lost a key unawares"
             );
         }

@@ -4,7 +4,7 @@
 //! reports a [`Fault`], and the engine decides.
 
 mod connect;
-mod eviction;
+mod introduce;
 mod names;
 mod scan;
 mod script;
@@ -15,29 +15,28 @@ mod wake;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use tokio::sync::{Notify, OnceCell};
 
 use self::connect::dial::Dialer;
 use self::connect::links::Links;
-pub(crate) use self::connect::options::Options;
+pub(crate) use self::connect::options::ConnectOptions;
 pub(crate) use self::connect::url::Login;
 use self::connect::url::{Address, Layout, Target};
 pub(crate) use self::names::slot_of;
-use self::script::Script;
+use self::script::Scripts;
 use self::topology::Topology;
 use super::record::Identity;
-use super::{Events, Fault};
+use super::{Fault, Signals};
 use crate::{Error, Result};
 
 const REFRESH_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Redis {
-    script: Script,
+    scripts: Scripts,
     links: Links,
     topology: Box<dyn Topology>,
     min_replicas: u32,
-    events: Events,
+    signals: Signals,
     introduced: OnceCell<()>,
     /// The primaries may have changed.
     stale: Notify,
@@ -49,10 +48,10 @@ impl Redis {
     pub(crate) fn new(
         url: &str,
         prefix: &str,
-        options: Options,
+        options: ConnectOptions,
         response_timeout: Duration,
         identity: Arc<Identity>,
-        events: Events,
+        signals: Signals,
     ) -> Result<Self> {
         let mut target = connect::url::parse(url)?;
         let dialer = Dialer::new(target.tls, &options, response_timeout)?;
@@ -60,35 +59,18 @@ impl Redis {
         target.sentinel_login = options.sentinel_login.unwrap_or(target.sentinel_login);
         let dialer = dialer.with_login(&target.login, target.database);
         Ok(Self {
-            script: Script::new(prefix, identity),
+            scripts: Scripts::new(prefix, identity),
             topology: topology_for(target, &dialer)?,
-            links: Links::new(dialer, events.clone()),
+            links: Links::new(dialer, signals.clone()),
             min_replicas: options.min_replicas,
-            events,
+            signals,
             introduced: OnceCell::new(),
             stale: Notify::new(),
             someone_waits: Notify::new(),
         })
     }
 
-    /// Finds the primaries and looks them over, once, before the first call.
-    pub(crate) async fn introduce(&self) -> Result<(), Fault> {
-        let introduce = || {
-            Box::pin(async {
-                self.topology.refresh().await?;
-                let primaries = self.topology.primaries();
-                join_all(
-                    primaries
-                        .iter()
-                        .map(|address| eviction::warn_if_evicting(&self.links.dialer, address)),
-                )
-                .await;
-                Ok(())
-            })
-        };
-        self.introduced.get_or_try_init(introduce).await.copied()
-    }
-
+    /// The store's background work. It runs until it is dropped.
     pub(crate) async fn maintain(&self) {
         tokio::join!(self.listen(), self.follow_primaries(), self.topology.watch(&self.stale));
     }

@@ -12,7 +12,7 @@ pub(super) const SLOT_COUNT: usize = 16384;
 pub(super) struct Names {
     pub(super) prefix: String,
     fence: Helper,
-    lines: Helper,
+    queues: Helper,
 }
 
 impl Names {
@@ -20,16 +20,16 @@ impl Names {
         Self {
             prefix: prefix.to_owned(),
             fence: Helper::new(prefix, "fence"),
-            lines: Helper::new(prefix, "lines"),
+            queues: Helper::new(prefix, "lines"),
         }
     }
 
-    /// The lines and the fence counter that serve `slot`, or the whole server.
+    /// The queues and the fence counter that serve `slot`, or the whole server.
     pub(super) fn helpers(&self, slot: Option<Slot>) -> [Vec<u8>; 2] {
-        [self.lines.name(slot), self.fence.name(slot)]
+        [self.queues.name(slot), self.fence.name(slot)]
     }
 
-    /// Where the script sends a locker's wake-ups.
+    /// Where the scripts send a locker's wake-ups.
     pub(super) fn channel(&self, locker: &str) -> String {
         format!("{}wake:{locker}", self.prefix)
     }
@@ -124,9 +124,9 @@ mod tests {
                 assert_eq!(names.helpers(Some(wanted)).map(|name| slot(&name)), [wanted; 2]);
             }
             // Every locker must get the same refusal from a server that minds slots, or they
-            // would stand in different lines.
-            let [lines, fence] = names.helpers(None);
-            assert_ne!(slot(&fence), slot(&lines));
+            // would wait in different queues.
+            let [queues, fence] = names.helpers(None);
+            assert_ne!(slot(&fence), slot(&queues));
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use redis::Value;
 use tokio::time::{Instant, sleep};
 
-use super::connect::fault::{self, Refusal};
+use super::connect::fault::{self, Remedy};
 use super::connect::url::Address;
 use super::{Redis, strange_reply};
 use crate::Result;
@@ -21,7 +21,7 @@ impl Redis {
         let give_up_at = Instant::now() + self.links.dialer.response_timeout;
         loop {
             // A cursor means nothing to another server, so a failed scan starts again.
-            match self.scan_once(&self.script.names.pattern(start), limit).await {
+            match self.scan_once(&self.scripts.names.pattern(start), limit).await {
                 Ok(keys) => return Ok(keys.into_iter().take(limit).collect()),
                 Err(Fault::NotRun(_) | Fault::Unanswered(_))
                     if Instant::now() + RETRY_PAUSE < give_up_at =>
@@ -41,7 +41,7 @@ impl Redis {
             let mut cursor = Some(0);
             while let Some(from) = cursor.filter(|_| keys.len() < limit) {
                 let (next, names) = self.scan_step(&address, from, pattern).await?;
-                keys.extend(names.iter().filter_map(|name| self.script.names.key(name)));
+                keys.extend(names.iter().filter_map(|name| self.scripts.names.key(name)));
                 cursor = Some(next).filter(|next| *next != 0);
             }
         }
@@ -58,7 +58,7 @@ impl Redis {
             redis::cmd("SCAN").arg((cursor, "MATCH", pattern, "COUNT", KEYS_PER_STEP)).take();
         match self.links.get(address).await?.send(&command, Duration::ZERO).await? {
             Value::ServerError(error) => match fault::of_reply(address, &error) {
-                Refusal::Other(fault) => Err(fault),
+                Remedy::Other(fault) => Err(fault),
                 _ => Err(strange_reply(address)),
             },
             reply => redis::from_redis_value(reply).map_err(|_| strange_reply(address)),

@@ -5,13 +5,13 @@ use std::time::Duration;
 use redis::{Cmd, Value};
 
 use super::connect::dial::pipeline;
-use super::connect::fault::{self, Refusal};
+use super::connect::fault::{self, Remedy};
 use super::connect::link::Link;
 use super::names::slot_of;
 use super::script::Form;
 use super::{Redis, strange_reply};
 use crate::Error;
-use crate::store::{Action, Call, Fault, Reply, Response};
+use crate::store::{Call, Fault, Reply, Route, Verdict};
 
 const MAX_HOPS: usize = 6;
 const MAX_REPLICA_WAIT: Duration = Duration::from_millis(250);
@@ -19,49 +19,50 @@ const MAX_REPLICA_WAIT: Duration = Duration::from_millis(250);
 const TIME_PER_KEY: Duration = Duration::from_micros(30);
 
 impl Redis {
-    pub(crate) async fn call(&self, call: &Call) -> Result<Response, Fault> {
+    pub(crate) async fn call(&self, call: &Call, route: Route) -> Result<Reply, Fault> {
         self.introduce().await?;
-        let result = self.deliver(call).await;
+        let result = self.deliver(call, route).await;
         match &result {
-            Ok(response) if joins_a_line(call, response) => self.someone_waits.notify_one(),
+            Ok(reply) if sets_a_row(call, reply) => self.someone_waits.notify_one(),
             Err(Fault::NotRun(_) | Fault::Unanswered(_)) => self.stale.notify_one(),
             _ => {}
         }
         result
     }
 
-    async fn deliver(&self, call: &Call) -> Result<Response, Fault> {
-        let first_key = call.ops.iter().find_map(|op| op.keys.first()).map_or("", |key| key);
-        let slot = || call.slot.unwrap_or_else(|| slot_of(&self.script.names.prefix, first_key));
+    async fn deliver(&self, call: &Call, route: Route) -> Result<Reply, Fault> {
+        let first_key = call.keys().next().map_or("", |key| key);
+        let slot = || route.slot.unwrap_or_else(|| slot_of(&self.scripts.names.prefix, first_key));
         let (mut address, mut form, mut asking) = (self.topology.route(&slot), Form::Hash, false);
         for _ in 0..MAX_HOPS {
             let link = self.links.get(&address).await?;
-            let (reply, replicas) = self.exchange(&link, call, form, asking).await?;
-            let error = match (&reply, &replicas) {
+            let script = self.scripts.encode(call, route, form);
+            let (value, replicas) = self.exchange(&link, call, script, asking).await?;
+            let error = match (&value, &replicas) {
                 (Value::ServerError(error), _) | (_, Some(Value::ServerError(error))) => error,
                 _ => {
                     let wanted = i64::from(self.min_replicas);
                     let is_enough = |count| matches!(count, Value::Int(count) if count >= wanted);
-                    let response = self.script.decode(call, &reply, replicas.is_none_or(is_enough));
-                    return response.ok_or_else(|| strange_reply(&address));
+                    let reply = self.scripts.decode(call, &value, replicas.is_none_or(is_enough));
+                    return reply.ok_or_else(|| strange_reply(&address));
                 }
             };
             let follow = |to: &str, moved| {
                 self.topology.follow(&address, to, moved).map_err(Fault::Rejected)
             };
             match fault::of_reply(&address, error) {
-                Refusal::NoScript => form = Form::Source,
-                Refusal::Ask(to) => (address, asking) = (follow(&to, None)?, true),
-                Refusal::Moved(to) => {
+                Remedy::NoScript => form = Form::Source,
+                Remedy::Ask(to) => (address, asking) = (follow(&to, None)?, true),
+                Remedy::Moved(to) => {
                     (address, asking) = (follow(&to, Some(slot()))?, false);
                     self.stale.notify_one();
                 }
-                Refusal::Demoted(fault) => {
+                Remedy::Demoted(fault) => {
                     // The name may lead to the new primary by now.
                     link.close();
                     return Err(fault);
                 }
-                Refusal::Other(fault) => return Err(fault),
+                Remedy::Other(fault) => return Err(fault),
             }
         }
         Err(Fault::NotRun(Error::unavailable("the cluster's nodes keep redirecting to each other")))
@@ -73,11 +74,10 @@ impl Redis {
         &self,
         link: &Link,
         call: &Call,
-        form: Form,
+        script: Cmd,
         asking: bool,
     ) -> Result<(Value, Option<Value>), Fault> {
-        let script = self.script.encode(call, form);
-        let allowance = TIME_PER_KEY * call.key_count() as u32;
+        let allowance = TIME_PER_KEY * call.keys().count() as u32;
         let wait = self.replica_wait(call);
         if wait.is_none() && !asking {
             return Ok((link.send(&script, allowance).await?, None));
@@ -95,12 +95,7 @@ impl Redis {
 
     /// `WAIT` blocks its connection, renewals included, so it gets only a small part of the lease.
     fn replica_wait(&self, call: &Call) -> Option<Duration> {
-        let ttl = call
-            .ops
-            .iter()
-            .filter(|_| self.min_replicas > 0)
-            .filter_map(|op| op.action.ttl())
-            .min()?;
+        let ttl = call.shortest_ttl().filter(|_| self.min_replicas > 0)?;
         Some(
             (ttl / 10)
                 .min(self.links.dialer.response_timeout / 4)
@@ -109,12 +104,9 @@ impl Redis {
     }
 }
 
-fn joins_a_line(call: &Call, response: &Response) -> bool {
-    call.ops.iter().zip(&response.replies).any(|(op, reply)| {
-        matches!(
-            (&op.action, reply),
-            (Action::Stand(Some(_)), _)
-                | (Action::Acquire { queue: true, .. }, Reply::Refused { .. })
-        )
-    })
+fn sets_a_row(call: &Call, reply: &Reply) -> bool {
+    let Call::Lock { rows, acquires, .. } = call else { return false };
+    let mut acquired = acquires.iter().rev().zip(reply.verdicts.iter().rev());
+    rows.iter().any(|op| op.action.rank.is_some())
+        || acquired.any(|(op, it)| op.action.enqueue && matches!(it, Verdict::Refused { .. }))
 }

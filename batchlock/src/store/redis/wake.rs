@@ -13,27 +13,27 @@ use super::Redis;
 use super::connect::url::Address;
 use super::names::slot_of;
 use crate::input::keys::Key;
-use crate::store::{Event, Rank};
+use crate::store::{Rank, Signal};
 
 /// Also the pace of asking again for channel rights that were denied.
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);
 
 impl Redis {
     pub(super) async fn listen(&self) {
-        let channels = [&*self.script.names.channel(&self.script.identity.id)];
+        let channels = [&*self.scripts.names.channel(&self.scripts.identity.id)];
         loop {
             self.someone_waits.notified().await;
             let mut endings = self.links.endings.subscribe();
             let primaries = self.topology.primaries();
             let subscribe = |address| self.links.dialer.subscribe(address, &channels);
             if let Ok(subscriptions) = try_join_all(primaries.iter().map(subscribe)).await {
-                let _ = self.events.send(Event::Listening(true));
+                let _ = self.signals.send(Signal::Listening(true));
                 tokio::select! {
                     () = self.pass_on_wakes(&primaries, subscriptions) => {}
                     // Whatever silenced or replaced a link has probably done the same to these.
                     _ = endings.changed() => {}
                 }
-                let _ = self.events.send(Event::Listening(false));
+                let _ = self.signals.send(Signal::Listening(false));
             }
             tokio::time::sleep(RESUBSCRIBE_PAUSE).await;
         }
@@ -47,9 +47,9 @@ impl Redis {
             }));
         while let Some(Some((node, message))) = messages.next().await {
             let Some((key, rank)) = self.read_wake(message.get_payload_bytes()) else { continue };
-            let owner = self.topology.route(&|| slot_of(&self.script.names.prefix, &key));
+            let owner = self.topology.route(&|| slot_of(&self.scripts.names.prefix, &key));
             if owner == primaries[node] {
-                let _ = self.events.send(Event::Wake(key, rank));
+                let _ = self.signals.send(Signal::Wake(key, rank));
             } else if !primaries.contains(&owner) {
                 return;
             }
@@ -58,6 +58,6 @@ impl Redis {
 
     fn read_wake(&self, payload: &[u8]) -> Option<(Key, Rank)> {
         let (rank, name) = str::from_utf8(payload).ok()?.split_once(' ')?;
-        Some((self.script.names.key(name.as_bytes())?, Rank(rank.parse().ok()?)))
+        Some((self.scripts.names.key(name.as_bytes())?, Rank(rank.parse().ok()?)))
     }
 }

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::fault;
-use super::options::Options;
+use super::options::ConnectOptions;
 use super::url::{Address, Login};
 use crate::store::Fault;
 use crate::{Error, Result};
@@ -43,7 +43,11 @@ pub(crate) fn pipeline(commands: impl IntoIterator<Item = Cmd>) -> Pipeline {
 
 impl Dialer {
     #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
-    pub(crate) fn new(tls: bool, options: &Options, response_timeout: Duration) -> Result<Self> {
+    pub(crate) fn new(
+        tls: bool,
+        options: &ConnectOptions,
+        response_timeout: Duration,
+    ) -> Result<Self> {
         #[cfg(not(feature = "tls"))]
         if tls {
             return Err(crate::store::redis::needs_feature("tls"));

@@ -9,7 +9,7 @@ use crate::Error;
 use crate::store::Fault;
 
 /// What an error reply asks of the client.
-pub(crate) enum Refusal {
+pub(crate) enum Remedy {
     NoScript,
     /// The slot now lives at this `host:port`.
     Moved(String),
@@ -20,18 +20,18 @@ pub(crate) enum Refusal {
     Other(Fault),
 }
 
-pub(crate) fn of_reply(address: &Address, error: &ServerError) -> Refusal {
+pub(crate) fn of_reply(address: &Address, error: &ServerError) -> Remedy {
     let (code, details) = (error.code(), error.details().unwrap_or_default());
     let cause = format!("{address} answered {code} {details}");
     let destination = || details.rsplit(' ').next().unwrap_or_default().to_owned();
     // An error raised inside a script may have the code ERR, with its cause only in the text.
     let mentions = |text| code == "ERR" && details.contains(text);
-    Refusal::Other(match code {
-        "NOSCRIPT" => return Refusal::NoScript,
-        "MOVED" => return Refusal::Moved(destination()),
-        "ASK" => return Refusal::Ask(destination()),
+    Remedy::Other(match code {
+        "NOSCRIPT" => return Remedy::NoScript,
+        "MOVED" => return Remedy::Moved(destination()),
+        "ASK" => return Remedy::Ask(destination()),
         _ if code == "READONLY" || mentions("-READONLY") => {
-            return Refusal::Demoted(Fault::NotRun(Error::rejected(cause)));
+            return Remedy::Demoted(Fault::NotRun(Error::rejected(cause)));
         }
         _ if code == "NOAUTH" || mentions("unauthenticated") => Fault::Rejected(Error::rejected(
             format_args!("{address} needs a password; put it in the URL or on the builder"),

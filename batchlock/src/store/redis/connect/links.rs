@@ -9,12 +9,12 @@ use tokio::sync::watch;
 use super::dial::Dialer;
 use super::link::Link;
 use super::url::Address;
-use crate::store::{Event, Events, Fault};
+use crate::store::{Fault, Signal, Signals};
 
 pub(crate) struct Links {
     pub(crate) dialer: Arc<Dialer>,
     servers: Mutex<HashMap<Address, Arc<Server>>>,
-    events: Events,
+    signals: Signals,
     /// Changes whenever a link ends.
     pub(crate) endings: watch::Sender<()>,
 }
@@ -34,11 +34,11 @@ struct State {
 }
 
 impl Links {
-    pub(crate) fn new(dialer: Dialer, events: Events) -> Self {
+    pub(crate) fn new(dialer: Dialer, signals: Signals) -> Self {
         Self {
             dialer: Arc::new(dialer),
             servers: Mutex::default(),
-            events,
+            signals,
             endings: watch::Sender::new(()),
         }
     }
@@ -66,11 +66,11 @@ impl Links {
             State { link: Some(link), .. } if link.is_open() => return Ok(link),
             _ => {}
         }
-        let (events, endings, name) =
-            (self.events.clone(), self.endings.clone(), address.to_string());
+        let (signals, endings, name) =
+            (self.signals.clone(), self.endings.clone(), address.to_string());
         let on_end = move |reason: &str| {
             crate::api::events::disconnected(&name, reason);
-            let _ = events.send(Event::Disconnected);
+            let _ = signals.send(Signal::Disconnected);
             endings.send_replace(());
         };
         let result = Link::open(self.dialer.clone(), address.clone(), on_end).await.map(Arc::new);

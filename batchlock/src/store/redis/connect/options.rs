@@ -3,7 +3,7 @@
 use super::url::Login;
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Options {
+pub(crate) struct ConnectOptions {
     pub(crate) min_replicas: u32,
     pub(crate) login: Option<Login>,
     pub(crate) sentinel_login: Option<Login>,

@@ -1,17 +1,22 @@
-//! Holds the memory store to the script: the same random calls must get the same replies and
+//! Holds the memory store to the scripts: the same random calls must get the same replies and
 //! send the same wake-ups. Expiry is left out, since the two do not share a clock.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use testkit::Server;
 
-use super::{Form, Script};
+use super::{Form, Scripts, source};
 use crate::input::keys::Keys;
 use crate::store::memory::Memory;
+use crate::store::op::Release;
 use crate::store::record::{Identity, Record};
-use crate::store::{Action, Call, Occupant, Op, Rank, Reply, Stage, Token, since_1970};
+use crate::store::{
+    Acquire, Action, Admin, Call, CallKind, Occupant, Op, Rank, Renew, Route, SetRow, Token,
+    Verdict, since_1970,
+};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -19,14 +24,15 @@ fn random_op(rng: &mut Rng) -> Op {
     let (token, rank) = (Token(rng.u64(..2)), Rank(rng.i64(-3..6) * 1_000_000_000_000_001));
     let (action, most_keys) = match rng.u8(..19) {
         0..=3 => {
-            (Action::Acquire { token, ttl: HOUR, rank, queue: rng.bool(), label: "a b".into() }, 3)
+            let (label, enqueue) = ("a b".into(), rng.bool());
+            (Action::Acquire(Acquire { token, ttl: HOUR, label, rank, enqueue }), 3)
         }
-        4..=8 => (Action::Release { token }, 5),
-        9 => (Action::Renew { token, ttl: HOUR }, 5),
-        10..=12 => (Action::Stand(rng.bool().then_some(rank)), 1),
-        13 => (Action::Inspect, 5),
-        14..=17 => (Action::Evict(Some(b"mark".into())), 1),
-        _ => (Action::Mark { value: "mark".into(), ttl: HOUR }, 1),
+        4..=8 => (Action::Release(Release { token }), 5),
+        9 => (Action::Renew(Renew { token, ttl: HOUR }), 5),
+        10..=12 => (Action::SetRow(SetRow { rank: rng.bool().then_some(rank) }), 1),
+        13 => (Action::Admin(Admin::Inspect), 5),
+        14..=17 => (Action::Admin(Admin::Evict(Some(b"mark".into()))), 1),
+        _ => (Action::Admin(Admin::Mark { value: "mark".into(), ttl: HOUR }), 1),
     };
     let count = rng.usize(1..=most_keys);
     let keys: Keys = rng
@@ -37,38 +43,42 @@ fn random_op(rng: &mut Rng) -> Op {
     Op { keys, action }
 }
 
-/// A call as the engine packs them: in order of stage, and with no key released or acquired twice.
-fn random_call(rng: &mut Rng) -> Call {
+/// A call as the engine packs them, with no key released or acquired twice.
+fn random_call(rng: &mut Rng) -> (Call, Route) {
     let mut ops = vec![random_op(rng)];
+    let kind = CallKind::of(&ops[0].action);
     for op in (0..rng.u8(..6)).map(|_| random_op(rng)) {
-        let lane = |op: &Op| op.action.stage().max(Stage::Acquire);
         let overlaps = |other: &Op| {
-            other.action.stage() == op.action.stage()
+            discriminant(&other.action) == discriminant(&op.action)
                 && other.keys.iter().any(|key| op.keys.contains(key))
         };
-        if lane(&op) == lane(&ops[0]) && !ops.iter().any(overlaps) {
+        if CallKind::of(&op.action) == kind && !ops.iter().any(overlaps) {
             ops.push(op);
         }
     }
-    ops.sort_by_key(|op| op.action.stage());
-    Call { slot: None, helpers: ops.iter().any(|op| op.action.uses_helpers()), ops }
+    let route = Route { slot: None, has_helpers: ops.iter().any(|op| op.action.uses_helpers()) };
+    let mut call = Call::empty(kind);
+    for op in ops {
+        call.add(op);
+    }
+    (call, route)
 }
 
-fn without_times(mut replies: Vec<Reply>) -> Vec<Reply> {
+fn without_times(mut verdicts: Vec<Verdict>) -> Vec<Verdict> {
     let blank = |occupant: &mut Occupant| {
         occupant.ttl = occupant.ttl.map(|_| HOUR);
         let value = String::from_utf8(occupant.value.take().unwrap()).unwrap();
         let time = Record::parse(&value).map_or(0, |record| record.acquired_ms);
         occupant.value = Some(value.replace(&format!(" {time} "), " ").into());
     };
-    for reply in &mut replies {
-        match reply {
-            Reply::Refused { occupant, .. } => occupant.iter_mut().for_each(blank),
-            Reply::Found(occupants) => occupants.iter_mut().flatten().for_each(blank),
-            Reply::Done | Reply::Missing(_) => {}
+    for verdict in &mut verdicts {
+        match verdict {
+            Verdict::Refused { occupant, .. } => occupant.iter_mut().for_each(blank),
+            Verdict::Found(occupants) => occupants.iter_mut().flatten().for_each(blank),
+            Verdict::Done | Verdict::Missing(_) => {}
         }
     }
-    replies
+    verdicts
 }
 
 #[test]
@@ -78,11 +88,13 @@ fn the_memory_store_and_the_script_agree() {
     let (mut connection, mut listener) = (connect(), connect());
     let mut listener = listener.as_pubsub();
     listener.psubscribe("*").unwrap();
-    let scripts = [1, 2, 3].map(|id| Script::new("p:", Arc::new(Identity::new([id; 12]))));
+    let scripts = [1, 2, 3].map(|id| Scripts::new("p:", Arc::new(Identity::new([id; 12]))));
 
-    // The one change to the script: places outlast the test, however slow the machine.
-    let source = super::SOURCE.replace("PLACE_TTL_MS = 1200", "PLACE_TTL_MS = 3600000");
-    let hash: String = server.get(("SCRIPT", "LOAD", source));
+    // The one change to the scripts: rows outlast the test, however slow the machine.
+    let hashes: [String; 3] = CallKind::ALL.map(|kind| {
+        let lasting = source(kind).replace("ROW_TTL_MS = 1200", "ROW_TTL_MS = 3600000");
+        server.get(("SCRIPT", "LOAD", lasting))
+    });
 
     let mut wakes_seen = 0;
     for seed in testkit::seeds(40) {
@@ -90,16 +102,16 @@ fn the_memory_store_and_the_script_agree() {
         let (mut rng, mut memory, mut last_fence) = (Rng::with_seed(seed.0), Memory::new(HOUR), 0);
         for _ in 0..100 {
             let script = &scripts[rng.usize(..3)];
-            let call = random_call(&mut rng);
-            let mut command = redis::cmd("EVALSHA").arg(&hash).take();
-            for argument in script.encode(&call, Form::Hash).args_iter().skip(2) {
+            let (call, route) = random_call(&mut rng);
+            let mut command = redis::cmd("EVALSHA").arg(&hashes[call.kind() as usize]).take();
+            for argument in script.encode(&call, route, Form::Hash).args_iter().skip(2) {
                 let redis::Arg::Simple(bytes) = argument else { unreachable!() };
                 command.arg(bytes);
             }
             let real =
                 script.decode(&call, &command.query(&mut connection).unwrap(), true).unwrap();
-            let (model, wakes) = memory.run(&script.identity, &call, since_1970());
-            assert_eq!(without_times(real.replies), without_times(model.replies), "{call:?}");
+            let (model, wakes) = memory.run(&script.identity, &call, route, since_1970());
+            assert_eq!(without_times(real.verdicts), without_times(model.verdicts), "{call:?}");
             assert!(if model.fence == 0 { real.fence == 0 } else { real.fence > last_fence });
             last_fence = last_fence.max(real.fence);
 

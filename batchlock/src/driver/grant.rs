@@ -1,4 +1,4 @@
-//! What a holder and the engine share: the keys, their fences, and how long they are safe.
+//! What a holder can see without the engine's mutex: the keys, their fences, and how long they are safe.
 
 use std::time::Instant;
 
@@ -7,8 +7,6 @@ use tokio::sync::Notify;
 
 use crate::input::keys::Keys;
 use crate::{Error, Result};
-
-pub(super) const RAN_OUT: &str = "was not renewed in time, or was held for longer than max_hold";
 
 pub(crate) struct Grant {
     pub(crate) keys: Keys,
@@ -39,11 +37,12 @@ impl Grant {
     pub(crate) fn check(&self, now: Instant) -> Result<()> {
         let error = match &*self.state.lock() {
             State::Valid { until } if until.is_none_or(|until| now < until) => return Ok(()),
-            State::Valid { .. } => self.loss(RAN_OUT),
+            State::Valid { .. } => Error::ran_out(&self.keys),
             State::Lost(error) => return Err(error.clone()),
-            State::Ended => return Err(self.loss("has been released")),
+            State::Ended => return Err(Error::lost_batch(&self.keys, "has been released")),
         };
         self.lose(error.clone());
+        self.wake_watchers();
         Err(error)
     }
 
@@ -57,8 +56,10 @@ impl Grant {
 
     pub(crate) fn end(&self) {
         self.finish(State::Ended);
+        self.wake_watchers();
     }
 
+    /// Wakes nobody, so that it can be called under the engine's mutex.
     pub(super) fn lose(&self, error: Error) {
         self.finish(State::Lost(error));
     }
@@ -76,16 +77,14 @@ impl Grant {
         }
     }
 
-    pub(super) fn loss(&self, cause: &str) -> Error {
-        Error::lost(self.keys.first().map_or("", |key| key), cause)
+    pub(super) fn wake_watchers(&self) {
+        self.over.notify_waiters();
     }
 
     fn finish(&self, last: State) {
         let mut state = self.state.lock();
         if matches!(*state, State::Valid { .. }) {
             *state = last;
-            drop(state);
-            self.over.notify_waiters();
         }
     }
 }

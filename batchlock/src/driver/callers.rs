@@ -1,0 +1,117 @@
+//! Who is to hear each of the engine's outputs.
+//!
+//! Wakers and `tracing` subscribers are users' code, so nothing is sent or emitted under the mutex.
+//! Each output becomes a [`Delivery`], which is made after unlocking.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::grant::Grant;
+use super::inbox::{Inbox, Sender};
+use crate::api::events;
+use crate::api::stats::SharedStats;
+use crate::engine::{Answers, Output, Report, RequestId};
+use crate::input::keys::Key;
+use crate::store::Label;
+use crate::{Error, Holder, Result};
+
+/// What a waiting caller hears.
+pub(crate) enum Progress {
+    Granted(Arc<Grant>),
+    /// Each word brings the inbox for the next, so they stay in order whichever thread sends them.
+    Blocked(Box<Blocked>, Inbox<Progress>),
+}
+
+pub(crate) struct Blocked {
+    pub(crate) key: Key,
+    pub(crate) holder: Option<Holder>,
+    pub(crate) report: Report,
+}
+
+/// Dropping it fails every request with `Closed`, and loses every hold.
+#[derive(Default)]
+pub(super) struct Callers {
+    pub(super) waiting: HashMap<RequestId, Sender<Progress>>,
+    pub(super) holding: HashMap<RequestId, Arc<Grant>>,
+    pub(super) releasing: HashMap<RequestId, Sender<()>>,
+    pub(super) admin: HashMap<RequestId, Sender<Box<Answers>>>,
+    pub(super) closing: Vec<Sender<()>>,
+}
+
+pub(super) type Deliveries = SmallVec<[Delivery; 2]>;
+
+pub(super) enum Delivery {
+    Progress(Sender<Progress>, Result<Progress>),
+    Released(Sender<()>, Result<()>),
+    Admin(Sender<Box<Answers>>, Result<Box<Answers>>),
+    Lost(Option<Arc<Grant>>, Label, Error),
+    ReleaseFailed(Label, Error),
+    Wake(Waker),
+}
+
+impl Callers {
+    /// A grant and the counts change at once, so nobody can see an effect of a loss before the loss.
+    /// There is no delivery for a caller that has gone.
+    pub(super) fn route(
+        &mut self,
+        id: RequestId,
+        output: Output,
+        stats: &SharedStats,
+    ) -> Option<Delivery> {
+        Some(match output {
+            Output::Blocked { key, holder, report } => {
+                let (next, inbox) = Inbox::new();
+                let sender = std::mem::replace(self.waiting.get_mut(&id)?, next);
+                let blocked = Box::new(Blocked { key, holder, report });
+                Delivery::Progress(sender, Ok(Progress::Blocked(blocked, inbox.yielding(false))))
+            }
+            Output::Granted { keys, fences, safe_until } => {
+                let sender = self.waiting.remove(&id)?;
+                let grant = Arc::new(Grant::new(keys, fences, safe_until));
+                self.holding.insert(id, grant.clone());
+                Delivery::Progress(sender, Ok(Progress::Granted(grant)))
+            }
+            Output::Failed(error) => Delivery::Progress(self.waiting.remove(&id)?, Err(error)),
+            Output::Extended { safe_until } => {
+                self.holding.get(&id)?.extend(safe_until);
+                return None;
+            }
+            Output::Lost { label, error } => {
+                stats.lock().lost += 1;
+                let grant = self.holding.get(&id).inspect(|grant| grant.lose(error.clone()));
+                Delivery::Lost(grant.cloned(), label, error)
+            }
+            Output::Released(result) => Delivery::Released(self.releasing.remove(&id)?, result),
+            Output::ReleaseFailed { label, error } => Delivery::ReleaseFailed(label, error),
+            Output::AdminDone(result) => Delivery::Admin(self.admin.remove(&id)?, result),
+        })
+    }
+}
+
+impl Drop for Callers {
+    /// With the engine gone nothing is renewed, and holders must not go on as if it were.
+    fn drop(&mut self) {
+        let cause = "is no longer renewed, because the locker's runtime stopped";
+        self.holding.values().for_each(|grant| grant.lose(Error::lost_batch(&grant.keys, cause)));
+        self.holding.values().for_each(|grant| grant.wake_watchers());
+    }
+}
+
+impl Delivery {
+    pub(super) fn make(self) {
+        match self {
+            Self::Progress(sender, result) => drop(sender.send(result)),
+            Self::Released(sender, result) => drop(sender.send(result)),
+            Self::Admin(sender, result) => drop(sender.send(result)),
+            Self::Lost(grant, label, error) => {
+                events::lost(&label, &error);
+                grant.inspect(|grant| grant.wake_watchers());
+            }
+            Self::ReleaseFailed(label, error) => events::release_failed(&label, &error),
+            Self::Wake(waker) => waker.wake(),
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Where a caller waits for the engine's word. It works on any executor.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use futures_channel::oneshot;
+
+use crate::{ErrorKind, Result};
+
+pub(super) type Sender<T> = oneshot::Sender<Result<T>>;
+
+pub(crate) struct Inbox<T> {
+    receiver: oneshot::Receiver<Result<T>>,
+    must_yield: bool,
+}
+
+impl<T> Inbox<T> {
+    pub(super) fn new() -> (Sender<T>, Self) {
+        let (sender, receiver) = oneshot::channel();
+        (sender, Self { receiver, must_yield: true })
+    }
+
+    /// Whether to yield once even if the word has come already, which is the default. So the memory
+    /// store interleaves tasks as Redis does, and a loop that retries lets the holder run.
+    pub(super) fn yielding(self, must_yield: bool) -> Self {
+        Self { must_yield, ..self }
+    }
+
+    /// Fails with `Closed` if the engine has stopped.
+    pub(crate) async fn receive(mut self) -> Result<T> {
+        let Ok(Some(word)) = self.receiver.try_recv() else {
+            return self.receiver.await.unwrap_or_else(|_| Err(ErrorKind::Closed.into()));
+        };
+        // tokio's `yield_now` would hang under another executor that runs inside a tokio task.
+        poll_fn(|cx| {
+            if !std::mem::take(&mut self.must_yield) {
+                return Poll::Ready(());
+            }
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        })
+        .await;
+        word
+    }
+}

@@ -1,0 +1,71 @@
+//! The task that carries calls to Redis and back.
+//!
+//! Whatever is ready when it wakes goes out at once, with no delay to collect more.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::shared::{Job, SharedEngine};
+use crate::engine::SentCall;
+use crate::store::redis::Redis;
+use crate::store::{Fault, Reply, Signal};
+
+/// Returns when it finds that the engine has stopped.
+pub(super) async fn run(
+    shared: Arc<SharedEngine>,
+    redis: Arc<Redis>,
+    mut incoming: UnboundedReceiver<Signal>,
+) {
+    let (mut calls, mut jobs) = (FuturesUnordered::new(), FuturesUnordered::new());
+    let (mut replies, mut signals) = (Vec::new(), Vec::new());
+    poll_fn(|cx| {
+        collect_ready(&mut calls, &mut replies, cx);
+        while let Poll::Ready(Some(signal)) = incoming.poll_recv(cx) {
+            signals.push(signal);
+        }
+        let Some((new_calls, new_jobs)) =
+            shared.exchange(cx.waker(), replies.drain(..), signals.drain(..))
+        else {
+            return Poll::Ready(());
+        };
+        calls.extend(new_calls.into_iter().map(|sent| send(&redis, sent)));
+        jobs.extend(new_jobs.into_iter().map(|job| run_job(&redis, job)));
+        collect_ready(&mut jobs, &mut Vec::new(), cx);
+        collect_ready(&mut calls, &mut replies, cx);
+        // Not in this poll, so that the connections write first, and Redis works while we do.
+        if !replies.is_empty() {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    })
+    .await;
+}
+
+fn collect_ready<F: Future>(
+    futures: &mut FuturesUnordered<F>,
+    outputs: &mut Vec<F::Output>,
+    cx: &mut Context<'_>,
+) {
+    while let Poll::Ready(Some(output)) = futures.poll_next_unpin(cx) {
+        outputs.push(output);
+    }
+}
+
+async fn send(redis: &Redis, sent: SentCall) -> (SentCall, Result<Reply, Fault>) {
+    let reply = redis.call(sent.call(), sent.route()).await;
+    (sent, reply)
+}
+
+async fn run_job(redis: &Redis, job: Job) {
+    match job {
+        Job::Introduce(sender) => {
+            drop(sender.send(redis.introduce().await.map_err(|fault| fault.error())));
+        }
+        Job::Scan { prefix, limit, sender } => drop(sender.send(redis.scan(&prefix, limit).await)),
+    }
+}

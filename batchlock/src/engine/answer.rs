@@ -1,0 +1,56 @@
+//! An operation together with what the store said of it.
+
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use crate::Error;
+use crate::input::keys::Key;
+use crate::store::{Op, Verdict};
+
+/// One for each part of a pending operation. Only a cluster splits one into several.
+pub(crate) type Answers = SmallVec<[Answer; 1]>;
+
+#[derive(Debug)]
+pub(crate) struct Answer {
+    pub(crate) op: Op,
+    pub(crate) verdict: Verdict,
+    /// An earlier copy of the operation may have run too.
+    pub(crate) is_repeat: bool,
+    pub(crate) is_replicated: bool,
+    pub(crate) fence: u64,
+    /// The server's time in µs since 1970, if the call read it.
+    pub(crate) clock: Option<u64>,
+    pub(crate) sent: Instant,
+}
+
+impl Answer {
+    pub(super) fn missing_keys(&self) -> impl Iterator<Item = &Key> {
+        let positions = match &self.verdict {
+            Verdict::Missing(positions) => &positions[..],
+            _ => &[],
+        };
+        positions.iter().map(|position| &self.op.keys[*position])
+    }
+}
+
+/// The fence of each of `keys` that these answers granted, and 0 for the rest.
+pub(super) fn fences(keys: &[Key], granted: &[Answer]) -> Box<[u64]> {
+    let mut fences = vec![0; keys.len()];
+    for Answer { op, fence, .. } in granted {
+        if op.keys.len() == keys.len() {
+            fences.fill(*fence);
+        } else {
+            let position = |key| keys.binary_search(key).expect("a part has its batch's keys");
+            op.keys.iter().for_each(|key| fences[position(key)] = *fence);
+        }
+    }
+    fences.into()
+}
+
+/// The loss that a release found. A repeat misses the keys that its first copy freed, which proves
+/// nothing.
+pub(super) fn loss_on_release(released: &[Answer]) -> Option<Error> {
+    let first_copies = released.iter().filter(|answer| !answer.is_repeat);
+    first_copies.flat_map(Answer::missing_keys).next().map(|key| Error::taken_away(key))
+}

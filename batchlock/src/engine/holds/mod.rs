@@ -1,0 +1,194 @@
+//! Granted requests, and their loss.
+//!
+//! **Invariant.** A hold lives exactly as long as its guard. It is safe no longer than its own
+//! `max_hold`, any lease that it uses, or any hold that it borrows from, and is lost with each.
+//! Loss is final.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::leases::Leases;
+use super::request::{Options, Request, RequestId};
+use super::timers::{Timer, Timers, earliest};
+use crate::Error;
+use crate::input::keys::Keys;
+use crate::store::{Label, Token};
+
+#[derive(Default)]
+pub(super) struct Holds {
+    live: HashMap<RequestId, Box<Hold>>,
+    cutoffs: Timers<RequestId>,
+}
+
+struct Hold {
+    keys: Keys,
+    options: Options,
+    basis: Basis,
+    borrowers: BTreeSet<RequestId>,
+    /// What its holder was last told.
+    safe_until: Option<Instant>,
+    loss: Option<Error>,
+    timer: Timer,
+}
+
+/// What a hold's safety rests on.
+pub(super) struct Basis {
+    /// When its `max_hold` is up.
+    pub(super) cutoff: Option<Instant>,
+    pub(super) leases: SmallVec<[Token; 1]>,
+    pub(super) lenders: SmallVec<[RequestId; 1]>,
+}
+
+/// A hold has just been lost.
+pub(super) struct Lost {
+    pub(super) id: RequestId,
+    pub(super) keys: Keys,
+    pub(super) label: Label,
+}
+
+/// A hold has just ended.
+pub(super) struct Ended {
+    pub(super) keys: Keys,
+    pub(super) options: Options,
+    pub(super) loss: Option<Error>,
+    /// They go on without it.
+    pub(super) borrowers: BTreeSet<RequestId>,
+}
+
+impl Holds {
+    /// Returns how long the new hold is safe, and any loss in its basis during its attempt.
+    pub(super) fn begin(
+        &mut self,
+        id: RequestId,
+        Request { keys, options, .. }: Request,
+        basis: Basis,
+        leases: &Leases,
+    ) -> (Option<Instant>, Option<Error>) {
+        let mut loss = basis.leases.iter().find_map(|token| leases.loss(*token)).cloned();
+        for lender in &basis.lenders {
+            let lender = self.hold_mut(*lender);
+            lender.borrowers.insert(id);
+            loss = loss.or_else(|| lender.loss.clone());
+        }
+        let (safe_until, mut timer) = (self.safe_until(&basis, leases), Timer::default());
+        self.cutoffs.set(&id, &mut timer, basis.cutoff);
+        let borrowers = BTreeSet::new();
+        let hold = Hold { keys, options, basis, borrowers, safe_until, loss: None, timer };
+        self.live.insert(id, Box::new(hold));
+        (safe_until, loss)
+    }
+
+    /// Ends a hold. Its borrowers then rest on its lenders.
+    pub(super) fn end(&mut self, id: RequestId) -> Ended {
+        let Hold { keys, options, basis, borrowers, loss, mut timer, .. } =
+            *self.live.remove(&id).expect(LIVE);
+        self.cutoffs.set(&id, &mut timer, None);
+        for lender in &basis.lenders {
+            let theirs = &mut self.hold_mut(*lender).borrowers;
+            theirs.remove(&id);
+            theirs.extend(&borrowers);
+        }
+        for borrower in &borrowers {
+            let theirs = &mut self.hold_mut(*borrower).basis.lenders;
+            theirs.retain(|lender| *lender != id && !basis.lenders.contains(lender));
+            theirs.extend_from_slice(&basis.lenders);
+        }
+        Ended { keys, options, loss, borrowers }
+    }
+
+    /// Loses a hold and all that borrow from it. Returns those that were not lost already.
+    pub(super) fn lose(&mut self, id: RequestId, error: &Error) -> Vec<Lost> {
+        let (mut lost, mut next) = (Vec::new(), BTreeSet::from([id]));
+        while let Some(id) = next.pop_first() {
+            let hold = self.live.get_mut(&id).expect(LIVE);
+            if hold.loss.is_none() {
+                hold.loss = Some(error.clone());
+                self.cutoffs.set(&id, &mut hold.timer, None);
+                next.extend(&hold.borrowers);
+                lost.push(Lost { id, keys: hold.keys.clone(), label: hold.options.label.clone() });
+            }
+        }
+        lost
+    }
+
+    /// Works out anew how long these holds and their borrowers are safe. Returns what has changed.
+    pub(super) fn extend(
+        &mut self,
+        mut next: BTreeSet<RequestId>,
+        leases: &Leases,
+    ) -> Vec<(RequestId, Option<Instant>)> {
+        let mut changed = Vec::new();
+        // A lender is older than its borrowers, so each hold is visited once.
+        while let Some(id) = next.pop_first() {
+            let safe_until = self.safe_until(&self.live[&id].basis, leases);
+            let hold = self.hold_mut(id);
+            if hold.loss.is_none() && hold.safe_until != safe_until {
+                hold.safe_until = safe_until;
+                next.extend(&hold.borrowers);
+                changed.push((id, safe_until));
+            }
+        }
+        changed
+    }
+
+    /// The loss of an enclosing hold that `request` would have borrowed from. An ancestor may have
+    /// ended since the request was made.
+    pub(super) fn lost_ancestor(&self, request: &Request) -> Option<Error> {
+        request.ancestors.iter().filter_map(|id| self.live.get(id)).find_map(|hold| {
+            let loss = hold.loss.as_ref()?;
+            let is_needed = request.keys.iter().any(|key| hold.keys.binary_search(key).is_ok());
+            is_needed.then(|| loss.clone())
+        })
+    }
+
+    /// A hold whose `max_hold` is up. It stays so until it is lost.
+    pub(super) fn overdue(&self, now: Instant) -> Option<(RequestId, Error)> {
+        self.cutoffs.due(now).map(|id| (id, Error::ran_out(&self.live[&id].keys)))
+    }
+
+    pub(super) fn contains(&self, id: RequestId) -> bool {
+        self.live.contains_key(&id)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.live.is_empty()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.cutoffs.next()
+    }
+
+    fn safe_until(&self, basis: &Basis, leases: &Leases) -> Option<Instant> {
+        let leases = basis.leases.iter().map(|token| Some(leases.safe_until(*token)));
+        let lenders = basis.lenders.iter().map(|id| self.live[id].safe_until);
+        earliest(leases.chain(lenders).chain([basis.cutoff]))
+    }
+
+    fn hold_mut(&mut self, id: RequestId) -> &mut Hold {
+        self.live.get_mut(&id).expect(LIVE)
+    }
+}
+
+#[cfg(test)]
+impl Holds {
+    pub(super) fn check(&self, leases: &Leases, now: Instant) {
+        for (id, Hold { basis, borrowers, safe_until, loss, .. }) in
+            self.live.iter().map(|(id, hold)| (id, &**hold))
+        {
+            assert!(basis.lenders.iter().all(|lender| self.live[lender].borrowers.contains(id)));
+            assert!(borrowers.iter().all(|it| self.live[it].basis.lenders.contains(id)));
+            if loss.is_none() {
+                assert!(basis.leases.iter().all(|token| leases.loss(*token).is_none()));
+                assert!(basis.lenders.iter().all(|lender| self.live[lender].loss.is_none()));
+                assert_eq!(*safe_until, self.safe_until(basis, leases), "its holder was not told");
+                assert!(safe_until.is_none_or(|until| now < until), "it ran out unnoticed");
+            }
+        }
+        self.cutoffs.check(self.live.iter().map(|(id, hold)| (id, &hold.timer)));
+    }
+}
+
+const LIVE: &str = "only a live hold is named by a lease, a claim or another hold";

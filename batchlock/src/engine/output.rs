@@ -1,0 +1,50 @@
+//! What the engine has to say, as data.
+
+use std::time::Instant;
+
+use super::answer::Answers;
+use super::request::RequestId;
+use crate::input::keys::{Key, Keys};
+use crate::store::Label;
+use crate::{Error, Holder, Result};
+
+/// Each is about one request. Its caller may have gone by the time it is taken.
+pub(crate) enum Output {
+    /// It goes on waiting, or is about to fail.
+    Blocked {
+        key: Key,
+        holder: Option<Holder>,
+        report: Report,
+    },
+    Granted {
+        keys: Keys,
+        fences: Box<[u64]>,
+        safe_until: Option<Instant>,
+    },
+    Failed(Error),
+    /// A renewal, or the end of a lender, has moved the time until which its keys are safe.
+    Extended {
+        safe_until: Option<Instant>,
+    },
+    Lost {
+        label: Label,
+        error: Error,
+    },
+    /// Its hold is over, and the store has answered its release or failed to.
+    Released(Result<()>),
+    /// Keys that it gave up stay in the store until their lease ends.
+    ReleaseFailed {
+        label: Label,
+        error: Error,
+    },
+    AdminDone(Result<Box<Answers>>),
+}
+
+/// Why a caller hears that its request is blocked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Report {
+    Refused { attempt: u32 },
+    LongWait,
+}
+
+pub(super) type Outputs = std::collections::VecDeque<(RequestId, Output)>;

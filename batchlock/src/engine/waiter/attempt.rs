@@ -1,0 +1,74 @@
+//! One try for a whole batch. On a cluster it is several calls, granted together or rolled back.
+
+use std::time::{Duration, Instant};
+
+use crate::Error;
+use crate::engine::answer::Answer;
+use crate::engine::leases::Taken;
+use crate::engine::ttl::safe_until;
+use crate::input::keys::{Key, Keys};
+use crate::store::{Occupant, Op, Token, Verdict};
+
+pub(in crate::engine) struct Attempt {
+    token: Token,
+    /// The keys asked of the store. The rest of the batch is borrowed.
+    fresh: Keys,
+    ttl: Duration,
+    began: Instant,
+}
+
+#[derive(Debug)]
+pub(in crate::engine) enum Conclusion<'a> {
+    Granted(Taken),
+    Refused {
+        key: &'a Key,
+        occupant: Option<&'a Occupant>,
+        asked_at: Instant,
+    },
+    /// The store granted it, but the grant cannot be relied on.
+    Untrusted(Error),
+}
+
+impl Attempt {
+    pub(super) fn new(token: Token, fresh: Keys, ttl: Duration, began: Instant) -> Self {
+        Self { token, fresh, ttl, began }
+    }
+
+    pub(in crate::engine) fn conclude<'a>(
+        &self,
+        answers: &'a [Answer],
+        now: Instant,
+    ) -> Conclusion<'a> {
+        for Answer { op, verdict, .. } in answers {
+            if let Verdict::Refused { index, occupant, .. } = verdict {
+                let (key, occupant) = (&op.keys[*index], occupant.as_ref());
+                return Conclusion::Refused { key, occupant, asked_at: self.began };
+            }
+        }
+        let sent = answers.iter().map(|answer| answer.sent).min().unwrap_or(self.began);
+        if !answers.iter().all(|answer| answer.is_replicated) {
+            let cause = "fewer than min_replicas replicas confirmed the lock in time";
+            return Conclusion::Untrusted(Error::unavailable(cause));
+        }
+        if safe_until(sent, self.ttl) <= now {
+            let cause = "its answer took longer than the lease; raise the lease";
+            return Conclusion::Untrusted(Error::unavailable(cause));
+        }
+        let acquired_ms = answers.iter().find_map(|answer| answer.clock).unwrap_or(0) / 1000;
+        let Self { token, ttl, .. } = *self;
+        Conclusion::Granted(Taken { token, keys: self.fresh.clone(), sent, ttl, acquired_ms })
+    }
+
+    /// The releases for the parts that took keys.
+    pub(in crate::engine) fn rollback(self, answers: &[Answer]) -> Vec<Op> {
+        let took_keys =
+            |it: &&Answer| !matches!(it.verdict, Verdict::Refused { owns_some: false, .. });
+        let release = |answer: &Answer| Op::release(answer.op.keys.clone(), self.token);
+        answers.iter().filter(took_keys).map(release).collect()
+    }
+
+    /// The release for an attempt with no clear answer, which may have taken any of its keys.
+    pub(in crate::engine) fn abort(self) -> Vec<Op> {
+        vec![Op::release(self.fresh, self.token)]
+    }
+}

@@ -1,0 +1,78 @@
+//! Requests that have no keys yet.
+//!
+//! **Invariant.** A waiter makes one attempt at a time, and claims keys only during it. So a batch
+//! that waits holds nothing.
+
+mod attempt;
+mod retry;
+#[expect(clippy::module_inception)]
+mod waiter;
+
+use std::time::Instant;
+
+use foldhash::HashMap;
+
+pub(super) use self::attempt::Conclusion;
+pub(super) use self::retry::Retry;
+pub(super) use self::waiter::Waiter;
+use super::request::RequestId;
+use super::timers::{Timer, Timers};
+
+/// The waiters that are at rest. One is taken out to be worked on, and put back if it still waits.
+#[derive(Default)]
+pub(super) struct Waiters {
+    parked: HashMap<RequestId, (Box<Waiter>, Timer)>,
+    timers: Timers<RequestId>,
+}
+
+impl Waiters {
+    pub(super) fn park(&mut self, waiter: Box<Waiter>, now: Instant) {
+        let (id, mut timer) = (waiter.id(), Timer::default());
+        self.timers.set(&id, &mut timer, waiter.deadline(now));
+        self.parked.insert(id, (waiter, timer));
+    }
+
+    /// For an id from outside the engine, whose request may have stopped waiting.
+    pub(super) fn try_take(&mut self, id: RequestId) -> Option<Box<Waiter>> {
+        let (waiter, mut timer) = self.parked.remove(&id)?;
+        self.timers.set(&id, &mut timer, None);
+        Some(waiter)
+    }
+
+    pub(super) fn take(&mut self, id: RequestId) -> Box<Waiter> {
+        self.try_take(id).expect("only a parked waiter is named by a queue or a timer")
+    }
+
+    pub(super) fn take_due(&mut self, now: Instant) -> Option<Box<Waiter>> {
+        let mut waiter = self.take(self.timers.due(now)?);
+        waiter.step_back_if_due(now);
+        Some(waiter)
+    }
+
+    /// The waiters that no body encloses, oldest first.
+    pub(super) fn outermost(&self) -> Vec<RequestId> {
+        let outermost = self.parked.iter().filter(|(_, (waiter, _))| !waiter.ticket().is_nested());
+        let mut ids: Vec<_> = outermost.map(|(id, _)| *id).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.parked.is_empty()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+}
+
+#[cfg(test)]
+impl Waiters {
+    /// Each is attempting, or in a queue that will bring it up again.
+    pub(super) fn check(&self) {
+        for (id, (waiter, _)) in &self.parked {
+            assert!(waiter.is_attempting() || waiter.queues().is_some(), "{id:?} is stranded");
+        }
+        self.timers.check(self.parked.iter().map(|(id, (_, timer))| (id, timer)));
+    }
+}

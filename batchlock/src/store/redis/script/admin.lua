@@ -1,0 +1,60 @@
+-- The operations that have no lease.
+--
+-- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
+-- ARGV   how many keys the operations have; then for each
+--          "inspect"  and a key count
+--          "evict"    whether its key should be a string, and the value that it should have
+--          "mark"     the value, and a TTL in ms
+-- Reply  notes: { position, { ttl, value } } for each key that an inspection found, { position }
+--        for an eviction that missed, and { position, { ttl, value }, 0 } for a refused mark
+
+local call, KEYS, ARGV = redis.call, KEYS, ARGV
+
+local last_key = tonumber(ARGV[1])
+local queues_key, queues = KEYS[last_key + 1], nil
+if queues_key then
+  local time = call('TIME')
+  queues = open_queues(queues_key, last_key, time[1] * 1000000 + time[2])
+end
+
+-- { ttl, value } for a key that exists, where the value is false unless the key is a string.
+---@param key string
+---@return table|false
+local function occupant(key)
+  local ttl = call('PTTL', key)
+  return ttl ~= -2 and { ttl, call('MGET', key)[1] }
+end
+
+local notes, at, first = {}, 2, 1
+while first <= last_key do
+  local name, key = ARGV[at], KEYS[first]
+  if name == 'inspect' then
+    local last = first + ARGV[at + 1] - 1
+    for index = first, last do
+      local found = occupant(KEYS[index])
+      notes[#notes + 1] = found and { index, found } or nil
+    end
+    first, at = last + 1, at + 2
+  elseif name == 'evict' then
+    local found, expected = occupant(key), ARGV[at + 1] == '1' and ARGV[at + 2]
+    if found and found[2] == expected then
+      call('DEL', key)
+      if queues then
+        queues.note_freed(key)
+      end
+    else
+      notes[#notes + 1] = { first }
+    end
+    first, at = first + 1, at + 3
+  else
+    if not call('SET', key, ARGV[at + 1], 'NX', 'PX', ARGV[at + 2]) then
+      notes[#notes + 1] = { first, occupant(key), 0 }
+    end
+    first, at = first + 1, at + 3
+  end
+end
+
+if queues then
+  queues.save(false)
+end
+return notes

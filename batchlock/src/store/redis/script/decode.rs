@@ -1,0 +1,167 @@
+//! Reads a script's reply. Whatever the script could not have said is refused whole.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use redis::Value;
+
+use super::Scripts;
+use crate::store::{Admin, Call, Occupant, Op, Reply, Verdict};
+
+impl Scripts {
+    /// `None` unless `value` is a reply that the script could have given to `call`.
+    pub(in crate::store::redis) fn decode(
+        &self,
+        call: &Call,
+        value: &Value,
+        is_replicated: bool,
+    ) -> Option<Reply> {
+        let (clock, fence, rest) = match (call, list(value)) {
+            (Call::Lock { .. }, Some([clock, fence, use_msetex, notes])) => {
+                self.use_msetex.fetch_and(number::<u8>(use_msetex)? == 1, Ordering::Relaxed);
+                (number(clock)?, number(fence)?, list(notes)?)
+            }
+            (Call::Lock { .. }, _) => (number(value)?, number(value)?, &[][..]),
+            (Call::Renew(_) | Call::Admin(_), notes) => (0, 0, notes?),
+        };
+        let (mut notes, mut verdicts) = (Notes { rest, keys_read: 0 }, Vec::new());
+        match call {
+            Call::Lock { releases, rows, acquires } => {
+                verdicts.reserve_exact(releases.len() + rows.len() + acquires.len());
+                verdicts.extend(releases.iter().map(|op| missing(&notes.on(op))));
+                for op in rows {
+                    verdicts.push(notes.on(op).is_empty().then_some(Verdict::Done)?);
+                }
+                for op in acquires {
+                    let verdict = refusal(&notes.on(op));
+                    verdicts.push(verdict.filter(|it| *it != Verdict::Done || fence != 0)?);
+                }
+            }
+            Call::Renew(ops) => verdicts.extend(ops.iter().map(|op| missing(&notes.on(op)))),
+            Call::Admin(ops) => {
+                for op in ops {
+                    verdicts.push(match op.action {
+                        Admin::Inspect => found(&notes.on(op), op.keys.len())?,
+                        Admin::Evict(_) => missing(&notes.on(op)),
+                        Admin::Mark { .. } => refusal(&notes.on(op))?,
+                    });
+                }
+            }
+        }
+        let clock = Some(clock).filter(|clock| *clock != 0);
+        notes.rest.is_empty().then_some(Reply { verdicts, fence, clock, is_replicated })
+    }
+}
+
+/// What a script says of single keys, in order. Each note starts with its key's position in `KEYS`.
+struct Notes<'a> {
+    rest: &'a [Value],
+    keys_read: usize,
+}
+
+/// A key's position in its operation, and the rest of its note.
+type Note<'a> = (usize, &'a [Value]);
+
+impl<'a> Notes<'a> {
+    /// Takes the notes on the next operation. A malformed one is never taken, so it is left over.
+    fn on<A>(&mut self, op: &Op<A>) -> Vec<Note<'a>> {
+        let read = |note: &'a Value| {
+            let (position, details) = list(note)?.split_first()?;
+            let index = number::<usize>(position)?.checked_sub(self.keys_read + 1)?;
+            (index < op.keys.len()).then_some((index, details))
+        };
+        let taken: Vec<_> = self.rest.iter().map_while(read).collect();
+        self.rest = &self.rest[taken.len()..];
+        self.keys_read += op.keys.len();
+        taken
+    }
+}
+
+fn missing(notes: &[Note]) -> Verdict {
+    Verdict::missing(notes.iter().map(|(index, _)| *index).collect())
+}
+
+fn refusal(notes: &[Note]) -> Option<Verdict> {
+    match notes {
+        [] => Some(Verdict::Done),
+        [(index, [found, owned])] => Some(Verdict::Refused {
+            index: *index,
+            occupant: occupant(found),
+            owns_some: number::<u64>(owned)? > 0,
+        }),
+        _ => None,
+    }
+}
+
+fn found(notes: &[Note], key_count: usize) -> Option<Verdict> {
+    let mut occupants = vec![None; key_count];
+    for (index, details) in notes {
+        occupants[*index] = occupant(details.first()?);
+    }
+    Some(Verdict::Found(occupants))
+}
+
+fn occupant(found: &Value) -> Option<Occupant> {
+    let [ttl, value] = list(found)? else { return None };
+    let value = if let Value::BulkString(bytes) = value { Some(bytes.clone()) } else { None };
+    Some(Occupant { value, ttl: number(ttl).map(Duration::from_millis) })
+}
+
+/// Unlike `Value::as_sequence`, this does not take nil for an empty list, which means success.
+fn list(value: &Value) -> Option<&[Value]> {
+    if let Value::Array(items) = value { Some(items) } else { None }
+}
+
+fn number<T: TryFrom<i64>>(value: &Value) -> Option<T> {
+    if let Value::Int(number) = value { T::try_from(*number).ok() } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::store::record::Identity;
+    use crate::store::{Acquire, Action, CallKind, Rank, Renew, Token};
+
+    fn decode(action: &Action, reply: &str) -> Option<Vec<Verdict>> {
+        let mut call = Call::empty(CallKind::of(action));
+        call.add(Op::on("a".into(), action.clone()));
+        let scripts = Scripts::new("", Arc::new(Identity::new([0; 12])));
+        let value = redis::parse_redis_value(reply.as_bytes()).unwrap();
+        Some(scripts.decode(&call, &value, true)?.verdicts)
+    }
+
+    #[test]
+    fn a_reply_that_the_script_cannot_give_is_never_a_grant() {
+        let acquire = &Action::Acquire(Acquire {
+            token: Token(1),
+            ttl: Duration::MAX,
+            label: "".into(),
+            rank: Rank(1),
+            enqueue: true,
+        });
+        let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
+        assert_eq!(decode(acquire, ":7\r\n").unwrap(), [Verdict::Done]);
+        assert!(decode(acquire, &with_note("*3\r\n:1\r\n$-1\r\n:0\r\n")).is_some());
+        let notes =
+            ["*0\r\n", "*1\r\n:1\r\n", "*3\r\n:0\r\n$-1\r\n:0\r\n", "*3\r\n:2\r\n$-1\r\n:0\r\n"]
+                .map(with_note);
+        for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":-1\r\n"]
+            .into_iter()
+            .chain(notes.iter().map(String::as_str))
+        {
+            assert_eq!(decode(acquire, reply), None, "{reply:?}");
+        }
+    }
+
+    #[test]
+    fn nor_is_it_a_renewal() {
+        let renew = &Action::Renew(Renew { token: Token(1), ttl: Duration::MAX });
+        assert_eq!(decode(renew, "*0\r\n").unwrap(), [Verdict::Done]);
+        assert_eq!(decode(renew, "*1\r\n*1\r\n:1\r\n").unwrap(), [Verdict::Missing(vec![0])]);
+        for reply in ["+OK\r\n", "$-1\r\n", ":0\r\n", "*1\r\n:1\r\n", "*1\r\n*1\r\n:2\r\n"] {
+            assert_eq!(decode(renew, reply), None, "{reply:?}");
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Writes a call as its script's keys and arguments.
+
+use std::fmt::Write;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use once_cell::sync::Lazy;
+use redis::{Cmd, Script};
+
+use super::{Form, Scripts, source};
+use crate::store::{Acquire, Admin, Call, CallKind, Op, Rank, Route, since_1970};
+
+static HASHED: Lazy<[Script; 3]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
+
+impl Scripts {
+    pub(in crate::store::redis) fn encode(&self, call: &Call, route: Route, form: Form) -> Cmd {
+        let key_count = call.keys().count();
+        let most_args = 10 + 5 * key_count.min(64) + key_count;
+        let mut cmd = Cmd::with_capacity(most_args, 32 * most_args);
+        match form {
+            Form::Hash => cmd.arg("EVALSHA").arg(HASHED[call.kind() as usize].get_hash()),
+            Form::Source => cmd.arg("EVAL").arg(source(call.kind())),
+        };
+        cmd.arg(key_count + if route.has_helpers { 2 } else { 0 });
+        let mut text = String::with_capacity(128) + &self.names.prefix;
+        call.keys().for_each(|key| {
+            text.truncate(self.names.prefix.len());
+            text.push_str(key);
+            cmd.arg(&text);
+        });
+        if route.has_helpers {
+            cmd.arg(&self.names.helpers(route.slot));
+        }
+        match call {
+            Call::Lock { releases, rows, acquires } => {
+                let last_released: usize = releases.iter().map(|op| op.keys.len()).sum();
+                cmd.arg((&self.identity.id, self.use_msetex.load(Ordering::Relaxed)));
+                cmd.arg((last_released, last_released + rows.len(), key_count));
+                for Op { keys, action } in releases {
+                    cmd.arg((keys.len(), self.identity.stamp(action.token)));
+                }
+                for Op { action, .. } in rows {
+                    match action.rank {
+                        Some(Rank(rank)) => cmd.arg(rank),
+                        None => cmd.arg("none"),
+                    };
+                }
+                let now_ms = millis(since_1970());
+                for Op { keys, action: Acquire { token, ttl, label, rank, enqueue } } in acquires {
+                    // As one argument, since each costs Redis time even where it is not read.
+                    text.clear();
+                    let _ = write!(text, "{} {enqueue}", rank.0);
+                    let record = self.identity.record(*token, now_ms, label);
+                    cmd.arg((keys.len(), record, millis(*ttl), &text));
+                }
+            }
+            Call::Renew(ops) => {
+                for Op { keys, action } in ops {
+                    cmd.arg((keys.len(), self.identity.stamp(action.token), millis(action.ttl)));
+                }
+            }
+            Call::Admin(ops) => {
+                cmd.arg(key_count);
+                for Op { keys, action } in ops {
+                    match action {
+                        Admin::Inspect => cmd.arg(("inspect", keys.len())),
+                        Admin::Evict(Some(value)) => cmd.arg(("evict", true, value)),
+                        Admin::Evict(None) => cmd.arg(("evict", false, "")),
+                        Admin::Mark { value, ttl } => cmd.arg(("mark", value, millis(*ttl))),
+                    };
+                }
+            }
+        }
+        cmd
+    }
+}
+
+fn millis(span: Duration) -> u64 {
+    span.as_millis() as u64
+}

@@ -8,6 +8,8 @@ mod in_process;
 mod inbox;
 mod io;
 mod shared;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod timers;
 

@@ -232,3 +232,14 @@ impl Drop for State {
         self.timer_task.take().inspect(|task| task.wake_by_ref());
     }
 }
+
+#[cfg(test)]
+impl SharedEngine {
+    pub(super) fn is_unlocked(&self) -> bool {
+        !self.state.is_locked()
+    }
+
+    pub(super) fn panic_under_the_mutex(&self) {
+        self.turn(|_| panic!("a bug in the engine"));
+    }
+}

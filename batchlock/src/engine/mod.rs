@@ -26,6 +26,8 @@ mod request;
 mod router;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+mod testing;
 mod ticket;
 mod timers;
 mod ttl;

@@ -7,6 +7,8 @@
 mod outbox;
 mod part;
 mod resend;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

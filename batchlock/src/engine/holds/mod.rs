@@ -4,6 +4,9 @@
 //! `max_hold`, any lease that it uses, or any hold that it borrows from, and is lost with each.
 //! Loss is final.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::time::Instant;
 

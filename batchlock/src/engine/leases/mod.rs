@@ -5,6 +5,8 @@
 //! last user. A token that has been released is never used again.
 
 mod lease;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Instant;

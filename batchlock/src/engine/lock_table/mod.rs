@@ -7,6 +7,8 @@
 //! only to the first in its queue. A ticket never changes, so in time each waiter is the oldest.
 
 mod entry;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, hash_map};
 use std::time::Instant;

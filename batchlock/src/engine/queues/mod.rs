@@ -4,6 +4,9 @@
 //! **Invariant.** What is posted converges on what is wanted: a row that differs, or is due for a
 //! refresh, is sent at the next poll, and a row that is neither wanted nor posted is forgotten.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 

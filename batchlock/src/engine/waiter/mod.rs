@@ -5,6 +5,8 @@
 
 mod attempt;
 mod retry;
+#[cfg(test)]
+mod tests;
 #[expect(clippy::module_inception)]
 mod waiter;
 

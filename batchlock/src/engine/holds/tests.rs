@@ -1,0 +1,118 @@
+use super::*;
+use crate::ErrorKind;
+use crate::engine::testing::{LEASE, MS, identity, open_lease, request};
+
+/// Holds that all use one lease, on "ab".
+struct Family {
+    holds: Holds,
+    leases: Leases,
+    token: Token,
+    now: Instant,
+}
+
+impl Family {
+    fn new() -> Self {
+        let now = Instant::now();
+        let mut leases = Leases::new(identity(), now);
+        let token = open_lease(&mut leases, 1, "ab", now, None);
+        Self { holds: Holds::default(), leases, token, now }
+    }
+
+    fn begin(&mut self, id: u64, lenders: &[u64], cutoff: Option<Instant>) -> Begun {
+        let lenders = lenders.iter().copied().map(RequestId).collect();
+        let basis = Basis { cutoff, leases: [self.token].into(), lenders };
+        self.holds.begin(RequestId(id), request("ab", &[]), basis, &self.leases)
+    }
+
+    fn lose(&mut self, id: u64) -> Vec<u64> {
+        let lost = self.holds.lose(RequestId(id), &ErrorKind::Lost.into());
+        self.holds.check(&self.leases, self.now);
+        lost.into_iter().map(|lost| lost.id.0).collect()
+    }
+
+    fn extend(&mut self, ids: BTreeSet<RequestId>) -> Vec<(u64, Option<Instant>)> {
+        let changed = self.holds.extend(ids, &self.leases);
+        self.holds.check(&self.leases, self.now);
+        changed.into_iter().map(|(id, until)| (id.0, until)).collect()
+    }
+}
+
+type Begun = (Option<Instant>, Option<Error>);
+
+#[test]
+fn a_hold_is_safe_no_longer_than_its_lease_its_max_hold_or_its_lender() {
+    let mut family = Family::new();
+    let (lease_end, soon) = (family.leases.safe_until(family.token), family.now + 100 * MS);
+    assert_eq!(family.begin(1, &[], Some(lease_end + MS)).0, Some(lease_end));
+    assert_eq!(family.begin(2, &[1], Some(soon)).0, Some(soon));
+    assert_eq!(family.begin(3, &[2], None).0, Some(soon));
+}
+
+#[test]
+fn a_loss_reaches_borrowers_but_not_lenders_and_is_reported_once() {
+    let mut family = Family::new();
+    family.begin(1, &[], None);
+    family.begin(2, &[1], None);
+    family.begin(3, &[2], None);
+    assert_eq!(family.lose(2), [2, 3]);
+    assert_eq!(family.lose(1), [1]);
+    assert!(family.holds.end(RequestId(3)).loss.is_some());
+}
+
+#[test]
+fn a_borrower_whose_lender_ends_rests_on_that_ones_lender() {
+    let mut family = Family::new();
+    let (lease_end, _) = family.begin(1, &[], None);
+    family.begin(2, &[1], Some(family.now + 100 * MS));
+    family.begin(3, &[2], None);
+    let ended = family.holds.end(RequestId(2));
+    assert_eq!(family.extend(ended.borrowers), [(3, lease_end)]);
+    assert_eq!(family.holds.deadline(), None);
+    assert_eq!(family.lose(1), [1, 3]);
+}
+
+#[test]
+fn a_renewal_extends_borrowers_too_but_not_the_lost() {
+    let mut family = Family::new();
+    family.begin(1, &[], None);
+    family.begin(2, &[1], None);
+    family.begin(3, &[2], None);
+    family.lose(3);
+    family.leases.pop_due(family.now + LEASE / 2);
+    let renewed = family.leases.finish_renewal(family.token, true, family.now + LEASE / 2);
+    let until = Some(family.leases.safe_until(family.token));
+    assert!(until > Some(family.now + LEASE));
+    assert_eq!(family.extend(renewed.into_iter().collect()), [(1, until), (2, until)]);
+}
+
+#[test]
+fn a_hold_is_overdue_from_its_cutoff_until_it_is_lost() {
+    let mut family = Family::new();
+    let cutoff = family.now + 100 * MS;
+    family.begin(1, &[], Some(cutoff));
+    assert!(family.holds.overdue(cutoff - MS).is_none());
+    assert_eq!(family.holds.overdue(cutoff).unwrap().0, RequestId(1));
+    family.lose(1);
+    assert!(family.holds.overdue(cutoff).is_none());
+}
+
+#[test]
+fn a_loss_during_an_attempt_is_found_when_its_hold_begins() {
+    let mut family = Family::new();
+    assert!(family.begin(1, &[], None).1.is_none());
+    family.lose(1);
+    assert!(family.begin(2, &[1], None).1.is_some(), "its lender is lost");
+    family.leases.pop_due(family.now + LEASE);
+    assert!(family.begin(3, &[], None).1.is_some(), "its lease is lost");
+}
+
+#[test]
+fn a_lost_ancestor_fails_only_the_requests_that_need_its_keys() {
+    let mut family = Family::new();
+    family.begin(1, &[], None);
+    assert!(family.holds.lost_ancestor(&request("bc", &[1])).is_none());
+    family.lose(1);
+    assert!(family.holds.lost_ancestor(&request("bc", &[1])).is_some());
+    assert!(family.holds.lost_ancestor(&request("c", &[1])).is_none());
+    assert!(family.holds.lost_ancestor(&request("bc", &[9])).is_none());
+}

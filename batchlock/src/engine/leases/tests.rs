@@ -1,0 +1,155 @@
+use std::time::Duration;
+
+use super::*;
+use crate::ErrorKind;
+use crate::engine::testing::{LEASE, MS, answer, identity, key, keys, open_lease, renew};
+
+/// The request 1 holds "ab".
+fn one_lease(max_hold: Option<Duration>) -> (Leases, Token, Instant) {
+    let now = Instant::now();
+    let mut leases = Leases::new(identity(), now);
+    let token = open_lease(&mut leases, 1, "ab", now, max_hold.map(|span| now + span));
+    (leases, token, now)
+}
+
+impl Leases {
+    /// Waits for the next renewal, and returns when it was sent, its keys and its TTL.
+    fn next_renewal(&mut self) -> (Instant, Keys, Duration) {
+        let at = self.deadline().unwrap();
+        match self.pop_due(at) {
+            Some(Due::Renewal(_, Op { keys, action: Action::Renew(renew) })) => {
+                (at, keys, renew.ttl)
+            }
+            _ => panic!("no renewal is due"),
+        }
+    }
+
+    /// Confirms every renewal at once, until the lease is lost.
+    fn renew_until_lost(&mut self, token: Token, give_up_at: Instant) -> Instant {
+        loop {
+            let at = self.deadline().filter(|at| *at < give_up_at).expect("it is never lost");
+            match self.pop_due(at) {
+                Some(Due::Loss(_)) => return at,
+                _ => drop(self.finish_renewal(token, true, at)),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_renewal_counts_from_when_it_was_sent() {
+    let (mut leases, token, start) = one_lease(None);
+    let safe_for = leases.safe_until(token) - start;
+    assert_eq!(safe_for, LEASE - LEASE / 20 - 2 * MS);
+    let (sent, ..) = leases.next_renewal();
+    assert_eq!(sent, start + LEASE / 3);
+    assert_eq!(leases.safe_until(token), start + safe_for);
+    assert_eq!(leases.finish_renewal(token, true, sent + 900 * MS), [RequestId(1)]);
+    assert_eq!(leases.safe_until(token), sent + safe_for);
+}
+
+#[test]
+fn leases_taken_close_together_are_renewed_together() {
+    let (mut leases, _, start) = one_lease(None);
+    open_lease(&mut leases, 2, "c", start + 300 * MS, None);
+    assert_eq!(leases.next_renewal().0, leases.next_renewal().0);
+}
+
+#[test]
+fn a_failed_renewal_is_repeated_at_once_and_then_at_a_pace() {
+    let (mut leases, token, _) = one_lease(None);
+    let safe_until = leases.safe_until(token);
+    let sent = [(); 3].map(|()| {
+        let (sent, ..) = leases.next_renewal();
+        assert_eq!(leases.finish_renewal(token, false, sent), []);
+        sent
+    });
+    assert_eq!([sent[1] - sent[0], sent[2] - sent[1]], [Duration::ZERO, 250 * MS]);
+    leases.renew_all(sent[2]);
+    assert_eq!(leases.deadline(), Some(sent[2] + 250 * MS));
+    assert_eq!(leases.safe_until(token), safe_until);
+}
+
+#[test]
+fn a_lease_that_runs_out_is_lost_once_and_a_late_answer_does_not_undo_that() {
+    let (mut leases, token, _) = one_lease(None);
+    leases.next_renewal();
+    let end = leases.safe_until(token);
+    assert!(leases.pop_due(end - MS).is_none());
+    let Some(Due::Loss(loss)) = leases.pop_due(end) else { panic!("it was not lost") };
+    assert_eq!((loss.keys, loss.holds), (keys("ab"), vec![RequestId(1)]));
+    assert!(leases.pop_due(end).is_none());
+    leases.finish_renewal(token, true, end);
+    assert_eq!(leases.loss(token).map(Error::kind), Some(ErrorKind::Lost));
+}
+
+#[test]
+fn a_lease_outlives_its_taker_with_only_the_keys_in_use() {
+    let (mut leases, token, _) = one_lease(None);
+    leases.join(token, RequestId(2));
+    assert_eq!(leases.leave(token, RequestId(1), keys("a")).unwrap().keys, keys("a"));
+    let (sent, renewed, _) = leases.next_renewal();
+    assert_eq!(renewed, keys("b"));
+    assert_eq!(leases.leave(token, RequestId(2), keys("b")).unwrap().keys, keys("b"));
+    assert_eq!(leases.finish_renewal(token, true, sent), []);
+    assert_eq!(leases.deadline(), None);
+}
+
+#[test]
+fn a_borrower_that_leaves_releases_nothing() {
+    let (mut leases, token, _) = one_lease(None);
+    leases.join(token, RequestId(2));
+    assert!(leases.leave(token, RequestId(2), keys("")).is_none());
+    assert_eq!(leases.next_renewal().1, keys("ab"));
+}
+
+#[test]
+fn the_last_renewal_ends_soon_after_max_hold() {
+    let (mut leases, token, start) = one_lease(Some(LEASE));
+    let (sent, _, ttl) = leases.next_renewal();
+    assert_eq!(sent + ttl, start + LEASE + 900 * MS);
+    leases.finish_renewal(token, true, sent);
+    assert_eq!(leases.deadline(), Some(start + LEASE));
+}
+
+#[test]
+fn renewal_goes_on_while_some_user_is_within_its_max_hold() {
+    let (mut leases, token, start) = one_lease(None);
+    leases.join(token, RequestId(2));
+    leases.grant(token, RequestId(2), Some(start + 2 * LEASE));
+    let (sent, _, ttl) = leases.next_renewal();
+    assert_eq!(ttl, LEASE);
+    leases.finish_renewal(token, true, sent);
+    leases.leave(token, RequestId(1), keys("a"));
+    assert_eq!(leases.renew_until_lost(token, start + 9 * LEASE), start + 2 * LEASE);
+}
+
+#[test]
+fn a_borrower_cannot_stretch_the_takers_max_hold() {
+    let (mut leases, token, start) = one_lease(Some(2 * LEASE));
+    leases.join(token, RequestId(2));
+    leases.grant(token, RequestId(2), None);
+    leases.leave(token, RequestId(1), keys("a"));
+    assert_eq!(leases.renew_until_lost(token, start + 9 * LEASE), start + 2 * LEASE);
+}
+
+#[test]
+fn a_missing_key_is_a_loss_unless_it_was_released_meanwhile() {
+    let (mut leases, token, now) = one_lease(None);
+    leases.join(token, RequestId(2));
+    leases.leave(token, RequestId(1), keys("a"));
+    let missing = |position| answer(renew("ab", token), Verdict::Missing(vec![position]), now);
+    assert!(leases.note(&missing(0)).is_none());
+    assert_eq!(leases.note(&missing(1)).unwrap().keys, keys("b"));
+}
+
+#[test]
+fn an_eviction_loses_only_the_lease_whose_record_it_removed() {
+    let (mut leases, token, now) = one_lease(None);
+    let evicted = |who: &Identity| {
+        let evict = Action::Admin(Admin::Evict(Some(who.record(token, 0, ""))));
+        answer(Op::on(key("a"), evict), Verdict::Done, now)
+    };
+    assert!(leases.note(&evicted(&Identity::new([8; 12]))).is_none());
+    assert_eq!(leases.note(&evicted(&identity())).unwrap().token, token);
+}

@@ -1,0 +1,159 @@
+use super::*;
+use crate::engine::testing::{MS, key, keys, ticket};
+
+fn nested(number: u64) -> Ticket {
+    Ticket { rank: Rank(number as i64 - 1000), id: RequestId(number) }
+}
+
+impl LockTable {
+    fn blocks(&self, letter: &str, ticket: Ticket, ancestors: &[u64]) -> Option<Blocker> {
+        let ancestors = &Vec::from_iter(ancestors.iter().copied().map(RequestId));
+        self.blocker(&key(letter), &Applicant { ticket, ancestors, needs_refusal_since: None })
+    }
+
+    /// Claims and grants. The request's number is also its token, and the fence of its fresh keys.
+    fn hold(&mut self, number: u64, letters: &str) -> (Vec<u64>, Lenders) {
+        let (id, keys, mut fences) =
+            (RequestId(number), keys(letters), vec![number; letters.len()]);
+        self.claim(id, &keys, Token(number));
+        let (_, lenders) = self.grant(id, &keys, Token(number), &mut fences);
+        self.check();
+        (fences, lenders)
+    }
+
+    fn wait(&mut self, ticket: Ticket, letters: &str, ancestors: &[u64]) {
+        self.enqueue(ticket, &ancestors.iter().copied().map(RequestId).collect(), &keys(letters));
+        self.check();
+    }
+
+    /// The request `number` tries for "a", is refused until `retry_at`, and waits.
+    fn be_refused(&mut self, number: u64, asked_at: Instant, retry_at: Instant) {
+        let refusal = Refusal { rank: ticket(number).rank, holder: None, asked_at };
+        self.refuse(&key("a"), refusal, retry_at);
+        self.unclaim(RequestId(number), &keys("a"));
+        self.wait(ticket(number), "a", &[]);
+    }
+
+    fn all_ready(&mut self, now: Instant) -> Vec<u64> {
+        std::iter::from_fn(|| self.pop_ready(now)).map(|id| id.0).collect()
+    }
+}
+
+#[test]
+fn a_claim_blocks_first_as_an_attempt_and_then_as_a_holder() {
+    let mut table = LockTable::default();
+    table.claim(RequestId(1), &keys("a"), Token(1));
+    assert_eq!(table.blocks("a", ticket(2), &[]), Some(Blocker::Attempt(RequestId(1))));
+    assert_eq!(table.lease_on(&key("a")), None);
+    table.grant(RequestId(1), &keys("a"), Token(1), &mut [9]);
+    assert_eq!(table.blocks("a", ticket(2), &[]), Some(Blocker::Holder(RequestId(1))));
+    assert_eq!(table.lease_on(&key("a")), Some(Token(1)));
+    assert_eq!(table.blocks("b", ticket(2), &[]), None);
+}
+
+#[test]
+fn a_key_is_lent_to_one_descendant_at_a_time_with_its_fence() {
+    let mut table = LockTable::default();
+    table.hold(1, "ab");
+    assert_eq!(table.blocks("b", nested(2), &[1]), None);
+    assert_eq!(table.hold(2, "bc"), (vec![1, 2], [RequestId(1)].into()));
+    assert_eq!(table.blocks("b", nested(3), &[1]), Some(Blocker::Holder(RequestId(2))));
+    assert_eq!(table.blocks("b", nested(3), &[1, 2]), None);
+}
+
+#[test]
+fn a_key_is_unused_only_when_its_last_claim_goes() {
+    let mut table = LockTable::default();
+    table.hold(1, "ab");
+    table.hold(2, "bc");
+    assert_eq!(table.unclaim(RequestId(1), &keys("ab"))[..], [(Token(1), keys("a"))]);
+    let rest = table.unclaim(RequestId(2), &keys("bc"));
+    assert_eq!(rest[..], [(Token(1), keys("b")), (Token(2), keys("c"))]);
+    assert!(table.is_empty());
+}
+
+#[test]
+fn a_freed_key_goes_to_its_oldest_waiter() {
+    let mut table = LockTable::default();
+    table.hold(1, "a");
+    [3, 2, 4].into_iter().for_each(|number| table.wait(ticket(number), "a", &[]));
+    assert_eq!(table.all_ready(Instant::now()), []);
+    table.unclaim(RequestId(1), &keys("a"));
+    assert_eq!(table.all_ready(Instant::now()), [2]);
+    assert_eq!(table.blocks("a", ticket(2), &[]), None);
+    assert_eq!(table.blocks("a", ticket(3), &[]), Some(Blocker::Waiter(RequestId(2))));
+}
+
+#[test]
+fn a_returned_key_goes_to_a_borrower_and_not_to_a_stranger() {
+    let mut table = LockTable::default();
+    table.hold(1, "a");
+    table.hold(2, "a");
+    table.wait(nested(3), "a", &[9]);
+    table.wait(nested(4), "a", &[1]);
+    table.unclaim(RequestId(2), &keys("a"));
+    assert_eq!(table.all_ready(Instant::now()), [4]);
+}
+
+#[test]
+fn a_lost_claim_keeps_nobody_out_and_still_owes_its_release() {
+    let mut table = LockTable::default();
+    table.hold(1, "a");
+    table.mark_lost(Token(1), &keys("a"));
+    assert_eq!(table.blocks("a", ticket(2), &[]), None);
+    assert_eq!(table.hold(2, "a"), (vec![2], Lenders::new()));
+    assert_eq!(table.unclaim(RequestId(1), &keys("a"))[..], [(Token(1), keys("a"))]);
+    assert_eq!(table.lease_on(&key("a")), Some(Token(2)));
+}
+
+#[test]
+fn a_refusal_answers_for_younger_waiters_until_it_lapses() {
+    let (mut table, now) = (LockTable::default(), Instant::now());
+    table.claim(RequestId(2), &keys("a"), Token(2));
+    table.be_refused(2, now, now + 100 * MS);
+    table.all_ready(now);
+    assert_eq!(table.blocks("a", ticket(2), &[]), Some(Blocker::Store));
+    assert_eq!(table.blocks("a", ticket(1), &[]), None, "an older ticket may fare better");
+    let overdue =
+        Applicant { ticket: ticket(2), ancestors: &[], needs_refusal_since: Some(now + MS) };
+    assert_eq!(table.blocker(&key("a"), &overdue), None);
+
+    assert_eq!(table.deadline(), Some(now + 100 * MS));
+    assert_eq!(table.all_ready(now + 100 * MS), [2]);
+    assert_eq!(table.blocks("a", ticket(2), &[]), None);
+}
+
+#[test]
+fn a_wake_up_lifts_a_refusal_even_if_it_comes_first() {
+    for is_early in [false, true] {
+        let (mut table, now) = (LockTable::default(), Instant::now());
+        table.claim(RequestId(1), &keys("a"), Token(1));
+        is_early.then(|| table.wake(&key("a")));
+        table.be_refused(1, now, now + 100 * MS);
+        (!is_early).then(|| table.wake(&key("a")));
+        assert_eq!(table.all_ready(now), [1]);
+        assert_eq!(table.blocks("a", ticket(1), &[]), None);
+    }
+}
+
+#[test]
+fn a_watcher_is_ready_once_the_attempt_is_decided() {
+    let mut table = LockTable::default();
+    table.claim(RequestId(1), &keys("a"), Token(1));
+    [2, 3].into_iter().for_each(|number| table.wait(ticket(number), "a", &[]));
+    table.watch(&key("a"), ticket(3));
+    table.grant(RequestId(1), &keys("a"), Token(1), &mut [1]);
+    assert_eq!(table.all_ready(Instant::now()), [3]);
+}
+
+#[test]
+fn each_new_head_is_reported_and_an_empty_queue_is_forgotten() {
+    let mut table = LockTable::default();
+    table.wait(ticket(5), "a", &[]);
+    let head = Head { rank: Rank(5), is_key_claimed: false };
+    assert_eq!([table.pop_touched(), table.pop_touched()], [Some((key("a"), Some(head))), None]);
+    table.dequeue(ticket(5));
+    table.all_ready(Instant::now());
+    assert_eq!(table.pop_touched(), Some((key("a"), None)));
+    assert!(table.is_empty());
+}

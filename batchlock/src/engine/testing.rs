@@ -1,0 +1,75 @@
+//! Short ways to write the values that the parts' tests need.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::answer::Answer;
+use super::leases::{Leases, Taken};
+use super::request::{Options, Request, RequestId};
+use super::ticket::Ticket;
+use crate::input::keys::{Key, Keys};
+use crate::store::record::Identity;
+use crate::store::{Acquire, Action, Op, Rank, Renew, Token, Verdict};
+
+pub(super) const MS: Duration = Duration::from_millis(1);
+pub(super) const LEASE: Duration = Duration::from_secs(12);
+
+/// One key for each letter.
+pub(super) fn keys(letters: &str) -> Keys {
+    letters.chars().map(|letter| letter.to_string().into()).collect()
+}
+
+pub(super) fn key(letter: &str) -> Key {
+    letter.into()
+}
+
+/// The ticket of the request `number`. Lower numbers are older.
+pub(super) fn ticket(number: u64) -> Ticket {
+    Ticket { rank: Rank(number as i64), id: RequestId(number) }
+}
+
+pub(super) fn options() -> Options {
+    Options { wait: Duration::from_secs(60), lease: LEASE, max_hold: None, label: "test".into() }
+}
+
+pub(super) fn request(letters: &str, ancestors: &[u64]) -> Request {
+    let ancestors = ancestors.iter().copied().map(RequestId).collect();
+    Request { keys: keys(letters), options: options(), ancestors, is_verbose: false }
+}
+
+pub(super) fn acquire(letters: &str, number: u64) -> Op {
+    let (token, rank) = (Token(number), ticket(number).rank);
+    let acquire = Acquire { token, ttl: LEASE, label: "test".into(), rank, enqueue: true };
+    Op { keys: keys(letters), action: Action::Acquire(acquire) }
+}
+
+pub(super) fn renew(letters: &str, token: Token) -> Op {
+    Op { keys: keys(letters), action: Action::Renew(Renew { token, ttl: LEASE }) }
+}
+
+pub(super) fn refused(index: usize) -> Verdict {
+    Verdict::Refused { index, occupant: None, owns_some: false }
+}
+
+pub(super) fn answer(op: Op, verdict: Verdict, sent: Instant) -> Answer {
+    Answer { op, verdict, is_repeat: false, is_replicated: true, fence: 1, clock: None, sent }
+}
+
+pub(super) fn identity() -> Arc<Identity> {
+    Arc::new(Identity::new([7; 12]))
+}
+
+/// Opens a lease that was taken at `now` by the request `taker`, which holds it until `cutoff`.
+pub(super) fn open_lease(
+    leases: &mut Leases,
+    taker: u64,
+    letters: &str,
+    now: Instant,
+    cutoff: Option<Instant>,
+) -> Token {
+    let token = leases.new_token();
+    let taken = Taken { token, keys: keys(letters), sent: now, ttl: LEASE, acquired_ms: 0 };
+    leases.open(RequestId(taker), taken, &options(), cutoff);
+    leases.grant(token, RequestId(taker), cutoff);
+    token
+}

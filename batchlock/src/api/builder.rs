@@ -9,7 +9,7 @@ use crate::driver::{self, Clock, InProcess, Store};
 use crate::engine::{self, Engine, Settings};
 use crate::input::limits;
 use crate::store::record::Identity;
-use crate::store::redis::{ConnectOptions, Login, Redis, slot_of};
+use crate::store::redis::{ConnectOptions, Login, Redis};
 use crate::store::since_1970;
 use crate::{Backoff, Error, Locker, Result};
 
@@ -161,7 +161,7 @@ impl Builder {
     /// # Errors
     ///
     /// `InvalidInput` for a bad URL or setting, `Unavailable` if Redis cannot be reached, and
-    /// `Rejected` if it refuses the login, the certificate or the script.
+    /// `Rejected` if it refuses the login, the certificate or the scripts.
     pub async fn connect(self, url: impl AsRef<str>) -> Result<Locker> {
         let locker = self.connect_lazy(url)?;
         locker.engine().introduce().receive().await?;
@@ -193,7 +193,7 @@ impl Builder {
         };
         let settings = Settings {
             identity,
-            slot_of: Box::new(move |key| slot_of(&prefix, key)),
+            prefix,
             response_timeout,
             refresh: engine::REFRESH,
             backoff,

@@ -27,6 +27,8 @@ mod router;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
+mod structure;
+#[cfg(test)]
 mod testing;
 mod ticket;
 mod timers;

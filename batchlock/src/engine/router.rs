@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::answer::{self, Answer, Answers};
-use super::dispatch::{Dispatch, Failure, Patience, SentCall, SlotOf};
+use super::dispatch::{Dispatch, Failure, Patience, SentCall};
 use super::holds::{Basis, Ended, Holds, Lost};
 use super::leases::{Due, Leases, Loss, Taken};
 use super::lock_table::{Blocker, LockTable, Refusal};
@@ -26,7 +26,7 @@ use crate::{Backoff, Error, ErrorKind, Holder};
 
 pub(crate) struct Settings {
     pub(crate) identity: Arc<Identity>,
-    pub(crate) slot_of: SlotOf,
+    pub(crate) prefix: String,
     pub(crate) response_timeout: Duration,
     pub(crate) refresh: Duration,
     pub(crate) backoff: Backoff,
@@ -78,7 +78,7 @@ impl Engine {
             holds: Holds::default(),
             leases: Leases::new(settings.identity, now),
             queues: Queues::new(settings.refresh),
-            dispatch: Dispatch::new(settings.response_timeout, settings.slot_of),
+            dispatch: Dispatch::new(settings.response_timeout, settings.prefix),
             tickets: Tickets::new(now, settings.server_time),
             retry: Retry::new(settings.refresh, settings.backoff, settings.seed),
             outputs: Outputs::new(),

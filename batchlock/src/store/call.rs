@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use super::op::{Acquire, Action, Admin, Op, Rank, Release, Renew, SetRow, Verdict};
+use super::slot::Slot;
 use crate::Error;
 use crate::input::keys::{Key, Keys};
-
-/// A Redis Cluster hash slot.
-pub(crate) type Slot = u16;
 
 /// Operations that a store runs in order, as one atomic step. A call may run twice, or late.
 #[derive(Clone, Debug)]

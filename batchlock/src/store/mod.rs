@@ -5,13 +5,15 @@ pub(crate) mod memory;
 mod op;
 pub(crate) mod record;
 pub(crate) mod redis;
+mod slot;
 
 use std::time::{Duration, SystemTime};
 
-pub(crate) use self::call::{Call, CallKind, Fault, Reply, Route, Signal, Slot};
+pub(crate) use self::call::{Call, CallKind, Fault, Reply, Route, Signal};
 pub(crate) use self::op::{
     Acquire, Action, Admin, Label, Occupant, Op, Rank, Renew, SetRow, Token, Verdict,
 };
+pub(crate) use self::slot::{Slot, slot_of};
 
 pub(crate) type Signals = tokio::sync::mpsc::UnboundedSender<Signal>;
 

@@ -16,7 +16,6 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use self::outbox::Outbox;
-pub(crate) use self::outbox::SlotOf;
 pub(crate) use self::part::SentCall;
 use self::part::{Part, PendingId};
 use super::answer::{Answer, Answers};
@@ -63,9 +62,9 @@ pub(super) struct Failure {
 }
 
 impl<Purpose> Dispatch<Purpose> {
-    pub(super) fn new(response_timeout: Duration, slot_of: SlotOf) -> Self {
+    pub(super) fn new(response_timeout: Duration, prefix: String) -> Self {
         let (pending, timeouts, results, staged) = Default::default();
-        let outbox = Outbox::new(slot_of);
+        let outbox = Outbox::new(prefix);
         Self {
             pending,
             issued: 0,

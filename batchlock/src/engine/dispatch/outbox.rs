@@ -12,18 +12,17 @@ use super::part::{Part, PendingId, SentCall, Tag};
 use super::resend::{self, Resend};
 use crate::engine::timers::earliest;
 use crate::input::keys::Key;
-use crate::store::{Action, CallKind, Fault, Slot};
+use crate::store::{Action, CallKind, Fault, Slot, slot_of};
 
 /// Keeps Redis's pauses short. One batch may still be larger.
 pub(super) const KEYS_PER_CALL: usize = 1000;
-
-pub(crate) type SlotOf = Box<dyn Fn(&str) -> Slot + Send>;
 
 pub(super) struct Outbox {
     unsent: VecDeque<Part>,
     in_flight: HashMap<Key, InFlight>,
     calls_made: usize,
-    slot_of: SlotOf,
+    /// It has a part in each key's slot.
+    prefix: String,
     /// Set for good once the server refuses a call across slots.
     is_by_slot: bool,
     resend_at: Option<Instant>,
@@ -49,12 +48,12 @@ enum Turn {
 }
 
 impl Outbox {
-    pub(super) fn new(slot_of: SlotOf) -> Self {
+    pub(super) fn new(prefix: String) -> Self {
         Self {
             unsent: VecDeque::new(),
             in_flight: HashMap::default(),
             calls_made: 0,
-            slot_of,
+            prefix,
             is_by_slot: false,
             resend_at: None,
             has_changed: false,
@@ -68,7 +67,7 @@ impl Outbox {
         }
         let mut slots = BTreeMap::<Slot, Vec<Key>>::new();
         for key in part.op.keys.iter() {
-            slots.entry((self.slot_of)(key)).or_default().push(key.clone());
+            slots.entry(slot_of(&self.prefix, key)).or_default().push(key.clone());
         }
         let in_slot = |(slot, keys)| part.with_keys(keys, Tag { slot: Some(slot), ..part.tag });
         self.unsent.extend(slots.into_iter().map(in_slot));

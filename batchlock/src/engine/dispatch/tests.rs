@@ -6,7 +6,7 @@ use crate::store::{Action, Admin, Token, Verdict};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Each operation's purpose is a number. Each letter is in a slot of its own.
+/// Each operation's purpose is a number.
 struct Rig {
     dispatch: Dispatch<u32>,
     now: Instant,
@@ -14,8 +14,7 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let slot_of = Box::new(|key: &str| key.as_bytes()[0].into());
-        Self { dispatch: Dispatch::new(TIMEOUT, slot_of), now: Instant::now() }
+        Self { dispatch: Dispatch::new(TIMEOUT, String::new()), now: Instant::now() }
     }
 
     fn submit(&mut self, number: u32, op: Op) {
@@ -98,13 +97,13 @@ fn an_operation_across_slots_is_split_and_still_has_one_result() {
     rig.submit(1, acquire("ab", 1));
     let [whole] = rig.expect(["ab"]);
     rig.fail(whole, |_| Fault::CrossSlot);
-    let [first, second] = rig.expect(["a", "b"]);
+    let [first, second] = rig.expect(["b", "a"]);
     assert_eq!(rig.reply(second), [false]);
     assert_eq!(rig.results(), []);
     rig.reply(first);
     assert_eq!(rig.results(), [(1, true)]);
     rig.submit(2, release("ab"));
-    let [first, second] = rig.expect(["a", "b"]);
+    let [first, second] = rig.expect(["b", "a"]);
     [first, second].into_iter().for_each(|sent| rig.fail(sent, Fault::Rejected));
     assert_eq!(rig.results(), [(2, false)]);
 }

@@ -41,7 +41,7 @@ pub(super) struct Queue {
     pub(super) retry: Timer,
 }
 
-/// The store's latest no. It stands for the whole queue, so many waiters cost no more than one.
+/// The store's latest no. It answers for the whole queue, so many waiters cost no more than one.
 pub(in crate::engine) struct Refusal {
     pub(in crate::engine) rank: Rank,
     pub(in crate::engine) holder: Option<Holder>,

@@ -91,7 +91,7 @@ impl Queues {
         !self.unsettled.is_empty()
     }
 
-    /// The operations that bring the store's rows in line. A lost one costs a refresh.
+    /// The operations that post what is wanted. A lost one costs a refresh.
     pub(super) fn poll_ops(&mut self, now: Instant) -> Vec<Op> {
         let mut ops = Vec::new();
         while let Some(key) = self.unsettled.pop_first() {

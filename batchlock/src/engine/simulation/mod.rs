@@ -41,7 +41,7 @@ enum Step {
 struct World {
     rng: fastrand::Rng,
     has_faults: bool,
-    slots: u16,
+    slots: u8,
     started: Instant,
     now: Instant,
     steps: BTreeMap<(Instant, u64), Step>,
@@ -82,10 +82,9 @@ impl World {
     }
 
     fn add_engine(&mut self, node: usize) {
-        let slots = self.slots;
         let settings = Settings {
             identity: self.identities[node].clone(),
-            slot_of: Box::new(move |key| u16::from(key.as_bytes()[0]) % slots),
+            prefix: String::new(),
             response_timeout: 500 * MS,
             refresh: if self.has_faults { REFRESH } else { NEVER },
             backoff: if self.has_faults { Backoff::default() } else { Backoff::fixed(NEVER) },

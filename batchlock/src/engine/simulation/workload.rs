@@ -76,7 +76,7 @@ impl World {
         let size = [1, 1, 1, 2, 2, 3, 8][self.rng.usize(..7)];
         let keys = Vec::from_iter(BTreeSet::from_iter(self.rng.choose_multiple(choices, size)));
         let request = engine::Request {
-            keys: keys.iter().map(|key| key.to_string().into()).collect(),
+            keys: keys.iter().map(|key| format!("{key}{{{}}}", key % self.slots).into()).collect(),
             options: self.options(),
             ancestors: ancestors.iter().map(|(_, id)| *id).collect(),
             is_verbose: self.rng.bool(),

@@ -1,4 +1,4 @@
-//! How long a refusal stands, if no wake-up ends it.
+//! How long a refusal lasts, if no wake-up ends it.
 
 use std::time::Duration;
 

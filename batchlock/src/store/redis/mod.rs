@@ -22,7 +22,6 @@ use self::connect::links::Links;
 pub(crate) use self::connect::options::ConnectOptions;
 pub(crate) use self::connect::url::Login;
 use self::connect::url::{Address, Layout, Target};
-pub(crate) use self::names::slot_of;
 use self::script::Scripts;
 use self::topology::Topology;
 use super::record::Identity;

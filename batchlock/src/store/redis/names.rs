@@ -1,13 +1,11 @@
-//! The names used in Redis, and the hash slots they fall in.
+//! The names used in Redis.
 
 use std::io::Write;
 
 use parking_lot::Mutex;
 
 use crate::input::keys::Key;
-use crate::store::Slot;
-
-pub(super) const SLOT_COUNT: usize = 16384;
+use crate::store::slot::{Slot, hash_tag, slot};
 
 pub(super) struct Names {
     pub(super) prefix: String,
@@ -53,19 +51,6 @@ impl Names {
     }
 }
 
-pub(crate) fn slot_of(prefix: &str, key: &str) -> Slot {
-    slot([prefix, key].concat().as_bytes())
-}
-
-fn slot(name: &[u8]) -> Slot {
-    crc16::State::<crc16::XMODEM>::calculate(hash_tag(name).unwrap_or(name)) % SLOT_COUNT as Slot
-}
-
-fn hash_tag(name: &[u8]) -> Option<&[u8]> {
-    let rest = &name[name.iter().position(|byte| *byte == b'{')? + 1..];
-    Some(&rest[..rest.iter().position(|byte| *byte == b'}')?]).filter(|tag| !tag.is_empty())
-}
-
 /// A helper key: `<prefix>\xff<role>`, followed by `{<n>}` for the least `n` that puts it in the
 /// slot it serves. No text has the byte `\xff`, so no user's key can take its name.
 struct Helper {
@@ -107,14 +92,7 @@ impl Helper {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn slots_match_the_cluster_specification() {
-        assert_eq!(slot(b"123456789"), 0x31C3);
-        assert_eq!(slot(b"{user1000}.following"), slot(b"user1000"));
-        assert_eq!(slot(b"foo{{bar}}zap"), slot(b"{bar"));
-        assert_ne!(slot(b"foo{}{bar}"), slot(b"bar"));
-    }
+    use crate::store::slot::SLOT_COUNT;
 
     #[test]
     fn helpers_reach_every_slot_whatever_braces_the_prefix_has() {

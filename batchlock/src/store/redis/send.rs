@@ -7,11 +7,10 @@ use redis::{Cmd, Value};
 use super::connect::dial::pipeline;
 use super::connect::fault::{self, Remedy};
 use super::connect::link::Link;
-use super::names::slot_of;
 use super::script::Form;
 use super::{Redis, strange_reply};
 use crate::Error;
-use crate::store::{Call, Fault, Reply, Route, Verdict};
+use crate::store::{Call, Fault, Reply, Route, Verdict, slot_of};
 
 const MAX_HOPS: usize = 6;
 const MAX_REPLICA_WAIT: Duration = Duration::from_millis(250);

@@ -11,9 +11,8 @@ use redis::aio::PubSubStream;
 
 use super::Redis;
 use super::connect::url::Address;
-use super::names::slot_of;
 use crate::input::keys::Key;
-use crate::store::{Rank, Signal};
+use crate::store::{Rank, Signal, slot_of};
 
 /// Also the pace of asking again for channel rights that were denied.
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);

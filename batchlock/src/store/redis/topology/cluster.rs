@@ -9,7 +9,7 @@ use redis::Value;
 use super::Topology;
 use crate::store::redis::connect::dial::Dialer;
 use crate::store::redis::connect::url::Address;
-use crate::store::redis::names::SLOT_COUNT;
+use crate::store::slot::SLOT_COUNT;
 use crate::store::{Fault, Slot};
 use crate::{Error, Result};
 

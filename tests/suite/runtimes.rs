@@ -1,8 +1,14 @@
 //! Lockers and callers on different runtimes, which stop, stall or pause.
 
+use std::cell::RefCell;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake};
+use std::thread::Thread;
+
 use batchlock::ErrorKind::{Busy, Closed};
-use batchlock::Locker;
-use testkit::Server;
+use batchlock::{Guard, Locker};
+use testkit::{PATIENCE, Server};
 
 use crate::support::*;
 
@@ -14,6 +20,75 @@ fn a_lock_can_start_on_one_runtime_and_end_on_another() {
         runtime().block_on(async { connect(server.url()).await.lock(["a"]).await.unwrap() });
     std::thread::spawn(move || runtime().block_on(guard.release())).join().unwrap().unwrap();
     assert!(server.keys().is_empty());
+}
+
+/// An executor that is not tokio's.
+fn block_on<F: IntoFuture>(future: F) -> F::Output {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Arc::new(Unpark(std::thread::current())).into();
+    let (mut future, deadline) = (pin!(future.into_future()), std::time::Instant::now() + PATIENCE);
+    loop {
+        if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return value;
+        }
+        std::thread::park_timeout(PATIENCE);
+        assert!(std::time::Instant::now() < deadline, "it was not woken");
+    }
+}
+
+#[test]
+fn callers_work_on_any_executor_even_inside_a_tokio_task() {
+    let server = Server::start();
+    let scenario = |url| {
+        block_on(async {
+            let locker = connect(url).await;
+            let guard = locker.lock(["a"]).await.unwrap();
+            for _ in 0..300 {
+                guard.lend(locker.lock(["a"]).run(async |_| ())).await.unwrap();
+            }
+            assert_eq!(kind(locker.lock(["a"]).wait(10 * MS).await), Busy);
+            guard.release().await.unwrap();
+            assert!(held_keys(&locker).await.is_empty());
+            locker.close().await;
+        });
+    };
+    for url in [server.url(), "memory://".into()] {
+        scenario(url.clone());
+        tokio::runtime::Runtime::new().unwrap().block_on(async { scenario(url) });
+    }
+}
+
+#[tokio::test]
+async fn a_tight_loop_with_no_round_trip_lets_other_tasks_run() {
+    let locker = builder().in_memory().unwrap();
+    let guard = locker.lock(["a"]).await.unwrap();
+    for keys in [&["a"][..], &["b"], &[]] {
+        let other = tokio::spawn(async {});
+        for _ in 0..1000 {
+            guard.lend(locker.lock(keys).run(async |_| ())).await.unwrap();
+        }
+        assert!(other.is_finished(), "{keys:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_guard_can_be_dropped_as_its_thread_exits() {
+    thread_local!(static KEPT: RefCell<Option<Guard>> = const { RefCell::new(None) });
+    let runtime = tokio::runtime::Handle::current();
+    let locker = builder().runtime(runtime.clone()).in_memory().unwrap();
+    let guard = locker.lock(["a"]).await.unwrap();
+    let thread = std::thread::spawn(move || {
+        KEPT.set(Some(guard));
+        // tokio's own thread-locals are made later, and so are destroyed first.
+        drop(runtime.enter());
+    });
+    thread.join().unwrap();
+    assert!(locker.try_lock(["a"]).await.is_ok());
 }
 
 #[test]
@@ -47,7 +122,7 @@ fn a_body_checks_the_clock_itself_when_the_driver_is_stalled_too() {
         started.notify_one();
         std::future::poll_fn(|_| {
             polls += 1;
-            std::task::Poll::<()>::Pending
+            Poll::<()>::Pending
         })
         .await;
     }));

@@ -10,6 +10,7 @@ on_every_store! {
     only_a_nested_call_enters_freely,
     a_borrower_takes_and_frees_only_new_keys,
     a_borrower_that_outlives_its_lender_keeps_the_key,
+    a_borrower_that_outlives_its_lender_keeps_to_its_max_hold,
     a_borrower_is_lost_with_its_lender,
     nested_requests_go_first,
 }
@@ -50,6 +51,14 @@ async fn a_borrower_that_outlives_its_lender_keeps_the_key(locker: Locker) {
     assert_eq!(held_keys(&locker).await, ["a"]);
     borrower.release().await.unwrap();
     assert!(held_keys(&locker).await.is_empty());
+}
+
+async fn a_borrower_that_outlives_its_lender_keeps_to_its_max_hold(locker: Locker) {
+    let lender = locker.lock(["a"]).lease(SHORT_LEASE);
+    let borrow = async |_| locker.lock(["a"]).max_hold(SECOND).await.unwrap();
+    let borrower = lender.run(borrow).await.unwrap();
+    let next = locker.lock(["a"]).await.unwrap();
+    assert!(borrower.is_lost() && next.fence("a") > borrower.fence("a"));
 }
 
 async fn a_borrower_is_lost_with_its_lender(locker: Locker) {

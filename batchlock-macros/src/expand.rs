@@ -87,14 +87,14 @@ impl Writer<'_> {
         let Self { options, private, .. } = self;
         let [gate, request, error, marker] = ["gate", "request", "error", "locked"].map(hidden);
         let keys = keys::Context { private, request: &request }.expand(&options.keys)?;
-        let mut terms = TokenStream::new();
+        let mut setters = TokenStream::new();
         for (name, value) in &options.durations {
             let value = duration::expand(name, value, private)?;
-            terms.extend(quote!(.#name(#value)));
+            setters.extend(quote!(.#name(#value)));
         }
         if options.finish_when_lost {
             let krate = &options.krate;
-            terms.extend(quote!(.on_lost(#krate::OnLost::Finish)));
+            setters.extend(quote!(.on_lost(#krate::OnLost::Finish)));
         }
         let locker = match &options.locker {
             Some(locker) => {
@@ -115,7 +115,7 @@ impl Writer<'_> {
                 let #request = match #request {
                     #private::Ok(mut #request) => {
                         #keys
-                        #private::Ok(#request #terms)
+                        #private::Ok(#request #setters)
                     }
                     #private::Err(#error) => #private::Err(#error),
                 };

@@ -64,7 +64,7 @@ async fn ten_thousand_waiters_cost_what_one_does() {
         (1..10_000).map(|_| tokio::spawn(locker.lock(["hot"]).into_future())).collect();
     eventually("all wait", || locker.stats().waiting() == 10_000).await;
     let all_in = server.script_calls();
-    eventually("the place is refreshed", || server.script_calls() >= all_in + 3).await;
+    eventually("the row is refreshed", || server.script_calls() >= all_in + 3).await;
     // One waiter costs a call for each refresh, and two more on subscribing.
     let calls = server.script_calls() - before;
     assert!(
@@ -72,5 +72,5 @@ async fn ten_thousand_waiters_cost_what_one_does() {
         "{calls} calls in {:?}",
         start.elapsed()
     );
-    assert_eq!(places(&server, "hot"), 1);
+    assert_eq!(rows(&server, "hot"), 1);
 }

@@ -39,7 +39,7 @@ async fn each_failure_has_its_own_message() {
 }
 
 #[tokio::test]
-async fn an_outage_fails_a_whole_line_in_one_timeout() {
+async fn an_outage_fails_a_whole_queue_in_one_timeout() {
     let port = testkit::Port::reserve();
     let locker = builder()
         .response_timeout(SECOND)

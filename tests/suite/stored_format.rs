@@ -53,16 +53,15 @@ async fn the_fence_counter_wins_over_a_clock_that_is_behind() {
 }
 
 #[tokio::test]
-async fn lines_are_read_and_written() {
+async fn queues_are_read_and_written() {
     let server = Server::start();
     let locker = connect(server.url()).await;
     let theirs = "1700000000000000 00112233445566778899aabb 9000000000000000\n";
-    let stand = || server.run(("HSETNX", LINES, "lock:a", theirs));
-    stand();
+    server.run(("HSET", QUEUES, "lock:a", theirs));
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
-    eventually("it stands behind them", || places(&server, "a") == 2).await;
-    let line: String = server.get(("HGET", LINES, "lock:a"));
-    let lengths: Vec<_> = line.strip_prefix(theirs).unwrap().split(' ').map(str::len).collect();
+    eventually("it is behind them", || rows(&server, "a") == 2).await;
+    let queue: String = server.get(("HGET", QUEUES, "lock:a"));
+    let lengths: Vec<_> = queue.strip_prefix(theirs).unwrap().split(' ').map(str::len).collect();
     assert_eq!(lengths, [16, 24, 17]);
     assert_fails(locker.try_lock(["a"]).await, Busy, "promised to an earlier waiter");
 }

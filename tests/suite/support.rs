@@ -12,7 +12,7 @@ pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
 /// Short enough to wait out, and long enough to be renewed in time on a busy machine.
 pub const SHORT_LEASE: Duration = Duration::from_millis(1500);
-pub const LINES: &[u8] = b"lock:\xfflines";
+pub const QUEUES: &[u8] = b"lock:\xfflines";
 
 /// A locker whose lease outlasts any test, so that a key which comes free was released.
 pub fn builder() -> Builder {
@@ -59,7 +59,7 @@ pub async fn held_keys(locker: &Locker) -> Vec<String> {
         .collect()
 }
 
-/// Starts a request that will have to wait, and returns once it is in its locker's line.
+/// Starts a request that will have to wait, and returns once it is in its locker's queue.
 pub async fn enqueue(locker: &Locker, request: Request) -> JoinHandle<Result<Guard>> {
     let before = locker.stats().waiting();
     let task = tokio::spawn(request.into_future());
@@ -67,11 +67,11 @@ pub async fn enqueue(locker: &Locker, request: Request) -> JoinHandle<Result<Gua
     task
 }
 
-/// How many lockers stand in a key's line on a single server.
-pub fn places(server: &Server, key: &str) -> usize {
+/// How many lockers have a row in a key's queue on a single server.
+pub fn rows(server: &Server, key: &str) -> usize {
     server
-        .get::<Option<String>>(("HGET", LINES, format!("lock:{key}")))
-        .map_or(0, |line| line.lines().count())
+        .get::<Option<String>>(("HGET", QUEUES, format!("lock:{key}")))
+        .map_or(0, |queue| queue.lines().count())
 }
 
 pub fn subscribers(server: &Server) -> usize {

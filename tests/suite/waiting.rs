@@ -24,7 +24,8 @@ async fn a_released_key_goes_to_the_oldest_waiter_of_any_locker() {
     for (turn, index) in [1, 2, 0, 0, 2, 1, 1, 0, 2].into_iter().enumerate() {
         waiters.push(enqueue(&lockers[index], lockers[index].lock(["hot"])).await);
         lockers[index].ping().await.unwrap();
-        eventually("its locker is in line", || places(&server, "hot") >= (turn + 1).min(2)).await;
+        eventually("its locker is in the queue", || rows(&server, "hot") >= (turn + 1).min(2))
+            .await;
     }
     drop(guard);
     // One out of turn would keep the key, and the one whose turn it is would never finish.
@@ -116,7 +117,7 @@ async fn a_release_before_the_subscription_is_not_missed() {
     let guard = holder.lock(["a"]).await.unwrap();
     relay.hold_replies();
     let waiter = enqueue(&locker, locker.lock(["a"])).await;
-    eventually("it is refused", || places(&server, "a") == 1).await;
+    eventually("it is refused", || rows(&server, "a") == 1).await;
     guard.release().await.unwrap();
     assert_eq!(subscribers(&server), 0);
     relay.mend();
@@ -179,9 +180,9 @@ async fn five_thousand_waiters_share_two_connections() {
     let guard = holder.lock(numbered(5000)).await.unwrap();
     let waiters: Vec<_> =
         numbered(5000).map(|key| tokio::spawn(locker.lock([key]).run(async |_| ()))).collect();
-    eventually("all are in line", || server.get::<usize>(("HLEN", LINES)) == 5000).await;
+    eventually("all have a row", || server.get::<usize>(("HLEN", QUEUES)) == 5000).await;
     waiters.iter().step_by(2).for_each(|waiter| waiter.abort());
-    eventually("half have left", || server.get::<usize>(("HLEN", LINES)) == 2500).await;
+    eventually("half have left", || server.get::<usize>(("HLEN", QUEUES)) == 2500).await;
     guard.release().await.unwrap();
     for waiter in waiters.into_iter().skip(1).step_by(2) {
         soon(waiter).await.unwrap().unwrap();
@@ -199,32 +200,32 @@ async fn dead_waiters_all_expire_together() {
     let locker = connect(server.url()).await;
     let (guard, mut doomed) =
         (locker.lock(["shared"]).await.unwrap(), worker(&server.url(), "wait"));
-    eventually("its lockers are in line", || places(&server, "shared") == 10).await;
+    eventually("its lockers are in the queue", || rows(&server, "shared") == 10).await;
     doomed.kill();
     eventually("its connections are gone", || server.clients().len() == 1).await;
     guard.release().await.unwrap();
     let before = server.script_calls();
     locker.lock(["shared"]).await.unwrap().release().await.unwrap();
-    // Places last three refreshes. Even with pub/sub not yet up, that is a few attempts.
+    // Rows last three refreshes. Even with pub/sub not yet up, that is a few attempts.
     assert!(server.script_calls() - before <= 12, "{} calls", server.script_calls() - before);
     eventually("only the fence counter is left", || server.raw_keys() == [b"lock:\xfffence"]).await;
 }
 
 #[tokio::test]
-async fn dead_lines_are_swept_while_others_wait() {
+async fn dead_queues_are_swept_while_others_wait() {
     let server = Server::start();
     server.run(("SET", "lock:a", "foreign"));
     let locker = connect(server.url()).await;
-    server.run(("HSET", LINES, "lock:abandoned", "5 deadlocker 1\n"));
+    server.run(("HSET", QUEUES, "lock:abandoned", "5 deadlocker 1\n"));
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
-    eventually("the dead line is gone", || {
-        (places(&server, "a"), places(&server, "abandoned")) == (1, 0)
+    eventually("the dead queue is gone", || {
+        (rows(&server, "a"), rows(&server, "abandoned")) == (1, 0)
     })
     .await;
 }
 
 #[tokio::test]
-async fn a_batch_in_all_lines_steps_back_for_a_holders_spawned_task() {
+async fn a_batch_in_all_queues_steps_back_for_a_holders_spawned_task() {
     let server = Server::start();
     let lockers = lockers(&server.url(), 2).await;
     let order = Arc::new(Mutex::new(Vec::new()));
@@ -232,15 +233,15 @@ async fn a_batch_in_all_lines_steps_back_for_a_holders_spawned_task() {
     let mut tasks = JoinSet::new();
     let log = order.clone();
     tasks.spawn(lockers[1].lock(["a", "b"]).run(async move |_| log.lock().unwrap().push("batch")));
-    // Bounce the batch between its two lines until it stands in both.
+    // Bounce the batch between its two queues until it is in both.
     for (blocked_on, next) in [("a", "b"), ("b", "a")].into_iter().cycle().take(8) {
         eventually("the batch moves", || {
-            places(&server, blocked_on) == 1 && places(&server, next) == 0
+            rows(&server, blocked_on) == 1 && rows(&server, next) == 0
         })
         .await;
         holder = lockers[0].lock([next]).await.unwrap();
     }
-    eventually("it stands in both", || places(&server, "a") + places(&server, "b") == 2).await;
+    eventually("it is in both", || rows(&server, "a") + rows(&server, "b") == 2).await;
     let log = order.clone();
     let spawned = tokio::spawn(
         lockers[0].lock(["b"]).run(async move |_| log.lock().unwrap().push("spawned")),

@@ -110,7 +110,7 @@ impl Locker {
         }
     }
 
-    /// Checks that Redis runs the locker's script and takes writes. It asks one node of a cluster.
+    /// Checks that Redis runs the locker's scripts and takes writes. It asks one node of a cluster.
     ///
     /// # Errors
     ///

@@ -20,9 +20,9 @@ use crate::{Builder, Request, Result, Stats};
 /// # assert_eq!(total, 42); Ok(()) }
 /// ```
 ///
-/// A locker does its I/O and renewal on one thread of its own, with one connection to each primary, and a
-/// second for wake-ups once it has had to wait. When its last handle and guard are dropped, it
-/// sends the releases that are still queued and stops.
+/// A locker does its I/O and renewal on one thread of its own, with one connection to each
+/// primary, and a second for wake-ups once it has had to wait. When its last handle and guard are
+/// dropped, it sends the releases that are still queued and stops.
 ///
 /// # Fairness
 ///

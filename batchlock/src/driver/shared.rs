@@ -74,13 +74,13 @@ impl SharedEngine {
 
     pub(crate) fn request(&self, request: Request) -> Result<(RequestId, Inbox<Progress>)> {
         let (sender, inbox) = Inbox::new();
-        let asked = self.turn(|turn| {
+        let made = self.turn(|turn| {
             let id = turn.state.engine.request(request);
             turn.state.callers.waiting.insert(id, sender);
             turn.route_outputs();
             (id, turn.state.callers.holding.contains_key(&id))
         });
-        let (id, is_local) = asked.ok_or(ErrorKind::Closed)?;
+        let (id, is_local) = made.ok_or(ErrorKind::Closed)?;
         Ok((id, inbox.yielding(!is_local || id.0 % LOCAL_GRANTS_PER_YIELD == 0)))
     }
 
@@ -106,14 +106,14 @@ impl SharedEngine {
     }
 
     pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Box<Answers>> {
-        self.ask(|Turn { state, .. }, sender| {
+        self.turn_with_inbox(|Turn { state, .. }, sender| {
             state.callers.admin.insert(state.engine.admin(ops, is_nested), sender);
         })
     }
 
     /// Reaches the servers, without trying again if it cannot.
     pub(crate) fn introduce(&self) -> Inbox<()> {
-        self.ask(|Turn { state, .. }, sender| match state.memory {
+        self.turn_with_inbox(|Turn { state, .. }, sender| match state.memory {
             Some(_) => drop(sender.send(Ok(()))),
             None => state.jobs.push(Job::Introduce(sender)),
         })
@@ -121,7 +121,7 @@ impl SharedEngine {
 
     /// Up to `limit` keys that start with `prefix`.
     pub(crate) fn scan(&self, prefix: String, limit: usize) -> Inbox<Vec<Key>> {
-        self.ask(|Turn { state, now, .. }, sender| match &state.memory {
+        self.turn_with_inbox(|Turn { state, now, .. }, sender| match &state.memory {
             Some(memory) => drop(sender.send(Ok(memory.scan(&prefix, limit, *now)))),
             None => state.jobs.push(Job::Scan { prefix, limit, sender }),
         })
@@ -129,7 +129,7 @@ impl SharedEngine {
 
     /// The inbox fails with `Closed` once the engine has finished.
     pub(crate) fn close(&self) -> Inbox<()> {
-        self.ask(|Turn { state, .. }, sender| {
+        self.turn_with_inbox(|Turn { state, .. }, sender| {
             state.callers.closing.push(sender);
             state.engine.close();
         })
@@ -166,9 +166,9 @@ impl SharedEngine {
     }
 
     /// The sender is new, so using it under the mutex wakes nobody.
-    fn ask<T>(&self, ask: impl FnOnce(&mut Turn, Sender<T>)) -> Inbox<T> {
+    fn turn_with_inbox<T>(&self, act: impl FnOnce(&mut Turn, Sender<T>)) -> Inbox<T> {
         let (sender, inbox) = Inbox::new();
-        self.turn(|turn| ask(turn, sender));
+        self.turn(|turn| act(turn, sender));
         inbox
     }
 

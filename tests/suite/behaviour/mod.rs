@@ -28,7 +28,7 @@ macro_rules! on_every_store {
     };
 }
 
-mod errands;
+mod admin;
 mod leases;
 mod locking;
 mod nesting;

@@ -21,11 +21,7 @@ pub fn draw(server: &str, panels: &[(String, Vec<(Kind, f64)>)]) -> String {
         let _ = writeln!(svg, "<text x='{left}' y='{top}' font-weight='bold'>{title}</text>");
         for (row, (kind, rate)) in bars.iter().enumerate() {
             let (y, length) = (top + 8 + 19 * row, (rate / fastest * LONGEST_BAR).ceil() as usize);
-            let colour = if matches!(kind, Kind::Batchlock | Kind::OnRuntime | Kind::NoMsetex) {
-                "#1f6fb2"
-            } else {
-                "#a9b1b8"
-            };
+            let colour = if kind.is_ours() { "#1f6fb2" } else { "#a9b1b8" };
             let _ = writeln!(
                 svg,
                 "<text x='{}' y='{baseline}' text-anchor='end'>{}</text>\

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use batchlock::{Locker, locked};
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
+
+use crate::builds::{Build, Locker, Setup};
 
 const TTL_MS: u64 = 10_000;
 const PLAIN_ACQUIRE: &str = "
@@ -29,6 +30,10 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Batchlock | Self::OnRuntime | Self::Background | Self::NoMsetex)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Batchlock => "batchlock",
@@ -54,16 +59,6 @@ pub enum Contender {
     Floor(MultiplexedConnection),
 }
 
-#[locked(keys = keys, locker = locker)]
-pub async fn confirmed(locker: &Locker, keys: &[String]) -> Result<()> {
-    Ok(())
-}
-
-#[locked(keys = keys, locker = locker, release = background)]
-async fn background(locker: &Locker, keys: &[String]) -> Result<()> {
-    Ok(())
-}
-
 /// With `TCP_NODELAY`, as batchlock has it, so that no contender waits on Nagle's algorithm.
 pub fn client(url: &str) -> Result<redis::Client> {
     Ok(redis::Client::open(
@@ -72,17 +67,19 @@ pub fn client(url: &str) -> Result<redis::Client> {
 }
 
 impl Contender {
-    pub async fn connect(kind: Kind, url: &str) -> Result<Self> {
+    pub async fn connect(kind: Kind, build: Build, url: &str) -> Result<Self> {
         let bare = async || anyhow::Ok(client(url)?.get_multiplexed_async_connection().await?);
+        let ours = async |setup| Locker::connect(build, setup, url).await;
+        let default = Setup::default();
         Ok(match kind {
-            Kind::Batchlock => Self::Confirmed(Locker::connect(url).await?),
-            Kind::OnRuntime => Self::Confirmed(
-                Locker::builder().runtime(tokio::runtime::Handle::current()).connect(url).await?,
-            ),
-            Kind::NoMsetex => {
-                Self::Confirmed(Locker::builder().credentials("plain", "any").connect(url).await?)
+            Kind::Batchlock => Self::Confirmed(ours(default).await?),
+            Kind::OnRuntime => {
+                Self::Confirmed(ours(Setup { is_on_runtime: true, ..default }).await?)
             }
-            Kind::Background => Self::Background(Locker::connect(url).await?),
+            Kind::NoMsetex => {
+                Self::Confirmed(ours(Setup { user: Some("plain"), ..default }).await?)
+            }
+            Kind::Background => Self::Background(ours(default).await?),
             Kind::AsyncRedisLock => {
                 Self::AsyncRedisLock(async_redis_lock::Locker::from_client(client(url)?).await?)
             }
@@ -95,8 +92,8 @@ impl Contender {
 
     pub async fn cycle(&self, keys: &[String]) -> Result<()> {
         match self {
-            Self::Confirmed(locker) => confirmed(locker, keys).await?,
-            Self::Background(locker) => background(locker, keys).await?,
+            Self::Confirmed(locker) => locker.cycle(keys).await?,
+            Self::Background(locker) => locker.cycle_in_background(keys).await?,
             Self::AsyncRedisLock(locker) => locker.acquire(keys).await?.release().await?,
             Self::Rslock(manager) => {
                 let mut guards = Vec::new();

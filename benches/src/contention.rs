@@ -9,13 +9,14 @@ use testkit::{Cluster, Server};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use crate::builds::{Build, Locker, Setup};
 use crate::contenders::client;
-use crate::sample::Sample;
+use crate::sample::{Sample, turns};
 
 const LOCKERS: usize = 4;
 const CALLERS: usize = 32;
 const HOLD: Duration = Duration::from_millis(2);
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 7;
 const SLICE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
@@ -28,7 +29,7 @@ struct Workload {
 }
 
 enum Lock {
-    Ours(batchlock::Locker),
+    Ours(Locker),
     Peer(Box<async_redis_lock::Locker>),
 }
 
@@ -42,7 +43,7 @@ impl Lock {
             [waited, start.elapsed() - waited]
         };
         match self {
-            Self::Ours(locker) => Ok(locker.lock(keys).run(async |_| work().await).await?),
+            Self::Ours(locker) => locker.run(keys, work()).await,
             Self::Peer(locker) => {
                 let options = Options::new().retry(Duration::from_millis(1)).timeout(None);
                 let lock = locker.acquire_with_options(&options, keys).await?;
@@ -72,35 +73,47 @@ pub async fn run() -> Result<()> {
         "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Script calls a grant | Real hold, ms |\n|---|---|---|---|---|---|---|"
     );
     let server = [Server::start()];
+    let [today, released] = Build::BOTH.map(Some);
     for workload in [hot, pairs, wide] {
-        let (ours, peer) =
-            (connect(&server[0].url(), true).await?, connect(&server[0].url(), false).await?);
-        let (mut our, mut their) = (Figures::default(), Figures::default());
-        for round in 0..ROUNDS as u64 {
-            our.add_round(workload, &ours, &server, round).await?;
-            their.add_round(workload, &peer, &server, round).await?;
-        }
-        our.print(workload, "batchlock");
-        their.print(workload, "async-redis-lock");
-        let (rate, p99) =
-            (our.grants_per_second.over(&their.grants_per_second), our.p99_ms.over(&their.p99_ms));
-        println!("| {} | ratio | {rate:.2} | {p99:.2} | | | |", workload.name);
+        let [ours, released, peer] =
+            compare(workload, [today, released, None], &server[0].url(), &server).await?;
+        ours.print(workload, "batchlock");
+        peer.print(workload, "async-redis-lock");
+        ours.print_ratio(workload, &peer, "async-redis-lock");
+        ours.print_ratio(workload, &released, "the release");
     }
     let cluster = Cluster::start();
-    let (ours, mut figures) = (connect(&cluster.url(), true).await?, Figures::default());
-    for round in 0..ROUNDS as u64 {
-        figures.add_round(wide, &ours, &cluster.nodes, round).await?;
-    }
-    figures.print(wide, "batchlock on a cluster");
+    let [ours, released] = compare(wide, [today, released], &cluster.url(), &cluster.nodes).await?;
+    ours.print(wide, "batchlock on a cluster");
+    ours.print_ratio(wide, &released, "the release on a cluster");
     Ok(())
 }
 
-async fn connect(url: &str, is_ours: bool) -> Result<Vec<Arc<Lock>>> {
+/// The contender with no build is the peer.
+async fn compare<const N: usize>(
+    workload: Workload,
+    builds: [Option<Build>; N],
+    url: &str,
+    servers: &[Server],
+) -> Result<[Figures; N]> {
+    let (mut locks, mut figures) = (Vec::new(), builds.map(|_| Figures::default()));
+    for build in builds {
+        locks.push(connect(url, build).await?);
+    }
+    for round in 0..ROUNDS {
+        for index in turns(round, N) {
+            figures[index].add_round(workload, &locks[index], servers, round as u64).await?;
+        }
+    }
+    Ok(figures)
+}
+
+async fn connect(url: &str, build: Option<Build>) -> Result<Vec<Arc<Lock>>> {
     let mut locks = Vec::new();
     for _ in 0..LOCKERS {
-        locks.push(Arc::new(match is_ours {
-            true => Lock::Ours(batchlock::Locker::connect(url).await?),
-            false => Lock::Peer(async_redis_lock::Locker::from_client(client(url)?).await?.into()),
+        locks.push(Arc::new(match build {
+            Some(build) => Lock::Ours(Locker::connect(build, Setup::default(), url).await?),
+            None => Lock::Peer(async_redis_lock::Locker::from_client(client(url)?).await?.into()),
         }));
     }
     Ok(locks)
@@ -151,6 +164,12 @@ impl Figures {
         self.p99_ms.push(waits.quantile(0.99));
         self.worst_ms.push(waits.quantile(1.0));
         Ok(())
+    }
+
+    fn print_ratio(&self, workload: Workload, other: &Self, name: &str) {
+        let rate = self.grants_per_second.over(&other.grants_per_second);
+        let (p99, worst) = (self.p99_ms.over(&other.p99_ms), self.worst_ms.over(&other.worst_ms));
+        println!("| {} | × {name} | {rate:.2} | {p99:.2} | {worst:.2} | | |", workload.name);
     }
 
     fn print(&self, workload: Workload, lock: &str) {

@@ -4,40 +4,43 @@ use std::fs::read_to_string;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use batchlock::Locker;
 use testkit::Server;
 use tokio::time::sleep;
+
+use crate::builds::{Build, Locker, Setup};
 
 const GUARDS: usize = 100_000;
 const LEASE: Duration = Duration::from_secs(10);
 const IDLE: Duration = Duration::from_secs(5);
 
 pub async fn run() -> Result<()> {
-    let server = Server::start();
-    let locker = Locker::builder().lease(LEASE).connect(server.url()).await?;
-    let before = resident_bytes()?;
-    let mut guards = Vec::with_capacity(GUARDS);
-    for key in 0..GUARDS {
-        guards.push(locker.lock([format!("item:{key}")]).await?);
-    }
-    let (calls, renewed) = (server.script_calls(), server.calls("pexpire"));
-    sleep(3 * LEASE).await;
-    let (calls, renewed) = (server.script_calls() - calls, server.calls("pexpire") - renewed);
-    println!("| Measure | Result |\n|---|---|");
     println!(
-        "| Guards lost, of {GUARDS} held for three leases | {} |",
-        guards.iter().filter(|guard| guard.is_lost()).count()
+        "| Build | Guards lost, of {GUARDS} held for three leases | Resident bytes a guard | Keys in a renewal call |\n|---|---|---|---|"
     );
-    println!("| Resident bytes for each guard | {} |", (resident_bytes()? - before) / GUARDS);
-    println!("| Keys in each renewal call | {} |", renewed / calls);
+    // Nothing is freed until both are measured, or the second would reuse the first one's memory.
+    let (mut lockers, mut guards) = (Vec::new(), Vec::new());
+    for build in Build::BOTH {
+        let (server, setup) = (Server::start(), Setup { lease: Some(LEASE), ..Setup::default() });
+        let locker = Locker::connect(build, setup, &server.url()).await?;
+        let before = resident_bytes()?;
+        guards.push(locker.guards(GUARDS).await?);
+        let (calls, renewed) = (server.script_calls(), server.calls("pexpire"));
+        sleep(3 * LEASE).await;
+        let (calls, renewed) = (server.script_calls() - calls, server.calls("pexpire") - renewed);
+        let bytes = (resident_bytes()? - before) / GUARDS;
+        println!("| {build:?} | {} | {bytes} | {} |", locker.lost(), renewed / calls);
+        lockers.push((locker, server));
+    }
 
     drop(guards);
-    locker.ping().await?;
-    // The last timers that were set for the guards go off within one lease.
-    sleep(LEASE).await;
-    let before = driver_cpu()?;
+    // The releases, and the last timers that were set for the guards, are over by then.
+    sleep(LEASE + IDLE).await;
+    let before = drivers_cpu()?;
     sleep(IDLE).await;
-    println!("| Processor time in {IDLE:?} of idling | {:?} |", driver_cpu()? - before);
+    println!(
+        "\nProcessor time of both lockers in {IDLE:?} of idling: {:?}",
+        drivers_cpu()? - before
+    );
     Ok(())
 }
 
@@ -48,10 +51,14 @@ fn resident_bytes() -> Result<usize> {
     Ok(1024 * kibibytes.context("no VmRSS")?.parse::<usize>()?)
 }
 
-fn driver_cpu() -> Result<Duration> {
-    let mut threads = std::fs::read_dir("/proc/self/task")?.flatten().map(|thread| thread.path());
-    let driver = threads
-        .find(|thread| read_to_string(thread.join("comm")).is_ok_and(|name| name == "batchlock\n"));
-    let schedule = read_to_string(driver.context("no driver thread")?.join("schedstat"))?;
-    Ok(Duration::from_nanos(schedule.split(' ').next().context("no run time")?.parse()?))
+fn drivers_cpu() -> Result<Duration> {
+    let threads = std::fs::read_dir("/proc/self/task")?.flatten().map(|thread| thread.path());
+    let drivers = threads.filter(|thread| {
+        read_to_string(thread.join("comm")).is_ok_and(|name| name == "batchlock\n")
+    });
+    let run_time = |driver: std::path::PathBuf| {
+        let schedule = read_to_string(driver.join("schedstat"))?;
+        Ok(Duration::from_nanos(schedule.split(' ').next().context("no run time")?.parse()?))
+    };
+    drivers.map(run_time).reduce(|sum, time: Result<_>| Ok(sum? + time?)).context("no driver")?
 }

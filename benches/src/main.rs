@@ -1,9 +1,11 @@
-//! batchlock beside its peers. Each part prints a Markdown table.
+//! batchlock beside its peers and its first release. Each part prints a Markdown table.
 
+mod builds;
 mod chart;
 mod contenders;
 mod contention;
 mod guards;
+mod local;
 mod sample;
 mod sizes;
 mod speed;
@@ -11,7 +13,7 @@ mod speed;
 use anyhow::{Result, bail};
 
 /// `guards` goes first, because it measures how the process's memory grows.
-const PARTS: [&str; 5] = ["guards", "sizes", "speed", "contention", "cluster"];
+const PARTS: [&str; 6] = ["guards", "local", "sizes", "speed", "contention", "cluster"];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -31,6 +33,7 @@ async fn main() -> Result<()> {
         println!("\n## {part}\n");
         match part {
             "guards" => guards::run().await?,
+            "local" => local::run().await?,
             "sizes" => sizes::on_one_server().await?,
             "speed" => speed::run(&server).await?,
             "contention" => contention::run().await?,

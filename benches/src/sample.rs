@@ -47,6 +47,11 @@ impl fmt::Display for Sample {
     }
 }
 
+/// The order in which `count` contenders go. Each round starts with a different one.
+pub fn turns(round: usize, count: usize) -> impl Iterator<Item = usize> {
+    (0..count).map(move |offset| (round + offset) % count)
+}
+
 /// The processor time that `server` has used, in µs.
 pub fn cpu_micros(server: &Server) -> f64 {
     ["used_cpu_sys", "used_cpu_user"]

@@ -7,12 +7,13 @@ use anyhow::Result;
 use testkit::{Relay, Server};
 use tokio::task::JoinSet;
 
+use crate::builds::Build;
 use crate::chart;
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
-use crate::sample::{Sample, cpu_micros};
+use crate::sample::{Sample, cpu_micros, turns};
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 15;
 const SLICE: Duration = Duration::from_millis(200);
 const EVERYONE: &[Kind] =
     &[Batchlock, OnRuntime, AsyncRedisLock, Rslock, KeyByKey, PlainLua, Floor];
@@ -59,7 +60,7 @@ pub async fn run(server_name: &str) -> Result<()> {
     ];
 
     println!(
-        "| Workload | Contender | Cycles/s | Redis µs/cycle | × async-redis-lock | × key by key |\n|---|---|---|---|---|---|"
+        "| Workload | Contender | Cycles/s | Redis µs/cycle | × async-redis-lock | × key by key | × the release |\n|---|---|---|---|---|---|---|"
     );
     let mut bars = Vec::new();
     for workload in workloads {
@@ -68,21 +69,33 @@ pub async fn run(server_name: &str) -> Result<()> {
         } else {
             (&everyone[..], server.url())
         };
-        let results = compare(workload, kinds, &url, &server).await?;
-        let rate_of = |wanted| &results[kinds.iter().position(|kind| *kind == wanted).unwrap()].0;
-        for (kind, (rate, cpu)) in kinds.iter().zip(&results) {
-            let (peer, naive) = (rate.over(rate_of(AsyncRedisLock)), rate.over(rate_of(KeyByKey)));
+        let mut entrants = Vec::new();
+        for kind in kinds {
+            let builds = if kind.is_ours() { &Build::BOTH[..] } else { &[Build::Today] };
+            entrants.extend(builds.iter().map(|build| (*kind, *build)));
+        }
+        let results = compare(workload, &entrants, &url, &server).await?;
+        let result =
+            |kind, build| Some(&results[entrants.iter().position(|it| *it == (kind, build))?]);
+        let today = |kind| result(kind, Build::Today).unwrap();
+        for kind in kinds {
+            let (rate, cpu) = today(*kind);
+            let (peer, naive) =
+                (rate.over(&today(AsyncRedisLock).0), rate.over(&today(KeyByKey).0));
+            let gain =
+                result(*kind, Build::Released).map(|(old, _)| format!("{:.2}", rate.over(old)));
             println!(
-                "| {} | {} | {rate} | {:.1} | {peer:.2} | {naive:.1} |",
+                "| {} | {} | {rate} | {:.1} | {peer:.2} | {naive:.1} | {} |",
                 workload.name(),
                 kind.name(),
-                cpu.median()
+                cpu.median(),
+                gain.unwrap_or_default()
             );
         }
         if !workload.is_delayed {
             bars.push((
                 workload.name(),
-                kinds.iter().zip(results).map(|(kind, (rate, _))| (*kind, rate.median())).collect(),
+                kinds.iter().map(|kind| (*kind, today(*kind).0.median())).collect(),
             ));
         }
     }
@@ -95,20 +108,19 @@ pub async fn run(server_name: &str) -> Result<()> {
 /// Each contender's cycles per second, and Redis's processor time for each cycle.
 async fn compare(
     workload: Workload,
-    kinds: &[Kind],
+    entrants: &[(Kind, Build)],
     url: &str,
     server: &Server,
 ) -> Result<Vec<(Sample, Sample)>> {
     let mut contenders = Vec::new();
-    for kind in kinds {
-        let contender = Arc::new(Contender::connect(*kind, url).await?);
+    for (kind, build) in entrants {
+        let contender = Arc::new(Contender::connect(*kind, *build, url).await?);
         slice(&contender, workload, contenders.len()).await?;
         contenders.push(contender);
     }
-    let mut results = vec![(Sample::default(), Sample::default()); kinds.len()];
+    let mut results = vec![(Sample::default(), Sample::default()); entrants.len()];
     for round in 0..ROUNDS {
-        // Each round starts with a different contender.
-        for index in (0..kinds.len()).map(|offset| (round + offset) % kinds.len()) {
+        for index in turns(round, entrants.len()) {
             let cpu_before = cpu_micros(server);
             let (cycles, elapsed) = slice(&contenders[index], workload, index).await?;
             results[index].0.push(cycles / elapsed.as_secs_f64());
@@ -124,7 +136,9 @@ async fn slice(
     space: usize,
 ) -> Result<(f64, Duration)> {
     let batch = |caller, batch| {
-        Vec::from_iter((0..workload.keys).map(|key| format!("item:{space}:{caller}:{batch}:{key}")))
+        Vec::from_iter(
+            (0..workload.keys).map(|key| format!("item:{space:x}:{caller}:{batch}:{key}")),
+        )
     };
     let batches =
         |caller| Vec::from_iter((0..workload.batches).map(|number| batch(caller, number)));

@@ -4,8 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use crate::body::scope;
-use crate::driver::Grant;
-use crate::engine::RequestId;
+use crate::driver::{Grant, Handle};
 use crate::{Held, Locker, Result};
 
 /// Holds a batch of keys, and keeps them renewed, until it is released or dropped.
@@ -22,18 +21,18 @@ use crate::{Held, Locker, Result};
 pub struct Guard {
     held: Held,
     locker: Locker,
-    id: RequestId,
+    handle: Handle,
     is_ended: bool,
 }
 
 impl Guard {
-    pub(crate) fn new(locker: Locker, id: RequestId, grant: Arc<Grant>) -> Self {
+    pub(crate) fn new(locker: Locker, handle: Handle, grant: Arc<Grant>) -> Self {
         let mut stats = locker.engine().stats().lock();
         stats.held += 1;
         stats.granted += 1;
         drop(stats);
         let held = Held { grant, clock: locker.engine().clock().clone() };
-        Self { held, locker, id, is_ended: false }
+        Self { held, locker, handle, is_ended: false }
     }
 
     /// See [`Held::keys`].
@@ -80,7 +79,7 @@ impl Guard {
     pub async fn release(mut self) -> Result<()> {
         let still_held = self.check();
         self.stop_holding();
-        let released = self.locker.engine().release(self.id);
+        let released = self.locker.engine().release(self.handle);
         drop(self);
         still_held.and(released.receive().await)
     }
@@ -104,7 +103,7 @@ impl Guard {
     }
 
     pub(crate) fn lend_to<T>(&self, poll: impl FnOnce() -> T) -> T {
-        scope::inside(&self.locker, self.id, poll)
+        scope::inside(&self.locker, self.handle.id, poll)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -126,7 +125,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         if !self.is_ended {
             self.stop_holding();
-            self.locker.engine().end(self.id);
+            self.locker.engine().end(self.handle);
         }
     }
 }

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use super::scope;
 use crate::api::events;
-use crate::driver::{Progress, SharedEngine};
-use crate::engine::{self, Report, RequestId};
+use crate::driver::{Handle, Progress, SharedEngine};
+use crate::engine::{self, Report};
 use crate::input::limits;
 use crate::{ErrorKind, Guard, Request, Result};
 
@@ -21,9 +21,9 @@ pub(crate) async fn acquire(Request { locker, batch, options, .. }: Request) -> 
     let (engine, label) = (locker.engine(), &*options.label.clone());
     let (ancestors, is_verbose) = (scope::enclosing(&locker), events::wants_refusals());
     let started = engine.clock().now();
-    let (id, mut inbox) =
-        engine.request(engine::Request { keys, options, ancestors, is_verbose })?;
-    let mut waiting = Waiting::new(engine, id, started);
+    let (handle, mut inbox) =
+        engine.request(engine::Request { keys, options, ancestors, is_verbose });
+    let mut waiting = Waiting::new(engine, handle, started);
     let result = loop {
         match inbox.receive().await {
             Ok(Progress::Blocked(blocked, next)) => {
@@ -44,7 +44,7 @@ pub(crate) async fn acquire(Request { locker, batch, options, .. }: Request) -> 
     let grant = result.inspect_err(|error| {
         engine.stats().lock().busy += u64::from(error.kind() == ErrorKind::Busy);
     })?;
-    let guard = Guard::new(locker.clone(), id, grant);
+    let guard = Guard::new(locker.clone(), handle, grant);
     guard.check()?;
     events::acquired(label, guard.keys().len(), waiting.waited_ms());
     Ok(guard)
@@ -53,16 +53,16 @@ pub(crate) async fn acquire(Request { locker, batch, options, .. }: Request) -> 
 /// Ends the request if the caller goes away, whether or not it was granted meanwhile.
 struct Waiting<'a> {
     engine: &'a SharedEngine,
-    id: RequestId,
+    handle: Handle,
     started: Instant,
     is_settled: bool,
 }
 
 impl<'a> Waiting<'a> {
     /// Counted once the engine has it, so a request seen to be waiting is ahead of any made later.
-    fn new(engine: &'a SharedEngine, id: RequestId, started: Instant) -> Self {
+    fn new(engine: &'a SharedEngine, handle: Handle, started: Instant) -> Self {
         engine.stats().lock().waiting += 1;
-        Self { engine, id, started, is_settled: false }
+        Self { engine, handle, started, is_settled: false }
     }
 
     fn waited_ms(&self) -> u64 {
@@ -73,7 +73,7 @@ impl<'a> Waiting<'a> {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         if !self.is_settled {
-            self.engine.end(self.id);
+            self.engine.end(self.handle);
         }
         let waited = self.engine.clock().now() - self.started;
         let mut stats = self.engine.stats().lock();

@@ -45,6 +45,8 @@ pub(super) type Deliveries = SmallVec<[Delivery; 2]>;
 
 pub(super) enum Delivery {
     Progress(Sender<Progress>, Result<Progress>),
+    /// The caller has gone, but dropping its sender may drop its waker.
+    Dismiss(Sender<Progress>),
     Released(Sender<()>, Result<()>),
     Admin(Sender<Box<Answers>>, Result<Box<Answers>>),
     Lost(Option<Arc<Grant>>, Label, Error),
@@ -104,6 +106,7 @@ impl Delivery {
     pub(super) fn make(self) {
         match self {
             Self::Progress(sender, result) => drop(sender.send(result)),
+            Self::Dismiss(sender) => drop(sender),
             Self::Released(sender, result) => drop(sender.send(result)),
             Self::Admin(sender, result) => drop(sender.send(result)),
             Self::Lost(grant, label, error) => {

@@ -10,7 +10,8 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::shared::{Job, SharedEngine};
+use super::shared::SharedEngine;
+use super::turn::Job;
 use crate::engine::SentCall;
 use crate::store::redis::Redis;
 use crate::store::{Fault, Reply, Signal};
@@ -33,13 +34,17 @@ pub(super) async fn run(
         else {
             return Poll::Ready(());
         };
+        let has_sent = !new_calls.is_empty();
         calls.extend(new_calls.into_iter().map(|sent| send(&redis, sent)));
         jobs.extend(new_jobs.into_iter().map(|job| run_job(&redis, job)));
         collect_ready(&mut jobs, &mut Vec::new(), cx);
         collect_ready(&mut calls, &mut replies, cx);
-        // Not in this poll, so that the connections write first, and Redis works while we do.
-        if !replies.is_empty() {
+        // The connections write first, so that Redis works while we do. Meanwhile mail gathers for
+        // the next call, and its senders need not wake us.
+        if has_sent || !replies.is_empty() {
             cx.waker().wake_by_ref();
+        } else {
+            shared.wait_for_mail(cx.waker());
         }
         Poll::Pending
     })
@@ -51,7 +56,9 @@ fn collect_ready<F: Future>(
     outputs: &mut Vec<F::Output>,
     cx: &mut Context<'_>,
 ) {
-    while let Poll::Ready(Some(output)) = futures.poll_next_unpin(cx) {
+    while !futures.is_empty()
+        && let Poll::Ready(Some(output)) = futures.poll_next_unpin(cx)
+    {
         outputs.push(output);
     }
 }

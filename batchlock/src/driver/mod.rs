@@ -7,11 +7,13 @@ mod grant;
 mod in_process;
 mod inbox;
 mod io;
+mod mailbox;
 mod shared;
 #[cfg(test)]
 mod tests;
 mod thread;
 mod timers;
+mod turn;
 
 use std::sync::Arc;
 
@@ -22,7 +24,7 @@ pub(crate) use self::callers::Progress;
 pub(crate) use self::clock::Clock;
 pub(crate) use self::grant::Grant;
 pub(crate) use self::in_process::InProcess;
-pub(crate) use self::shared::SharedEngine;
+pub(crate) use self::shared::{Handle, SharedEngine};
 use crate::engine::Engine;
 use crate::store::Signal;
 use crate::store::redis::Redis;

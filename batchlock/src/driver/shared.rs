@@ -1,6 +1,7 @@
 //! The engine behind its mutex. Callers and the driver's tasks each take a turn at it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -10,11 +11,13 @@ use super::callers::{Callers, Deliveries, Delivery, Progress};
 use super::clock::Clock;
 use super::in_process::InProcess;
 use super::inbox::{Inbox, Sender};
+use super::mailbox::{Input, Mailbox};
+use super::turn::{Job, State, Turn};
+use crate::Result;
 use crate::api::stats::SharedStats;
 use crate::engine::{Answers, Engine, Request, RequestId, SentCall};
 use crate::input::keys::Key;
 use crate::store::{Fault, Op, Reply, Signal};
-use crate::{ErrorKind, Result};
 
 /// A grant that needs no store yields one time in this many, or a tight loop of them would starve
 /// the other tasks of its thread, which may include the driver.
@@ -23,45 +26,38 @@ const LOCAL_GRANTS_PER_YIELD: u64 = 128;
 pub(crate) struct SharedEngine {
     /// `None` once it has stopped.
     state: Mutex<Option<Box<State>>>,
+    mailbox: Mailbox,
+    has_io: bool,
+    requests_made: AtomicU64,
     clock: Clock,
     stats: SharedStats,
 }
 
-struct State {
-    engine: Engine,
-    callers: Callers,
-    /// The memory store needs no I/O, so each turn serves its own calls.
-    memory: Option<InProcess>,
-    /// For the I/O task, which is woken when there is something to send.
-    jobs: Vec<Job>,
-    io_task: Option<Waker>,
-    /// For the timer task, which is woken when a deadline comes before its alarm.
-    alarm: Option<Instant>,
-    timer_task: Option<Waker>,
-}
-
-/// Work for Redis alone, which needs no place in the order of operations.
-pub(super) enum Job {
-    Introduce(Sender<()>),
-    Scan { prefix: String, limit: usize, sender: Sender<Vec<Key>> },
-}
-
-/// One time that the mutex is held.
-struct Turn<'a> {
-    state: &'a mut State,
-    now: Instant,
-    stats: &'a SharedStats,
-    deliveries: &'a mut Deliveries,
+/// How a caller names its request.
+#[derive(Clone, Copy)]
+pub(crate) struct Handle {
+    pub(crate) id: RequestId,
+    /// A nested request may only borrow, and the memory store needs no I/O. Other requests need the
+    /// driver anyway, and go by the mailbox.
+    takes_turns: bool,
 }
 
 impl SharedEngine {
     pub(super) fn new(mut engine: Engine, memory: Option<InProcess>, clock: Clock) -> Self {
-        if memory.is_some() {
+        let has_io = memory.is_none();
+        if !has_io {
             engine.handle_signal(Signal::Listening(true));
         }
         let (callers, jobs, io_task, alarm, timer_task) = Default::default();
         let state = State { engine, callers, memory, jobs, io_task, alarm, timer_task };
-        Self { state: Mutex::new(Some(Box::new(state))), clock, stats: SharedStats::default() }
+        Self {
+            state: Mutex::new(Some(Box::new(state))),
+            mailbox: Mailbox::new(),
+            has_io,
+            requests_made: AtomicU64::new(0),
+            clock,
+            stats: SharedStats::default(),
+        }
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -72,42 +68,31 @@ impl SharedEngine {
         &self.stats
     }
 
-    pub(crate) fn request(&self, request: Request) -> Result<(RequestId, Inbox<Progress>)> {
-        let (sender, inbox) = Inbox::new();
-        let made = self.turn(|turn| {
-            let id = turn.state.engine.request(request);
-            turn.state.callers.waiting.insert(id, sender);
-            turn.route_outputs();
-            (id, turn.state.callers.holding.contains_key(&id))
-        });
-        let (id, is_local) = made.ok_or(ErrorKind::Closed)?;
-        Ok((id, inbox.yielding(!is_local || id.0 % LOCAL_GRANTS_PER_YIELD == 0)))
+    pub(crate) fn request(&self, request: Request) -> (Handle, Inbox<Progress>) {
+        let (id, (sender, inbox)) = (self.new_id(), Inbox::new());
+        let handle = Handle { id, takes_turns: !self.has_io || !request.ancestors.is_empty() };
+        let input = Input::Request(id, request, sender);
+        let is_local = self.give(handle, input, |callers| callers.holding.contains_key(&id));
+        (handle, inbox.yielding(!is_local || id.0 % LOCAL_GRANTS_PER_YIELD == 0))
     }
 
     /// Ends a request, whatever state it is in.
-    pub(crate) fn end(&self, id: RequestId) {
-        let sender = self.turn(|turn| {
-            turn.end(id);
-            turn.state.callers.waiting.remove(&id)
-        });
-        drop(sender);
+    pub(crate) fn end(&self, handle: Handle) {
+        self.give(handle, Input::End(handle.id, None), |_| true);
     }
 
     /// Ends a hold, and gives the result of its release.
-    pub(crate) fn release(&self, id: RequestId) -> Inbox<()> {
-        let (sender, inbox) = Inbox::new();
-        let needs_store = self.turn(|turn| {
-            turn.state.callers.releasing.insert(id, sender);
-            turn.end(id);
-            turn.route_outputs();
-            turn.state.callers.releasing.contains_key(&id)
-        });
-        inbox.yielding(needs_store == Some(true))
+    pub(crate) fn release(&self, handle: Handle) -> Inbox<()> {
+        let (id, (sender, inbox)) = (handle.id, Inbox::new());
+        let input = Input::End(id, Some(sender));
+        inbox.yielding(!self.give(handle, input, |callers| !callers.releasing.contains_key(&id)))
     }
 
     pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Box<Answers>> {
+        let id = self.new_id();
         self.turn_with_inbox(|Turn { state, .. }, sender| {
-            state.callers.admin.insert(state.engine.admin(ops, is_nested), sender);
+            state.callers.admin.insert(id, sender);
+            state.engine.admin(id, ops, is_nested);
         })
     }
 
@@ -150,6 +135,11 @@ impl SharedEngine {
         })
     }
 
+    /// Has the I/O task woken when there is mail.
+    pub(super) fn wait_for_mail(&self, waker: &Waker) {
+        self.mailbox.wait(waker);
+    }
+
     /// The timer task's turn: fires what is due, and gives the time for the next alarm.
     pub(super) fn tick(&self, waker: &Waker) -> Option<Option<Instant>> {
         self.turn(|Turn { state, .. }| {
@@ -162,7 +152,25 @@ impl SharedEngine {
     /// Loses every hold, and fails every request, now and from now on.
     pub(super) fn stop(&self) {
         let state = self.state.lock().take();
+        self.mailbox.close();
         drop(state);
+    }
+
+    fn new_id(&self) -> RequestId {
+        RequestId(self.requests_made.fetch_add(1, Ordering::Relaxed) + 1)
+    }
+
+    /// Returns whether the input `is_done` with no call to the store.
+    fn give(&self, handle: Handle, input: Input, is_done: impl FnOnce(&Callers) -> bool) -> bool {
+        if !handle.takes_turns {
+            self.mailbox.post(input);
+            return false;
+        }
+        let was_done = self.turn(|turn| {
+            turn.handle(input);
+            is_done(&turn.state.callers)
+        });
+        was_done == Some(true)
     }
 
     /// The sender is new, so using it under the mutex wakes nobody.
@@ -180,10 +188,10 @@ impl SharedEngine {
         // After a panic nothing in the engine can be trusted, so it stops. The caller is told
         // `Closed`, since a second panic in a guard's drop would abort the process.
         let value = catch_unwind(AssertUnwindSafe(|| {
-            // Read under the mutex, so that the engine's time follows the order of its inputs.
-            let now = self.clock.now();
-            state.engine.advance(now);
+            // Read in this order, under the mutex, so that no input is later than its time.
+            let (mail, now) = (self.mailbox.take(), self.clock.now());
             let mut turn = Turn { state, now, stats: &self.stats, deliveries: &mut deliveries };
+            turn.begin(mail);
             let value = act(&mut turn);
             turn.finish();
             value
@@ -191,45 +199,8 @@ impl SharedEngine {
         let stopped = locked.take_if(|state| value.is_err() || state.engine.is_finished());
         drop(locked);
         deliveries.into_iter().for_each(Delivery::make);
-        drop(stopped);
+        stopped.inspect(|_| self.mailbox.close());
         value.ok()
-    }
-}
-
-impl Turn<'_> {
-    fn end(&mut self, id: RequestId) {
-        // The clock may have lost this very hold, or granted this very request, a moment ago.
-        self.route_outputs();
-        let grant = self.state.callers.holding.remove(&id);
-        self.state.engine.end(id, grant.and_then(|grant| grant.known_loss()));
-    }
-
-    fn route_outputs(&mut self) {
-        while let Some((id, output)) = self.state.engine.poll_output() {
-            self.deliveries.extend(self.state.callers.route(id, output, self.stats));
-        }
-    }
-
-    fn finish(&mut self) {
-        let State { engine, memory, jobs, io_task, alarm, timer_task, .. } = self.state;
-        if let Some(memory) = memory {
-            memory.serve(engine, self.now);
-        }
-        if engine.has_calls() || !jobs.is_empty() {
-            self.deliveries.extend(io_task.take().map(Delivery::Wake));
-        }
-        // An early alarm is harmless, and cheaper than moving it for every lock.
-        if engine.deadline().is_some_and(|deadline| alarm.is_none_or(|alarm| deadline < alarm)) {
-            self.deliveries.extend(timer_task.take().map(Delivery::Wake));
-        }
-        self.route_outputs();
-    }
-}
-
-impl Drop for State {
-    /// The timer task then finds the engine gone, and ends the driver.
-    fn drop(&mut self) {
-        self.timer_task.take().inspect(|task| task.wake_by_ref());
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::input::keys::Keys;
 use crate::store::Label;
 
-/// Names a request for its whole life. A later request has a higher one.
+/// Names a request for its whole life. A nested request has a higher one than its ancestors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct RequestId(pub(crate) u64);
 

@@ -46,7 +46,6 @@ pub(crate) struct Engine {
     retry: Retry,
     outputs: Outputs,
     now: Instant,
-    requests_made: u64,
     is_closing: bool,
 }
 
@@ -83,7 +82,6 @@ impl Engine {
             retry: Retry::new(settings.refresh, settings.backoff, settings.seed),
             outputs: Outputs::new(),
             now,
-            requests_made: 0,
             is_closing: false,
         }
     }
@@ -94,17 +92,15 @@ impl Engine {
         self.settle();
     }
 
-    pub(crate) fn request(&mut self, request: Request) -> RequestId {
-        let (id, is_nested) = (self.new_id(), !request.ancestors.is_empty());
+    pub(crate) fn request(&mut self, id: RequestId, request: Request) {
+        let is_nested = !request.ancestors.is_empty();
         if self.is_closing && !is_nested {
-            self.outputs.push_back((id, Output::Failed(ErrorKind::Closed.into())));
-            return id;
+            return self.outputs.push_back((id, Output::Failed(ErrorKind::Closed.into())));
         }
         let ticket = self.tickets.issue(id, is_nested, self.now);
         let waiter = Waiter::new(request, ticket, self.leases.new_token(), self.now);
         self.consider(waiter);
         self.settle();
-        id
     }
 
     /// Ends a request, whatever state it is in. Its holder may have seen a `loss` before we did.
@@ -119,15 +115,12 @@ impl Engine {
     }
 
     /// Runs operations that take no lock, in order with those that do.
-    pub(crate) fn admin(&mut self, ops: Vec<Op>, is_nested: bool) -> RequestId {
-        let id = self.new_id();
+    pub(crate) fn admin(&mut self, id: RequestId, ops: Vec<Op>, is_nested: bool) {
         if self.is_closing && !is_nested {
-            self.outputs.push_back((id, Output::AdminDone(Err(ErrorKind::Closed.into()))));
-            return id;
+            return self.outputs.push_back((id, Output::AdminDone(Err(ErrorKind::Closed.into()))));
         }
         self.dispatch.submit(Purpose::Admin(id), ops, Patience::Since(self.now));
         self.settle();
-        id
     }
 
     /// From now on, only what is nested in a running body is served.
@@ -197,12 +190,8 @@ impl Engine {
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let Self { table, waiters, holds, leases, queues, dispatch, .. } = self;
-        let local = [table.deadline(), waiters.deadline(), holds.deadline()];
-        earliest(local.into_iter().chain([
-            leases.deadline(),
-            queues.deadline(),
-            dispatch.deadline(),
-        ]))
+        let local = earliest([table.deadline(), waiters.deadline(), holds.deadline()]);
+        earliest([local, leases.deadline(), queues.deadline(), dispatch.deadline()])
     }
 
     /// Whether it is closed, every request has ended, and every release is confirmed or timed out.
@@ -468,11 +457,6 @@ impl Engine {
             Some(token) => Some(self.leases.holder(token, key, self.now)),
             None => self.table.holder_elsewhere(key),
         }
-    }
-
-    fn new_id(&mut self) -> RequestId {
-        self.requests_made += 1;
-        RequestId(self.requests_made)
     }
 }
 

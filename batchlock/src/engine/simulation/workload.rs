@@ -19,6 +19,7 @@ pub(super) struct Requests {
     live: BTreeMap<Id, Request>,
     /// Holds that have ended, and are yet to hear of their release.
     releasing: BTreeSet<Id>,
+    made: u64,
     fences: BTreeMap<Key, u64>,
     pub(super) granted: usize,
     pub(super) failed: usize,
@@ -81,7 +82,9 @@ impl World {
             ancestors: ancestors.iter().map(|(_, id)| *id).collect(),
             is_verbose: self.rng.bool(),
         };
-        let Some(id) = self.tell(node, |engine| (node, engine.request(request))) else { return };
+        self.requests.made += 1;
+        let id = (node, RequestId(self.requests.made));
+        let Some(()) = self.tell(node, |engine| engine.request(id.1, request)) else { return };
         let ceiling = keys.iter().copied().fold(ceiling, u8::max);
         self.requests.live.insert(id, Request { keys, ceiling, ancestors, grant: None });
         if self.rng.u8(..6) == 0 {

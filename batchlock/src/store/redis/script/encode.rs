@@ -1,6 +1,5 @@
 //! Writes a call as its script's keys and arguments.
 
-use std::fmt::Write;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -49,7 +48,8 @@ impl Scripts {
                 for Op { keys, action: Acquire { token, ttl, label, rank, enqueue } } in acquires {
                     // As one argument, since each costs Redis time even where it is not read.
                     text.clear();
-                    let _ = write!(text, "{} {enqueue}", rank.0);
+                    text.push_str(itoa::Buffer::new().format(rank.0));
+                    text.push_str(if *enqueue { " true" } else { " false" });
                     let record = self.identity.record(*token, now_ms, label);
                     cmd.arg((keys.len(), record, millis(*ttl), &text));
                 }

@@ -1,0 +1,95 @@
+//! What lies behind the mutex, and what is done each time that it is held.
+
+use std::task::Waker;
+use std::time::Instant;
+
+use super::callers::{Callers, Deliveries, Delivery};
+use super::in_process::InProcess;
+use super::inbox::Sender;
+use super::mailbox::Input;
+use crate::api::stats::SharedStats;
+use crate::engine::Engine;
+use crate::input::keys::Key;
+
+pub(super) struct State {
+    pub(super) engine: Engine,
+    pub(super) callers: Callers,
+    /// The memory store needs no I/O, so each turn serves its own calls.
+    pub(super) memory: Option<InProcess>,
+    /// For the I/O task, which is woken when there is something to send.
+    pub(super) jobs: Vec<Job>,
+    pub(super) io_task: Option<Waker>,
+    /// For the timer task, which is woken when a deadline comes before its alarm.
+    pub(super) alarm: Option<Instant>,
+    pub(super) timer_task: Option<Waker>,
+}
+
+/// Work for Redis alone, which is not ordered with the operations.
+pub(super) enum Job {
+    Introduce(Sender<()>),
+    Scan { prefix: String, limit: usize, sender: Sender<Vec<Key>> },
+}
+
+pub(super) struct Turn<'a> {
+    pub(super) state: &'a mut State,
+    pub(super) now: Instant,
+    pub(super) stats: &'a SharedStats,
+    pub(super) deliveries: &'a mut Deliveries,
+}
+
+impl Turn<'_> {
+    /// Brings the engine up to the present, and hands it the mail.
+    pub(super) fn begin(&mut self, mail: Vec<Input>) {
+        self.state.engine.advance(self.now);
+        self.route_outputs();
+        mail.into_iter().for_each(|input| self.handle(input));
+    }
+
+    pub(super) fn handle(&mut self, input: Input) {
+        let State { engine, callers, .. } = self.state;
+        match input {
+            Input::Request(id, request, sender) => {
+                callers.waiting.insert(id, sender);
+                engine.request(id, request);
+            }
+            Input::End(id, sender) => {
+                let grant = callers.holding.remove(&id);
+                self.deliveries.extend(callers.waiting.remove(&id).map(Delivery::Dismiss));
+                callers.releasing.extend(sender.map(|sender| (id, sender)));
+                engine.end(id, grant.and_then(|grant| grant.known_loss()));
+            }
+        }
+        self.route_outputs();
+    }
+
+    /// Serves the memory store, and wakes whichever of the driver's tasks has work.
+    pub(super) fn finish(&mut self) {
+        let State { engine, memory, jobs, io_task, alarm, timer_task, .. } = self.state;
+        if let Some(memory) = memory {
+            memory.serve(engine, self.now);
+        }
+        if engine.has_calls() || !jobs.is_empty() {
+            self.deliveries.extend(io_task.take().map(Delivery::Wake));
+        }
+        // An early alarm is harmless, and cheaper than moving it for every lock.
+        if engine.deadline().is_some_and(|deadline| alarm.is_none_or(|alarm| deadline < alarm)) {
+            self.deliveries.extend(timer_task.take().map(Delivery::Wake));
+        }
+        self.route_outputs();
+    }
+
+    fn route_outputs(&mut self) {
+        while let Some((id, output)) = self.state.engine.poll_output() {
+            if let Some(delivery) = self.state.callers.route(id, output, self.stats) {
+                self.deliveries.push(delivery);
+            }
+        }
+    }
+}
+
+impl Drop for State {
+    /// The timer task then finds the engine gone, and ends the driver.
+    fn drop(&mut self) {
+        self.timer_task.take().inspect(|task| task.wake_by_ref());
+    }
+}

@@ -24,7 +24,7 @@ impl Identity {
 
     /// The start of every record written with `token`, and of no other.
     pub(crate) fn stamp(&self, token: Token) -> String {
-        [VERSION_1, &self.id, "-", itoa::Buffer::new().format(token.0), " "].concat()
+        self.start_record(token, 0)
     }
 
     /// The token of a record that this locker wrote.
@@ -34,9 +34,16 @@ impl Identity {
     }
 
     pub(crate) fn record(&self, token: Token, acquired_ms: u64, label: &str) -> Vec<u8> {
-        let mut millis = itoa::Buffer::new();
-        let millis = millis.format(acquired_ms);
-        [&self.stamp(token), millis, " ", &self.process, " ", label].concat().into_bytes()
+        let mut record = self.start_record(token, 22 + self.process.len() + label.len());
+        record.extend([itoa::Buffer::new().format(acquired_ms), " ", &self.process, " ", label]);
+        record.into_bytes()
+    }
+
+    /// The stamp, with `room` for more.
+    fn start_record(&self, token: Token, room: usize) -> String {
+        let mut stamp = String::with_capacity(64 + room);
+        stamp.extend([VERSION_1, &self.id, "-", itoa::Buffer::new().format(token.0), " "]);
+        stamp
     }
 }
 

@@ -16,6 +16,8 @@ use crate::store::{Action, CallKind, Fault, Slot, slot_of};
 
 /// Keeps Redis's pauses short. One batch may still be larger.
 pub(super) const KEYS_PER_CALL: usize = 1000;
+/// Callers wait for these, and while Redis runs one, those answered by the last can go on.
+pub(super) const KEYS_PER_LOCK_CALL: usize = 320;
 
 pub(super) struct Outbox {
     unsent: VecDeque<Part>,
@@ -92,8 +94,9 @@ impl Outbox {
                 self.unsent.push_back(part);
                 continue;
             }
+            let most_keys = if kind == CallKind::Lock { KEYS_PER_LOCK_CALL } else { KEYS_PER_CALL };
             let has_room = |call: &SentCall| {
-                call.accepts(&part) && call.key_count() + part.op.keys.len() <= KEYS_PER_CALL
+                call.accepts(&part) && call.key_count() + part.op.keys.len() <= most_keys
             };
             let index = match (turn, filling.get(&(kind, slot))) {
                 (Turn::With(index), _) => index,

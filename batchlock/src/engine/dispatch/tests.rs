@@ -1,4 +1,4 @@
-use super::outbox::KEYS_PER_CALL;
+use super::outbox::{KEYS_PER_CALL, KEYS_PER_LOCK_CALL};
 use super::*;
 use crate::ErrorKind;
 use crate::engine::testing::{LEASE, MS, acquire, key, keys, renew};
@@ -69,11 +69,12 @@ fn operations_of_one_kind_share_a_call_with_releases_in_front() {
 
 #[test]
 fn a_call_is_closed_when_it_is_full() {
-    let mut rig = Rig::new();
-    let name = |number| key(&format!("{number:04}"));
-    (0..=KEYS_PER_CALL).for_each(|it| rig.submit(0, Op::release([name(it)].into(), Token(1))));
-    let calls = rig.dispatch.poll_calls(rig.now);
-    assert_eq!(Vec::from_iter(calls.iter().map(SentCall::key_count)), [KEYS_PER_CALL, 1]);
+    for (op, most) in [(release("a"), KEYS_PER_LOCK_CALL), (renew("a", Token(1)), KEYS_PER_CALL)] {
+        let mut rig = Rig::new();
+        (0..=most).for_each(|it| rig.submit(0, Op::on(key(&it.to_string()), op.action.clone())));
+        let calls = rig.dispatch.poll_calls(rig.now);
+        assert_eq!(Vec::from_iter(calls.iter().map(SentCall::key_count)), [most, 1]);
+    }
 }
 
 #[test]

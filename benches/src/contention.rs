@@ -16,7 +16,7 @@ use crate::sample::{Sample, turns};
 const LOCKERS: usize = 4;
 const CALLERS: usize = 32;
 const HOLD: Duration = Duration::from_millis(2);
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 9;
 const SLICE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
@@ -78,6 +78,7 @@ pub async fn run() -> Result<()> {
         let [ours, released, peer] =
             compare(workload, [today, released, None], &server[0].url(), &server).await?;
         ours.print(workload, "batchlock");
+        released.print(workload, "the release");
         peer.print(workload, "async-redis-lock");
         ours.print_ratio(workload, &peer, "async-redis-lock");
         ours.print_ratio(workload, &released, "the release");

@@ -24,7 +24,7 @@ async fn main() -> Result<()> {
     let version: Option<String> = testkit::Server::start().info("redis_version");
     let server = format!("Redis {}", version.unwrap_or_default());
     println!(
-        "{server}, {} cores. Figures are medians, with the range of the rounds.",
+        "{server}, {} cores. Figures are medians, with the middle half of the rounds.",
         std::thread::available_parallelism()?
     );
     for part in

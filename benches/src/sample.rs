@@ -41,8 +41,8 @@ impl fmt::Display for Sample {
             f,
             "{:.digits$} ({:.digits$}–{:.digits$})",
             self.median(),
-            self.quantile(0.0),
-            self.quantile(1.0)
+            self.quantile(0.25),
+            self.quantile(0.75)
         )
     }
 }

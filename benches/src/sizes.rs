@@ -8,8 +8,8 @@ use testkit::{Cluster, Server};
 use crate::builds::{Build, Locker, Setup};
 use crate::sample::{Sample, cpu_micros, turns};
 
-const ROUNDS: usize = 15;
-const SLICE: Duration = Duration::from_millis(200);
+const ROUNDS: usize = 51;
+const SLICE: Duration = Duration::from_millis(100);
 
 /// A cycle's time and the servers' processor time for it, in µs.
 #[derive(Clone, Default)]

@@ -13,8 +13,8 @@ use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
 use crate::sample::{Sample, cpu_micros, turns};
 
-const ROUNDS: usize = 15;
-const SLICE: Duration = Duration::from_millis(200);
+const ROUNDS: usize = 51;
+const SLICE: Duration = Duration::from_millis(100);
 const EVERYONE: &[Kind] =
     &[Batchlock, OnRuntime, AsyncRedisLock, Rslock, KeyByKey, PlainLua, Floor];
 const DELAYED: &[Kind] = &[Batchlock, Background, AsyncRedisLock, KeyByKey];

@@ -9,7 +9,7 @@ use crate::support::*;
 async fn acquire_and_release_are_one_call_each_at_any_size() {
     let server = Server::start();
     let locker = builder().max_keys(100_000).connect(server.url()).await.unwrap();
-    let line_reads = server.calls("hmget");
+    let queue_reads = server.calls("hmget");
     for size in [1, 10, 1001, 10_000, 100_000] {
         let before = server.script_calls();
         let guard = locker.lock(numbered(size)).await.unwrap();
@@ -18,7 +18,7 @@ async fn acquire_and_release_are_one_call_each_at_any_size() {
         assert_eq!((server.script_calls() - before, server.keys().len()), (2, 0));
     }
     assert_eq!((server.calls("publish"), server.calls("subscribe")), (0, 0));
-    assert_eq!(server.calls("hmget"), line_reads);
+    assert_eq!(server.calls("hmget"), queue_reads);
 }
 
 #[tokio::test]

@@ -393,15 +393,11 @@ impl Engine {
 
     /// Ends a hold, and frees the keys that nothing else in this process is using.
     fn release(&mut self, id: RequestId) {
-        let Ended { keys, options, loss, borrowers } = self.holds.end(id);
+        let Ended { keys, label, lease_length, loss, borrowers } = self.holds.end(id);
         let releases = self.unclaim(id, &keys, None);
         self.extend_holds(borrowers);
-        let patience = Patience::Persist(self.now, options.lease);
-        self.dispatch.submit(
-            Purpose::Release { id, label: options.label, loss },
-            releases,
-            patience,
-        );
+        let patience = Patience::Persist(self.now, lease_length);
+        self.dispatch.submit(Purpose::Release { id, label, loss }, releases, patience);
     }
 
     /// Drops a request's claims, and returns releases for the leased keys that it leaves unused.

@@ -41,7 +41,8 @@ struct Pending<Purpose> {
     purpose: Purpose,
     /// Counted in keys, because an operation may be split on its way.
     unanswered_keys: usize,
-    answers: Answers,
+    /// Those of its parts but the last, so usually none.
+    answers: Vec<Answer>,
     timeout: Timer,
 }
 
@@ -103,8 +104,7 @@ impl<Purpose> Dispatch<Purpose> {
         }
         let mut timeout = Timer::default();
         self.timeouts.set(&id, &mut timeout, answer_by);
-        self.pending
-            .insert(id, Pending { purpose, unanswered_keys, answers: Answers::new(), timeout });
+        self.pending.insert(id, Pending { purpose, unanswered_keys, answers: Vec::new(), timeout });
     }
 
     /// As `submit`, but ahead of all that was submitted since the last poll.
@@ -145,9 +145,9 @@ impl<Purpose> Dispatch<Purpose> {
     pub(super) fn record(&mut self, id: PendingId, answer: Answer) {
         let Some(pending) = self.pending.get_mut(&id) else { return };
         pending.unanswered_keys -= answer.op.keys.len();
-        pending.answers.push(answer);
-        if pending.unanswered_keys == 0 {
-            self.finish(id, None);
+        match pending.unanswered_keys {
+            0 => self.finish(id, Ok(answer)),
+            _ => pending.answers.push(answer),
         }
     }
 
@@ -158,7 +158,7 @@ impl<Purpose> Dispatch<Purpose> {
         }
         for id in self.outbox.requeue(sent, fault, now) {
             if self.pending.contains_key(&id) {
-                self.finish(id, Some(Failure { error: fault.error(), is_timeout: false }));
+                self.finish(id, Err(Failure { error: fault.error(), is_timeout: false }));
             }
         }
     }
@@ -172,7 +172,7 @@ impl<Purpose> Dispatch<Purpose> {
             let timeout = self.response_timeout;
             let silence = || Error::unavailable(format_args!("no answer within {timeout:?}"));
             let error = self.trouble.clone().unwrap_or_else(silence);
-            self.finish(id, Some(Failure { error, is_timeout: true }));
+            self.finish(id, Err(Failure { error, is_timeout: true }));
             // What was held back behind it may go now.
             self.outbox.recheck();
         }
@@ -188,11 +188,15 @@ impl<Purpose> Dispatch<Purpose> {
         earliest([self.timeouts.next(), self.outbox.deadline()])
     }
 
-    fn finish(&mut self, id: PendingId, failure: Option<Failure>) {
+    fn finish(&mut self, id: PendingId, last: Result<Answer, Failure>) {
         let Pending { purpose, answers, mut timeout, .. } =
             self.pending.remove(&id).expect("an operation is finished once");
         self.timeouts.set(&id, &mut timeout, None);
-        self.results.push_back((purpose, failure.map_or(Ok(answers), Err)));
+        let all = |last| match answers.is_empty() {
+            true => Answers::from_buf([last]),
+            false => answers.into_iter().chain([last]).collect(),
+        };
+        self.results.push_back((purpose, last.map(all)));
     }
 }
 

@@ -8,7 +8,7 @@
 mod tests;
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -28,7 +28,8 @@ pub(super) struct Holds {
 
 struct Hold {
     keys: Keys,
-    options: Options,
+    label: Label,
+    lease_length: Duration,
     basis: Basis,
     borrowers: BTreeSet<RequestId>,
     /// What its holder was last told.
@@ -55,7 +56,8 @@ pub(super) struct Lost {
 /// A hold has just ended.
 pub(super) struct Ended {
     pub(super) keys: Keys,
-    pub(super) options: Options,
+    pub(super) label: Label,
+    pub(super) lease_length: Duration,
     pub(super) loss: Option<Error>,
     /// They go on without it.
     pub(super) borrowers: BTreeSet<RequestId>,
@@ -66,7 +68,7 @@ impl Holds {
     pub(super) fn begin(
         &mut self,
         id: RequestId,
-        Request { keys, options, .. }: Request,
+        Request { keys, options: Options { label, lease: lease_length, .. }, .. }: Request,
         basis: Basis,
         leases: &Leases,
     ) -> (Option<Instant>, Option<Error>) {
@@ -79,14 +81,15 @@ impl Holds {
         let (safe_until, mut timer) = (self.safe_until(&basis, leases), Timer::default());
         self.cutoffs.set(&id, &mut timer, basis.cutoff);
         let borrowers = BTreeSet::new();
-        let hold = Hold { keys, options, basis, borrowers, safe_until, loss: None, timer };
+        let hold =
+            Hold { keys, label, lease_length, basis, borrowers, safe_until, loss: None, timer };
         self.live.insert(id, Box::new(hold));
         (safe_until, loss)
     }
 
     /// Ends a hold. Its borrowers then rest on its lenders.
     pub(super) fn end(&mut self, id: RequestId) -> Ended {
-        let Hold { keys, options, basis, borrowers, loss, mut timer, .. } =
+        let Hold { keys, label, lease_length, basis, borrowers, loss, mut timer, .. } =
             *self.live.remove(&id).expect(LIVE);
         self.cutoffs.set(&id, &mut timer, None);
         for lender in &basis.lenders {
@@ -99,7 +102,7 @@ impl Holds {
             theirs.retain(|lender| *lender != id && !basis.lenders.contains(lender));
             theirs.extend_from_slice(&basis.lenders);
         }
-        Ended { keys, options, loss, borrowers }
+        Ended { keys, label, lease_length, loss, borrowers }
     }
 
     /// Loses a hold and all that borrow from it. Returns those that were not lost already.
@@ -111,7 +114,7 @@ impl Holds {
                 hold.loss = Some(error.clone());
                 self.cutoffs.set(&id, &mut hold.timer, None);
                 next.extend(&hold.borrowers);
-                lost.push(Lost { id, keys: hold.keys.clone(), label: hold.options.label.clone() });
+                lost.push(Lost { id, keys: hold.keys.clone(), label: hold.label.clone() });
             }
         }
         lost

@@ -198,8 +198,12 @@ impl SharedEngine {
         }));
         let stopped = locked.take_if(|state| value.is_err() || state.engine.is_finished());
         drop(locked);
-        deliveries.into_iter().for_each(Delivery::make);
-        stopped.inspect(|_| self.mailbox.close());
+        // A waker or a subscriber that panics leaves the rest undelivered, grants among them.
+        let made =
+            catch_unwind(AssertUnwindSafe(|| deliveries.into_iter().for_each(Delivery::make)));
+        if stopped.is_some() || made.is_err() {
+            self.stop();
+        }
         value.ok()
     }
 }

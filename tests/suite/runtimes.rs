@@ -59,7 +59,8 @@ fn callers_work_on_any_executor_even_inside_a_tokio_task() {
     };
     for url in [server.url(), "memory://".into()] {
         scenario(url.clone());
-        tokio::runtime::Runtime::new().unwrap().block_on(async { scenario(url) });
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        runtime.block_on(runtime.spawn(async move { scenario(url) })).unwrap();
     }
 }
 

@@ -97,7 +97,7 @@ impl World {
             return Options { wait: Duration::MAX, lease: NEVER, max_hold: None, label: "".into() };
         }
         let waits = [Duration::ZERO, 50 * MS, 5000 * MS, Duration::MAX, Duration::MAX];
-        let max_hold = (self.rng.u8(..6) == 0).then(|| [300 * MS, 2 * LEASE][self.rng.usize(..2)]);
+        let max_hold = (self.rng.u8(..4) == 0).then(|| [300 * MS, 2 * LEASE][self.rng.usize(..2)]);
         Options { wait: waits[self.rng.usize(..5)], lease: LEASE, max_hold, label: "".into() }
     }
 
@@ -192,6 +192,9 @@ impl World {
         }
         let work = if self.has_faults && self.rng.u8(..8) == 0 { 3 * LEASE } else { 5 * MS };
         self.plan_within(work, Step::Finish(id));
+        if self.has_faults && self.rng.u8(..5) == 0 {
+            self.plan_within(3 * MS, Step::Cancel(id));
+        }
     }
 
     /// While a holder believes in its lock, the store agrees with it.

@@ -56,7 +56,7 @@ pub(super) enum Delivery {
 
 impl Callers {
     /// A grant and the counts change at once, so nobody can see an effect of a loss before the loss.
-    /// There is no delivery for a caller that has gone.
+    /// A failure, a loss or a release may come after its caller has gone.
     pub(super) fn route(
         &mut self,
         id: RequestId,
@@ -66,19 +66,19 @@ impl Callers {
         Some(match output {
             Output::Blocked { key, holder, report } => {
                 let (next, inbox) = Inbox::new();
-                let sender = std::mem::replace(self.waiting.get_mut(&id)?, next);
+                let sender = std::mem::replace(self.waiting.get_mut(&id).expect(LISTENING), next);
                 let blocked = Box::new(Blocked { key, holder, report });
                 Delivery::Progress(sender, Ok(Progress::Blocked(blocked, inbox.yielding(false))))
             }
             Output::Granted { keys, fences, safe_until } => {
-                let sender = self.waiting.remove(&id)?;
+                let sender = self.waiting.remove(&id).expect(LISTENING);
                 let grant = Arc::new(Grant::new(keys, fences, safe_until));
                 self.holding.insert(id, grant.clone());
                 Delivery::Progress(sender, Ok(Progress::Granted(grant)))
             }
             Output::Failed(error) => Delivery::Progress(self.waiting.remove(&id)?, Err(error)),
             Output::Extended { safe_until } => {
-                self.holding.get(&id)?.extend(safe_until);
+                self.holding.get(&id).expect(LISTENING).extend(safe_until);
                 return None;
             }
             Output::Lost { label, error } => {
@@ -88,10 +88,14 @@ impl Callers {
             }
             Output::Released(result) => Delivery::Released(self.releasing.remove(&id)?, result),
             Output::ReleaseFailed { label, error } => Delivery::ReleaseFailed(label, error),
-            Output::AdminDone(result) => Delivery::Admin(self.admin.remove(&id)?, result),
+            Output::AdminDone(result) => {
+                Delivery::Admin(self.admin.remove(&id).expect(LISTENING), result)
+            }
         })
     }
 }
+
+const LISTENING: &str = "a caller is forgotten only as its request is ended";
 
 impl Drop for Callers {
     /// With the engine gone nothing is renewed, and holders must not go on as if it were.

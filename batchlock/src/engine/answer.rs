@@ -48,9 +48,10 @@ pub(super) fn fences(keys: &[Key], granted: &[Answer]) -> Box<[u64]> {
     fences.into()
 }
 
-/// The loss that a release found. A repeat misses the keys that its first copy freed, which proves
-/// nothing.
-pub(super) fn loss_on_release(released: &[Answer]) -> Option<Error> {
+/// Fails if a release found a key gone. A repeat misses the keys that its first copy freed, which
+/// proves nothing.
+pub(super) fn check_release(released: &[Answer]) -> Result<(), Error> {
     let first_copies = released.iter().filter(|answer| !answer.is_repeat);
-    first_copies.flat_map(Answer::missing_keys).next().map(|key| Error::taken_away(key))
+    let gone = first_copies.flat_map(Answer::missing_keys).next();
+    gone.map_or(Ok(()), |key| Err(Error::taken_away(key)))
 }

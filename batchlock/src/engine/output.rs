@@ -8,7 +8,7 @@ use crate::input::keys::{Key, Keys};
 use crate::store::Label;
 use crate::{Error, Holder, Result};
 
-/// Each is about one request. Its caller may have gone by the time it is taken.
+/// Each is about one request. Only a failure, a loss or a release can come after its end.
 pub(crate) enum Output {
     /// It goes on waiting, or is about to fail.
     Blocked {

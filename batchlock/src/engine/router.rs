@@ -242,17 +242,18 @@ impl Engine {
                 self.outputs.extend(error.map(|error| (id, Output::Failed(error))));
             }
             Purpose::Release { id, label, loss } => {
-                let (error, output) = match result {
-                    Ok(_) if loss.is_some() => (None, None),
-                    Ok(answers) => (answer::loss_on_release(&answers))
-                        .map(|error| (error.clone(), Output::Lost { label, error }))
-                        .unzip(),
-                    Err(Failure { error, .. }) => {
-                        (Some(error.clone()), Some(Output::ReleaseFailed { label, error }))
+                let result = match (loss, result) {
+                    (None, Ok(answers)) => answer::check_release(&answers).inspect_err(|error| {
+                        self.outputs.push_back((id, Output::Lost { label, error: error.clone() }));
+                    }),
+                    (Some(loss), Ok(_)) => Err(loss),
+                    (loss, Err(Failure { error, .. })) => {
+                        let reported = loss.unwrap_or_else(|| error.clone());
+                        self.outputs.push_back((id, Output::ReleaseFailed { label, error }));
+                        Err(reported)
                     }
                 };
-                let released = Output::Released(loss.or(error).map_or(Ok(()), Err));
-                self.outputs.extend(output.into_iter().chain([released]).map(|it| (id, it)));
+                self.outputs.push_back((id, Output::Released(result)));
             }
             Purpose::Renewal(token) => {
                 let is_confirmed = result.is_ok_and(|all| all.iter().all(|it| it.is_replicated));

@@ -26,7 +26,8 @@ use crate::{Guard, Held, Locker, Result};
 ///
 /// # Cancel safety
 ///
-/// Drop it at any point. It loses its place in the queue, and whatever Redis had granted is released.
+/// Drop it at any point. It loses its place in the queue, and whatever Redis had granted is
+/// released.
 #[derive(Debug)]
 #[must_use = "a request takes no lock until it is awaited or run"]
 pub struct Request {
@@ -75,7 +76,8 @@ impl Request {
     }
 
     /// After this long the lock counts as lost and renewal stops. The keys expire just after,
-    /// even if the holder never lets go.
+    /// even if the holder never lets go. A borrowed key is renewed while its lender holds it, and
+    /// may then last for up to one more lease.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
         self.options.max_hold = Some(max_hold);
         self

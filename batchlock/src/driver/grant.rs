@@ -1,4 +1,5 @@
-//! What a holder can see without the engine's mutex: the keys, their fences, and how long they are safe.
+//! What a holder can see without the engine's mutex: the keys, their fences, and how long they
+//! are safe.
 
 use std::time::Instant;
 

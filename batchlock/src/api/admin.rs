@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use crate::body::scope;
-use crate::engine::{Answer, Answers};
+use crate::engine::Answer;
 use crate::input::keys::{Key, Keys};
 use crate::input::limits;
 use crate::store::{Action, Admin, Occupant, Op, SetRow, Verdict};
@@ -161,9 +161,9 @@ impl Locker {
         Ok(held)
     }
 
-    async fn admin(&self, ops: Vec<Op>) -> Result<Answers> {
+    async fn admin(&self, ops: Vec<Op>) -> Result<Vec<Answer>> {
         let is_nested = !scope::enclosing(self).is_empty();
-        self.engine().admin(ops, is_nested).receive().await.map(|answers| *answers)
+        self.engine().admin(ops, is_nested).receive().await
     }
 }
 

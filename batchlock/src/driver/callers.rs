@@ -13,7 +13,7 @@ use super::grant::Grant;
 use super::inbox::{Inbox, Sender};
 use crate::api::events;
 use crate::api::stats::SharedStats;
-use crate::engine::{Answers, Output, Report, RequestId};
+use crate::engine::{Answer, Output, Report, RequestId};
 use crate::input::keys::Key;
 use crate::store::Label;
 use crate::{Error, Holder, Result};
@@ -37,7 +37,7 @@ pub(super) struct Callers {
     pub(super) waiting: HashMap<RequestId, Sender<Progress>>,
     pub(super) holding: HashMap<RequestId, Arc<Grant>>,
     pub(super) releasing: HashMap<RequestId, Sender<()>>,
-    pub(super) admin: HashMap<RequestId, Sender<Box<Answers>>>,
+    pub(super) admin: HashMap<RequestId, Sender<Vec<Answer>>>,
     pub(super) closing: Vec<Sender<()>>,
 }
 
@@ -48,7 +48,7 @@ pub(super) enum Delivery {
     /// The caller has gone, but dropping its sender may drop its waker.
     Dismiss(Sender<Progress>),
     Released(Sender<()>, Result<()>),
-    Admin(Sender<Box<Answers>>, Result<Box<Answers>>),
+    Admin(Sender<Vec<Answer>>, Result<Vec<Answer>>),
     Lost(Option<Arc<Grant>>, Label, Error),
     ReleaseFailed(Label, Error),
     Wake(Waker),

@@ -15,7 +15,7 @@ use super::mailbox::{Input, Mailbox};
 use super::turn::{Job, State, Turn};
 use crate::Result;
 use crate::api::stats::SharedStats;
-use crate::engine::{Answers, Engine, Request, RequestId, SentCall};
+use crate::engine::{Answer, Engine, Request, RequestId, SentCall};
 use crate::input::keys::Key;
 use crate::store::{Fault, Op, Reply, Signal};
 
@@ -88,7 +88,7 @@ impl SharedEngine {
         inbox.yielding(!self.give(handle, input, |callers| !callers.releasing.contains_key(&id)))
     }
 
-    pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Box<Answers>> {
+    pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Vec<Answer>> {
         let id = self.new_id();
         self.turn_with_inbox(|Turn { state, .. }, sender| {
             state.callers.admin.insert(id, sender);

@@ -9,7 +9,7 @@ use crate::input::keys::Key;
 use crate::store::{Op, Verdict};
 
 /// One for each part of a pending operation. Only a cluster splits one into several.
-pub(crate) type Answers = SmallVec<[Answer; 1]>;
+pub(super) type Answers = SmallVec<[Answer; 1]>;
 
 #[derive(Debug)]
 pub(crate) struct Answer {

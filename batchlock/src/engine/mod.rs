@@ -35,7 +35,7 @@ mod timers;
 mod ttl;
 mod waiter;
 
-pub(crate) use self::answer::{Answer, Answers};
+pub(crate) use self::answer::Answer;
 pub(crate) use self::dispatch::SentCall;
 pub(crate) use self::output::{Output, Report};
 pub(crate) use self::queues::REFRESH;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::answer::Answers;
+use super::answer::Answer;
 use super::request::RequestId;
 use crate::input::keys::{Key, Keys};
 use crate::store::Label;
@@ -37,7 +37,7 @@ pub(crate) enum Output {
         label: Label,
         error: Error,
     },
-    AdminDone(Result<Box<Answers>>),
+    AdminDone(Result<Vec<Answer>>),
 }
 
 /// Why a caller hears that its request is blocked.

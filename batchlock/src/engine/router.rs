@@ -262,7 +262,7 @@ impl Engine {
             }
             Purpose::Rows => {}
             Purpose::Admin(id) => {
-                let result = result.map(Box::new).map_err(|failure| failure.error);
+                let result = result.map(Answers::into_vec).map_err(|failure| failure.error);
                 self.outputs.push_back((id, Output::AdminDone(result)));
             }
         }

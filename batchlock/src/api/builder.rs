@@ -5,6 +5,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use crate::api::locker::Defaults;
+use crate::api::reporter::Reporter;
 use crate::driver::{self, Clock, InProcess, Store};
 use crate::engine::{self, Engine, Settings};
 use crate::input::limits;
@@ -182,12 +183,20 @@ impl Builder {
             Error::unavailable(format_args!("no random token can be made: {error}"))
         })?;
         let (identity, now) = (Arc::new(Identity::new(id)), clock.now());
+        let reporter = Reporter::new();
         let store = match url.as_ref() {
             MEMORY_URL => Store::Memory(InProcess::new(identity.clone(), now)),
             url => {
                 let (report, signals) = mpsc::unbounded_channel();
-                let redis =
-                    Redis::new(url, &prefix, redis, response_timeout, identity.clone(), report)?;
+                let redis = Redis::new(
+                    url,
+                    &prefix,
+                    redis,
+                    response_timeout,
+                    identity.clone(),
+                    report,
+                    reporter.clone(),
+                )?;
                 Store::Redis(Arc::new(redis), signals)
             }
         };
@@ -200,7 +209,10 @@ impl Builder {
             server_time: since_1970(),
             seed: fastrand::u64(..),
         };
-        Ok(Locker::new(driver::start(Engine::new(settings, now), store, clock)?, defaults))
+        Ok(Locker::new(
+            driver::start(Engine::new(settings, now), store, clock, reporter)?,
+            defaults,
+        ))
     }
 
     /// Makes a locker with a store of its own in this process, as [`Locker::in_memory`] does.

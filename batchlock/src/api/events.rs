@@ -47,3 +47,8 @@ pub(crate) fn eviction_policy(address: &dyn Display, policy: &str) {
     let message = "Redis may evict locks when it is full; set maxmemory-policy to noeviction";
     warn!(target: TARGET, event = "eviction_policy", %address, policy, "{message}");
 }
+
+pub(crate) fn events_dropped(count: u64) {
+    let message = "the tracing subscriber fell behind, so some events were dropped";
+    warn!(target: TARGET, event = "events_dropped", count, "{message}");
+}

@@ -10,5 +10,6 @@ pub(crate) mod guard;
 pub(crate) mod held;
 pub(crate) mod holder;
 pub(crate) mod locker;
+pub(crate) mod reporter;
 pub(crate) mod request;
 pub(crate) mod stats;

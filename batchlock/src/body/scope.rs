@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
 use tokio::task;
 
 use crate::Locker;
@@ -15,9 +14,12 @@ struct Frame {
     request: RequestId,
     /// A body can poll other tasks, through a `LocalSet`. They inherit nothing.
     task: Option<task::Id>,
+    /// This request and those around it, once something inside has asked.
+    chain: Option<Ancestors>,
 }
 
 thread_local! {
+    /// It may be gone while the thread exits, and then nothing counts as nested.
     static FRAMES: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -26,20 +28,27 @@ pub(crate) fn inside<T>(locker: &Locker, request: RequestId, poll: impl FnOnce()
     struct Leave;
     impl Drop for Leave {
         fn drop(&mut self) {
-            FRAMES.with_borrow_mut(Vec::pop);
+            let _ = FRAMES.try_with(|frames| frames.borrow_mut().pop());
         }
     }
-    let frame = Frame { locker: Arc::as_ptr(&locker.0), request, task: task::try_id() };
-    FRAMES.with_borrow_mut(|frames| frames.push(frame));
+    let frame =
+        Frame { locker: Arc::as_ptr(&locker.0), request, task: task::try_id(), chain: None };
+    let _ = FRAMES.try_with(|frames| frames.borrow_mut().push(frame));
     let _leave = Leave;
     poll()
 }
 
+/// Each level of a recursion builds on the chain of the level around it.
 pub(crate) fn enclosing(locker: &Locker) -> Ancestors {
     let is_ours =
-        |frame: &&Frame| frame.locker == Arc::as_ptr(&locker.0) && frame.task == task::try_id();
-    let requests: SmallVec<[_; 8]> =
-        FRAMES.with_borrow(|frames| frames.iter().filter(is_ours).map(|it| it.request).collect());
-    // The default is shared, so a request that is not nested allocates nothing.
-    if requests.is_empty() { Ancestors::default() } else { requests[..].into() }
+        |frame: &Frame| frame.locker == Arc::as_ptr(&locker.0) && frame.task == task::try_id();
+    let found = FRAMES.try_with(|frames| {
+        let mut frames = frames.borrow_mut();
+        let known = frames.iter().rposition(|frame| frame.chain.is_some() && is_ours(frame));
+        let ours = frames[known.unwrap_or(0)..].iter_mut().filter(|frame| is_ours(frame));
+        ours.fold(Ancestors::default(), |outer, frame| {
+            frame.chain.get_or_insert_with(|| outer.with(frame.request)).clone()
+        })
+    });
+    found.unwrap_or_default()
 }

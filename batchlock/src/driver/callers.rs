@@ -1,7 +1,7 @@
 //! Who is to hear each of the engine's outputs.
 //!
-//! Wakers and `tracing` subscribers are users' code, so nothing is sent or emitted under the mutex.
-//! Each output becomes a [`Delivery`], which is made after unlocking.
+//! Wakers are users' code, so nothing is sent under the mutex. Each output becomes a [`Delivery`],
+//! which is made after unlocking.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::grant::Grant;
 use super::inbox::{Inbox, Sender};
 use crate::api::events;
+use crate::api::reporter::Reporter;
 use crate::api::stats::SharedStats;
 use crate::engine::{Answer, Output, Report, RequestId};
 use crate::input::keys::Key;
@@ -107,17 +108,19 @@ impl Drop for Callers {
 }
 
 impl Delivery {
-    pub(super) fn make(self) {
+    pub(super) fn make(self, reporter: &Reporter) {
         match self {
             Self::Progress(sender, result) => drop(sender.send(result)),
             Self::Dismiss(sender) => drop(sender),
             Self::Released(sender, result) => drop(sender.send(result)),
             Self::Admin(sender, result) => drop(sender.send(result)),
             Self::Lost(grant, label, error) => {
-                events::lost(&label, &error);
                 grant.inspect(|grant| grant.wake_watchers());
+                reporter.report(move || events::lost(&label, &error));
             }
-            Self::ReleaseFailed(label, error) => events::release_failed(&label, &error),
+            Self::ReleaseFailed(label, error) => {
+                reporter.report(move || events::release_failed(&label, &error));
+            }
             Self::Wake(waker) => waker.wake(),
         }
     }

@@ -5,7 +5,7 @@ use std::task::Poll;
 
 use futures_channel::oneshot;
 
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub(super) type Sender<T> = oneshot::Sender<Result<T>>;
 
@@ -18,6 +18,12 @@ impl<T> Inbox<T> {
     pub(super) fn new() -> (Sender<T>, Self) {
         let (sender, receiver) = oneshot::channel();
         (sender, Self { receiver, must_yield: true })
+    }
+
+    pub(super) fn failed(error: Error) -> Self {
+        let (sender, inbox) = Self::new();
+        drop(sender.send(Err(error)));
+        inbox
     }
 
     /// Whether to yield once even if the word has come already, which is the default. So the memory

@@ -25,6 +25,7 @@ pub(crate) use self::clock::Clock;
 pub(crate) use self::grant::Grant;
 pub(crate) use self::in_process::InProcess;
 pub(crate) use self::shared::{Handle, SharedEngine};
+use crate::api::reporter::Reporter;
 use crate::engine::Engine;
 use crate::store::Signal;
 use crate::store::redis::Redis;
@@ -36,12 +37,17 @@ pub(crate) enum Store {
 }
 
 /// Starts the driver. It stops once the engine is closed and its work is done.
-pub(crate) fn start(engine: Engine, store: Store, clock: Clock) -> Result<Arc<SharedEngine>> {
+pub(crate) fn start(
+    engine: Engine,
+    store: Store,
+    clock: Clock,
+    reporter: Reporter,
+) -> Result<Arc<SharedEngine>> {
     let (memory, redis) = match store {
         Store::Memory(memory) => (Some(memory), None),
         Store::Redis(redis, signals) => (None, Some((redis, signals))),
     };
-    let shared = Arc::new(SharedEngine::new(engine, memory, clock));
+    let shared = Arc::new(SharedEngine::new(engine, memory, clock, reporter));
     // Made out here, since a runtime that has shut down drops the driver without polling it.
     let running = StopOnDrop(shared.clone());
     let driver = async move {

@@ -13,11 +13,12 @@ use super::in_process::InProcess;
 use super::inbox::{Inbox, Sender};
 use super::mailbox::{Input, Mailbox};
 use super::turn::{Job, State, Turn};
-use crate::Result;
+use crate::api::reporter::Reporter;
 use crate::api::stats::SharedStats;
 use crate::engine::{Answer, Engine, Request, RequestId, SentCall};
 use crate::input::keys::Key;
 use crate::store::{Fault, Op, Reply, Signal};
+use crate::{Error, ErrorKind, Result};
 
 /// A grant that needs no store yields one time in this many, or a tight loop of them would starve
 /// the other tasks of its thread, which may include the driver.
@@ -31,19 +32,28 @@ pub(crate) struct SharedEngine {
     requests_made: AtomicU64,
     clock: Clock,
     stats: SharedStats,
+    reporter: Reporter,
+    /// The id of the process that made it.
+    process: u32,
 }
 
 /// How a caller names its request.
 #[derive(Clone, Copy)]
 pub(crate) struct Handle {
     pub(crate) id: RequestId,
+    key_count: usize,
     /// A nested request may only borrow, and the memory store needs no I/O. Other requests need the
     /// driver anyway, and go by the mailbox.
     takes_turns: bool,
 }
 
 impl SharedEngine {
-    pub(super) fn new(mut engine: Engine, memory: Option<InProcess>, clock: Clock) -> Self {
+    pub(super) fn new(
+        mut engine: Engine,
+        memory: Option<InProcess>,
+        clock: Clock,
+        reporter: Reporter,
+    ) -> Self {
         let has_io = memory.is_none();
         if !has_io {
             engine.handle_signal(Signal::Listening(true));
@@ -57,6 +67,8 @@ impl SharedEngine {
             requests_made: AtomicU64::new(0),
             clock,
             stats: SharedStats::default(),
+            reporter,
+            process: std::process::id(),
         }
     }
 
@@ -69,31 +81,31 @@ impl SharedEngine {
     }
 
     pub(crate) fn request(&self, request: Request) -> (Handle, Inbox<Progress>) {
-        let (id, (sender, inbox)) = (self.new_id(), Inbox::new());
-        let handle = Handle { id, takes_turns: !self.has_io || !request.ancestors.is_empty() };
-        let input = Input::Request(id, request, sender);
-        let is_local = self.give(handle, input, |callers| callers.holding.contains_key(&id));
-        (handle, inbox.yielding(!is_local || id.0 % LOCAL_GRANTS_PER_YIELD == 0))
+        let (id, key_count) = (self.new_id(), request.keys.len());
+        let takes_turns = !self.has_io || !request.ancestors.is_empty();
+        let handle = Handle { id, key_count, takes_turns };
+        let may_skip_yield = id.0 % LOCAL_GRANTS_PER_YIELD != 0;
+        let is_granted = |callers: &Callers| may_skip_yield && callers.holding.contains_key(&id);
+        (handle, self.give(handle, |sender| Input::Request(id, request, sender), is_granted))
     }
 
     /// Ends a request, whatever state it is in.
     pub(crate) fn end(&self, handle: Handle) {
-        self.give(handle, Input::End(handle.id, None), |_| true);
+        if self.check_process().is_ok() {
+            self.hand_in(handle, Input::End(handle.id, None), |_| true);
+        }
     }
 
     /// Ends a hold, and gives the result of its release.
     pub(crate) fn release(&self, handle: Handle) -> Inbox<()> {
-        let (id, (sender, inbox)) = (handle.id, Inbox::new());
-        let input = Input::End(id, Some(sender));
-        inbox.yielding(!self.give(handle, input, |callers| !callers.releasing.contains_key(&id)))
+        let is_released = |callers: &Callers| !callers.releasing.contains_key(&handle.id);
+        self.give(handle, |sender| Input::End(handle.id, Some(sender)), is_released)
     }
 
     pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Vec<Answer>> {
-        let id = self.new_id();
-        self.turn_with_inbox(|Turn { state, .. }, sender| {
-            state.callers.admin.insert(id, sender);
-            state.engine.admin(id, ops, is_nested);
-        })
+        let (id, key_count) = (self.new_id(), ops.iter().map(|op| op.keys.len()).sum());
+        let handle = Handle { id, key_count, takes_turns: true };
+        self.give(handle, |sender| Input::Admin { id, ops, is_nested, sender }, |_| false)
     }
 
     /// Reaches the servers, without trying again if it cannot.
@@ -114,10 +126,8 @@ impl SharedEngine {
 
     /// The inbox fails with `Closed` once the engine has finished.
     pub(crate) fn close(&self) -> Inbox<()> {
-        self.turn_with_inbox(|Turn { state, .. }, sender| {
-            state.callers.closing.push(sender);
-            state.engine.close();
-        })
+        let handle = Handle { id: self.new_id(), key_count: 0, takes_turns: true };
+        self.give(handle, Input::Close, |_| false)
     }
 
     /// The I/O task's turn: hands in what has come from Redis, and takes what is to go.
@@ -160,24 +170,57 @@ impl SharedEngine {
         RequestId(self.requests_made.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
-    /// Returns whether the input `is_done` with no call to the store.
-    fn give(&self, handle: Handle, input: Input, is_done: impl FnOnce(&Callers) -> bool) -> bool {
-        if !handle.takes_turns {
-            self.mailbox.post(input);
-            return false;
+    /// The child of a `fork` has no driver, shares its parent's sockets, and may find a mutex
+    /// locked for good.
+    fn check_process(&self) -> Result<()> {
+        if std::process::id() == self.process {
+            return Ok(());
         }
-        let was_done = self.turn(|turn| {
-            turn.handle(input);
-            is_done(&turn.state.callers)
-        });
-        was_done == Some(true)
+        let cause = "it was made before this process was forked; make a new locker in the child";
+        Err(Error::new(ErrorKind::Closed, cause))
+    }
+
+    /// Hands in an input that has an answer. Its caller yields unless it `is_done` at once.
+    fn give<T>(
+        &self,
+        handle: Handle,
+        input: impl FnOnce(Sender<T>) -> Input,
+        is_done: impl FnOnce(&Callers) -> bool,
+    ) -> Inbox<T> {
+        self.with_inbox(|sender| !self.hand_in(handle, input(sender), is_done))
+    }
+
+    /// Returns whether the input `is_done` with no call to the store.
+    fn hand_in(
+        &self,
+        handle: Handle,
+        input: Input,
+        is_done: impl FnOnce(&Callers) -> bool,
+    ) -> bool {
+        let mut unread = Some(input);
+        let handle_now = |turn: &mut Turn| {
+            turn.handle(unread.take_if(|_| turn.has_read_all_mail)?);
+            Some(is_done(&turn.state.callers))
+        };
+        let was_done = handle.takes_turns && self.turn(handle_now).flatten() == Some(true);
+        if let Some(input) = unread {
+            self.mailbox.post((input, handle.key_count));
+        }
+        was_done
     }
 
     /// The sender is new, so using it under the mutex wakes nobody.
     fn turn_with_inbox<T>(&self, act: impl FnOnce(&mut Turn, Sender<T>)) -> Inbox<T> {
+        self.with_inbox(|sender| self.turn(|turn| act(turn, sender)).is_some())
+    }
+
+    /// `ask` returns whether its caller must yield.
+    fn with_inbox<T>(&self, ask: impl FnOnce(Sender<T>) -> bool) -> Inbox<T> {
+        if let Err(error) = self.check_process() {
+            return Inbox::failed(error);
+        }
         let (sender, inbox) = Inbox::new();
-        self.turn(|turn| act(turn, sender));
-        inbox
+        inbox.yielding(ask(sender))
     }
 
     /// Brings the engine up to the present, and runs `act` on it. `None` if it has stopped.
@@ -189,8 +232,9 @@ impl SharedEngine {
         // `Closed`, since a second panic in a guard's drop would abort the process.
         let value = catch_unwind(AssertUnwindSafe(|| {
             // Read in this order, under the mutex, so that no input is later than its time.
-            let (mail, now) = (self.mailbox.take(), self.clock.now());
-            let mut turn = Turn { state, now, stats: &self.stats, deliveries: &mut deliveries };
+            let ((mail, has_read_all_mail), now) = (self.mailbox.take(), self.clock.now());
+            let (stats, deliveries) = (&self.stats, &mut deliveries);
+            let mut turn = Turn { state, now, has_read_all_mail, stats, deliveries };
             turn.begin(mail);
             let value = act(&mut turn);
             turn.finish();
@@ -198,9 +242,9 @@ impl SharedEngine {
         }));
         let stopped = locked.take_if(|state| value.is_err() || state.engine.is_finished());
         drop(locked);
-        // A waker or a subscriber that panics leaves the rest undelivered, grants among them.
-        let made =
-            catch_unwind(AssertUnwindSafe(|| deliveries.into_iter().for_each(Delivery::make)));
+        // A waker that panics leaves the rest undelivered, grants among them.
+        let make = |delivery: Delivery| delivery.make(&self.reporter);
+        let made = catch_unwind(AssertUnwindSafe(|| deliveries.into_iter().for_each(make)));
         if stopped.is_some() || made.is_err() {
             self.stop();
         }

@@ -1,12 +1,13 @@
 //! What lies behind the mutex, and what is done each time that it is held.
 
+use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Instant;
 
 use super::callers::{Callers, Deliveries, Delivery};
 use super::in_process::InProcess;
 use super::inbox::Sender;
-use super::mailbox::Input;
+use super::mailbox::{Input, Letter};
 use crate::api::stats::SharedStats;
 use crate::engine::Engine;
 use crate::input::keys::Key;
@@ -33,16 +34,18 @@ pub(super) enum Job {
 pub(super) struct Turn<'a> {
     pub(super) state: &'a mut State,
     pub(super) now: Instant,
+    /// An input may be handled at once only then, or it would pass earlier ones.
+    pub(super) has_read_all_mail: bool,
     pub(super) stats: &'a SharedStats,
     pub(super) deliveries: &'a mut Deliveries,
 }
 
 impl Turn<'_> {
     /// Brings the engine up to the present, and hands it the mail.
-    pub(super) fn begin(&mut self, mail: Vec<Input>) {
+    pub(super) fn begin(&mut self, mail: VecDeque<Letter>) {
         self.state.engine.advance(self.now);
         self.route_outputs();
-        mail.into_iter().for_each(|input| self.handle(input));
+        mail.into_iter().for_each(|(input, _)| self.handle(input));
     }
 
     pub(super) fn handle(&mut self, input: Input) {
@@ -57,6 +60,14 @@ impl Turn<'_> {
                 self.deliveries.extend(callers.waiting.remove(&id).map(Delivery::Dismiss));
                 callers.releasing.extend(sender.map(|sender| (id, sender)));
                 engine.end(id, grant.and_then(|grant| grant.known_loss()));
+            }
+            Input::Admin { id, ops, is_nested, sender } => {
+                callers.admin.insert(id, sender);
+                engine.admin(id, ops, is_nested);
+            }
+            Input::Close(sender) => {
+                callers.closing.push(sender);
+                engine.close();
             }
         }
         self.route_outputs();

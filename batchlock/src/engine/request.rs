@@ -11,7 +11,31 @@ use crate::store::Label;
 pub(crate) struct RequestId(pub(crate) u64);
 
 /// The requests whose bodies enclose a request.
-pub(crate) type Ancestors = Arc<[RequestId]>;
+#[derive(Clone, Default)]
+pub(crate) struct Ancestors(Option<Arc<(RequestId, Ancestors)>>);
+
+impl Ancestors {
+    /// These, and `inner` within them.
+    pub(crate) fn with(self, inner: RequestId) -> Self {
+        Self(Some(Arc::new((inner, self))))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Innermost first, since that is usually the lender.
+    pub(super) fn iter(&self) -> impl Iterator<Item = RequestId> {
+        std::iter::successors(self.0.as_deref(), |(_, outer)| outer.0.as_deref()).map(|(id, _)| *id)
+    }
+}
+
+#[cfg(test)]
+impl FromIterator<RequestId> for Ancestors {
+    fn from_iter<I: IntoIterator<Item = RequestId>>(outermost_first: I) -> Self {
+        outermost_first.into_iter().fold(Self::default(), Self::with)
+    }
+}
 
 pub(crate) struct Request {
     pub(crate) keys: Keys,

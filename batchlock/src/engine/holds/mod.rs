@@ -143,7 +143,7 @@ impl Holds {
     /// The loss of an enclosing hold that `request` would have borrowed from. An ancestor may have
     /// ended since the request was made.
     pub(super) fn lost_ancestor(&self, request: &Request) -> Option<Error> {
-        request.ancestors.iter().filter_map(|id| self.live.get(id)).find_map(|hold| {
+        request.ancestors.iter().filter_map(|id| self.live.get(&id)).find_map(|hold| {
             let loss = hold.loss.as_ref()?;
             let is_needed = request.keys.iter().any(|key| hold.keys.binary_search(key).is_ok());
             is_needed.then(|| loss.clone())

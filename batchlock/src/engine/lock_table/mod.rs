@@ -48,7 +48,7 @@ struct Member {
 /// A request, as far as the rule for granting needs to know it.
 pub(super) struct Applicant<'a> {
     pub(super) ticket: Ticket,
-    pub(super) ancestors: &'a [RequestId],
+    pub(super) ancestors: &'a Ancestors,
     /// It does not accept the refusal of an attempt that began before this.
     pub(super) needs_refusal_since: Option<Instant>,
 }
@@ -79,7 +79,9 @@ impl LockTable {
     pub(super) fn blocker(&self, key: &Key, applicant: &Applicant) -> Option<Blocker> {
         let entry = self.entries.get(key)?;
         let user = entry.user();
-        if let Some(claim) = user.filter(|claim| !applicant.ancestors.contains(&claim.request)) {
+        if let Some(claim) =
+            user.filter(|claim| applicant.ancestors.iter().all(|id| id != claim.request))
+        {
             let blocker = if claim.is_granted { Blocker::Holder } else { Blocker::Attempt };
             return Some(blocker(claim.request));
         }
@@ -304,7 +306,7 @@ impl LockTable {
     fn next_in(&self, entry: &Entry) -> Option<Ticket> {
         let Some(user) = entry.user() else { return entry.waiters().next() };
         let mut nested = entry.waiters().take_while(|ticket| ticket.is_nested());
-        nested.find(|ticket| self.members[&ticket.id].ancestors.contains(&user.request))
+        nested.find(|ticket| self.members[&ticket.id].ancestors.iter().any(|id| id == user.request))
     }
 
     fn lift_refusal(&mut self, key: &Key) {

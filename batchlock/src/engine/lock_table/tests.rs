@@ -7,7 +7,7 @@ fn nested(number: u64) -> Ticket {
 
 impl LockTable {
     fn blocks(&self, letter: &str, ticket: Ticket, ancestors: &[u64]) -> Option<Blocker> {
-        let ancestors = &Vec::from_iter(ancestors.iter().copied().map(RequestId));
+        let ancestors = &Ancestors::from_iter(ancestors.iter().copied().map(RequestId));
         self.blocker(&key(letter), &Applicant { ticket, ancestors, needs_refusal_since: None })
     }
 
@@ -114,8 +114,11 @@ fn a_refusal_answers_for_younger_waiters_until_it_lapses() {
     table.all_ready(now);
     assert_eq!(table.blocks("a", ticket(2), &[]), Some(Blocker::Store));
     assert_eq!(table.blocks("a", ticket(1), &[]), None, "an older ticket may fare better");
-    let overdue =
-        Applicant { ticket: ticket(2), ancestors: &[], needs_refusal_since: Some(now + MS) };
+    let overdue = Applicant {
+        ticket: ticket(2),
+        ancestors: &Ancestors::default(),
+        needs_refusal_since: Some(now + MS),
+    };
     assert_eq!(table.blocker(&key("a"), &overdue), None);
 
     assert_eq!(table.deadline(), Some(now + 100 * MS));

@@ -32,7 +32,8 @@ impl Redis {
         let replies = self.links.dialer.ask(address, commands).await.ok()?;
         let info: InfoDict = redis::from_redis_value_ref(replies.first()?).ok()?;
         let policy = info.get::<String>("maxmemory_policy").filter(|it| it != "noeviction")?;
-        events::eviction_policy(address, &policy);
+        let address = address.clone();
+        self.links.reporter.report(move || events::eviction_policy(&address, &policy));
         Some(())
     }
 }

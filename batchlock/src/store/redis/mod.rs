@@ -26,6 +26,7 @@ use self::script::Scripts;
 use self::topology::Topology;
 use super::record::Identity;
 use super::{Fault, Signals};
+use crate::api::reporter::Reporter;
 use crate::{Error, Result};
 
 const REFRESH_PAUSE: Duration = Duration::from_millis(100);
@@ -51,6 +52,7 @@ impl Redis {
         response_timeout: Duration,
         identity: Arc<Identity>,
         signals: Signals,
+        reporter: Reporter,
     ) -> Result<Self> {
         let mut target = connect::url::parse(url)?;
         let dialer = Dialer::new(target.tls, &options, response_timeout)?;
@@ -60,7 +62,7 @@ impl Redis {
         Ok(Self {
             scripts: Scripts::new(prefix, identity),
             topology: topology_for(target, &dialer)?,
-            links: Links::new(dialer, signals.clone()),
+            links: Links::new(dialer, signals.clone(), reporter),
             min_replicas: options.min_replicas,
             signals,
             introduced: OnceCell::new(),

@@ -9,12 +9,14 @@ use tokio::sync::watch;
 use super::dial::Dialer;
 use super::link::Link;
 use super::url::Address;
+use crate::api::reporter::Reporter;
 use crate::store::{Fault, Signal, Signals};
 
 pub(crate) struct Links {
     pub(crate) dialer: Arc<Dialer>,
     servers: Mutex<HashMap<Address, Arc<Server>>>,
     signals: Signals,
+    pub(crate) reporter: Reporter,
     /// Changes whenever a link ends.
     pub(crate) endings: watch::Sender<()>,
 }
@@ -34,11 +36,12 @@ struct State {
 }
 
 impl Links {
-    pub(crate) fn new(dialer: Dialer, signals: Signals) -> Self {
+    pub(crate) fn new(dialer: Dialer, signals: Signals, reporter: Reporter) -> Self {
         Self {
             dialer: Arc::new(dialer),
             servers: Mutex::default(),
             signals,
+            reporter,
             endings: watch::Sender::new(()),
         }
     }
@@ -68,14 +71,17 @@ impl Links {
         }
         let (signals, endings, name) =
             (self.signals.clone(), self.endings.clone(), address.to_string());
+        let reporter = self.reporter.clone();
         let on_end = move |reason: &str| {
-            crate::api::events::disconnected(&name, reason);
+            let reason = reason.to_owned();
+            reporter.report(move || crate::api::events::disconnected(&name, &reason));
             let _ = signals.send(Signal::Disconnected);
             endings.send_replace(());
         };
         let result = Link::open(self.dialer.clone(), address.clone(), on_end).await.map(Arc::new);
         if result.is_ok() && state.link.is_some() {
-            crate::api::events::reconnect(address);
+            let address = address.clone();
+            self.reporter.report(move || crate::api::events::reconnect(&address));
         }
         let link = result.clone().ok().or(state.link);
         *server.state.lock() = State { link, tries: state.tries + 1, fault: result.clone().err() };

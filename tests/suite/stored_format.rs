@@ -53,7 +53,7 @@ async fn the_fence_counter_wins_over_a_clock_that_is_behind() {
 }
 
 #[tokio::test]
-async fn queues_are_read_and_written() {
+async fn rows_and_heartbeats_are_read_and_written() {
     let server = Server::start();
     let locker = connect(server.url()).await;
     let theirs = "1700000000000000 00112233445566778899aabb 9000000000000000\n";
@@ -61,8 +61,29 @@ async fn queues_are_read_and_written() {
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
     eventually("it is behind them", || rows(&server, "a") == 2).await;
     let queue: String = server.get(("HGET", QUEUES, "lock:a"));
-    let lengths: Vec<_> = queue.strip_prefix(theirs).unwrap().split(' ').map(str::len).collect();
-    assert_eq!(lengths, [16, 24, 17]);
+    let [rank, id, expiry] = queue.strip_prefix(theirs).unwrap().split(' ').collect::<Vec<_>>()[..]
+    else {
+        panic!("{queue}")
+    };
+    let expiry: u64 =
+        expiry.strip_prefix('+').unwrap().strip_suffix('\n').unwrap().parse().unwrap();
+    assert_eq!((rank.len(), id.len()), (16, 24));
+    assert!(expiry >= rank.parse::<u64>().unwrap() + 9_400_000);
+
+    let (field, mut heartbeat) = ([b"\xff", id.as_bytes()].concat(), None::<String>);
+    eventually("it beats", || {
+        heartbeat = server.get(("HGET", QUEUES, &field));
+        heartbeat.is_some()
+    })
+    .await;
+    let heartbeat = heartbeat.unwrap();
+    let [pid, _host, expiry] = heartbeat.split(' ').collect::<Vec<_>>()[..] else {
+        panic!("{heartbeat}")
+    };
+    assert_eq!(
+        (pid.parse(), expiry.len(), expiry.ends_with('\n')),
+        (Ok(std::process::id()), 17, true)
+    );
     assert_fails(locker.try_lock(["a"]).await, Busy, "promised to an earlier waiter");
 }
 

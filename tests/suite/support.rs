@@ -74,6 +74,11 @@ pub fn rows(server: &Server, key: &str) -> usize {
         .map_or(0, |queue| queue.lines().count())
 }
 
+/// How many keys have a queue on a single server.
+pub fn queues(server: &Server) -> usize {
+    server.get::<Vec<Vec<u8>>>(("HKEYS", QUEUES)).iter().filter(|field| field[0] != 0xff).count()
+}
+
 pub fn subscribers(server: &Server) -> usize {
     server.get::<Vec<String>>(("PUBSUB", "CHANNELS", "lock:*")).len()
 }

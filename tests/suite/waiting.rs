@@ -34,7 +34,7 @@ async fn a_released_key_goes_to_the_oldest_waiter_of_any_locker() {
     }
 }
 
-/// Passes a key back and forth. By timers alone, each pass would take a 400 ms refresh.
+/// Passes a key back and forth. By timers alone, each pass would take a beat.
 async fn passes_by_wake_up(url: &str) {
     let slow_poller = || builder().backoff(Backoff::fixed(3600 * SECOND)).connect(url);
     let lockers = [slow_poller().await.unwrap(), slow_poller().await.unwrap()];
@@ -174,21 +174,21 @@ async fn a_foreign_holder_is_polled_at_the_backoffs_pace() {
 }
 
 #[tokio::test]
-async fn five_thousand_waiters_share_two_connections() {
+async fn five_thousand_waiters_share_three_connections() {
     let server = Server::start();
     let (holder, locker) = (connect(server.url()).await, connect(server.url()).await);
     let guard = holder.lock(numbered(5000)).await.unwrap();
     let waiters: Vec<_> =
         numbered(5000).map(|key| tokio::spawn(locker.lock([key]).run(async |_| ()))).collect();
-    eventually("all have a row", || server.get::<usize>(("HLEN", QUEUES)) == 5000).await;
+    eventually("all have a row", || queues(&server) == 5000).await;
     waiters.iter().step_by(2).for_each(|waiter| waiter.abort());
-    eventually("half have left", || server.get::<usize>(("HLEN", QUEUES)) == 2500).await;
+    eventually("half have left", || queues(&server) == 2500).await;
     guard.release().await.unwrap();
     for waiter in waiters.into_iter().skip(1).step_by(2) {
         soon(waiter).await.unwrap().unwrap();
     }
-    eventually("three connections are left", || {
-        (server.clients().len(), subscribers(&server)) <= (3, 1)
+    eventually("the holder has one connection left, and the waiters three", || {
+        (server.clients().len(), subscribers(&server)) <= (4, 1)
     })
     .await;
     assert!(server.keys().is_empty());
@@ -206,7 +206,7 @@ async fn dead_waiters_all_expire_together() {
     guard.release().await.unwrap();
     let before = server.script_calls();
     locker.lock(["shared"]).await.unwrap().release().await.unwrap();
-    // Rows last three refreshes. Even with pub/sub not yet up, that is a few attempts.
+    // Rows outlast their locker by about two beats. Even with pub/sub not yet up, that is a few attempts.
     assert!(server.script_calls() - before <= 12, "{} calls", server.script_calls() - before);
     eventually("only the fence counter is left", || server.raw_keys() == [b"lock:\xfffence"]).await;
 }

@@ -7,7 +7,7 @@ use crate::body::scope;
 use crate::engine::Answer;
 use crate::input::keys::{Key, Keys};
 use crate::input::limits;
-use crate::store::{Action, Admin, Occupant, Op, SetRow, Verdict};
+use crate::store::{Action, Admin, Occupant, Op, Rank, SetRow, Verdict};
 use crate::{Error, Holder, Locker, Result};
 
 const KEYS_PER_INSPECTION: usize = 1000;
@@ -117,7 +117,8 @@ impl Locker {
     /// `Unavailable`, `Rejected` or `Closed`.
     pub async fn ping(&self) -> Result<()> {
         // Leaving the queue of a key that nobody can use is a write that changes nothing.
-        self.admin(vec![Op::on("".into(), Action::SetRow(SetRow { rank: None }))]).await.map(drop)
+        let leave = SetRow::Withdraw { rank: Rank(0), is_last: false };
+        self.admin(vec![Op::on("".into(), Action::SetRow(leave))]).await.map(drop)
     }
 
     async fn mark(&self, keys: Keys, value: String, ttl: Duration) -> Result<bool> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::engine::Engine;
 use crate::input::keys::Key;
-use crate::store::memory::{Memory, ROW_TTL};
+use crate::store::memory::{Lifetimes, Memory};
 use crate::store::record::Identity;
 use crate::store::{Signal, since_1970};
 
@@ -17,7 +17,7 @@ pub(crate) struct InProcess {
 
 impl InProcess {
     pub(crate) fn new(identity: Arc<Identity>, now: Instant) -> Self {
-        Self { memory: Memory::new(ROW_TTL), identity, started: (now, since_1970()) }
+        Self { memory: Memory::new(Lifetimes::REAL), identity, started: (now, since_1970()) }
     }
 
     /// Answers the engine's calls until it has none.

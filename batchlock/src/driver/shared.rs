@@ -17,7 +17,7 @@ use crate::api::reporter::Reporter;
 use crate::api::stats::SharedStats;
 use crate::engine::{Answer, Engine, Request, RequestId, SentCall};
 use crate::input::keys::Key;
-use crate::store::{Fault, Op, Reply, Signal};
+use crate::store::{Fault, Op, Reply, ServerId, Signal};
 use crate::{Error, ErrorKind, Result};
 
 /// A grant that needs no store yields one time in this many, or a tight loop of them would starve
@@ -56,7 +56,7 @@ impl SharedEngine {
     ) -> Self {
         let has_io = memory.is_none();
         if !has_io {
-            engine.handle_signal(Signal::Listening(true));
+            engine.handle_signal(Signal::Listening(ServerId::default(), true));
         }
         let (callers, jobs, io_task, alarm, timer_task) = Default::default();
         let state = State { engine, callers, memory, jobs, io_task, alarm, timer_task };
@@ -138,8 +138,8 @@ impl SharedEngine {
         signals: impl Iterator<Item = Signal>,
     ) -> Option<(Vec<SentCall>, Vec<Job>)> {
         self.turn(|Turn { state, .. }| {
-            replies.for_each(|(sent, reply)| state.engine.handle_reply(sent, reply));
             signals.for_each(|signal| state.engine.handle_signal(signal));
+            replies.for_each(|(sent, reply)| state.engine.handle_reply(sent, reply));
             state.io_task.get_or_insert_with(|| waker.clone());
             (state.engine.poll_calls(), std::mem::take(&mut state.jobs))
         })

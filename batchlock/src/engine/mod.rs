@@ -10,7 +10,7 @@
 //! | [`holds`] | the requests that were granted, and their loss |
 //! | [`leases`] | tokens, the keys that bear them, and renewal |
 //! | [`queues`] | this locker's rows in the store's queues |
-//! | [`dispatch`] | the operations on their way to the store and back |
+//! | [`dispatch`] | the operations on their way to the store and back, and each server's load |
 //!
 //! Only a part changes its own state. It returns what happened, and [`router`] passes that on. An
 //! id from outside may be stale. A stale one inside is a bug, and panics.
@@ -26,6 +26,7 @@ mod request;
 mod router;
 #[cfg(test)]
 mod simulation;
+mod slots;
 #[cfg(test)]
 mod structure;
 #[cfg(test)]
@@ -38,6 +39,6 @@ mod waiter;
 pub(crate) use self::answer::Answer;
 pub(crate) use self::dispatch::SentCall;
 pub(crate) use self::output::{Output, Report};
-pub(crate) use self::queues::REFRESH;
+pub(crate) use self::queues::BEAT;
 pub(crate) use self::request::{Ancestors, Options, Request, RequestId};
 pub(crate) use self::router::{Engine, Settings};

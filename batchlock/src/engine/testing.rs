@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use super::answer::Answer;
 use super::leases::{Leases, Taken};
 use super::request::{Options, Request, RequestId};
+use super::slots::Slots;
 use super::ticket::Ticket;
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
-use crate::store::{Acquire, Action, Op, Rank, Renew, Token, Verdict};
+use crate::store::{Acquire, Action, Op, Rank, Renew, ServerId, Token, Verdict};
 
 pub(super) const MS: Duration = Duration::from_millis(1);
 pub(super) const LEASE: Duration = Duration::from_secs(12);
@@ -48,11 +49,26 @@ pub(super) fn renew(letters: &str, token: Token) -> Op {
 }
 
 pub(super) fn refused(index: usize) -> Verdict {
-    Verdict::Refused { index, occupant: None, owns_some: false }
+    Verdict::Refused { index, occupant: None, owns_some: false, is_first: true }
 }
 
 pub(super) fn answer(op: Op, verdict: Verdict, sent: Instant) -> Answer {
     Answer { op, verdict, is_repeat: false, is_replicated: true, fence: 1, clock: None, sent }
+}
+
+pub(super) fn one_server() -> Slots {
+    Slots::new(String::new())
+}
+
+/// The slots of "b", "f" and "j" are the first server's, and those of "a", "d" and "e" the second's.
+pub(super) fn two_servers() -> Slots {
+    let mut slots = one_server();
+    slots.set_owners(two_owners());
+    slots
+}
+
+pub(super) fn two_owners() -> Arc<[ServerId]> {
+    (0..16384).map(|slot| ServerId(slot / 8192 * 8192)).collect()
 }
 
 pub(super) fn identity() -> Arc<Identity> {
@@ -70,6 +86,5 @@ pub(super) fn open_lease(
     let token = leases.new_token();
     let taken = Taken { token, keys: keys(letters), sent: now, ttl: LEASE, acquired_ms: 0 };
     leases.open(RequestId(taker), taken, &options(), cutoff);
-    leases.grant(token, RequestId(taker), cutoff);
     token
 }

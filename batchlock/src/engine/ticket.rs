@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 use super::request::RequestId;
 use crate::store::Rank;
 
-/// Puts a nested request below zero, ahead of all others, and still exact in a Lua number.
-const NESTED_OFFSET: i64 = 1 << 53;
+/// A nested request holds other keys while it waits, so it counts as this much older.
+pub(super) const HEAD_START: Duration = Duration::from_secs(1);
+/// Puts a request below zero, ahead of all others, and still exact in a Lua number.
+const PASSING_OFFSET: i64 = 1 << 53;
 /// A clock correction smaller than this never reorders one locker's own requests.
 const SMALL_CORRECTION_MICROS: i64 = 1_000_000;
 
@@ -17,8 +19,11 @@ pub(super) struct Ticket {
 }
 
 impl Ticket {
-    pub(super) fn is_nested(self) -> bool {
-        self.rank.0 < 0
+    pub(super) const FIRST: Self = Self { rank: Rank(i64::MIN), id: RequestId(0) };
+
+    /// The ticket that passes every waiter but the older ones of its kind.
+    pub(super) fn passing(self) -> Self {
+        Self { rank: Rank(self.rank.0 + HEAD_START.as_micros() as i64 - PASSING_OFFSET), ..self }
     }
 }
 
@@ -40,13 +45,13 @@ impl Tickets {
             start = start.max(self.last_start + 1);
         }
         self.last_start = start;
-        Ticket { rank: Rank(if nested { start - NESTED_OFFSET } else { start }), id }
+        Ticket { rank: Rank(start - if nested { HEAD_START.as_micros() as i64 } else { 0 }), id }
     }
 
     /// The server read `clock` between `sent` and `now`. The estimate moves only as far as that
     /// requires, so a slow reply cannot spoil a good one.
     pub(super) fn correct(&mut self, clock: Option<u64>, sent: Instant, now: Instant) {
-        if let Some(clock) = clock.map(|clock| clock.min(NESTED_OFFSET as u64) as i64) {
+        if let Some(clock) = clock.map(|clock| clock.min(PASSING_OFFSET as u64) as i64) {
             self.offset =
                 self.offset.max(clock - self.elapsed(now)).min(clock - self.elapsed(sent));
         }

@@ -27,6 +27,11 @@ impl<Id: Ord + Clone> Timers<Id> {
         self.0.extend(at.map(|at| (at, id.clone())));
     }
 
+    /// Sets `id`'s timer to `at`, unless it is set for sooner.
+    pub(super) fn hasten(&mut self, id: &Id, timer: &mut Timer, at: Instant) {
+        self.set(id, timer, earliest([timer.0, Some(at)]));
+    }
+
     pub(super) fn next(&self) -> Option<Instant> {
         self.0.first().map(|(at, _)| *at)
     }

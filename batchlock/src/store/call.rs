@@ -1,9 +1,10 @@
 //! A call carries operations to a store, which answers with a reply or fails with a fault.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::op::{Acquire, Action, Admin, Op, Rank, Release, Renew, SetRow, Verdict};
-use super::slot::Slot;
+use super::op::{Acquire, Action, Admin, Beat, Op, Rank, Release, Renew, SetRow, Verdict};
+use super::slot::{ServerId, Slot};
 use crate::Error;
 use crate::input::keys::{Key, Keys};
 
@@ -17,6 +18,7 @@ pub(crate) enum Call {
         acquires: Vec<Op<Acquire>>,
     },
     Renew(Vec<Op<Renew>>),
+    Beat(Vec<Op<Beat>>),
     Admin(Vec<Op<Admin>>),
 }
 
@@ -24,6 +26,7 @@ pub(crate) enum Call {
 pub(crate) enum CallKind {
     Lock,
     Renew,
+    Beat,
     Admin,
 }
 
@@ -68,21 +71,30 @@ pub(crate) enum Fault {
 pub(crate) enum Signal {
     /// The key is free, and this locker heads its queue with this rank.
     Wake(Key, Rank),
-    /// Wake-ups have started or stopped arriving.
-    Listening(bool),
-    /// A connection ended, so the server may have lost keys.
-    Disconnected,
+    /// Wake-ups have started or stopped arriving from a server.
+    Listening(ServerId, bool),
+    /// A connection ended, so its server may have lost keys. `None` if that is no longer a primary.
+    Disconnected(Option<ServerId>),
+    /// The server is a cluster, and each slot has this owner.
+    Owners(Arc<[ServerId]>),
 }
 
 impl CallKind {
-    pub(crate) const ALL: [Self; 3] = [Self::Lock, Self::Renew, Self::Admin];
+    pub(crate) const ALL: [Self; 4] = [Self::Lock, Self::Renew, Self::Beat, Self::Admin];
 
     pub(crate) fn of(action: &Action) -> Self {
         match action {
             Action::Release(_) | Action::SetRow(_) | Action::Acquire(_) => Self::Lock,
             Action::Renew(_) => Self::Renew,
+            Action::Beat(_) => Self::Beat,
             Action::Admin(_) => Self::Admin,
         }
+    }
+
+    /// Whether it only keeps alive what is there. Such a call is right in any order, must not wait
+    /// behind others, and is replaced rather than resent.
+    pub(crate) fn is_upkeep(self) -> bool {
+        matches!(self, Self::Renew | Self::Beat)
     }
 }
 
@@ -91,6 +103,7 @@ impl Call {
         match kind {
             CallKind::Lock => Self::Lock { releases: vec![], rows: vec![], acquires: vec![] },
             CallKind::Renew => Self::Renew(vec![]),
+            CallKind::Beat => Self::Beat(vec![]),
             CallKind::Admin => Self::Admin(vec![]),
         }
     }
@@ -99,6 +112,7 @@ impl Call {
         match self {
             Self::Lock { .. } => CallKind::Lock,
             Self::Renew(_) => CallKind::Renew,
+            Self::Beat(_) => CallKind::Beat,
             Self::Admin(_) => CallKind::Admin,
         }
     }
@@ -118,6 +132,7 @@ impl Call {
                 releases.len() + rows.len() + push(acquires, keys, action)
             }
             (Self::Renew(ops), Action::Renew(action)) => push(ops, keys, action),
+            (Self::Beat(ops), Action::Beat(action)) => push(ops, keys, action),
             (Self::Admin(ops), Action::Admin(action)) => push(ops, keys, action),
             (call, action) => unreachable!("{action:?} is not for a {:?} call", call.kind()),
         }
@@ -128,15 +143,21 @@ impl Call {
         fn untyped<A>(ops: Vec<Op<A>>, wrap: fn(A) -> Action) -> impl Iterator<Item = Op> {
             ops.into_iter().map(move |Op { keys, action }| Op { keys, action: wrap(action) })
         }
-        let (releases, rows, acquires, renewals, admin) = match self {
-            Self::Lock { releases, rows, acquires } => (releases, rows, acquires, vec![], vec![]),
-            Self::Renew(ops) => (vec![], vec![], vec![], ops, vec![]),
-            Self::Admin(ops) => (vec![], vec![], vec![], vec![], ops),
-        };
+        let (mut releases, mut rows, mut acquires, mut renewals, mut beats, mut admin) =
+            Default::default();
+        match self {
+            Self::Lock { releases: a, rows: b, acquires: c } => {
+                (releases, rows, acquires) = (a, b, c)
+            }
+            Self::Renew(ops) => renewals = ops,
+            Self::Beat(ops) => beats = ops,
+            Self::Admin(ops) => admin = ops,
+        }
         untyped(releases, Action::Release)
             .chain(untyped(rows, Action::SetRow))
             .chain(untyped(acquires, Action::Acquire))
             .chain(untyped(renewals, Action::Renew))
+            .chain(untyped(beats, Action::Beat))
             .chain(untyped(admin, Action::Admin))
     }
 
@@ -145,14 +166,20 @@ impl Call {
         fn keys<A>(ops: &[Op<A>]) -> impl Iterator<Item = &Keys> {
             ops.iter().map(|op| &op.keys)
         }
-        let (releases, rows, acquires, renewals, admin): (&[_], &[_], &[_], &[_], &[_]) = match self
-        {
-            Self::Lock { releases, rows, acquires } => (releases, rows, acquires, &[], &[]),
-            Self::Renew(ops) => (&[], &[], &[], ops, &[]),
-            Self::Admin(ops) => (&[], &[], &[], &[], ops),
-        };
-        let lock = keys(releases).chain(keys(rows)).chain(keys(acquires));
-        lock.chain(keys(renewals)).chain(keys(admin)).flat_map(|keys| keys.iter())
+        let (mut lock, mut renewals, mut beats, mut admin) = (None, None, None, None);
+        match self {
+            Self::Lock { releases, rows, acquires } => {
+                lock = Some(keys(releases).chain(keys(rows)).chain(keys(acquires)));
+            }
+            Self::Renew(ops) => renewals = Some(keys(ops)),
+            Self::Beat(ops) => beats = Some(keys(ops)),
+            Self::Admin(ops) => admin = Some(keys(ops)),
+        }
+        (lock.into_iter().flatten())
+            .chain(renewals.into_iter().flatten())
+            .chain(beats.into_iter().flatten())
+            .chain(admin.into_iter().flatten())
+            .flat_map(|keys| keys.iter())
     }
 
     /// The shortest TTL that it sets, if it has writes that a failover must not undo.
@@ -160,6 +187,7 @@ impl Call {
         match self {
             Self::Lock { acquires, .. } => acquires.iter().map(|op| op.action.ttl).min(),
             Self::Renew(ops) => ops.iter().map(|op| op.action.ttl).min(),
+            Self::Beat(_) => None,
             Self::Admin(ops) => (ops.iter())
                 .filter_map(|op| match op.action {
                     Admin::Mark { ttl, .. } => Some(ttl),
@@ -171,6 +199,10 @@ impl Call {
 }
 
 impl Fault {
+    pub(crate) fn may_have_run(&self) -> bool {
+        !matches!(self, Self::NotRun(_) | Self::CrossSlot)
+    }
+
     pub(crate) fn error(&self) -> Error {
         match self {
             Self::NotRun(error) | Self::Unanswered(error) | Self::Rejected(error) => error.clone(),

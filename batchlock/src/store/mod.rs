@@ -11,9 +11,10 @@ use std::time::{Duration, SystemTime};
 
 pub(crate) use self::call::{Call, CallKind, Fault, Reply, Route, Signal};
 pub(crate) use self::op::{
-    Acquire, Action, Admin, Label, Occupant, Op, Rank, Renew, SetRow, Token, Verdict,
+    Acquire, Action, Admin, Beat, Label, Occupant, Op, Rank, Renew, SetRow, Sighting, Token,
+    Verdict,
 };
-pub(crate) use self::slot::{Slot, slot_of};
+pub(crate) use self::slot::{ServerId, Slot, slot_of};
 
 pub(crate) type Signals = tokio::sync::mpsc::UnboundedSender<Signal>;
 

@@ -27,6 +27,7 @@ pub(crate) enum Action {
     SetRow(SetRow),
     Acquire(Acquire),
     Renew(Renew),
+    Beat(Beat),
     Admin(Admin),
 }
 
@@ -36,10 +37,16 @@ pub(crate) struct Release {
     pub(crate) token: Token,
 }
 
-/// Sets this locker's row in one key's queue, or withdraws it.
-#[derive(Clone, Debug)]
-pub(crate) struct SetRow {
-    pub(crate) rank: Option<Rank>,
+/// Changes this locker's row in one key's queue.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum SetRow {
+    Post(Rank),
+    /// Spares a row of a later rank, in case it runs late. The locker's last withdrawal in a slot
+    /// also removes its heartbeat.
+    Withdraw {
+        rank: Rank,
+        is_last: bool,
+    },
 }
 
 /// Takes every key or none. Keys that already bear `token` count as free.
@@ -58,6 +65,15 @@ pub(crate) struct Acquire {
 pub(crate) struct Renew {
     pub(crate) token: Token,
     pub(crate) ttl: Duration,
+}
+
+/// Keeps all this locker's rows in a slot alive, and looks for free keys among its own.
+#[derive(Clone, Debug)]
+pub(crate) struct Beat {
+    /// How many of the first keys are also asked for their TTL.
+    pub(crate) timed: usize,
+    /// The queue of a timed key is read if it expires within this.
+    pub(crate) near: Duration,
 }
 
 /// The operations that have no lease.
@@ -85,8 +101,26 @@ pub(crate) enum Verdict {
         /// An earlier copy of the acquire took keys. The store leaves them for the engine to roll
         /// back, since this copy may be a late one, and the keys in use.
         owns_some: bool,
+        /// Nobody is ahead in that key's queue.
+        is_first: bool,
     },
     Found(Vec<Option<Occupant>>),
+    Beaten {
+        /// The last heartbeat was still good, so no row has been dropped as dead.
+        was_beating: bool,
+        /// The keys that are free, and the timed ones that have a TTL.
+        sightings: Vec<Sighting>,
+    },
+}
+
+/// What a beat saw of one key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Sighting {
+    pub(crate) index: usize,
+    /// `None` if it is free.
+    pub(crate) ttl: Option<Duration>,
+    /// It is free or expires soon, and no other locker heads its queue.
+    pub(crate) is_next: bool,
 }
 
 /// What is stored under a key.
@@ -114,7 +148,7 @@ impl Action {
 
     /// Whether the action still does its job one key at a time, with no helper keys.
     pub(crate) fn works_key_by_key(&self) -> bool {
-        !matches!(self, Self::Acquire(_) | Self::SetRow(_))
+        !matches!(self, Self::Acquire(_) | Self::SetRow(_) | Self::Beat(_))
     }
 }
 

@@ -2,6 +2,10 @@
 
 pub(crate) type Slot = u16;
 
+/// Names a primary by the lowest slot that it has, so a failover changes no name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ServerId(pub(crate) Slot);
+
 pub(super) const SLOT_COUNT: usize = 16384;
 
 pub(crate) fn slot_of(prefix: &str, key: &str) -> Slot {

@@ -1,27 +1,43 @@
-//! Gets operations to the store and their answers back: splitting by slot, order, batching, resends
-//! and timeouts.
+//! Gets operations to the store and their answers back: admission, splitting by slot, order,
+//! batching, resends and timeouts.
 //!
-//! **Invariant.** Each pending operation has exactly one result: all its answers, its first
-//! failure, or a timeout. Whatever comes for it after that is dropped.
+//! **Invariant.** Each pending operation has exactly one result, unless it is cancelled: all its
+//! answers, a failure, or a timeout. Whatever comes for it after that is dropped.
 
+mod admission;
+mod lane;
+mod order;
 mod outbox;
 mod part;
+mod pending;
 mod resend;
+mod stages;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
+use self::admission::Admission;
+pub(super) use self::outbox::KEYS_PER_CALL;
 use self::outbox::Outbox;
+use self::part::Part;
+pub(super) use self::part::PendingId;
 pub(crate) use self::part::SentCall;
-use self::part::{Part, PendingId};
+pub(super) use self::pending::Patience;
+use self::pending::Pending;
+pub(super) use self::stages::Sequence;
+use self::stages::Stages;
 use super::answer::{Answer, Answers};
-use super::timers::{Timer, Timers, earliest};
+use super::slots::Slots;
+use super::timers::{Timers, earliest};
 use crate::Error;
-use crate::store::{Fault, Op, Reply};
+use crate::input::keys::Keys;
+use crate::store::{Fault, Op, Reply, ServerId, Verdict};
 
 /// A pending operation's `Purpose` is handed back with its result.
 pub(super) struct Dispatch<Purpose> {
@@ -29,53 +45,59 @@ pub(super) struct Dispatch<Purpose> {
     issued: u64,
     timeouts: Timers<PendingId>,
     results: VecDeque<(Purpose, Result<Answers, Failure>)>,
-    /// Held back until the next poll, so that other operations can still go before them.
-    staged: Vec<Part>,
+    admission: Admission,
     outbox: Outbox,
     response_timeout: Duration,
-    /// The latest trouble with the store, to explain a timeout.
-    trouble: Option<Error>,
-}
-
-struct Pending<Purpose> {
-    purpose: Purpose,
-    /// Counted in keys, because an operation may be split on its way.
-    unanswered_keys: usize,
-    /// Those of its parts but the last, so usually none.
-    answers: Vec<Answer>,
-    timeout: Timer,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Patience {
-    /// It is resent until the response timeout, counted from this time.
-    Since(Instant),
-    /// It times out likewise, but is resent for this long even if nobody waits for it any more.
-    Persist(Instant, Duration),
-    /// It lasts as long as its call does. For a renewal, which is replaced and not resent.
-    OneCall,
 }
 
 #[derive(Debug)]
 pub(super) struct Failure {
     pub(super) error: Error,
-    pub(super) is_timeout: bool,
+    pub(super) may_have_run: bool,
 }
 
 impl<Purpose> Dispatch<Purpose> {
-    pub(super) fn new(response_timeout: Duration, prefix: String) -> Self {
-        let (pending, timeouts, results, staged) = Default::default();
-        let outbox = Outbox::new(prefix);
-        Self {
-            pending,
-            issued: 0,
-            timeouts,
-            results,
-            staged,
-            outbox,
-            response_timeout,
-            trouble: None,
+    pub(super) fn new(response_timeout: Duration, slots: Slots) -> Self {
+        let (pending, timeouts, results, admission) = Default::default();
+        let outbox = Outbox::new(slots);
+        Self { pending, issued: 0, timeouts, results, admission, outbox, response_timeout }
+    }
+
+    pub(super) fn slots(&self) -> &Slots {
+        self.outbox.slots()
+    }
+
+    pub(super) fn response_timeout(&self) -> Duration {
+        self.response_timeout
+    }
+
+    pub(super) fn set_owners(&mut self, owners: Arc<[ServerId]>, now: Instant) {
+        if self.outbox.set_owners(owners, now) {
+            for place in self.admission.take_all() {
+                let servers = self.slots().servers(self.pending[&place.1].keys[0].iter());
+                self.admission.push(place, servers);
+            }
         }
+    }
+
+    /// Whether any attempt may start, with no need to [wait for room](Self::await_room).
+    pub(super) fn has_room(&self) -> bool {
+        self.admission.is_empty() && self.outbox.has_room_everywhere()
+    }
+
+    /// Its result comes when an attempt for `keys` may start. The earliest `place` goes first.
+    pub(super) fn await_room(
+        &mut self,
+        purpose: Purpose,
+        keys: &Keys,
+        since: Instant,
+        place: Instant,
+    ) -> PendingId {
+        let id = self.new_id();
+        self.admission.push((place, id), self.slots().servers(keys.iter()));
+        let pending = Pending::new(purpose, Patience::Since(since));
+        self.insert(id, Pending { keys: [keys.clone()].into(), place: Some(place), ..pending });
+        id
     }
 
     /// Makes one pending operation of `ops`. With none, its result is ready at once.
@@ -84,81 +106,123 @@ impl<Purpose> Dispatch<Purpose> {
         purpose: Purpose,
         ops: impl IntoIterator<Item = Op>,
         patience: Patience,
+        now: Instant,
     ) {
-        let timeout = self.response_timeout;
-        let (answer_by, resend_until) = match patience {
-            Patience::Since(since) => (Some(since + timeout), Some(since + timeout)),
-            Patience::Persist(since, span) => {
-                (Some(since + timeout), Some(since + timeout.max(span)))
-            }
-            Patience::OneCall => (None, None),
+        let (id, mut pending) = (self.new_id(), Pending::new(purpose, patience));
+        let persists_until = match patience {
+            Patience::Persist(since, span) => Some(since + span),
+            Patience::Since(_) | Patience::OneTry => None,
         };
-        self.issued += 1;
-        let (id, mut unanswered_keys) = (PendingId(self.issued), 0);
         for op in ops {
-            unanswered_keys += op.keys.len();
-            self.staged.push(Part::new(op, id, resend_until));
+            pending.keys.push(op.keys.clone());
+            pending.send(Part::new(op, id, persists_until), &mut self.outbox, now);
         }
-        if unanswered_keys == 0 {
-            return self.results.push_back((purpose, Ok(Answers::new())));
+        match pending.unanswered_keys {
+            0 => self.results.push_back((pending.purpose, Ok(Answers::new()))),
+            _ => self.insert(id, pending),
         }
-        let mut timeout = Timer::default();
-        self.timeouts.set(&id, &mut timeout, answer_by);
-        self.pending.insert(id, Pending { purpose, unanswered_keys, answers: Vec::new(), timeout });
     }
 
-    /// As `submit`, but ahead of all that was submitted since the last poll.
-    pub(super) fn submit_first(&mut self, purpose: Purpose, ops: Vec<Op>, patience: Patience) {
-        let count = ops.len();
-        self.submit(purpose, ops, patience);
-        self.staged.rotate_right(count);
+    /// Its result has answers only for the stages that were asked.
+    pub(super) fn submit_acquire(
+        &mut self,
+        purpose: Purpose,
+        (acquire, sequence): (Op, Sequence),
+        since: Instant,
+        now: Instant,
+    ) -> PendingId {
+        let (id, mut pending) = (self.new_id(), Pending::new(purpose, Patience::Since(since)));
+        pending.keys.push(acquire.keys.clone());
+        let whole = Part::new(acquire, id, None);
+        pending.stages = Stages::new(&whole, sequence, self.slots());
+        if !pending.send_next_stage(&mut self.outbox, now) {
+            pending.send(whole, &mut self.outbox, now);
+        }
+        self.insert(id, pending);
+        id
+    }
+
+    /// Ends an operation with no result, and returns whether any of it may have run.
+    pub(super) fn cancel(&mut self, id: PendingId, has_given_up: bool) -> bool {
+        let pending = self.remove(id);
+        pending.place.inspect(|place| self.admission.remove((*place, id), has_given_up));
+        pending.parts_out > 0
     }
 
     pub(super) fn has_calls(&self) -> bool {
-        !self.staged.is_empty() || self.outbox.has_changed()
+        self.outbox.can_send()
     }
 
-    /// Everything that can go now, in as few calls as the order allows.
     pub(super) fn poll_calls(&mut self, now: Instant) -> Vec<SentCall> {
-        self.staged.drain(..).for_each(|part| self.outbox.push(part));
-        self.outbox.pack(now)
+        let calls = self.outbox.pack(now, |Part { tag, .. }| {
+            self.pending.contains_key(&tag.pending) || tag.persists_until.is_some_and(|at| now < at)
+        });
+        for tag in calls.iter().flat_map(SentCall::tags) {
+            self.pending.entry(tag.pending).and_modify(|pending| pending.parts_out += 1);
+        }
+        calls
     }
 
     /// Splits a reply into answers. Each must then be passed to [`record`](Self::record).
     pub(super) fn handle_reply(
         &mut self,
         sent: SentCall,
-        Reply { verdicts, fence, clock, is_replicated }: Reply,
-    ) -> impl Iterator<Item = (PendingId, Answer)> + use<Purpose> {
-        self.trouble = None;
-        let sent_at = sent.sent_at();
-        self.outbox.finish(sent).zip(verdicts).map(move |(Part { op, tag }, verdict)| {
-            let is_repeat = tag.may_have_run;
-            (
-                tag.pending,
-                Answer { op, verdict, is_repeat, is_replicated, fence, clock, sent: sent_at },
-            )
-        })
+        reply: Reply,
+        now: Instant,
+    ) -> SmallVec<[(PendingId, Answer); 1]> {
+        self.outbox.note_reply(&sent, &reply, now);
+        let (Reply { verdicts, fence, clock, is_replicated }, sent_at) = (reply, sent.sent_at());
+        let answer = |(part, verdict): (Part, _)| {
+            self.outbox.finish(&part, now);
+            let (op, is_repeat, sent) = (part.op, part.tag.may_have_run, sent_at);
+            (part.tag.pending, Answer { op, verdict, is_repeat, is_replicated, fence, clock, sent })
+        };
+        sent.into_parts().zip(verdicts).map(answer).collect()
     }
 
     /// The operation may have had its result while this part was in flight.
-    pub(super) fn record(&mut self, id: PendingId, answer: Answer) {
+    pub(super) fn record(&mut self, id: PendingId, answer: Answer, now: Instant) {
         let Some(pending) = self.pending.get_mut(&id) else { return };
         pending.unanswered_keys -= answer.op.keys.len();
-        match pending.unanswered_keys {
-            0 => self.finish(id, Ok(answer)),
-            _ => pending.answers.push(answer),
+        if matches!(answer.verdict, Verdict::Refused { .. }) {
+            pending.stages = None;
         }
+        if pending.unanswered_keys > 0 || pending.send_next_stage(&mut self.outbox, now) {
+            return pending.answers.push(answer);
+        }
+        if let Some(error) = pending.failure.take() {
+            return self.fail(id, error);
+        }
+        let Pending { purpose, answers, .. } = self.remove(id);
+        let all = match answers.is_empty() {
+            true => Answers::from_buf([answer]),
+            false => answers.into_iter().chain([answer]).collect(),
+        };
+        self.results.push_back((purpose, Ok(all)));
     }
 
     /// Sends a failed call's operations again where that is safe, and fails the rest.
     pub(super) fn handle_fault(&mut self, sent: SentCall, fault: &Fault, now: Instant) {
-        if !matches!(fault, Fault::CrossSlot | Fault::Rejected(_)) {
-            self.trouble = Some(fault.error());
-        }
-        for id in self.outbox.requeue(sent, fault, now) {
-            if self.pending.contains_key(&id) {
-                self.finish(id, Err(Failure { error: fault.error(), is_timeout: false }));
+        let failing_since = self.outbox.note_fault(&sent, fault, now);
+        let (was_shared, timeout) = (sent.tags().len() > 1, self.response_timeout);
+        for mut part in sent.into_parts() {
+            let (id, plan) = (part.tag.pending, resend::plan(&mut part, fault, was_shared));
+            if let Some(pending) = self.pending.get_mut(&id) {
+                pending.parts_out -= usize::from(!fault.may_have_run());
+                let since = pending.patience.since().unwrap_or(now).max(failing_since);
+                if plan.is_none() && part.kind().is_upkeep() {
+                    pending.unanswered_keys -= part.op.keys.len();
+                    pending.failure = Some(fault.error());
+                    (pending.unanswered_keys == 0).then(|| self.fail(id, fault.error()));
+                } else if plan.is_none() || since + timeout <= now {
+                    self.fail(id, fault.error());
+                }
+            }
+            // One that must not go again still keeps its turn, and is dropped when that comes.
+            part.tag.persists_until.take_if(|_| plan.is_none());
+            match plan {
+                None if part.kind().is_upkeep() => self.outbox.finish(&part, now),
+                plan => self.outbox.resend(part, plan.unwrap_or(resend::Resend::Whole), now),
             }
         }
     }
@@ -168,43 +232,73 @@ impl<Purpose> Dispatch<Purpose> {
         now: Instant,
     ) -> Option<(Purpose, Result<Answers, Failure>)> {
         self.outbox.handle_timers(now);
-        while let Some(id) = self.timeouts.due(now) {
-            let timeout = self.response_timeout;
-            let silence = || Error::unavailable(format_args!("no answer within {timeout:?}"));
-            let error = self.trouble.clone().unwrap_or_else(silence);
-            self.finish(id, Err(Failure { error, is_timeout: true }));
-            // What was held back behind it may go now.
-            self.outbox.recheck();
+        while self.results.is_empty()
+            && let Some(id) = self.timeouts.due(now)
+        {
+            self.check_silence(id, now);
         }
-        self.results.pop_front()
+        self.results.pop_front().or_else(|| {
+            let admitted = self.admission.pop(&self.outbox, now)?;
+            Some((self.remove(admitted).purpose, Ok(Answers::new())))
+        })
     }
 
-    /// Whether nothing is pending but renewals, which nobody waits for.
+    /// Whether nothing is pending but upkeep, which nobody waits for.
     pub(super) fn is_idle(&self) -> bool {
         self.timeouts.next().is_none() && self.results.is_empty()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        earliest([self.timeouts.next(), self.outbox.deadline()])
+        earliest([self.timeouts.next(), self.outbox.deadline(), self.admission.deadline()])
     }
 
-    fn finish(&mut self, id: PendingId, last: Result<Answer, Failure>) {
-        let Pending { purpose, answers, mut timeout, .. } =
-            self.pending.remove(&id).expect("an operation is finished once");
-        self.timeouts.set(&id, &mut timeout, None);
-        let all = |last| match answers.is_empty() {
-            true => Answers::from_buf([last]),
-            false => answers.into_iter().chain([last]).collect(),
-        };
-        self.results.push_back((purpose, last.map(all)));
+    /// Times an operation out, unless all its servers have answered something meanwhile.
+    fn check_silence(&mut self, id: PendingId, now: Instant) {
+        let (pending, timeout) = (self.pending.get_mut(&id).expect(PENDING), self.response_timeout);
+        let servers = self.outbox.slots().servers(pending.keys.iter().flat_map(|keys| keys.iter()));
+        let silences = servers.into_iter().filter_map(|server| self.outbox.silence(server));
+        let (since, trouble) = silences.min_by_key(|(since, _)| *since).unwrap_or((now, None));
+        if now < since + timeout {
+            return self.timeouts.set(&id, &mut pending.timeout, Some(since + timeout));
+        }
+        let silence = || Error::unavailable(format_args!("no answer within {timeout:?}"));
+        self.fail(id, trouble.cloned().unwrap_or_else(silence));
+    }
+
+    fn fail(&mut self, id: PendingId, error: Error) {
+        let Pending { purpose, place, parts_out, .. } = self.remove(id);
+        place.inspect(|place| self.admission.remove((*place, id), false));
+        let failure = Failure { error, may_have_run: parts_out > 0 };
+        self.results.push_back((purpose, Err(failure)));
+    }
+
+    fn new_id(&mut self) -> PendingId {
+        self.issued += 1;
+        PendingId(self.issued)
+    }
+
+    fn insert(&mut self, id: PendingId, mut pending: Pending<Purpose>) {
+        let answer_by = pending.patience.since().map(|since| since + self.response_timeout);
+        self.timeouts.set(&id, &mut pending.timeout, answer_by);
+        self.pending.insert(id, pending);
+    }
+
+    fn remove(&mut self, id: PendingId) -> Pending<Purpose> {
+        let mut pending = self.pending.remove(&id).expect(PENDING);
+        self.timeouts.set(&id, &mut pending.timeout, None);
+        pending
     }
 }
 
 #[cfg(test)]
 impl<Purpose> Dispatch<Purpose> {
     pub(super) fn check(&self) {
-        assert!(self.pending.values().all(|pending| pending.unanswered_keys > 0));
+        assert!(self.pending.values().all(|it| it.place.is_some() != (it.unanswered_keys > 0)));
+        let places = self.pending.iter().filter_map(|(id, pending)| Some((pending.place?, *id)));
+        assert_eq!(self.admission.places(), places.collect());
         self.timeouts.check(self.pending.iter().map(|(id, pending)| (id, &pending.timeout)));
         self.outbox.check();
     }
 }
+
+const PENDING: &str = "an operation is finished once";

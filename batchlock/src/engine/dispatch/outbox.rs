@@ -1,196 +1,270 @@
-//! Packs parts into shared calls.
-//!
-//! Operations on one key run in the order they were pushed. Redirects, resends and script reloads
-//! reorder calls, so two calls that name the same key are never in flight together.
+//! Holds each part until its turn has come and its lane is open, and packs parts into shared calls.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
+use smallvec::SmallVec;
 
-use super::part::{Part, PendingId, SentCall, Tag};
-use super::resend::{self, Resend};
+use super::lane::{Lane, MEMORY, Traffic, WINDOW};
+use super::order::Order;
+use super::part::{Part, SentCall};
+use super::resend::Resend;
+use crate::Error;
+use crate::engine::slots::Slots;
 use crate::engine::timers::earliest;
-use crate::input::keys::Key;
-use crate::store::{Action, CallKind, Fault, Slot, slot_of};
+use crate::store::{Action, CallKind, Fault, Reply, ServerId, Slot};
 
 /// Keeps Redis's pauses short. One batch may still be larger.
-pub(super) const KEYS_PER_CALL: usize = 1000;
+pub(in crate::engine) const KEYS_PER_CALL: usize = 1000;
 /// Callers wait for these, and while Redis runs one, those answered by the last can go on.
 pub(super) const KEYS_PER_LOCK_CALL: usize = 320;
+/// Between the tries of a part whose slot is moving.
+const PAUSE: Duration = Duration::from_millis(50);
+
+type LaneId = (Traffic, ServerId);
 
 pub(super) struct Outbox {
-    unsent: VecDeque<Part>,
-    in_flight: HashMap<Key, InFlight>,
+    slots: Slots,
+    /// Kept out of the order until the next poll, so that rows can still go before them.
+    staged: VecDeque<Part>,
+    order: Order,
+    lanes: BTreeMap<LaneId, Lane>,
+    paused: VecDeque<(Instant, Part)>,
+    /// The first and the latest of a run of faults in each slot. A server that answers for its other
+    /// slots is not silent, so this is what ends the wait for one that is moving or down.
+    slot_faults: HashMap<Option<Slot>, (Instant, Instant)>,
     calls_made: usize,
-    /// It has a part in each key's slot.
-    prefix: String,
-    /// Set for good once the server refuses a call across slots.
-    is_by_slot: bool,
-    resend_at: Option<Instant>,
-    /// Whether packing might send something that it did not last time.
-    has_changed: bool,
-}
-
-/// The latest operation on a key.
-#[derive(Clone, Copy)]
-struct InFlight {
-    /// The number of its call.
-    call: usize,
-    /// Acquires run last in a call, so nothing can follow one there.
-    is_acquire: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Turn {
-    Now,
-    /// Only inside the call being packed at this index, which names some of the same keys.
-    With(usize),
-    Later,
 }
 
 impl Outbox {
-    pub(super) fn new(prefix: String) -> Self {
-        Self {
-            unsent: VecDeque::new(),
-            in_flight: HashMap::default(),
-            calls_made: 0,
-            prefix,
-            is_by_slot: false,
-            resend_at: None,
-            has_changed: false,
+    pub(super) fn new(slots: Slots) -> Self {
+        let (staged, order, lanes, paused, slot_faults) = Default::default();
+        Self { slots, staged, order, lanes, paused, slot_faults, calls_made: 0 }
+    }
+
+    pub(super) fn slots(&self) -> &Slots {
+        &self.slots
+    }
+
+    /// Returns whether the map is news. If so, what has not left yet follows it.
+    pub(super) fn set_owners(&mut self, owners: Arc<[ServerId]>, now: Instant) -> bool {
+        let is_news = self.slots.set_owners(owners);
+        if is_news {
+            let ready = Vec::from_iter(self.lanes.values_mut().flat_map(Lane::take_all));
+            ready.into_iter().for_each(|part| self.schedule(part, now));
+        }
+        is_news
+    }
+
+    pub(super) fn push(&mut self, part: Part, now: Instant) {
+        if !part.is_routed(&self.slots) {
+            return part.by_slot(&self.slots).into_iter().for_each(|part| self.push(part, now));
+        }
+        self.add_load(&part, now);
+        // A row can share a call with an acquire of its key only from in front.
+        match part.op.action {
+            Action::SetRow(_) => self.staged.push_front(part),
+            _ => self.staged.push_back(part),
         }
     }
 
-    pub(super) fn push(&mut self, part: Part) {
-        self.has_changed = true;
-        if !self.is_by_slot || part.tag.slot.is_some() {
-            return self.unsent.push_back(part);
-        }
-        let mut slots = BTreeMap::<Slot, Vec<Key>>::new();
-        for key in part.op.keys.iter() {
-            slots.entry(slot_of(&self.prefix, key)).or_default().push(key.clone());
-        }
-        let in_slot = |(slot, keys)| part.with_keys(keys, Tag { slot: Some(slot), ..part.tag });
-        self.unsent.extend(slots.into_iter().map(in_slot));
+    pub(super) fn can_send(&self) -> bool {
+        !self.staged.is_empty() || self.lanes.values().any(Lane::can_send)
     }
 
-    pub(super) fn pack(&mut self, now: Instant) -> Vec<SentCall> {
+    /// Everything that may go now, in as few calls as the order allows. A part that is not wanted
+    /// any more is dropped when it comes up.
+    pub(super) fn pack(
+        &mut self,
+        now: Instant,
+        is_wanted: impl Fn(&Part) -> bool,
+    ) -> Vec<SentCall> {
+        while let Some(mut part) = self.staged.pop_front() {
+            part.tag.turn = (!part.kind().is_upkeep()).then(|| self.order.enter(&part.op.keys));
+            self.schedule(part, now);
+        }
         let mut calls = Vec::<SentCall>::new();
         let mut filling = HashMap::<(CallKind, Option<Slot>), usize>::default();
-        let mut held_back = HashSet::<Key>::default();
-        (self.resend_at, self.has_changed) = (None, false);
-        for _ in 0..self.unsent.len() {
-            let Some(part) = self.unsent.pop_front() else { break };
-            let (kind, Tag { slot, resend_until, not_before, .. }) = (part.kind(), part.tag);
-            if resend_until.is_some_and(|until| until <= now) {
-                continue;
-            }
-            let pause = not_before.filter(|at| now < *at);
-            let turn = self.turn(&part, &calls, &held_back);
-            if pause.is_some() || turn == Turn::Later {
-                self.resend_at = earliest([self.resend_at, pause]);
-                held_back.extend(part.ordered_keys().iter().cloned());
-                self.unsent.push_back(part);
-                continue;
-            }
-            let most_keys = if kind == CallKind::Lock { KEYS_PER_LOCK_CALL } else { KEYS_PER_CALL };
-            let has_room = |call: &SentCall| {
-                call.accepts(&part) && call.key_count() + part.op.keys.len() <= most_keys
-            };
-            let index = match (turn, filling.get(&(kind, slot))) {
-                (Turn::With(index), _) => index,
-                (_, Some(&index)) if has_room(&calls[index]) => index,
-                _ => {
-                    filling.insert((kind, slot), calls.len());
-                    calls.push(SentCall::new(kind, slot, now));
-                    calls.len() - 1
+        for id in SmallVec::<[LaneId; 4]>::from_iter(self.lanes.keys().copied()) {
+            while let Some(part) = self.lane(id).pop() {
+                if !is_wanted(&part) {
+                    self.finish(&part, now);
+                    continue;
                 }
-            };
-            let is_acquire = matches!(part.op.action, Action::Acquire(_));
-            let latest = InFlight { call: self.calls_made + index, is_acquire };
-            self.in_flight.extend(part.ordered_keys().iter().map(|key| (key.clone(), latest)));
-            calls[index].add(part);
+                let (kind, slot) = (part.kind(), part.tag.slot);
+                let most = if kind == CallKind::Lock { KEYS_PER_LOCK_CALL } else { KEYS_PER_CALL };
+                let has_room = |call: &SentCall| {
+                    call.accepts(&part) && call.key_count() + part.op.keys.len() <= most
+                };
+                let index = filling.entry((kind, slot)).or_insert(calls.len());
+                if !calls.get(*index).is_some_and(has_room) {
+                    *index = calls.len();
+                    calls.push(SentCall::new(&part, now));
+                }
+                self.load_call(part, &mut calls[*index], self.calls_made + *index, &is_wanted);
+            }
         }
         self.calls_made += calls.len();
         calls
     }
 
-    /// Takes back a call that is no longer in flight.
-    pub(super) fn finish(&mut self, sent: SentCall) -> impl Iterator<Item = Part> + use<> {
-        if sent.call().kind() != CallKind::Renew {
-            sent.call().keys().for_each(|key| _ = self.in_flight.remove(key));
+    /// Takes back a call that was answered. Each of its parts must then be finished.
+    pub(super) fn note_reply(&mut self, sent: &SentCall, reply: &Reply, now: Instant) {
+        let lane = self.note_returned(sent);
+        if !reply.is_replicated {
+            let cause = "fewer than min_replicas replicas confirmed the lock in time";
+            lane.hear_trouble(Error::unavailable(cause), now);
+        } else if !lane.has_trouble_while_up() || sent.call().shortest_ttl().is_some() {
+            // A call that waits for no replica does not show that they are back.
+            lane.hear(now);
         }
-        self.recheck();
-        sent.into_parts()
     }
 
-    /// Puts a failed call's parts ahead of all others. Returns whose parts cannot go again.
-    pub(super) fn requeue(
-        &mut self,
-        sent: SentCall,
-        fault: &Fault,
-        now: Instant,
-    ) -> Vec<PendingId> {
-        let parts: Vec<_> = self.finish(sent).collect();
-        let (was_shared, mut failed) = (parts.len() > 1, Vec::new());
-        let behind = std::mem::take(&mut self.unsent);
-        for mut part in parts {
-            match resend::plan(&mut part, fault, was_shared, now) {
-                Resend::Whole => self.push(part),
-                Resend::BySlot => {
-                    self.is_by_slot = true;
-                    self.push(part);
-                }
-                Resend::KeyByKey => {
-                    let alone = |key: &Key| part.with_keys(vec![key.clone()], part.tag);
-                    part.op.keys.iter().for_each(|key| self.push(alone(key)));
-                }
-                Resend::Never => failed.push(part.tag.pending),
+    /// Takes back a call that failed, and returns since when its slot has been failing. Each of
+    /// its parts must then be resent or finished.
+    pub(super) fn note_fault(&mut self, sent: &SentCall, fault: &Fault, now: Instant) -> Instant {
+        if matches!(fault, Fault::CrossSlot) {
+            self.slots.split();
+        }
+        let lane = self.note_returned(sent);
+        match fault {
+            Fault::NotRun(error) | Fault::Unanswered(error) => lane.go_down(error.clone(), now),
+            Fault::Rejected(_) | Fault::CrossSlot | Fault::Migrating => lane.hear(now),
+        }
+        if sent.call().kind().is_upkeep() {
+            return now;
+        }
+        let (first, latest) = self.slot_faults.entry(sent.route().slot).or_insert((now, now));
+        (*first, *latest) = (if *latest + MEMORY < now { now } else { *first }, now);
+        *first
+    }
+
+    pub(super) fn resend(&mut self, part: Part, how: Resend, now: Instant) {
+        match how {
+            Resend::Whole => self.schedule(part, now),
+            Resend::AfterPause => self.paused.push_back((now + PAUSE, part)),
+            Resend::KeyByKey => {
+                let alone =
+                    part.op.keys.iter().map(|key| part.with_keys([key.clone()].into(), part.tag));
+                self.replace(&part, alone.collect(), now);
             }
         }
-        behind.into_iter().for_each(|part| self.push(part));
-        failed
     }
 
-    pub(super) fn recheck(&mut self) {
-        self.has_changed |= !self.unsent.is_empty();
+    /// A part will not go again, so those behind it may.
+    pub(super) fn finish(&mut self, part: &Part, now: Instant) {
+        self.lane(lane_of(part)).remove_load(part.op.keys.len());
+        for next in part.tag.turn.map(|turn| self.order.finish(turn)).unwrap_or_default() {
+            self.schedule(next, now);
+        }
     }
 
-    pub(super) fn has_changed(&self) -> bool {
-        self.has_changed
+    /// Whether every server [has room](Self::has_room), which takes no look at any key.
+    pub(super) fn has_room_everywhere(&self) -> bool {
+        let lanes = || self.lanes.values();
+        lanes().map(Lane::load).sum::<usize>() < WINDOW && !lanes().any(Lane::is_closed)
+    }
+
+    /// Whether an attempt would go out without much delay. Upkeep counts too, so a locker stops
+    /// taking keys before it has more than the server can renew.
+    pub(super) fn has_room(&self, server: ServerId) -> bool {
+        let is_closed = self.lanes.get(&(Traffic::Work, server)).is_some_and(Lane::is_closed);
+        !is_closed && self.lanes_to(server).map(Lane::load).sum::<usize>() < WINDOW
+    }
+
+    /// Since when the server has owed an answer, and its trouble, if that is known.
+    pub(super) fn silence(&self, server: ServerId) -> Option<(Instant, Option<&Error>)> {
+        self.lanes_to(server).find_map(Lane::silence)
     }
 
     pub(super) fn handle_timers(&mut self, now: Instant) {
-        self.has_changed |= self.resend_at.take_if(|at| *at <= now).is_some();
+        self.lanes.values_mut().for_each(|lane| lane.handle_timers(now));
+        while self.paused.front().is_some_and(|(until, _)| *until <= now)
+            && let Some((_, part)) = self.paused.pop_front()
+        {
+            self.schedule(part, now);
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.resend_at
+        let pause = self.paused.front().map(|(until, _)| *until);
+        earliest(self.lanes.values().map(Lane::deadline).chain([pause]))
     }
 
-    fn turn(&self, part: &Part, packing: &[SentCall], held_back: &HashSet<Key>) -> Turn {
-        let keys = part.ordered_keys();
-        if keys.iter().any(|key| held_back.contains(key)) {
-            return Turn::Later;
-        }
-        let mut earlier = keys.iter().filter_map(|key| self.in_flight.get(key));
-        let Some(first) = earlier.next() else { return Turn::Now };
-        let can_follow = |other: &InFlight| other.call == first.call && !other.is_acquire;
-        match first.call.checked_sub(self.calls_made) {
-            Some(index)
-                if earlier.chain([first]).all(can_follow) && packing[index].accepts(part) =>
-            {
-                Turn::With(index)
+    /// Adds a part to a call, with what waits only for that. So a release and the next acquire of
+    /// its key share a call. Acquires run last there, so nothing can follow one.
+    fn load_call(
+        &mut self,
+        first: Part,
+        call: &mut SentCall,
+        number: usize,
+        is_wanted: impl Fn(&Part) -> bool,
+    ) {
+        let (mut next, mut followers) = (Some(first), Vec::new());
+        while let Some(part) = next.take().or_else(|| followers.pop()) {
+            let leader = part.tag.turn.filter(|_| !matches!(part.op.action, Action::Acquire(_)));
+            self.lane(lane_of(&part)).note_sent(part.op.keys.len());
+            call.add(part);
+            if let Some(turn) = leader.filter(|_| call.tags().len() < KEYS_PER_CALL) {
+                let fits = |part: &Part| call.accepts(part) && is_wanted(part);
+                followers.append(&mut self.order.take_followers(turn, number, fits));
             }
-            _ => Turn::Later,
         }
     }
 
-    /// Nothing is left unsent without something that will bring it up again.
+    /// Makes a part ready once it is its turn, in the lane that the latest map gives it.
+    fn schedule(&mut self, part: Part, now: Instant) {
+        match self.order.hold_back(part) {
+            Some(part) if part.is_routed(&self.slots) => self.lane(lane_of(&part)).push(part),
+            Some(part) => self.replace(&part, part.by_slot(&self.slots), now),
+            None => {}
+        }
+    }
+
+    fn replace(&mut self, whole: &Part, pieces: Vec<Part>, now: Instant) {
+        whole.tag.turn.inspect(|turn| self.order.split(*turn, pieces.len()));
+        for piece in pieces {
+            self.add_load(&piece, now);
+            self.schedule(piece, now);
+        }
+        self.lane(lane_of(whole)).remove_load(whole.op.keys.len());
+    }
+
+    fn add_load(&mut self, part: &Part, now: Instant) {
+        let id = lane_of(part);
+        let lane = self.lanes.entry(id).or_insert_with(|| Lane::new(id.0, now));
+        lane.add_load(part.op.keys.len(), now);
+    }
+
+    fn note_returned(&mut self, sent: &SentCall) -> &mut Lane {
+        let lane = self.lane((Traffic::of(sent.call().kind()), sent.server()));
+        lane.note_returned(sent.key_count());
+        lane
+    }
+
+    fn lane(&mut self, id: LaneId) -> &mut Lane {
+        self.lanes.get_mut(&id).expect("a part's load has made its lane")
+    }
+
+    /// Work first, since that is what requests wait for.
+    fn lanes_to(&self, server: ServerId) -> impl Iterator<Item = &Lane> {
+        let kinds = [Traffic::Work, Traffic::Renewals, Traffic::Beats];
+        kinds.into_iter().filter_map(move |traffic| self.lanes.get(&(traffic, server)))
+    }
+
     #[cfg(test)]
     pub(super) fn check(&self) {
-        let will_move = self.has_changed || self.resend_at.is_some() || !self.in_flight.is_empty();
-        assert!(self.unsent.is_empty() || will_move);
+        let paused = self.paused.iter().map(|(_, part)| part);
+        let kept = Vec::from_iter(self.order.check().chain(paused).chain(&self.staged));
+        for (id, lane) in &self.lanes {
+            let own = kept.iter().filter(|part| lane_of(part) == *id);
+            lane.check(own.map(|part| part.op.keys.len()).sum());
+        }
     }
+}
+
+fn lane_of(part: &Part) -> LaneId {
+    (Traffic::of(part.kind()), part.tag.server)
 }

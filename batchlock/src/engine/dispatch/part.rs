@@ -2,11 +2,16 @@
 
 use std::time::Instant;
 
-use crate::input::keys::Key;
-use crate::store::{Call, CallKind, Op, Route, Slot};
+use crate::engine::slots::Slots;
+use crate::input::keys::Keys;
+use crate::store::{Call, CallKind, Op, Route, ServerId, Slot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(in crate::engine) struct PendingId(pub(super) u64);
+
+/// Names a part's place in the order on its keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct TurnId(pub(super) u64);
 
 /// What travels of a pending operation: one of its `Op`s, or the keys of it that are in one slot.
 pub(super) struct Part {
@@ -17,11 +22,13 @@ pub(super) struct Part {
 #[derive(Clone, Copy)]
 pub(super) struct Tag {
     pub(super) pending: PendingId,
+    /// Upkeep has none.
+    pub(super) turn: Option<TurnId>,
     pub(super) slot: Option<Slot>,
+    pub(super) server: ServerId,
     pub(super) packing: Packing,
-    pub(super) not_before: Option<Instant>,
-    pub(super) resend_until: Option<Instant>,
-    pub(super) failures: u32,
+    /// Until then it is sent even if nobody waits for it any more.
+    pub(super) persists_until: Option<Instant>,
     pub(super) may_have_run: bool,
 }
 
@@ -37,6 +44,7 @@ pub(super) enum Packing {
 pub(crate) struct SentCall {
     call: Call,
     route: Route,
+    server: ServerId,
     sent_at: Instant,
     /// One for each operation, in the order of running.
     tags: Vec<Tag>,
@@ -44,14 +52,14 @@ pub(crate) struct SentCall {
 }
 
 impl Part {
-    pub(super) fn new(op: Op, pending: PendingId, resend_until: Option<Instant>) -> Self {
+    pub(super) fn new(op: Op, pending: PendingId, persists_until: Option<Instant>) -> Self {
         let tag = Tag {
             pending,
+            turn: None,
             slot: None,
+            server: ServerId::default(),
             packing: Packing::Shared,
-            not_before: None,
-            resend_until,
-            failures: 0,
+            persists_until,
             may_have_run: false,
         };
         Self { op, tag }
@@ -61,13 +69,22 @@ impl Part {
         CallKind::of(&self.op.action)
     }
 
-    /// The keys for which it must keep its turn. Renewals are right in any order, and must not wait.
-    pub(super) fn ordered_keys(&self) -> &[Key] {
-        if self.kind() == CallKind::Renew { &[] } else { &self.op.keys }
+    pub(super) fn with_keys(&self, keys: Keys, tag: Tag) -> Self {
+        Self { op: Op { keys, action: self.op.action.clone() }, tag }
     }
 
-    pub(super) fn with_keys(&self, keys: Vec<Key>, tag: Tag) -> Self {
-        Self { op: Op { keys: keys.into(), action: self.op.action.clone() }, tag }
+    /// Whether it is in one slot, as far as that matters, and bound for that slot's owner.
+    pub(super) fn is_routed(&self, slots: &Slots) -> bool {
+        let Tag { slot, server, .. } = self.tag;
+        slot.is_some() == slots.is_split() && server == slots.owner(slot)
+    }
+
+    /// Lowest slot first.
+    pub(super) fn by_slot(&self, slots: &Slots) -> Vec<Self> {
+        let routed = |(slot, keys)| {
+            self.with_keys(keys, Tag { slot, server: slots.owner(slot), ..self.tag })
+        };
+        slots.by_slot(&self.op.keys).into_iter().map(routed).collect()
     }
 }
 
@@ -84,18 +101,30 @@ impl SentCall {
         self.sent_at
     }
 
-    pub(super) fn new(kind: CallKind, slot: Option<Slot>, sent_at: Instant) -> Self {
+    /// An empty call that can take `part`.
+    pub(super) fn new(part: &Part, sent_at: Instant) -> Self {
+        let (call, Tag { slot, server, .. }) = (Call::empty(part.kind()), part.tag);
         let route = Route { slot, has_helpers: false };
-        Self { call: Call::empty(kind), route, sent_at, tags: Vec::new(), key_count: 0 }
+        Self { call, route, server, sent_at, tags: Vec::new(), key_count: 0 }
+    }
+
+    pub(super) fn server(&self) -> ServerId {
+        self.server
     }
 
     pub(super) fn key_count(&self) -> usize {
         self.key_count
     }
 
+    pub(super) fn tags(&self) -> &[Tag] {
+        &self.tags
+    }
+
     pub(super) fn accepts(&self, part: &Part) -> bool {
         let mut tags = self.tags.iter().take(1).chain([&part.tag]);
-        self.call.kind() == part.kind() && tags.all(|tag| tag.packing == Packing::Shared)
+        (self.call.kind(), self.route.slot, self.server)
+            == (part.kind(), part.tag.slot, part.tag.server)
+            && tags.all(|tag| tag.packing == Packing::Shared)
     }
 
     pub(super) fn add(&mut self, Part { op, tag }: Part) {

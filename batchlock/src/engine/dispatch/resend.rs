@@ -1,45 +1,38 @@
 //! What to do with each part of a call that failed.
 
-use std::time::{Duration, Instant};
-
 use super::part::{Packing, Part};
 use crate::store::{Action, Admin, Fault};
 
-const PAUSE_STEP: Duration = Duration::from_millis(10);
-const MAX_PAUSE: Duration = Duration::from_millis(100);
-
 pub(super) enum Resend {
+    /// As soon as its lane allows, and split by slot if that has turned out to matter.
     Whole,
-    BySlot,
+    AfterPause,
     KeyByKey,
-    Never,
 }
 
-/// Decides, and notes in the part's tag how and when it goes again.
-pub(super) fn plan(part: &mut Part, fault: &Fault, was_shared: bool, now: Instant) -> Resend {
+/// Decides, and notes in the part's tag how it goes again. `None` if it must not.
+pub(super) fn plan(part: &mut Part, fault: &Fault, was_shared: bool) -> Option<Resend> {
+    let is_upkeep = part.kind().is_upkeep();
     let Part { op, tag } = part;
     // The store looks no different after an eviction that ran and a new foreign holder.
     let is_repeatable =
         !matches!(op.action, Action::Admin(Admin::Evict(_))) || matches!(fault, Fault::NotRun(_));
-    tag.may_have_run |= !matches!(fault, Fault::NotRun(_) | Fault::CrossSlot);
+    tag.may_have_run |= fault.may_have_run();
     match fault {
-        Fault::CrossSlot if tag.slot.is_none() => Resend::BySlot,
+        Fault::CrossSlot if tag.slot.is_none() => Some(Resend::Whole),
         Fault::Migrating if op.action.works_key_by_key() && tag.packing != Packing::Bare => {
             tag.packing = Packing::Bare;
-            Resend::KeyByKey
+            Some(Resend::KeyByKey)
         }
+        _ if !is_repeatable => None,
         // One caller's fault must not fail the others.
-        Fault::Rejected(_) if was_shared && is_repeatable => {
+        Fault::Rejected(_) if was_shared => {
             tag.packing = Packing::Alone;
-            Resend::Whole
+            Some(Resend::Whole)
         }
-        Fault::NotRun(_) | Fault::Unanswered(_) | Fault::Migrating
-            if is_repeatable && tag.resend_until.is_some() =>
-        {
-            tag.not_before = Some(now + PAUSE_STEP.saturating_mul(tag.failures).min(MAX_PAUSE));
-            tag.failures = tag.failures.saturating_add(1);
-            Resend::Whole
-        }
-        _ => Resend::Never,
+        _ if is_upkeep => None,
+        Fault::NotRun(_) | Fault::Unanswered(_) => Some(Resend::Whole),
+        Fault::Migrating => Some(Resend::AfterPause),
+        Fault::Rejected(_) | Fault::CrossSlot => None,
     }
 }

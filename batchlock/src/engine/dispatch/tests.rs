@@ -1,7 +1,11 @@
-use super::outbox::{KEYS_PER_CALL, KEYS_PER_LOCK_CALL};
+use super::admission::STALL;
+use super::lane::WINDOW;
+use super::outbox::KEYS_PER_LOCK_CALL;
 use super::*;
 use crate::ErrorKind;
-use crate::engine::testing::{LEASE, MS, acquire, key, keys, renew};
+use crate::engine::testing::{
+    LEASE, MS, acquire, key, keys, one_server, refused, renew, two_owners,
+};
 use crate::store::{Action, Admin, Token, Verdict};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -14,11 +18,28 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        Self { dispatch: Dispatch::new(TIMEOUT, String::new()), now: Instant::now() }
+        Self { dispatch: Dispatch::new(TIMEOUT, one_server()), now: Instant::now() }
     }
 
     fn submit(&mut self, number: u32, op: Op) {
-        self.dispatch.submit(number, [op], Patience::Since(self.now));
+        self.dispatch.submit(number, [op], Patience::Since(self.now), self.now);
+    }
+
+    fn on_two_servers() -> Self {
+        let mut rig = Self::new();
+        rig.dispatch.set_owners(two_owners(), rig.now);
+        rig
+    }
+
+    fn await_room(&mut self, number: u32, letters: &str) -> PendingId {
+        self.dispatch.await_room(number, &keys(letters), self.now, self.now)
+    }
+
+    /// Sends a window's worth of keys to the server of `letter`.
+    fn fill(&mut self, letter: &str) -> SentCall {
+        let keys = (0..WINDOW).map(|number| format!("{{{letter}}}{number}").into()).collect();
+        self.submit(0, Op::release(keys, Token(1)));
+        self.dispatch.poll_calls(self.now).pop().unwrap()
     }
 
     /// Polls, and checks each call's keys in the order of running.
@@ -33,11 +54,15 @@ impl Rig {
 
     /// Answers a call, and says of each operation whether it is a repeat.
     fn reply(&mut self, sent: SentCall) -> Vec<bool> {
-        let verdicts = sent.call().clone().into_ops().map(|_| Verdict::Done).collect();
+        self.reply_with(sent, &Verdict::Done)
+    }
+
+    fn reply_with(&mut self, sent: SentCall, verdict: &Verdict) -> Vec<bool> {
+        let verdicts = sent.call().clone().into_ops().map(|_| verdict.clone()).collect();
         let reply = Reply { verdicts, fence: 1, clock: None, is_replicated: true };
-        let answers = Vec::from_iter(self.dispatch.handle_reply(sent, reply));
+        let answers = self.dispatch.handle_reply(sent, reply, self.now);
         let repeats = answers.iter().map(|(_, answer)| answer.is_repeat).collect();
-        answers.into_iter().for_each(|(id, answer)| self.dispatch.record(id, answer));
+        answers.into_iter().for_each(|(id, answer)| self.dispatch.record(id, answer, self.now));
         repeats
     }
 
@@ -62,7 +87,7 @@ fn operations_of_one_kind_share_a_call_with_releases_in_front() {
     rig.submit(1, acquire("ab", 1));
     rig.submit(2, renew("c", Token(2)));
     rig.submit(3, release("d"));
-    let [lock, _] = rig.expect(["dab", "c"]);
+    let [_, lock] = rig.expect(["c", "dab"]);
     rig.reply(lock);
     assert_eq!(rig.results(), [(3, true), (1, true)]);
 }
@@ -85,7 +110,7 @@ fn an_acquire_shares_a_call_with_the_release_before_it_but_not_the_one_after() {
     rig.submit(3, release("bc"));
     rig.submit(4, acquire("c", 4));
     rig.submit(5, renew("b", Token(2)));
-    let [first, _renewal] = rig.expect(["aab", "b"]);
+    let [_renewal, first] = rig.expect(["b", "aab"]);
     assert!(!rig.dispatch.has_calls());
     rig.reply(first);
     assert!(rig.dispatch.has_calls());
@@ -123,6 +148,7 @@ fn a_resend_keeps_its_turn_and_knows_whether_it_may_be_a_repeat() {
         rig.fail(second, Fault::NotRun);
         rig.expect([]);
         rig.now = rig.dispatch.deadline().unwrap();
+        assert_eq!(rig.results(), []);
         let [third] = rig.expect(["a"]);
         assert_eq!(rig.reply(third), [is_repeat]);
         rig.expect(["ab"]);
@@ -146,9 +172,9 @@ fn one_rejected_operation_does_not_fail_those_that_shared_its_call() {
 fn an_eviction_that_may_have_run_and_a_renewal_are_never_resent() {
     let mut rig = Rig::new();
     rig.submit(1, Op::on(key("a"), Action::Admin(Admin::Evict(None))));
-    rig.dispatch.submit(2, [renew("b", Token(1))], Patience::OneCall);
-    rig.expect(["a", "b"]).into_iter().for_each(|sent| rig.fail(sent, Fault::Unanswered));
-    assert_eq!(rig.results(), [(1, false), (2, false)]);
+    rig.dispatch.submit(2, [renew("b", Token(1))], Patience::OneTry, rig.now);
+    rig.expect(["b", "a"]).into_iter().for_each(|sent| rig.fail(sent, Fault::Unanswered));
+    assert_eq!(rig.results(), [(2, false), (1, false)]);
     rig.expect([]);
 }
 
@@ -171,8 +197,8 @@ fn a_timeout_is_the_only_result_and_names_the_latest_trouble() {
     let [second] = rig.expect(["a"]);
     assert!(rig.dispatch.poll_result(rig.now + TIMEOUT - MS).is_none());
     rig.now += TIMEOUT;
-    let Failure { error, is_timeout } = rig.dispatch.poll_result(rig.now).unwrap().1.unwrap_err();
-    assert!(is_timeout && error.kind() == ErrorKind::Unavailable);
+    let Failure { error, may_have_run } = rig.dispatch.poll_result(rig.now).unwrap().1.unwrap_err();
+    assert!(may_have_run && error.kind() == ErrorKind::Unavailable);
     assert!(error.to_string().ends_with("the test's fault"));
     rig.reply(second);
     assert!(rig.results().is_empty() && rig.dispatch.is_idle());
@@ -182,7 +208,7 @@ fn a_timeout_is_the_only_result_and_names_the_latest_trouble() {
 fn a_release_is_resent_after_its_timeout_and_an_acquire_is_not() {
     let mut rig = Rig::new();
     rig.submit(1, acquire("a", 1));
-    rig.dispatch.submit(2, [release("b")], Patience::Persist(rig.now, LEASE));
+    rig.dispatch.submit(2, [release("b")], Patience::Persist(rig.now, LEASE), rig.now);
     let [both] = rig.expect(["ba"]);
     rig.now += TIMEOUT;
     assert_eq!(rig.results(), [(1, false), (2, false)]);
@@ -190,6 +216,136 @@ fn a_release_is_resent_after_its_timeout_and_an_acquire_is_not() {
     let [again] = rig.expect(["b"]);
     rig.now += LEASE;
     rig.fail(again, Fault::Unanswered);
+    rig.now += TIMEOUT;
+    assert_eq!(rig.results(), []);
     rig.expect([]);
     assert_eq!(rig.dispatch.deadline(), None);
+}
+
+#[test]
+fn only_a_window_of_keys_is_in_flight_and_renewals_pass_the_rest() {
+    let mut rig = Rig::new();
+    let full = rig.fill("a");
+    rig.submit(1, release("b"));
+    rig.submit(2, renew("c", Token(2)));
+    rig.expect(["c"]);
+    rig.reply(full);
+    rig.expect(["b"]);
+}
+
+#[test]
+fn the_response_timeout_runs_only_while_the_server_is_silent() {
+    let mut rig = Rig::new();
+    let mut full = rig.fill("a");
+    rig.await_room(1, "a");
+    for _ in 0..5 {
+        rig.now += TIMEOUT - MS;
+        rig.reply(full);
+        full = rig.fill("a");
+        assert_eq!(rig.results(), [(0, true)]);
+    }
+    rig.now += TIMEOUT;
+    assert_eq!(rig.results(), [(1, false), (0, false)]);
+}
+
+#[test]
+fn a_full_or_silent_server_holds_up_no_other() {
+    let mut rig = Rig::on_two_servers();
+    let _full = rig.fill("a");
+    rig.await_room(1, "a");
+    rig.await_room(2, "b");
+    assert_eq!(rig.results(), [(2, true)]);
+    rig.await_room(3, "ab");
+    rig.await_room(4, "b");
+    assert_eq!(rig.results(), [(4, true)]);
+}
+
+#[test]
+fn a_batch_across_servers_has_room_kept_for_it_unless_one_stalls() {
+    for stalls in [false, true] {
+        let mut rig = Rig::on_two_servers();
+        let full = rig.fill("a");
+        rig.await_room(1, "ba");
+        rig.await_room(2, "b");
+        assert_eq!((rig.results(), rig.dispatch.deadline()), (vec![], Some(rig.now + STALL)));
+        if stalls {
+            rig.now += STALL;
+            assert_eq!(rig.results(), [(2, true)]);
+        } else {
+            rig.reply(full);
+            assert_eq!(rig.results(), [(0, true), (1, true), (2, true)]);
+        }
+    }
+}
+
+#[test]
+fn each_caller_that_gives_up_at_the_front_lets_one_in_from_the_back() {
+    let mut rig = Rig::new();
+    let full = rig.fill("a");
+    let ids = [1, 2, 3, 4, 5].map(|number| rig.await_room(number, "a"));
+    assert!(!rig.dispatch.cancel(ids[2], true) && !rig.dispatch.cancel(ids[0], true));
+    rig.reply(full);
+    assert_eq!(rig.results(), [(0, true), (5, true), (2, true), (4, true)]);
+}
+
+#[test]
+fn a_server_that_is_down_gets_one_part_at_a_time_and_what_never_ran_says_so() {
+    let mut rig = Rig::new();
+    let (now, together) = (rig.now, |op| (op, Sequence::Together));
+    let ids =
+        ["a", "b"].map(|it| rig.dispatch.submit_acquire(1, together(acquire(it, 1)), now, now));
+    let [both] = rig.expect(["ab"]);
+    rig.fail(both, Fault::NotRun);
+    let [probe] = rig.expect(["a"]);
+    rig.expect([]);
+    assert_eq!(ids.map(|id| rig.dispatch.cancel(id, true)), [true, false]);
+    rig.reply(probe);
+    rig.expect([]);
+}
+
+#[test]
+fn a_slot_that_keeps_failing_times_out_though_its_server_answers() {
+    let mut rig = Rig::on_two_servers();
+    let give_up_at = rig.now + TIMEOUT;
+    rig.submit(1, acquire("a", 1));
+    while rig.results().is_empty() {
+        let [moving] = rig.expect(["a"]);
+        assert!(rig.now <= give_up_at);
+        rig.fail(moving, |_| Fault::Migrating);
+        rig.now = rig.dispatch.outbox.deadline().unwrap();
+    }
+    assert!(rig.now >= give_up_at);
+}
+
+#[test]
+fn a_renewal_tries_every_slot_before_it_fails() {
+    let mut rig = Rig::on_two_servers();
+    rig.dispatch.submit(1, [renew("bf", Token(1))], Patience::OneTry, rig.now);
+    let [first, second] = rig.expect(["f", "b"]);
+    rig.fail(first, Fault::NotRun);
+    assert_eq!(rig.results(), []);
+    rig.reply(second);
+    assert_eq!(rig.results(), [(1, false)]);
+}
+
+#[test]
+fn a_later_stage_goes_only_if_the_last_was_granted() {
+    let mut rig = Rig::on_two_servers();
+    let now = rig.now;
+    let start = |rig: &mut Rig, sequence| {
+        rig.dispatch.submit_acquire(1, (acquire("abf", 1), sequence), now, now);
+    };
+    start(&mut rig, Sequence::StartingWith(key("a")));
+    let [first] = rig.expect(["a"]);
+    rig.reply(first);
+    rig.expect(["f", "b"]).into_iter().for_each(|sent| drop(rig.reply(sent)));
+    assert_eq!(rig.results(), [(1, true)]);
+
+    start(&mut rig, Sequence::InSlotOrder);
+    let [lowest] = rig.expect(["f"]);
+    rig.reply(lowest);
+    let [next] = rig.expect(["b"]);
+    rig.reply_with(next, &refused(0));
+    rig.expect([]);
+    assert_eq!(rig.results(), [(1, true)]);
 }

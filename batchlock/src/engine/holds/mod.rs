@@ -2,7 +2,7 @@
 //!
 //! **Invariant.** A hold lives exactly as long as its guard. It is safe no longer than its own
 //! `max_hold`, any lease that it uses, or any hold that it borrows from, and is lost with each.
-//! Loss is final.
+//! Loss is final. Just after its `max_hold` it gives up its keys, whatever its holder does.
 
 #[cfg(test)]
 mod tests;
@@ -20,10 +20,15 @@ use crate::Error;
 use crate::input::keys::Keys;
 use crate::store::{Label, Token};
 
+/// From a hold's cutoff until its keys are freed. Its body is cancelled meanwhile.
+pub(super) const GRACE: Duration = Duration::from_millis(100);
+
 #[derive(Default)]
 pub(super) struct Holds {
     live: HashMap<RequestId, Box<Hold>>,
     cutoffs: Timers<RequestId>,
+    /// How many are lost. While none is, no request need look at its ancestors.
+    lost: usize,
 }
 
 struct Hold {
@@ -35,7 +40,31 @@ struct Hold {
     /// What its holder was last told.
     safe_until: Option<Instant>,
     loss: Option<Error>,
+    stage: Stage,
     timer: Timer,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Holding,
+    /// It has passed a cutoff: its own, or a lender's.
+    Overstaying,
+    /// It has no claims left, and uses no lease.
+    Stripped,
+}
+
+pub(super) enum Overdue {
+    /// Its `max_hold` is up.
+    Cutoff(RequestId, Error),
+    /// So is the grace after that, and its keys must be freed for it.
+    Stripped(RequestId, Claimed),
+}
+
+/// What a hold gives up.
+pub(super) struct Claimed {
+    pub(super) keys: Keys,
+    pub(super) label: Label,
+    pub(super) lease_length: Duration,
 }
 
 /// What a hold's safety rests on.
@@ -55,9 +84,7 @@ pub(super) struct Lost {
 
 /// A hold has just ended.
 pub(super) struct Ended {
-    pub(super) keys: Keys,
-    pub(super) label: Label,
-    pub(super) lease_length: Duration,
+    pub(super) claimed: Claimed,
     pub(super) loss: Option<Error>,
     /// They go on without it.
     pub(super) borrowers: BTreeSet<RequestId>,
@@ -80,18 +107,28 @@ impl Holds {
         }
         let (safe_until, mut timer) = (self.safe_until(&basis, leases), Timer::default());
         self.cutoffs.set(&id, &mut timer, basis.cutoff);
-        let borrowers = BTreeSet::new();
-        let hold =
-            Hold { keys, label, lease_length, basis, borrowers, safe_until, loss: None, timer };
+        let (borrowers, stage) = (BTreeSet::new(), Stage::Holding);
+        let hold = Hold {
+            keys,
+            label,
+            lease_length,
+            basis,
+            borrowers,
+            safe_until,
+            loss: None,
+            stage,
+            timer,
+        };
         self.live.insert(id, Box::new(hold));
         (safe_until, loss)
     }
 
     /// Ends a hold. Its borrowers then rest on its lenders.
     pub(super) fn end(&mut self, id: RequestId) -> Ended {
-        let Hold { keys, label, lease_length, basis, borrowers, loss, mut timer, .. } =
+        let Hold { keys, label, lease_length, basis, borrowers, loss, stage, mut timer, .. } =
             *self.live.remove(&id).expect(LIVE);
         self.cutoffs.set(&id, &mut timer, None);
+        self.lost -= usize::from(loss.is_some());
         for lender in &basis.lenders {
             let theirs = &mut self.hold_mut(*lender).borrowers;
             theirs.remove(&id);
@@ -102,7 +139,8 @@ impl Holds {
             theirs.retain(|lender| *lender != id && !basis.lenders.contains(lender));
             theirs.extend_from_slice(&basis.lenders);
         }
-        Ended { keys, label, lease_length, loss, borrowers }
+        let keys = if stage == Stage::Stripped { Keys::default() } else { keys };
+        Ended { claimed: Claimed { keys, label, lease_length }, loss, borrowers }
     }
 
     /// Loses a hold and all that borrow from it. Returns those that were not lost already.
@@ -112,7 +150,7 @@ impl Holds {
             let hold = self.live.get_mut(&id).expect(LIVE);
             if hold.loss.is_none() {
                 hold.loss = Some(error.clone());
-                self.cutoffs.set(&id, &mut hold.timer, None);
+                self.lost += 1;
                 next.extend(&hold.borrowers);
                 lost.push(Lost { id, keys: hold.keys.clone(), label: hold.label.clone() });
             }
@@ -143,16 +181,36 @@ impl Holds {
     /// The loss of an enclosing hold that `request` would have borrowed from. An ancestor may have
     /// ended since the request was made.
     pub(super) fn lost_ancestor(&self, request: &Request) -> Option<Error> {
-        request.ancestors.iter().filter_map(|id| self.live.get(&id)).find_map(|hold| {
+        let ancestors = request.ancestors.iter().take_while(|_| self.lost > 0);
+        ancestors.filter_map(|id| self.live.get(&id)).find_map(|hold| {
             let loss = hold.loss.as_ref()?;
             let is_needed = request.keys.iter().any(|key| hold.keys.binary_search(key).is_ok());
             is_needed.then(|| loss.clone())
         })
     }
 
-    /// A hold whose `max_hold` is up. It stays so until it is lost.
-    pub(super) fn overdue(&self, now: Instant) -> Option<(RequestId, Error)> {
-        self.cutoffs.due(now).map(|id| (id, Error::ran_out(&self.live[&id].keys)))
+    /// Those that borrow from a hold are stripped with it, or they would keep its keys.
+    pub(super) fn pop_overdue(&mut self, now: Instant) -> Option<Overdue> {
+        let id = self.cutoffs.due(now)?;
+        let hold = self.live.get_mut(&id).expect(LIVE);
+        if hold.stage == Stage::Holding {
+            hold.stage = Stage::Overstaying;
+            self.cutoffs.set(&id, &mut hold.timer, Some(now + GRACE));
+            return Some(Overdue::Cutoff(id, Error::ran_out(&hold.keys)));
+        }
+        hold.stage = Stage::Stripped;
+        hold.basis.leases.clear();
+        self.cutoffs.set(&id, &mut hold.timer, None);
+        let (keys, label, lease_length) =
+            (hold.keys.clone(), hold.label.clone(), hold.lease_length);
+        for id in hold.borrowers.clone() {
+            let borrower = self.live.get_mut(&id).expect(LIVE);
+            if borrower.stage != Stage::Stripped {
+                borrower.stage = Stage::Overstaying;
+                self.cutoffs.set(&id, &mut borrower.timer, Some(now));
+            }
+        }
+        Some(Overdue::Stripped(id, Claimed { keys, label, lease_length }))
     }
 
     pub(super) fn contains(&self, id: RequestId) -> bool {
@@ -193,6 +251,7 @@ impl Holds {
                 assert!(safe_until.is_none_or(|until| now < until), "it ran out unnoticed");
             }
         }
+        assert_eq!(self.lost, self.live.values().filter(|hold| hold.loss.is_some()).count());
         self.cutoffs.check(self.live.iter().map(|(id, hold)| (id, &hold.timer)));
     }
 }

@@ -1,6 +1,7 @@
 use super::*;
 use crate::ErrorKind;
-use crate::engine::testing::{LEASE, MS, identity, open_lease, request};
+use crate::engine::leases::Due;
+use crate::engine::testing::{LEASE, MS, identity, one_server, open_lease, request};
 
 /// Holds that all use one lease, on "ab".
 struct Family {
@@ -78,22 +79,31 @@ fn a_renewal_extends_borrowers_too_but_not_the_lost() {
     family.begin(2, &[1], None);
     family.begin(3, &[2], None);
     family.lose(3);
-    family.leases.pop_due(family.now + LEASE / 2);
-    let renewed = family.leases.finish_renewal(family.token, true, family.now + LEASE / 2);
+    let at = family.now + LEASE / 2;
+    let Some(Due::Renewal(id, _)) = family.leases.pop_due(&one_server(), at) else { panic!() };
+    let renewed = family.leases.finish_renewal(id, true, at);
     let until = Some(family.leases.safe_until(family.token));
     assert!(until > Some(family.now + LEASE));
     assert_eq!(family.extend(renewed.into_iter().collect()), [(1, until), (2, until)]);
 }
 
 #[test]
-fn a_hold_is_overdue_from_its_cutoff_until_it_is_lost() {
+fn a_hold_is_lost_at_its_cutoff_and_then_stripped_with_its_borrowers() {
     let mut family = Family::new();
     let cutoff = family.now + 100 * MS;
-    family.begin(1, &[], Some(cutoff));
-    assert!(family.holds.overdue(cutoff - MS).is_none());
-    assert_eq!(family.holds.overdue(cutoff).unwrap().0, RequestId(1));
-    family.lose(1);
-    assert!(family.holds.overdue(cutoff).is_none());
+    family.begin(1, &[], None);
+    family.begin(2, &[1], Some(cutoff));
+    family.begin(3, &[2], None);
+    assert!(family.holds.pop_overdue(cutoff - MS).is_none());
+    assert!(matches!(family.holds.pop_overdue(cutoff), Some(Overdue::Cutoff(RequestId(2), _))));
+    family.lose(2);
+    assert!(family.holds.pop_overdue(cutoff + GRACE - MS).is_none());
+    let stripped = std::iter::from_fn(|| match family.holds.pop_overdue(cutoff + GRACE)? {
+        Overdue::Stripped(id, claimed) => Some((id.0, claimed.keys.len())),
+        Overdue::Cutoff(..) => panic!("a second cutoff"),
+    });
+    assert_eq!(Vec::from_iter(stripped), [(2, 2), (3, 2)]);
+    assert!(family.holds.end(RequestId(2)).claimed.keys.is_empty(), "they would be freed twice");
 }
 
 #[test]
@@ -102,7 +112,7 @@ fn a_loss_during_an_attempt_is_found_when_its_hold_begins() {
     assert!(family.begin(1, &[], None).1.is_none());
     family.lose(1);
     assert!(family.begin(2, &[1], None).1.is_some(), "its lender is lost");
-    family.leases.pop_due(family.now + LEASE);
+    family.leases.pop_due(&one_server(), family.now + LEASE);
     assert!(family.begin(3, &[], None).1.is_some(), "its lease is lost");
 }
 

@@ -1,18 +1,19 @@
-//! One lease: its keys, its users, and when it is renewed.
+//! One lease: its keys, and how long they are safe.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use super::renewal::{Renewal, Schedule};
 use crate::Error;
-use crate::engine::request::{Options, RequestId};
+use crate::engine::request::Options;
+use crate::engine::slots::Slots;
 use crate::engine::timers::earliest;
-use crate::engine::ttl::{safe_until, ttl_for};
+use crate::engine::ttl::ttl_for;
 use crate::input::keys::{self, Key, Keys};
 use crate::store::record::Identity;
-use crate::store::{Action, Label, Occupant, Op, Renew, Token};
-
-const MAX_RETRY_PAUSE: Duration = Duration::from_millis(250);
+use crate::store::{Action, Label, Occupant, Op, Renew, ServerId, Token};
 
 /// Keys that bear one token in the store.
 #[derive(Debug)]
@@ -26,98 +27,52 @@ pub(in crate::engine) struct Taken {
 }
 
 pub(super) struct Lease {
-    taken: Taken,
+    token: Token,
+    /// As they were taken. Those that go before the rest are only noted, so that each costs little.
+    keys: Keys,
+    released: BTreeSet<Key>,
+    /// One for each server, once it has been renewed. Their positions never change.
+    renewals: SmallVec<[Renewal; 1]>,
+    schedule: Schedule,
     length: Duration,
     label: Label,
-    users: SmallVec<[User; 1]>,
-    /// When no user may hold any more. It only ever moves earlier, so a late renewal's TTL, which
-    /// was cut to fit an older cutoff, is never too short.
-    cutoff: Option<Instant>,
-    renewal: Renewal,
-    /// The latest renewal did not extend it.
-    is_failing: bool,
+    acquired_ms: u64,
     loss: Option<Error>,
 }
 
-struct User {
-    request: RequestId,
-    is_granted: bool,
-    cutoff: Option<Instant>,
-}
-
-#[derive(Clone, Copy)]
-enum Renewal {
-    Due(Instant),
-    InFlight {
-        sent: Instant,
-        ttl: Duration,
-    },
-    /// The keys last until the cutoff.
-    Needless,
-}
-
 impl Lease {
-    pub(super) fn new(
-        taken: Taken,
-        options: &Options,
-        cutoff: Option<Instant>,
-        epoch: Instant,
-    ) -> Self {
+    pub(super) fn new(taken: Taken, options: &Options, schedule: Schedule) -> Self {
+        let Taken { token, keys, sent, ttl, acquired_ms } = taken;
         Self {
-            renewal: next_renewal(&taken, cutoff, epoch),
-            taken,
+            token,
+            renewals: [Renewal::new(keys.clone(), sent, ttl, schedule)].into(),
+            keys,
+            released: BTreeSet::new(),
+            schedule,
             length: options.lease,
             label: options.label.clone(),
-            users: SmallVec::new(),
-            cutoff,
-            is_failing: false,
+            acquired_ms,
             loss: None,
         }
     }
 
-    pub(super) fn join(&mut self, request: RequestId) {
-        self.users.push(User { request, is_granted: false, cutoff: None });
-    }
-
-    pub(super) fn grant(&mut self, request: RequestId, cutoff: Option<Instant>) {
-        let position = self.position(request);
-        self.users[position] = User { request, is_granted: true, cutoff };
-        self.shorten_to_users();
-    }
-
-    pub(super) fn leave(&mut self, request: RequestId, unused: &[Key]) {
-        self.users.remove(self.position(request));
-        if self.has_users() {
-            self.shorten_to_users();
-        }
-        if self.has_users() && !unused.is_empty() {
-            self.taken.keys =
-                keys::filter(&self.taken.keys, |key| unused.binary_search(key).is_err());
-        }
-    }
-
-    pub(super) fn has_users(&self) -> bool {
-        !self.users.is_empty()
-    }
-
-    /// The users that have been granted.
-    pub(super) fn holds(&self) -> impl Iterator<Item = RequestId> {
-        self.users.iter().filter(|user| user.is_granted).map(|user| user.request)
+    pub(super) fn release(&mut self, keys: &[Key]) {
+        self.released.extend(keys.iter().cloned());
     }
 
     pub(super) fn has(&self, key: &Key) -> bool {
-        self.taken.keys.binary_search(key).is_ok()
+        self.keys.binary_search(key).is_ok() && !self.released.contains(key)
     }
 
-    pub(super) fn occupant(&self, identity: &Identity, now: Instant) -> Occupant {
-        let Taken { token, sent, ttl, acquired_ms, .. } = self.taken;
-        let value = Some(identity.record(token, acquired_ms, &self.label));
-        Occupant { value, ttl: Some(sent + ttl - now) }
+    pub(super) fn occupant(&self, key: &Key, identity: &Identity, now: Instant) -> Occupant {
+        let value = Some(identity.record(self.token, self.acquired_ms, &self.label));
+        let renewal = self.renewals.iter().find(|it| it.keys.binary_search(key).is_ok());
+        Occupant { value, ttl: renewal.map(|renewal| renewal.expires() - now) }
     }
 
     pub(super) fn safe_until(&self) -> Instant {
-        let renewed = safe_until(self.taken.sent, self.taken.ttl);
-        self.cutoff.map_or(renewed, |cutoff| cutoff.min(renewed))
+        let renewed = self.renewals.iter().map(Renewal::safe_until);
+        earliest(renewed.chain([self.schedule.cutoff])).expect("a lease has a key")
     }
 
     pub(super) fn loss(&self) -> Option<&Error> {
@@ -126,7 +81,7 @@ impl Lease {
 
     /// The error for a lease that has run out, and is not yet known to be lost.
     pub(super) fn expiry(&self, now: Instant) -> Option<Error> {
-        (self.loss.is_none() && self.safe_until() <= now).then(|| Error::ran_out(&self.taken.keys))
+        (self.loss.is_none() && self.safe_until() <= now).then(|| Error::ran_out(&self.keys()))
     }
 
     /// Returns its keys, unless it was lost already. It is still renewed: the keys that it has left
@@ -134,93 +89,61 @@ impl Lease {
     pub(super) fn lose(&mut self, error: &Error) -> Option<Keys> {
         self.loss.is_none().then(|| {
             self.loss = Some(error.clone());
-            self.taken.keys.clone()
+            self.keys()
         })
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let due = if let Renewal::Due(at) = self.renewal { Some(at) } else { None };
-        earliest([due, self.loss.is_none().then(|| self.safe_until())])
+        let due = self.renewals.iter().map(Renewal::due_at);
+        earliest(due.chain([self.loss.is_none().then(|| self.safe_until())]))
     }
 
-    /// `None` once the cutoff has passed.
-    pub(super) fn start_renewal(&mut self, now: Instant) -> Option<Op> {
-        if self.cutoff.is_some_and(|cutoff| cutoff <= now) {
-            self.renewal = Renewal::Needless;
+    /// Starts a renewal that is due, unless it has become needless, and returns its position.
+    pub(super) fn start_renewal(&mut self, slots: &Slots, now: Instant) -> Option<(usize, Op)> {
+        let is_due = |renewal: &Renewal| renewal.due_at().is_some_and(|at| at <= now);
+        let position = self.renewals.iter().position(is_due)?;
+        self.split(position, slots);
+        let (renewal, cutoff) = (&mut self.renewals[position], self.schedule.cutoff);
+        if renewal.keys.is_empty() || cutoff.is_some_and(|cutoff| cutoff <= now) {
+            renewal.stop();
             return None;
         }
-        let ttl = ttl_for(self.length, self.cutoff.map(|cutoff| cutoff - now));
-        self.renewal = Renewal::InFlight { sent: now, ttl };
-        let Taken { token, keys, .. } = &self.taken;
-        Some(Op { keys: keys.clone(), action: Action::Renew(Renew { token: *token, ttl }) })
+        let ttl = ttl_for(self.length, cutoff.map(|cutoff| cutoff - now));
+        renewal.start(ttl, now);
+        let action = Action::Renew(Renew { token: self.token, ttl });
+        Some((position, Op { keys: renewal.keys.clone(), action }))
     }
 
-    pub(super) fn finish_renewal(&mut self, is_confirmed: bool, now: Instant, epoch: Instant) {
-        let Renewal::InFlight { sent, ttl } = self.renewal else {
-            unreachable!("a renewal has exactly one result")
-        };
-        let was_failing = std::mem::replace(&mut self.is_failing, !is_confirmed);
-        self.renewal = if is_confirmed {
-            (self.taken.sent, self.taken.ttl) = (sent, ttl);
-            next_renewal(&self.taken, self.cutoff, epoch)
-        } else if was_failing {
-            let pause = (ttl / 12).min(MAX_RETRY_PAUSE);
-            Renewal::Due(align(now + pause, epoch, pause))
-        } else {
-            Renewal::Due(now)
-        };
+    pub(super) fn finish_renewal(&mut self, position: usize, is_confirmed: bool, now: Instant) {
+        self.renewals[position].finish(is_confirmed, now, self.schedule);
     }
 
-    /// One that is failing keeps its own pace, or a server that drops each connection would be
-    /// hammered.
-    pub(super) fn renew_early(&mut self, now: Instant) {
-        if !self.is_failing && !matches!(self.renewal, Renewal::InFlight { .. }) {
-            self.renewal = Renewal::Due(now);
+    pub(super) fn renew_early(&mut self, server: Option<ServerId>, slots: &Slots, now: Instant) {
+        let is_there = |it: &&mut Renewal| it.keys.iter().any(|key| slots.is_on(key, server));
+        self.renewals.iter_mut().filter(is_there).for_each(|renewal| renewal.hasten(now));
+    }
+
+    pub(super) fn keys(&self) -> Keys {
+        keys::filter(&self.keys, |key| !self.released.contains(key))
+    }
+
+    /// Leaves a renewal with the keys of one server that are still held, as far as the map says.
+    fn split(&mut self, position: usize, slots: &Slots) {
+        let held = keys::filter(&self.renewals[position].keys, |key| !self.released.contains(key));
+        let mut groups = slots.by_server(&held).into_iter().map(|(_, keys)| keys);
+        self.renewals[position].keys = groups.next().unwrap_or_default();
+        for keys in groups {
+            let mut other = self.renewals[position].clone();
+            other.keys = keys;
+            self.renewals.push(other);
         }
-    }
-
-    fn position(&self, request: RequestId) -> usize {
-        let position = self.users.iter().rposition(|user| user.request == request);
-        position.expect("a request uses the lease of each of its claims")
-    }
-
-    fn shorten_to_users(&mut self) {
-        let latest =
-            self.users.iter().try_fold(None, |latest, it| Some(latest.max(Some(it.cutoff?))));
-        self.cutoff = earliest([self.cutoff, latest.flatten()]);
-    }
-
-    /// Each of its keys, and each of its users.
-    #[cfg(test)]
-    pub(super) fn uses(&self) -> (Vec<Key>, Vec<RequestId>) {
-        (self.taken.keys.to_vec(), self.users.iter().map(|user| user.request).collect())
     }
 
     #[cfg(test)]
     pub(super) fn check(&self, now: Instant) {
-        assert!(self.has_users() && !self.taken.keys.is_empty());
         assert!(self.loss.is_some() || now < self.safe_until(), "it ran out unnoticed");
-        let lasts = |cutoff| cutoff <= now || cutoff <= safe_until(self.taken.sent, self.taken.ttl);
-        let is_renewed = !matches!(self.renewal, Renewal::Needless);
-        assert!(is_renewed || self.cutoff.is_some_and(lasts), "its renewal stopped early");
-        let outlasts =
-            |user: &User| user.cutoff.is_none_or(|own| self.cutoff.is_some_and(|it| it <= own));
-        assert!(self.users.iter().any(outlasts), "it is renewed past every max_hold");
+        self.renewals.iter().for_each(|renewal| renewal.check(self.schedule.cutoff, now));
+        let renewed = Vec::from_iter(self.renewals.iter().flat_map(|it| it.keys.iter()));
+        assert!(!self.keys().is_empty() && self.keys().iter().all(|key| renewed.contains(&key)));
     }
-}
-
-fn next_renewal(
-    Taken { sent, ttl, .. }: &Taken,
-    cutoff: Option<Instant>,
-    epoch: Instant,
-) -> Renewal {
-    if cutoff.is_some_and(|cutoff| cutoff <= safe_until(*sent, *ttl)) {
-        return Renewal::Needless;
-    }
-    Renewal::Due(align(*sent + *ttl / 3, epoch, *ttl / 12))
-}
-
-/// Rounds down to a whole number of steps.
-fn align(at: Instant, epoch: Instant, step: Duration) -> Instant {
-    at - Duration::from_nanos(((at - epoch).as_nanos() % step.as_nanos()) as u64)
 }

@@ -1,13 +1,15 @@
 //! Tokens, and the keys that bear them in the store. A lease belongs to the locker, and requests
 //! use it: first the one that took it, and then any that borrow its keys.
 //!
-//! **Invariant.** A lease is renewed while some user is within its `max_hold`, and ends with its
-//! last user. A token that has been released is never used again.
+//! **Invariant.** A lease is renewed until its taker's `max_hold` is up, and ends with its last
+//! user. A token that has been released is never used again.
 
 mod lease;
+mod renewal;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,40 +17,48 @@ use foldhash::HashMap;
 
 use self::lease::Lease;
 pub(super) use self::lease::Taken;
+use self::renewal::Schedule;
 use super::answer::Answer;
 use super::request::{Options, RequestId};
+use super::slots::Slots;
 use super::timers::{Timer, Timers};
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
-use crate::store::{Action, Admin, Op, Token, Verdict};
+use crate::store::{Action, Admin, Op, ServerId, Token, Verdict};
 use crate::{Error, Holder};
 
 pub(super) struct Leases {
     live: HashMap<Token, Box<(Lease, Timer)>>,
+    users: BTreeSet<(Token, RequestId)>,
     timers: Timers<Token>,
     tokens_issued: u64,
     identity: Arc<Identity>,
-    /// Renewals are timed in steps from this, so that they come due together and share calls.
     epoch: Instant,
 }
 
 pub(super) enum Due {
-    Renewal(Token, Op),
+    Renewal(RenewalId, Op),
+    /// The server that held a lease back has none of its keys left, so these users are safer.
+    Extension(Vec<RequestId>),
     Loss(Loss),
 }
+
+/// One server's part of a lease.
+#[derive(Clone, Copy)]
+pub(super) struct RenewalId(Token, usize);
 
 /// A lease has just been lost.
 pub(super) struct Loss {
     pub(super) token: Token,
     pub(super) keys: Keys,
-    pub(super) holds: Vec<RequestId>,
+    pub(super) users: Vec<RequestId>,
     pub(super) error: Error,
 }
 
 impl Leases {
     pub(super) fn new(identity: Arc<Identity>, epoch: Instant) -> Self {
-        let (live, timers) = Default::default();
-        Self { live, timers, tokens_issued: 0, identity, epoch }
+        let (live, users, timers) = Default::default();
+        Self { live, users, timers, tokens_issued: 0, identity, epoch }
     }
 
     pub(super) fn new_token(&mut self) -> Token {
@@ -65,27 +75,26 @@ impl Leases {
         options: &Options,
         cutoff: Option<Instant>,
     ) {
-        let token = taken.token;
-        let (mut lease, mut timer) =
-            (Lease::new(taken, options, cutoff, self.epoch), Timer::default());
-        lease.join(taker);
+        let (token, schedule) = (taken.token, Schedule { epoch: self.epoch, cutoff });
+        let (lease, mut timer) = (Lease::new(taken, options, schedule), Timer::default());
         self.timers.set(&token, &mut timer, lease.deadline());
         self.live.insert(token, Box::new((lease, timer)));
+        self.join(token, taker);
     }
 
     /// Adds a user, whose attempt has claimed some of the lease's keys.
     pub(super) fn join(&mut self, token: Token, user: RequestId) {
-        self.change(token, |lease| lease.join(user));
-    }
-
-    /// A user's attempt was granted, and it may hold until `cutoff`.
-    pub(super) fn grant(&mut self, token: Token, user: RequestId, cutoff: Option<Instant>) {
-        self.change(token, |lease| lease.grant(user, cutoff));
+        self.users.insert((token, user));
     }
 
     /// Removes a user, and returns the release of the keys that it leaves `unused`.
     pub(super) fn leave(&mut self, token: Token, user: RequestId, unused: Keys) -> Option<Op> {
-        self.change(token, |lease| lease.leave(user, &unused));
+        self.users.remove(&(token, user));
+        if self.users(token).next().is_some() {
+            self.change(token, |lease| lease.release(&unused));
+        } else {
+            self.timers.set(&token, &mut self.live.remove(&token).expect(LIVE).1, None);
+        }
         (!unused.is_empty()).then(|| Op::release(unused, token))
     }
 
@@ -100,7 +109,7 @@ impl Leases {
 
     /// What the store would say of one of the lease's keys.
     pub(super) fn holder(&self, token: Token, key: &Key, now: Instant) -> Holder {
-        Holder::new(key.clone(), &self.live[&token].0.occupant(&self.identity, now))
+        Holder::new(key.clone(), &self.live[&token].0.occupant(key, &self.identity, now))
     }
 
     /// Looks for a loss in any answer. The lease that it speaks of may have ended since.
@@ -123,41 +132,42 @@ impl Leases {
         self.lose(token, error)
     }
 
-    /// Ends a renewal, and returns the holds that are now safe for longer. The lease may have ended
+    /// Ends a renewal, and returns the users that are now safe for longer. The lease may have ended
     /// while it was in flight.
     pub(super) fn finish_renewal(
         &mut self,
-        token: Token,
+        RenewalId(token, position): RenewalId,
         is_confirmed: bool,
         now: Instant,
     ) -> Vec<RequestId> {
         if !self.live.contains_key(&token) {
             return Vec::new();
         }
-        let epoch = self.epoch;
-        self.change(token, |lease| {
-            lease.finish_renewal(is_confirmed, now, epoch);
-            lease.holds().filter(|_| is_confirmed).collect()
-        })
+        let finish = |lease: &mut Lease| lease.finish_renewal(position, is_confirmed, now);
+        self.change_safety(token, finish).1
     }
 
-    /// Checks every lease now, since the server may have lost keys.
-    pub(super) fn renew_all(&mut self, now: Instant) {
+    /// Checks the leases on a server now, since it may have lost keys.
+    pub(super) fn renew_all(&mut self, server: Option<ServerId>, slots: &Slots, now: Instant) {
         for (token, live) in &mut self.live {
             let (lease, timer) = &mut **live;
-            lease.renew_early(now);
+            lease.renew_early(server, slots, now);
             self.timers.set(token, timer, lease.deadline());
         }
     }
 
-    pub(super) fn pop_due(&mut self, now: Instant) -> Option<Due> {
+    pub(super) fn pop_due(&mut self, slots: &Slots, now: Instant) -> Option<Due> {
         loop {
             let token = self.timers.due(now)?;
             if let Some(error) = self.live[&token].0.expiry(now) {
                 return self.lose(token, error).map(Due::Loss);
             }
-            if let Some(op) = self.change(token, |lease| lease.start_renewal(now)) {
-                return Some(Due::Renewal(token, op));
+            match self.change_safety(token, |lease| lease.start_renewal(slots, now)) {
+                (Some((position, op)), _) => {
+                    return Some(Due::Renewal(RenewalId(token, position), op));
+                }
+                (None, users) if !users.is_empty() => return Some(Due::Extension(users)),
+                (None, _) => {}
             }
         }
     }
@@ -168,22 +178,31 @@ impl Leases {
 
     /// `None` if it was lost already.
     fn lose(&mut self, token: Token, error: Error) -> Option<Loss> {
-        self.change(token, |lease| {
-            let keys = lease.lose(&error)?;
-            Some(Loss { token, keys, holds: lease.holds().collect(), error })
-        })
+        let keys = self.change(token, |lease| lease.lose(&error))?;
+        Some(Loss { token, keys, users: self.users(token).collect(), error })
     }
 
-    /// Changes a live lease, and keeps its timer right. One that is left with no user ends.
+    fn users(&self, token: Token) -> impl Iterator<Item = RequestId> {
+        let range = (token, RequestId(0))..=(token, RequestId(u64::MAX));
+        self.users.range(range).map(|(_, user)| *user)
+    }
+
+    /// Also returns the lease's users, if the change has moved the time until which it is safe.
+    fn change_safety<T>(
+        &mut self,
+        token: Token,
+        change: impl FnOnce(&mut Lease) -> T,
+    ) -> (T, Vec<RequestId>) {
+        let (before, value) = (self.safe_until(token), self.change(token, change));
+        let has_moved = self.safe_until(token) != before;
+        (value, if has_moved { self.users(token).collect() } else { Vec::new() })
+    }
+
+    /// Changes a live lease, and keeps its timer right.
     fn change<T>(&mut self, token: Token, change: impl FnOnce(&mut Lease) -> T) -> T {
-        let (lease, timer) = &mut **self.live.get_mut(&token).expect("a lease outlives its users");
+        let (lease, timer) = &mut **self.live.get_mut(&token).expect(LIVE);
         let value = change(lease);
-        if lease.has_users() {
-            self.timers.set(&token, timer, lease.deadline());
-        } else {
-            self.timers.set(&token, timer, None);
-            self.live.remove(&token);
-        }
+        self.timers.set(&token, timer, lease.deadline());
         value
     }
 }
@@ -191,21 +210,16 @@ impl Leases {
 #[cfg(test)]
 impl Leases {
     /// Checks the invariant. The lock table's `uses` must name exactly each lease's users and keys.
-    pub(super) fn check(
-        &self,
-        uses: &std::collections::BTreeSet<(Token, RequestId, Key)>,
-        now: Instant,
-    ) {
-        use std::collections::BTreeSet;
-        let (mut users, mut keys) = (BTreeSet::new(), BTreeSet::new());
+    pub(super) fn check(&self, uses: &BTreeSet<(Token, RequestId, Key)>, now: Instant) {
+        let mut keys = BTreeSet::new();
         for (token, live) in &self.live {
             live.0.check(now);
-            let (own_keys, own_users) = live.0.uses();
-            users.extend(own_users.into_iter().map(|user| (*token, user)));
-            keys.extend(own_keys.into_iter().map(|key| (*token, key)));
+            keys.extend(live.0.keys().iter().map(|key| (*token, key.clone())));
         }
-        assert_eq!(users, uses.iter().map(|(token, user, _)| (*token, *user)).collect());
+        assert_eq!(self.users, uses.iter().map(|(token, user, _)| (*token, *user)).collect());
         assert_eq!(keys, uses.iter().map(|(token, _, key)| (*token, key.clone())).collect());
         self.timers.check(self.live.iter().map(|(token, live)| (token, &live.1)));
     }
 }
+
+const LIVE: &str = "a lease outlives its users";

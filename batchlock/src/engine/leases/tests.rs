@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use super::*;
 use crate::ErrorKind;
-use crate::engine::testing::{LEASE, MS, answer, identity, key, keys, open_lease, renew};
+use crate::engine::testing::{
+    LEASE, MS, answer, identity, key, keys, one_server, open_lease, renew, two_servers,
+};
 
 /// The request 1 holds "ab".
 fn one_lease(max_hold: Option<Duration>) -> (Leases, Token, Instant) {
@@ -16,7 +18,7 @@ impl Leases {
     /// Waits for the next renewal, and returns when it was sent, its keys and its TTL.
     fn next_renewal(&mut self) -> (Instant, Keys, Duration) {
         let at = self.deadline().unwrap();
-        match self.pop_due(at) {
+        match self.pop_due(&one_server(), at) {
             Some(Due::Renewal(_, Op { keys, action: Action::Renew(renew) })) => {
                 (at, keys, renew.ttl)
             }
@@ -28,9 +30,9 @@ impl Leases {
     fn renew_until_lost(&mut self, token: Token, give_up_at: Instant) -> Instant {
         loop {
             let at = self.deadline().filter(|at| *at < give_up_at).expect("it is never lost");
-            match self.pop_due(at) {
+            match self.pop_due(&one_server(), at) {
                 Some(Due::Loss(_)) => return at,
-                _ => drop(self.finish_renewal(token, true, at)),
+                _ => drop(self.finish_renewal(RenewalId(token, 0), true, at)),
             }
         }
     }
@@ -44,7 +46,7 @@ fn a_renewal_counts_from_when_it_was_sent() {
     let (sent, ..) = leases.next_renewal();
     assert_eq!(sent, start + LEASE / 3);
     assert_eq!(leases.safe_until(token), start + safe_for);
-    assert_eq!(leases.finish_renewal(token, true, sent + 900 * MS), [RequestId(1)]);
+    assert_eq!(leases.finish_renewal(RenewalId(token, 0), true, sent + 900 * MS), [RequestId(1)]);
     assert_eq!(leases.safe_until(token), sent + safe_for);
 }
 
@@ -61,11 +63,11 @@ fn a_failed_renewal_is_repeated_at_once_and_then_at_a_pace() {
     let safe_until = leases.safe_until(token);
     let sent = [(); 3].map(|()| {
         let (sent, ..) = leases.next_renewal();
-        assert_eq!(leases.finish_renewal(token, false, sent), []);
+        assert_eq!(leases.finish_renewal(RenewalId(token, 0), false, sent), []);
         sent
     });
     assert_eq!([sent[1] - sent[0], sent[2] - sent[1]], [Duration::ZERO, 250 * MS]);
-    leases.renew_all(sent[2]);
+    leases.renew_all(None, &one_server(), sent[2]);
     assert_eq!(leases.deadline(), Some(sent[2] + 250 * MS));
     assert_eq!(leases.safe_until(token), safe_until);
 }
@@ -75,11 +77,13 @@ fn a_lease_that_runs_out_is_lost_once_and_a_late_answer_does_not_undo_that() {
     let (mut leases, token, _) = one_lease(None);
     leases.next_renewal();
     let end = leases.safe_until(token);
-    assert!(leases.pop_due(end - MS).is_none());
-    let Some(Due::Loss(loss)) = leases.pop_due(end) else { panic!("it was not lost") };
-    assert_eq!((loss.keys, loss.holds), (keys("ab"), vec![RequestId(1)]));
-    assert!(leases.pop_due(end).is_none());
-    leases.finish_renewal(token, true, end);
+    assert!(leases.pop_due(&one_server(), end - MS).is_none());
+    let Some(Due::Loss(loss)) = leases.pop_due(&one_server(), end) else {
+        panic!("it was not lost")
+    };
+    assert_eq!((loss.keys, loss.users), (keys("ab"), vec![RequestId(1)]));
+    assert!(leases.pop_due(&one_server(), end).is_none());
+    leases.finish_renewal(RenewalId(token, 0), true, end);
     assert_eq!(leases.loss(token).map(Error::kind), Some(ErrorKind::Lost));
 }
 
@@ -91,7 +95,7 @@ fn a_lease_outlives_its_taker_with_only_the_keys_in_use() {
     let (sent, renewed, _) = leases.next_renewal();
     assert_eq!(renewed, keys("b"));
     assert_eq!(leases.leave(token, RequestId(2), keys("b")).unwrap().keys, keys("b"));
-    assert_eq!(leases.finish_renewal(token, true, sent), []);
+    assert_eq!(leases.finish_renewal(RenewalId(token, 0), true, sent), []);
     assert_eq!(leases.deadline(), None);
 }
 
@@ -108,27 +112,37 @@ fn the_last_renewal_ends_soon_after_max_hold() {
     let (mut leases, token, start) = one_lease(Some(LEASE));
     let (sent, _, ttl) = leases.next_renewal();
     assert_eq!(sent + ttl, start + LEASE + 900 * MS);
-    leases.finish_renewal(token, true, sent);
+    leases.finish_renewal(RenewalId(token, 0), true, sent);
     assert_eq!(leases.deadline(), Some(start + LEASE));
 }
 
 #[test]
-fn renewal_goes_on_while_some_user_is_within_its_max_hold() {
+fn each_servers_keys_are_renewed_by_themselves() {
     let (mut leases, token, start) = one_lease(None);
-    leases.join(token, RequestId(2));
-    leases.grant(token, RequestId(2), Some(start + 2 * LEASE));
-    let (sent, _, ttl) = leases.next_renewal();
-    assert_eq!(ttl, LEASE);
-    leases.finish_renewal(token, true, sent);
-    leases.leave(token, RequestId(1), keys("a"));
-    assert_eq!(leases.renew_until_lost(token, start + 9 * LEASE), start + 2 * LEASE);
+    let next = |leases: &mut Leases| {
+        let at = leases.deadline().unwrap();
+        match leases.pop_due(&two_servers(), at).unwrap() {
+            Due::Renewal(id, op) => Some((id, op.keys.concat(), at)),
+            _ => None,
+        }
+    };
+    let (safe_until, (healthy, keys, at)) = (leases.safe_until(token), next(&mut leases).unwrap());
+    assert_eq!([keys, next(&mut leases).unwrap().1], ["b", "a"]);
+    assert_eq!(leases.finish_renewal(healthy, true, at), []);
+    assert_eq!(leases.safe_until(token), safe_until, "the silent server's keys bound it");
+    let rounds = [(); 4].map(|()| {
+        let (id, keys, at) = next(&mut leases)?;
+        leases.finish_renewal(id, true, at);
+        Some((keys, at - start))
+    });
+    let renewed = |thirds| Some(("b".to_owned(), thirds * LEASE / 3));
+    assert_eq!(rounds, [renewed(2), None, renewed(3), renewed(4)], "a loss stops nothing");
 }
 
 #[test]
 fn a_borrower_cannot_stretch_the_takers_max_hold() {
     let (mut leases, token, start) = one_lease(Some(2 * LEASE));
     leases.join(token, RequestId(2));
-    leases.grant(token, RequestId(2), None);
     leases.leave(token, RequestId(1), keys("a"));
     assert_eq!(leases.renew_until_lost(token, start + 9 * LEASE), start + 2 * LEASE);
 }

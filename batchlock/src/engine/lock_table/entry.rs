@@ -1,15 +1,13 @@
 //! What the table knows of one key.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use crate::Holder;
-use crate::engine::request::RequestId;
+use super::queue::{Queue, Refusal};
+use crate::engine::request::{Ancestors, RequestId};
 use crate::engine::ticket::Ticket;
-use crate::engine::timers::Timer;
-use crate::store::{Rank, Token};
+use crate::store::Token;
 
 #[derive(Default)]
 pub(super) struct Entry {
@@ -32,22 +30,6 @@ pub(super) struct Claim {
     pub(super) is_lost: bool,
 }
 
-#[derive(Default)]
-pub(super) struct Queue {
-    pub(super) waiters: BTreeSet<Ticket>,
-    /// Those whose answer or warning is due, and depends on the attempt on this key.
-    pub(super) watchers: BTreeSet<Ticket>,
-    pub(super) refusal: Option<Refusal>,
-    pub(super) retry: Timer,
-}
-
-/// The store's latest no. It answers for the whole queue, so many waiters cost no more than one.
-pub(in crate::engine) struct Refusal {
-    pub(in crate::engine) rank: Rank,
-    pub(in crate::engine) holder: Option<Holder>,
-    pub(in crate::engine) asked_at: Instant,
-}
-
 impl Entry {
     /// The live claim that uses the key now.
     pub(super) fn user(&self) -> Option<Claim> {
@@ -55,17 +37,41 @@ impl Entry {
     }
 
     pub(super) fn position(&self, request: RequestId) -> usize {
-        let position = self.claims.iter().rposition(|claim| claim.request == request);
-        position.expect("a request has a claim on each of its keys")
+        let lost = || self.claims.iter().position(|claim| claim.request == request);
+        self.live_position(request)
+            .or_else(lost)
+            .expect("a request has a claim on each of its keys")
+    }
+
+    /// Removes a claim. Returns its token, and whether another claim is left under that.
+    pub(super) fn unclaim(&mut self, request: RequestId) -> (Token, bool) {
+        let position = self.position(request);
+        let Claim { token, .. } = self.claims.remove(position);
+        // Each claim under a token was put right on top of another.
+        let mut neighbours = self.claims.iter().skip(position.saturating_sub(1)).take(2);
+        (token, neighbours.any(|claim| claim.token == token))
+    }
+
+    /// The one that a request would borrow the key from: its innermost ancestor with a claim.
+    pub(super) fn lender(&self, ancestors: &Ancestors) -> Option<RequestId> {
+        self.user()?;
+        ancestors.iter().filter(|id| self.live_position(*id).is_some()).max()
+    }
+
+    /// The first in the queue, or for a key in use, the first that may borrow it.
+    pub(super) fn next(&self) -> Option<Ticket> {
+        let queue = self.queue.as_ref()?;
+        self.user().map_or_else(|| queue.first(), |user| queue.first_borrower_from(user.request))
+    }
+
+    /// Whether someone has the key, here or elsewhere, as far as we know.
+    pub(super) fn is_held(&self) -> bool {
+        self.claims.iter().rev().take(2).any(|claim| claim.is_granted && !claim.is_lost)
+            || self.refusal().is_some_and(|refusal| !refusal.is_key_free)
     }
 
     pub(super) fn queue_mut(&mut self) -> &mut Queue {
         self.queue.get_or_insert_default()
-    }
-
-    /// Oldest first, after the nested ones.
-    pub(super) fn waiters(&self) -> impl Iterator<Item = Ticket> {
-        self.queue.iter().flat_map(|queue| &queue.waiters).copied()
     }
 
     pub(super) fn refusal(&self) -> Option<&Refusal> {
@@ -76,5 +82,11 @@ impl Entry {
         if let Some(queue) = &mut self.queue {
             ready.extend(std::mem::take(&mut queue.watchers));
         }
+    }
+
+    /// A borrower is younger than its lender, so the live claims are in order.
+    fn live_position(&self, request: RequestId) -> Option<usize> {
+        let order = |claim: &Claim| (!claim.is_lost).then_some(claim.request).cmp(&Some(request));
+        self.claims.binary_search_by(order).ok()
     }
 }

@@ -4,23 +4,26 @@
 //! under it. So only the top one uses the key, and only that one can be undecided.
 //!
 //! [`LockTable::blocker`] is the one rule for granting. It is the store's rule too: a free key goes
-//! only to the first in its queue. A ticket never changes, so in time each waiter is the oldest.
+//! only to the first in its queue. A ticket never gets later, so in time each waiter is the oldest.
 
+#[cfg(test)]
+mod check;
 mod entry;
+mod queue;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, hash_map};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-pub(super) use self::entry::Refusal;
 use self::entry::{Claim, Entry};
+pub(super) use self::queue::Refusal;
 use super::request::{Ancestors, RequestId};
 use super::ticket::Ticket;
-use super::timers::Timers;
+use super::timers::{Timers, earliest};
 use crate::Holder;
 use crate::input::keys::{self, Key, Keys};
 use crate::store::{Rank, Token};
@@ -32,6 +35,8 @@ pub(super) struct LockTable {
     members: HashMap<RequestId, Member>,
     /// When each refusal lapses.
     retries: Timers<Key>,
+    /// When each key that nobody holds has kept a nested waiter back for too long.
+    idle: Timers<Key>,
     /// Keys whose next waiter may be able to move.
     changed: BTreeSet<Key>,
     /// Waiters that may be able to move.
@@ -43,12 +48,15 @@ pub(super) struct LockTable {
 struct Member {
     queues: Keys,
     ancestors: Ancestors,
+    patience: Option<Duration>,
 }
 
 /// A request, as far as the rule for granting needs to know it.
 pub(super) struct Applicant<'a> {
     pub(super) ticket: Ticket,
     pub(super) ancestors: &'a Ancestors,
+    /// For a nested request that may yet pass the queue: how long an idle key may hold it back.
+    pub(super) patience: Option<Duration>,
     /// It does not accept the refusal of an attempt that began before this.
     pub(super) needs_refusal_since: Option<Instant>,
 }
@@ -69,6 +77,7 @@ pub(super) enum Blocker {
 pub(super) struct Head {
     pub(super) rank: Rank,
     pub(super) is_key_claimed: bool,
+    pub(super) is_refused: bool,
 }
 
 pub(super) type Tokens = SmallVec<[Token; 1]>;
@@ -85,7 +94,7 @@ impl LockTable {
             let blocker = if claim.is_granted { Blocker::Holder } else { Blocker::Attempt };
             return Some(blocker(claim.request));
         }
-        if let Some(next) = self.next_in(entry).filter(|next| *next < applicant.ticket) {
+        if let Some(next) = entry.next().filter(|next| *next < applicant.ticket) {
             return Some(Blocker::Waiter(next.id));
         }
         let refusal = entry.refusal().filter(|_| user.is_none())?;
@@ -108,7 +117,8 @@ impl LockTable {
             let (token, fence) = lender.map_or((token, 0), |lender| (lender.token, lender.fence));
             entry.claims.push(Claim { request, token, fence, is_granted: false, is_lost: false });
             entry.is_woken = false;
-            if entry.queue.is_some() {
+            if let Some(queue) = &mut entry.queue {
+                queue.has_lapsed = false;
                 self.touched.insert(key.clone());
             }
             lender.inspect(|_| add_once(&mut leases, token)).is_none()
@@ -138,7 +148,10 @@ impl LockTable {
             if let Some(lender) = under.last().filter(|lender| lender.token == claim.token) {
                 add_once(&mut lenders, lender.request);
             }
-            entry.release_watchers(&mut self.ready);
+            if entry.queue.is_some() {
+                entry.release_watchers(&mut self.ready);
+                self.lift_refusal(key, false);
+            }
         }
         (leases, lenders)
     }
@@ -157,10 +170,14 @@ impl LockTable {
                 panic!("{CLAIMED}")
             };
             let entry = slot.get_mut();
-            let Claim { token, .. } = entry.claims.remove(entry.position(request));
+            let (token, is_used) = entry.unclaim(request);
             add_once(&mut tokens, token);
-            unused.push(entry.claims.iter().all(|claim| claim.token != token).then_some(token));
-            if entry.queue.is_some() {
+            unused.push((!is_used).then_some(token));
+            if let Some(queue) = &entry.queue {
+                for ticket in Vec::from_iter(queue.borrowers_from(request)) {
+                    let lender = entry.lender(&self.members[&ticket.id].ancestors);
+                    entry.queue_mut().set_lender(ticket, lender);
+                }
                 entry.release_watchers(&mut self.ready);
                 self.changed.insert(key.clone());
             } else if entry.claims.is_empty() {
@@ -198,26 +215,31 @@ impl LockTable {
     }
 
     /// Puts a waiter in the queues of `keys`, and takes it out of any others.
-    pub(super) fn enqueue(&mut self, ticket: Ticket, ancestors: &Ancestors, keys: &Keys) {
+    pub(super) fn enqueue(&mut self, applicant: &Applicant, keys: &Keys) {
+        let Applicant { ticket, ancestors, patience, .. } = *applicant;
         if self.members.get(&ticket.id).is_some_and(|member| member.queues == *keys) {
             return;
         }
         self.dequeue(ticket);
         for key in keys.iter() {
-            self.entries.entry(key.clone()).or_default().queue_mut().waiters.insert(ticket);
-            self.touched.insert(key.clone());
+            let entry = self.entries.entry(key.clone()).or_default();
+            entry.queue_mut().add(ticket, patience);
+            if let lender @ Some(_) = entry.lender(ancestors) {
+                entry.queue_mut().set_lender(ticket, lender);
+            }
+            if patience.is_some() { &mut self.changed } else { &mut self.touched }
+                .insert(key.clone());
         }
-        self.members
-            .insert(ticket.id, Member { queues: keys.clone(), ancestors: ancestors.clone() });
+        let member = Member { queues: keys.clone(), ancestors: ancestors.clone(), patience };
+        self.members.insert(ticket.id, member);
     }
 
     /// Forgets a waiter, whether or not it is in a queue.
     pub(super) fn dequeue(&mut self, ticket: Ticket) {
         self.ready.remove(&ticket);
-        for key in self.members.remove(&ticket.id).iter().flat_map(|member| member.queues.iter()) {
-            let queue = self.entries.get_mut(key).expect(QUEUED).queue_mut();
-            queue.waiters.remove(&ticket);
-            queue.watchers.remove(&ticket);
+        let Some(Member { queues, patience, .. }) = self.members.remove(&ticket.id) else { return };
+        for key in queues.iter() {
+            self.entries.get_mut(key).expect(QUEUED).queue_mut().remove(ticket, patience);
             self.changed.insert(key.clone());
         }
     }
@@ -227,33 +249,59 @@ impl LockTable {
         self.entries.get_mut(key).expect(QUEUED).queue_mut().watchers.insert(ticket);
     }
 
-    /// Records the store's refusal of a claimed key. It lapses at `retry_at`, or on a wake-up.
-    pub(super) fn refuse(&mut self, key: &Key, refusal: Refusal, retry_at: Instant) {
+    /// Records the store's refusal of a claimed key. It lasts until a wake-up, or `retry_at`.
+    pub(super) fn refuse(&mut self, key: &Key, refusal: Refusal, retry_at: Option<Instant>) {
         let entry = self.entries.get_mut(key).expect(CLAIMED);
         // A wake-up that overtook this refusal was sent after it, so the key may be free already.
-        let retry_at = if entry.is_woken { refusal.asked_at } else { retry_at };
+        let retry_at = if entry.is_woken { Some(refusal.asked_at) } else { retry_at };
         let queue = entry.queue_mut();
         queue.refusal = Some(refusal);
-        self.retries.set(key, &mut queue.retry, Some(retry_at));
+        self.retries.set(key, &mut queue.retry, retry_at);
         self.touched.insert(key.clone());
+    }
+
+    /// What a beat has seen of a key, whose refusal may have ended meanwhile.
+    pub(super) fn update_refusal(&mut self, key: &Key, is_free: bool, retry_at: Option<Instant>) {
+        let Some(queue) = self.entries.get_mut(key).and_then(|it| it.queue.as_mut()) else {
+            return;
+        };
+        let Some(refusal) = &mut queue.refusal else { return };
+        if std::mem::replace(&mut refusal.is_key_free, is_free) != is_free {
+            self.changed.insert(key.clone());
+        }
+        retry_at.inspect(|at| self.retries.hasten(key, &mut queue.retry, *at));
+    }
+
+    /// Ends a refusal that was asked for before `since`, and returns whether there was one.
+    pub(super) fn lapse(&mut self, key: &Key, since: Instant) -> bool {
+        let refusal = self.entries.get(key).and_then(Entry::refusal);
+        refusal
+            .is_some_and(|it| it.asked_at < since)
+            .then(|| self.lift_refusal(key, true))
+            .is_some()
+    }
+
+    pub(super) fn has_lapsed(&self, key: &Key) -> bool {
+        self.entries.get(key).and_then(|it| it.queue.as_ref()).is_some_and(|it| it.has_lapsed)
     }
 
     /// The store says that `key` is free. Nobody here may want it any more.
     pub(super) fn wake(&mut self, key: &Key) {
         if let Some(entry) = self.entries.get_mut(key) {
             entry.is_woken = true;
-            self.lift_refusal(key);
+            self.lift_refusal(key, false);
         }
     }
 
-    pub(super) fn wake_all(&mut self) {
-        Vec::from_iter(self.entries.keys().cloned()).iter().for_each(|key| self.wake(key));
+    pub(super) fn wake_all(&mut self, is_meant: impl Fn(&Key) -> bool) {
+        let keys = Vec::from_iter(self.entries.keys().filter(|key| is_meant(key)).cloned());
+        keys.iter().for_each(|key| self.wake(key));
     }
 
-    /// Makes the nested waiters for these claimed keys ready, since they may need a lost lender.
-    pub(super) fn recheck_nested(&mut self, keys: &[Key]) {
-        let waiters = keys.iter().map(|key| self.entries.get(key).expect(CLAIMED).waiters());
-        self.ready.extend(waiters.flat_map(|waiters| waiters.take_while(|it| it.is_nested())));
+    /// Makes the waiters ready that would have borrowed any of `keys` from a hold that is lost.
+    pub(super) fn recheck_borrowers(&mut self, lender: RequestId, keys: &[Key]) {
+        let queues = keys.iter().flat_map(|key| &self.entries.get(key).expect(CLAIMED).queue);
+        self.ready.extend(queues.flat_map(|queue| queue.borrowers_from(lender)));
     }
 
     pub(super) fn recheck(&mut self, ticket: Ticket) {
@@ -263,18 +311,29 @@ impl LockTable {
     /// The oldest waiter that may be able to move.
     pub(super) fn pop_ready(&mut self, now: Instant) -> Option<RequestId> {
         while let Some(key) = self.retries.due(now) {
-            self.lift_refusal(&key);
+            self.lift_refusal(&key, true);
         }
         while let Some(key) = self.changed.pop_first() {
-            self.ready.extend(self.next_in(self.entries.get(&key).expect(QUEUED)));
+            let entry = self.entries.get_mut(&key).expect(QUEUED);
+            self.ready.extend(entry.next());
+            let (is_held, queue) = (entry.is_held(), entry.queue_mut());
+            let patience = queue.may_pass().next().filter(|_| !is_held);
+            match patience {
+                Some((patience, _)) => self.idle.hasten(&key, &mut queue.idle, now + patience),
+                None => self.idle.set(&key, &mut queue.idle, None),
+            }
             self.touched.insert(key);
         }
         self.ready.pop_first().map(|ticket| ticket.id)
     }
 
-    /// The waiter whose turn on `key` is next, if the key has any.
-    pub(super) fn next_for(&self, key: &Key) -> Option<RequestId> {
-        self.next_in(self.entries.get(key)?).map(|ticket| ticket.id)
+    /// The nested waiters for a key that only its queue has kept from them for too long. Whoever
+    /// heads that may be waiting for one of their ancestors, so they must now pass it.
+    pub(super) fn pop_held_back(&mut self, now: Instant) -> Option<Vec<RequestId>> {
+        let key = self.idle.due(now)?;
+        let queue = self.entries.get_mut(&key).expect(QUEUED).queue_mut();
+        self.idle.set(&key, &mut queue.idle, None);
+        Some(queue.may_pass().map(|(_, ticket)| ticket.id).collect())
     }
 
     pub(super) fn has_touched(&self) -> bool {
@@ -286,10 +345,12 @@ impl LockTable {
     pub(super) fn pop_touched(&mut self) -> Option<(Key, Option<Head>)> {
         let key = self.touched.pop_first()?;
         let entry = self.entries.get_mut(&key).expect(QUEUED);
-        let is_key_claimed = entry.user().is_some();
-        let head = entry.waiters().next().map(|first| Head { rank: first.rank, is_key_claimed });
+        let (is_key_claimed, is_refused) = (entry.user().is_some(), entry.refusal().is_some());
+        let first = entry.queue.as_ref().and_then(|queue| queue.first());
+        let head = first.map(|first| Head { rank: first.rank, is_key_claimed, is_refused });
         if let Some(mut empty) = entry.queue.take_if(|_| head.is_none()) {
             self.retries.set(&key, &mut empty.retry, None);
+            self.idle.set(&key, &mut empty.idle, None);
             self.changed.remove(&key);
             if entry.claims.is_empty() {
                 self.entries.remove(&key);
@@ -299,60 +360,16 @@ impl LockTable {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.retries.next()
+        earliest([self.retries.next(), self.idle.next()])
     }
 
-    /// The first in the queue, or for a key in use, the first that may borrow it.
-    fn next_in(&self, entry: &Entry) -> Option<Ticket> {
-        let Some(user) = entry.user() else { return entry.waiters().next() };
-        let mut nested = entry.waiters().take_while(|ticket| ticket.is_nested());
-        nested.find(|ticket| self.members[&ticket.id].ancestors.iter().any(|id| id == user.request))
-    }
-
-    fn lift_refusal(&mut self, key: &Key) {
-        if let Some(queue) = &mut self.entries.get_mut(key).expect(QUEUED).queue {
-            queue.refusal = None;
+    fn lift_refusal(&mut self, key: &Key, has_lapsed: bool) {
+        let entry = self.entries.get_mut(key).expect(QUEUED);
+        if let Some(queue) = &mut entry.queue {
+            (queue.refusal, queue.has_lapsed) = (None, has_lapsed && !entry.is_woken);
             self.retries.set(key, &mut queue.retry, None);
             self.changed.insert(key.clone());
         }
-    }
-}
-
-#[cfg(test)]
-impl LockTable {
-    /// Checks the invariant, and returns each granted or borrowed claim as (lease, user, key).
-    pub(super) fn check(&self) -> BTreeSet<(Token, RequestId, Key)> {
-        let mut uses = BTreeSet::new();
-        for (key, entry) in &self.entries {
-            let live = Vec::from_iter(entry.claims.iter().skip_while(|claim| claim.is_lost));
-            assert!(live.iter().all(|claim| !claim.is_lost), "a lost claim lies on a live one");
-            for pair in live.windows(2) {
-                assert!(pair[0].is_granted && pair[0].token == pair[1].token, "claims conflict");
-            }
-            let is_leased = |claim: &&Claim| {
-                entry.claims.iter().any(|other| other.is_granted && other.token == claim.token)
-                    || claim.fence != 0
-            };
-            uses.extend(
-                entry.claims.iter().filter(is_leased).map(|it| (it.token, it.request, key.clone())),
-            );
-            assert!(entry.waiters().all(|ticket| self.members[&ticket.id].queues.contains(key)));
-            let is_listed = self.touched.contains(key) || self.changed.contains(key);
-            let is_waited_for = entry.waiters().next().is_some() || is_listed;
-            assert!(is_waited_for || entry.queue.is_none() && !entry.claims.is_empty(), "a leak");
-        }
-        for (id, member) in &self.members {
-            let has_member = |key| self.entries[key].waiters().any(|ticket| ticket.id == *id);
-            assert!(member.queues.iter().all(has_member));
-        }
-        let queues = self.entries.iter().filter_map(|(key, it)| Some((key, it.queue.as_ref()?)));
-        assert!(queues.clone().all(|(_, queue)| queue.watchers.is_subset(&queue.waiters)));
-        self.retries.check(queues.map(|(key, queue)| (key, &queue.retry)));
-        uses
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.members.is_empty() && self.ready.is_empty()
     }
 }
 

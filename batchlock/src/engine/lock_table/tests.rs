@@ -8,7 +8,10 @@ fn nested(number: u64) -> Ticket {
 impl LockTable {
     fn blocks(&self, letter: &str, ticket: Ticket, ancestors: &[u64]) -> Option<Blocker> {
         let ancestors = &Ancestors::from_iter(ancestors.iter().copied().map(RequestId));
-        self.blocker(&key(letter), &Applicant { ticket, ancestors, needs_refusal_since: None })
+        self.blocker(
+            &key(letter),
+            &Applicant { ticket, ancestors, patience: None, needs_refusal_since: None },
+        )
     }
 
     /// Claims and grants. The request's number is also its token, and the fence of its fresh keys.
@@ -22,14 +25,18 @@ impl LockTable {
     }
 
     fn wait(&mut self, ticket: Ticket, letters: &str, ancestors: &[u64]) {
-        self.enqueue(ticket, &ancestors.iter().copied().map(RequestId).collect(), &keys(letters));
+        let ancestors = &Ancestors::from_iter(ancestors.iter().copied().map(RequestId));
+        let patience = (!ancestors.is_empty()).then_some(1000 * MS);
+        let applicant = Applicant { ticket, ancestors, patience, needs_refusal_since: None };
+        self.enqueue(&applicant, &keys(letters));
         self.check();
     }
 
     /// The request `number` tries for "a", is refused until `retry_at`, and waits.
     fn be_refused(&mut self, number: u64, asked_at: Instant, retry_at: Instant) {
-        let refusal = Refusal { rank: ticket(number).rank, holder: None, asked_at };
-        self.refuse(&key("a"), refusal, retry_at);
+        let refusal =
+            Refusal { rank: ticket(number).rank, holder: None, is_key_free: false, asked_at };
+        self.refuse(&key("a"), refusal, Some(retry_at));
         self.unclaim(RequestId(number), &keys("a"));
         self.wait(ticket(number), "a", &[]);
     }
@@ -117,6 +124,7 @@ fn a_refusal_answers_for_younger_waiters_until_it_lapses() {
     let overdue = Applicant {
         ticket: ticket(2),
         ancestors: &Ancestors::default(),
+        patience: None,
         needs_refusal_since: Some(now + MS),
     };
     assert_eq!(table.blocker(&key("a"), &overdue), None);
@@ -153,10 +161,35 @@ fn a_watcher_is_ready_once_the_attempt_is_decided() {
 fn each_new_head_is_reported_and_an_empty_queue_is_forgotten() {
     let mut table = LockTable::default();
     table.wait(ticket(5), "a", &[]);
-    let head = Head { rank: Rank(5), is_key_claimed: false };
+    let head = Head { rank: Rank(5), is_key_claimed: false, is_refused: false };
     assert_eq!([table.pop_touched(), table.pop_touched()], [Some((key("a"), Some(head))), None]);
     table.dequeue(ticket(5));
     table.all_ready(Instant::now());
     assert_eq!(table.pop_touched(), Some((key("a"), None)));
     assert!(table.is_empty());
+}
+
+#[test]
+fn a_waiter_whose_lender_ends_borrows_from_the_next_ancestor() {
+    let mut table = LockTable::default();
+    [1, 2, 3].into_iter().for_each(|number| drop(table.hold(number, "a")));
+    table.wait(nested(4), "a", &[1, 2]);
+    [2, 3].into_iter().for_each(|number| drop(table.unclaim(RequestId(number), &keys("a"))));
+    assert_eq!(table.all_ready(Instant::now()), [4]);
+}
+
+#[test]
+fn a_nested_waiter_is_held_back_only_while_nobody_has_its_key() {
+    let (mut table, now) = (LockTable::default(), Instant::now());
+    table.claim(RequestId(1), &keys("a"), Token(1));
+    table.be_refused(1, now, now + 9000 * MS);
+    table.wait(ticket(2), "a", &[7]);
+    let mut after = |is_free, ms: u32| {
+        table.update_refusal(&key("a"), is_free, None);
+        table.all_ready(now + ms * MS);
+        table.pop_held_back(now + ms * MS)
+    };
+    let looks = [(false, 0), (true, 2000), (false, 2999), (true, 3000), (true, 3999)];
+    assert!(looks.into_iter().all(|(is_free, ms)| after(is_free, ms).is_none()));
+    assert_eq!(after(true, 4000).unwrap(), [RequestId(2)]);
 }

@@ -1,42 +1,62 @@
 //! This locker's rows in the store's queues. It has one for each key that it waits for, with the
-//! rank of its first waiter.
+//! rank of its first waiter. Rows last for seconds, and one beat for each slot keeps them alive.
 //!
-//! **Invariant.** What is posted converges on what is wanted: a row that differs, or is due for a
-//! refresh, is sent at the next poll, and a row that is neither wanted nor posted is forgotten.
+//! **Invariant.** What is posted converges on what is wanted: a row that differs is sent at the next
+//! poll, one that is old or in doubt after the next beat, and one that is neither wanted nor
+//! posted is forgotten.
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
 use super::answer::Answer;
+use super::dispatch::KEYS_PER_CALL;
 use super::lock_table::Head;
-use super::timers::{Timer, Timers};
+use super::slots::Slots;
 use crate::input::keys::Key;
-use crate::store::{Acquire, Action, Op, Rank, SetRow, Verdict};
+use crate::store::{Acquire, Action, Beat, Call, Op, Rank, ServerId, SetRow, Slot, Verdict};
 
-/// How often a row is posted again, and so the cost of a lost wake-up.
-pub(crate) const REFRESH: Duration = Duration::from_millis(400);
+/// How often a locker that waits beats, and so the cost of a lost wake-up.
+pub(crate) const BEAT: Duration = Duration::from_millis(600);
+/// An expiry within this may come before the next beat can see it.
+pub(super) const NEAR: Duration = Duration::from_millis(700);
+/// A row lasts 9.5 s, so this leaves two beats to post it again.
+pub(super) const REPOST: Duration = Duration::from_secs(8);
 
 pub(super) struct Queues {
     rows: HashMap<Key, Row>,
     /// The rows that may need sending.
     unsettled: BTreeSet<Key>,
-    refreshes: Timers<Key>,
-    refresh: Duration,
+    /// How many rows are posted in each slot.
+    posted_in: HashMap<Option<Slot>, usize>,
+    /// For each beat in flight, the rows that it keeps alive.
+    beating: HashMap<Option<Slot>, Vec<Key>>,
+    beat_at: Option<Instant>,
+    beat: Duration,
 }
 
 #[derive(Default)]
 struct Row {
     head: Option<Head>,
     /// What the store has, as far as we know.
-    posted: Option<Rank>,
-    /// When to send it even if it has not changed.
-    refresh_at: Option<Instant>,
-    timer: Timer,
+    posted: Option<Posted>,
+    /// The latest rank that a call with no answer may have posted.
+    doubt: Option<Rank>,
+    /// It is sent at the next poll, even if it has not changed.
+    is_due: bool,
+    /// When the key's holder was last known to expire.
+    holder_expires: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+struct Posted {
+    rank: Rank,
+    slot: Option<Slot>,
+    repost_at: Instant,
 }
 
 impl Row {
@@ -44,12 +64,16 @@ impl Row {
     fn wanted(&self) -> Option<Rank> {
         self.head.filter(|head| !head.is_key_claimed || self.posted.is_some()).map(|head| head.rank)
     }
+
+    fn posted_rank(&self) -> Option<Rank> {
+        self.posted.map(|posted| posted.rank)
+    }
 }
 
 impl Queues {
-    pub(super) fn new(refresh: Duration) -> Self {
-        let (rows, unsettled, refreshes) = Default::default();
-        Self { rows, unsettled, refreshes, refresh }
+    pub(super) fn new(beat: Duration) -> Self {
+        let (rows, unsettled, posted_in, beating) = Default::default();
+        Self { rows, unsettled, posted_in, beating, beat_at: None, beat }
     }
 
     /// Who is first in the key's local queue now.
@@ -58,59 +82,179 @@ impl Queues {
     }
 
     /// A wake-up shows what the store has. A row that we did not know of is put right.
-    pub(super) fn note_wake(&mut self, key: &Key, rank: Rank, now: Instant) {
+    pub(super) fn note_wake(&mut self, key: &Key, rank: Rank) {
         let row = self.unsettle(key);
-        if row.posted != Some(rank) {
-            row.refresh_at = Some(now);
+        if row.posted_rank() != Some(rank) {
+            (row.doubt, row.is_due) = (row.doubt.max(Some(rank)), true);
         }
     }
 
-    /// Records what an answered operation did to a row.
-    pub(super) fn note(&mut self, Answer { op, verdict, .. }: &Answer, now: Instant) {
-        let (index, rank) = match (&op.action, verdict) {
-            (Action::SetRow(SetRow { rank }), _) => (0, *rank),
+    /// Records what an answered operation did to a row, or saw of its key's holder.
+    pub(super) fn note(
+        &mut self,
+        Answer { op, verdict, .. }: &Answer,
+        slots: &Slots,
+        now: Instant,
+    ) {
+        match (&op.action, verdict) {
+            (Action::SetRow(change), _) => {
+                let rank = if let SetRow::Post(rank) = change { Some(*rank) } else { None };
+                self.note_posted(&op.keys[0], rank, slots, now);
+            }
             (
                 Action::Acquire(Acquire { rank, enqueue: true, .. }),
-                Verdict::Refused { index, .. },
-            ) => (*index, Some(*rank)),
-            _ => return,
-        };
-        let refresh_at = rank.map(|_| now + self.refresh);
-        let row = self.unsettle(&op.keys[index]);
-        (row.posted, row.refresh_at) = (rank, refresh_at);
+                Verdict::Refused { index, occupant, .. },
+            ) => {
+                let ttl = occupant.as_ref().and_then(|occupant| occupant.ttl);
+                self.note_posted(&op.keys[*index], Some(*rank), slots, now);
+                self.note_ttl(&op.keys[*index], ttl, now);
+            }
+            (_, Verdict::Beaten { sightings, .. }) => {
+                sightings.iter().for_each(|it| self.note_ttl(&op.keys[it.index], it.ttl, now));
+            }
+            _ => {}
+        }
     }
 
-    pub(super) fn handle_timers(&mut self, now: Instant) {
-        while let Some(key) = self.refreshes.due(now) {
-            self.refreshes.set(&key, &mut self.rows.get_mut(&key).expect(KNOWN).timer, None);
-            self.unsettled.insert(key);
+    /// A call with no answer may have changed rows, or may yet. The next beat puts them right.
+    pub(super) fn note_unanswered(&mut self, call: &Call, now: Instant) {
+        let Call::Lock { rows, acquires, .. } = call else { return };
+        let changes = rows.iter().map(|Op { keys, action }| match *action {
+            SetRow::Post(rank) | SetRow::Withdraw { rank, .. } => (keys, rank),
+        });
+        let enqueues = acquires.iter().filter(|op| op.action.enqueue);
+        for (keys, rank) in changes.chain(enqueues.map(|op| (&op.keys, op.action.rank))) {
+            for key in keys.iter() {
+                let row = self.rows.entry(key.clone()).or_default();
+                row.doubt = row.doubt.max(Some(rank));
+            }
+            self.beat_at.get_or_insert(now + self.beat);
         }
+    }
+
+    /// A server may have lost its rows, even if it still has the heartbeat.
+    pub(super) fn note_disconnected(
+        &mut self,
+        server: Option<ServerId>,
+        slots: &Slots,
+        now: Instant,
+    ) {
+        let rows = self.rows.iter_mut().filter(|(key, _)| slots.is_on(key, server));
+        rows.flat_map(|(_, row)| &mut row.posted).for_each(|posted| posted.repost_at = now);
     }
 
     pub(super) fn has_work(&self) -> bool {
         !self.unsettled.is_empty()
     }
 
-    /// The operations that post what is wanted. A lost one costs a refresh.
-    pub(super) fn poll_ops(&mut self, now: Instant) -> Vec<Op> {
+    /// The operations that post what is wanted.
+    pub(super) fn poll_ops(&mut self, slots: &Slots, now: Instant) -> Vec<Op> {
         let mut ops = Vec::new();
         while let Some(key) = self.unsettled.pop_first() {
             let row = self.rows.get_mut(&key).expect(KNOWN);
-            let rank = row.wanted();
-            if rank != row.posted || row.refresh_at.is_some_and(|at| at <= now) {
-                (row.posted, row.refresh_at) = (rank, rank.map(|_| now + self.refresh));
-                ops.push(Op::on(key.clone(), Action::SetRow(SetRow { rank })));
+            let (wanted, is_due) = (row.wanted(), std::mem::take(&mut row.is_due));
+            if wanted != row.posted_rank() || is_due {
+                let doubt = row.doubt.take_if(|_| is_due);
+                let latest = row.posted_rank().max(doubt);
+                let is_last = self.set_posted(&key, wanted, slots, now);
+                let withdrawal = latest.map(|rank| SetRow::Withdraw { rank, is_last });
+                let change = wanted.map(SetRow::Post).or(withdrawal);
+                ops.extend(change.map(|change| Op::on(key.clone(), Action::SetRow(change))));
             }
-            self.refreshes.set(&key, &mut row.timer, row.refresh_at);
-            if row.head.is_none() {
+            if let Row { head: None, doubt: None, .. } = self.rows[&key] {
                 self.rows.remove(&key);
             }
         }
         ops
     }
 
+    /// If it is time, a beat for each slot that has rows and no beat in flight. Each must come back
+    /// through [`finish_beat`](Self::finish_beat).
+    pub(super) fn poll_beats(&mut self, now: Instant) -> Vec<(Option<Slot>, Vec<Op>)> {
+        if self.beat_at.take_if(|at| *at <= now).is_none() {
+            return Vec::new();
+        }
+        self.beat_at = (!self.posted_in.is_empty()).then(|| now + self.beat);
+        let mut slots = BTreeMap::<_, Questions>::new();
+        for (key, row) in &mut self.rows {
+            if row.doubt.is_some() {
+                row.is_due = true;
+                self.unsettled.insert(key.clone());
+            }
+            if let Some(posted) = row.posted.filter(|it| !self.beating.contains_key(&it.slot)) {
+                slots.entry(posted.slot).or_default().add(key, row, now);
+            }
+        }
+        let start = |(slot, questions): (_, Questions)| {
+            let (rows, ops) = questions.finish();
+            self.beating.insert(slot, rows);
+            (slot, ops)
+        };
+        slots.into_iter().map(start).collect()
+    }
+
+    /// Has the rows posted again that are old, or all if they may have been dropped. After a beat
+    /// that failed, that waits for one that does not, and its rows are returned.
+    pub(super) fn finish_beat(
+        &mut self,
+        slot: Option<Slot>,
+        answers: Option<&[Answer]>,
+        now: Instant,
+    ) -> Vec<Key> {
+        let keys = self.beating.remove(&slot).expect("a beat has exactly one result");
+        let was_beating =
+            |it: &Answer| matches!(it.verdict, Verdict::Beaten { was_beating: true, .. });
+        let are_rows_safe = answers.is_some_and(|answers| answers.iter().all(was_beating));
+        for key in &keys {
+            let Some(Row { posted: Some(posted), is_due, .. }) = self.rows.get_mut(key) else {
+                continue;
+            };
+            if !are_rows_safe {
+                posted.repost_at = now;
+            }
+            if answers.is_some() && posted.repost_at <= now {
+                *is_due = true;
+                self.unsettled.insert(key.clone());
+            }
+        }
+        if answers.is_some() { Vec::new() } else { keys }
+    }
+
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.refreshes.next()
+        self.beat_at
+    }
+
+    /// The store leaves a row alone that is right already, so its age stands.
+    fn note_posted(&mut self, key: &Key, rank: Option<Rank>, slots: &Slots, now: Instant) {
+        let (posted, slot) = (self.unsettle(key).posted, slots.slot(key));
+        if posted.map(|it| (it.rank, it.slot)) != rank.map(|rank| (rank, slot)) {
+            self.set_posted(key, rank, slots, now);
+        }
+    }
+
+    fn note_ttl(&mut self, key: &Key, ttl: Option<Duration>, now: Instant) {
+        if let Some(row) = self.rows.get_mut(key) {
+            row.holder_expires = ttl.and_then(|ttl| now.checked_add(ttl));
+        }
+    }
+
+    /// Returns whether the key's slot is left with no row.
+    fn set_posted(&mut self, key: &Key, rank: Option<Rank>, slots: &Slots, now: Instant) -> bool {
+        let slot = slots.slot(key);
+        let new = rank.map(|rank| Posted { rank, slot, repost_at: now + REPOST });
+        if new.is_some() {
+            *self.posted_in.entry(slot).or_default() += 1;
+            self.beat_at.get_or_insert(now + self.beat);
+        }
+        if let Some(old) = std::mem::replace(&mut self.rows.get_mut(key).expect(KNOWN).posted, new)
+        {
+            let count = self.posted_in.get_mut(&old.slot).expect("a posted row is counted");
+            *count -= 1;
+            if *count == 0 {
+                self.posted_in.remove(&old.slot);
+            }
+        }
+        !self.posted_in.contains_key(&slot)
     }
 
     fn unsettle(&mut self, key: &Key) -> &mut Row {
@@ -119,15 +263,50 @@ impl Queues {
     }
 }
 
-#[cfg(test)]
-impl Queues {
-    pub(super) fn check(&self, now: Instant) {
-        for (key, row) in self.rows.iter().filter(|(key, _)| !self.unsettled.contains(*key)) {
-            assert!(row.head.is_some() && row.posted == row.wanted(), "{key} has a wrong row");
-            assert_eq!(row.posted.is_some(), row.refresh_at.is_some_and(|at| now < at));
+/// What one slot's beat asks. Only keys that have refused us are worth a look.
+#[derive(Default)]
+struct Questions {
+    rows: Vec<Key>,
+    /// Those whose holder must have renewed by now, or else is about to expire.
+    timed: Vec<Key>,
+    untimed: Vec<Key>,
+}
+
+impl Questions {
+    fn add(&mut self, key: &Key, row: &mut Row, now: Instant) {
+        self.rows.push(key.clone());
+        if row.head.is_some_and(|head| head.is_refused) {
+            let is_timed = row.holder_expires.take_if(|at| *at <= now + NEAR).is_some();
+            if is_timed { &mut self.timed } else { &mut self.untimed }.push(key.clone());
         }
-        self.refreshes.check(self.rows.iter().map(|(key, row)| (key, &row.timer)));
+    }
+
+    /// The rows, and the operations. An operation needs a key to show its slot.
+    fn finish(self) -> (Vec<Key>, Vec<Op>) {
+        let (mut timed, mut keys) = (self.timed.len(), self.timed);
+        keys.extend(self.untimed);
+        let keys = if keys.is_empty() { &self.rows[..1] } else { &keys };
+        let op = |keys: &[Key]| {
+            let beat = Beat { timed: timed.min(keys.len()), near: NEAR };
+            timed -= beat.timed;
+            Op { keys: keys.into(), action: Action::Beat(beat) }
+        };
+        let ops = keys.chunks(KEYS_PER_CALL).map(op).collect();
+        (self.rows, ops)
     }
 }
 
-const KNOWN: &str = "a row is forgotten only once it is settled and has no timer";
+#[cfg(test)]
+impl Queues {
+    pub(super) fn check(&self) {
+        for (key, row) in self.rows.iter().filter(|(key, _)| !self.unsettled.contains(*key)) {
+            assert!(row.head.is_some() || row.doubt.is_some(), "{key} is not forgotten");
+            assert!(row.posted_rank() == row.wanted() && !row.is_due, "{key} has a wrong row");
+            assert!(self.beat_at.is_some() || row.posted.is_none() && row.doubt.is_none());
+        }
+        let posted = self.rows.values().filter(|row| row.posted.is_some());
+        assert_eq!(self.posted_in.values().sum::<usize>(), posted.count());
+    }
+}
+
+const KNOWN: &str = "a row is forgotten only once it is settled";

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::workload::{Id, Requests};
-use super::{Engine, REFRESH, SentCall, Settings};
+use super::testing::two_owners;
+use super::{BEAT, Engine, SentCall, Settings};
 use crate::Backoff;
-use crate::store::memory::{Memory, ROW_TTL};
+use crate::store::memory::{Lifetimes, Memory};
 use crate::store::record::Identity;
-use crate::store::{Call, Fault, Reply, Route, Signal};
+use crate::store::{Call, Fault, Reply, Route, ServerId, Signal};
 
 const MS: Duration = Duration::from_millis(1);
 /// For a timer that is off. A run that needs one takes too long, and fails.
@@ -38,8 +39,20 @@ enum Step {
     Crash(usize),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Faults,
+    /// Nothing fails, and nobody beats or polls. Only wake-ups move the waiters.
+    NoBeats,
+    /// Nothing fails, and a batch never leaves all its queues. Only nested requests' passing them
+    /// can keep it from deadlock. They have one key each here: an older nested batch in all its
+    /// queues cannot be passed, and must step back.
+    NoSteppingBack,
+}
+
 struct World {
     rng: fastrand::Rng,
+    mode: Mode,
     has_faults: bool,
     slots: u8,
     started: Instant,
@@ -54,17 +67,20 @@ struct World {
 }
 
 impl World {
-    fn new(seed: u64, has_faults: bool) -> Self {
+    fn new(seed: u64, mode: Mode) -> Self {
+        let has_faults = mode == Mode::Faults;
+        let lasting = Lifetimes { row: NEVER, heartbeat: NEVER };
         let (mut rng, now) = (fastrand::Rng::with_seed(seed), Instant::now());
         let mut world = Self {
             slots: [1, 1, 2, 5][rng.usize(..4)],
             rng,
+            mode,
             has_faults,
             started: now,
             now,
             steps: BTreeMap::new(),
             steps_planned: 0,
-            store: Memory::new(if has_faults { ROW_TTL } else { NEVER }),
+            store: Memory::new(if mode == Mode::NoBeats { lasting } else { Lifetimes::REAL }),
             identities: (0..NODES).map(|node| Arc::new(Identity::new([node as u8; 12]))).collect(),
             engines: Vec::new(),
             requests: Requests::default(),
@@ -86,13 +102,24 @@ impl World {
             identity: self.identities[node].clone(),
             prefix: String::new(),
             response_timeout: 500 * MS,
-            refresh: if self.has_faults { REFRESH } else { NEVER },
+            beat: if self.mode == Mode::NoBeats { NEVER } else { BEAT },
+            least_stay: if self.mode == Mode::NoSteppingBack { NEVER } else { BEAT },
             backoff: if self.has_faults { Backoff::default() } else { Backoff::fixed(NEVER) },
             server_time: SERVER_EPOCH + self.rng.u32(..20) * MS,
             seed: self.rng.u64(..),
         };
         self.engines.push(Some(Engine::new(settings, self.now)));
-        self.plan_within(20 * MS, Step::Signal(node, Signal::Listening(true)));
+        // Some clusters never give their map.
+        let has_map = self.slots > 1 && self.rng.u8(..4) > 0;
+        if has_map {
+            self.tell(node, |engine| engine.handle_signal(Signal::Owners(two_owners())));
+        }
+        for server in [0, 8192].into_iter().take(1 + usize::from(has_map)) {
+            self.plan_within(
+                20 * MS,
+                Step::Signal(node, Signal::Listening(ServerId(server), true)),
+            );
+        }
     }
 
     fn plan_within(&mut self, span: Duration, step: Step) {
@@ -118,7 +145,13 @@ impl World {
             };
             // Time always moves, or a timer that keeps firing would hang the test.
             self.now = next.max(self.now + Duration::from_micros(1));
-            assert!(self.now - self.started < TIME_LIMIT, "a request never ended");
+            if self.now - self.started > TIME_LIMIT
+                && self.steps.is_empty()
+                && self.requests.have_ended()
+            {
+                break;
+            }
+            assert!(self.now - self.started < TIME_LIMIT, "these never ended: {}", self.requests);
             while let Some(step) = self.steps.first_entry().filter(|step| step.key().0 <= self.now)
             {
                 let step = step.remove();
@@ -174,7 +207,7 @@ impl World {
 fn locks_are_safe_and_every_request_ends_under_faults() {
     let (mut granted, mut failed) = (0, 0);
     for seed in testkit::seeds(300) {
-        let requests = World::new(seed.0, true).run();
+        let requests = World::new(seed.0, Mode::Faults).run();
         granted += requests.granted;
         failed += requests.failed;
     }
@@ -182,9 +215,17 @@ fn locks_are_safe_and_every_request_ends_under_faults() {
 }
 
 #[test]
-fn without_faults_no_timer_is_needed_to_grant_everything() {
+fn without_faults_no_beat_or_poll_is_needed_to_grant_everything() {
     for seed in testkit::seeds(300) {
-        let requests = World::new(seed.0, false).run();
+        let requests = World::new(seed.0, Mode::NoBeats).run();
+        assert!(requests.granted > 0 && requests.failed == 0);
+    }
+}
+
+#[test]
+fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
+    for seed in testkit::seeds(300) {
+        let requests = World::new(seed.0, Mode::NoSteppingBack).run();
         assert!(requests.granted > 0 && requests.failed == 0);
     }
 }

@@ -18,7 +18,7 @@ impl World {
 
     fn fail(&mut self, node: usize, sent: SentCall, fault: Fault) {
         if matches!(fault, Fault::Unanswered(_)) {
-            self.plan_within(100 * MS, Step::Signal(node, Signal::Disconnected));
+            self.plan_within(100 * MS, Step::Signal(node, Signal::Disconnected(None)));
         }
         let span = if matches!(fault, Fault::CrossSlot) { MS } else { 100 * MS };
         self.plan_within(span, Step::Reply(node, sent, Err(fault)));

@@ -1,9 +1,10 @@
 //! Random trees of requests, and the checks on what they are granted.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::{MS, NEVER, NODES, Step, World};
+use super::{MS, Mode, NEVER, NODES, Step, World};
 use crate::engine::{self, Engine, Options, Output, RequestId};
 use crate::input::keys::{Key, Keys};
 use crate::store::{Admin, Call, Op, Route, Verdict};
@@ -54,12 +55,25 @@ impl Requests {
         self.releasing.retain(|(node, _)| *node != crashed);
     }
 
+    pub(super) fn have_ended(&self) -> bool {
+        self.live.is_empty() && self.releasing.is_empty()
+    }
+
     pub(super) fn check_all_ended(&self) {
         assert_eq!(self.live.keys().chain(&self.releasing).next(), None, "a caller never heard");
     }
 
     fn grant_mut(&mut self, id: Id) -> Option<&mut Grant> {
         Some(self.live.get_mut(&id)?.grant.as_mut().expect("only a hold is extended or lost"))
+    }
+}
+
+impl fmt::Display for Requests {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.live.iter().try_for_each(|(id, Request { keys, ancestors, grant, .. })| {
+            let state = if grant.is_some() { "holds" } else { "wants" };
+            write!(f, "\n{id:?} {state} {keys:?} inside {ancestors:?}")
+        })
     }
 }
 
@@ -74,7 +88,8 @@ impl World {
             None => (Vec::from_iter(0..KEYS), 0, Vec::new()),
         };
         ancestors.extend(parent.and(parent_id));
-        let size = [1, 1, 1, 2, 2, 3, 8][self.rng.usize(..7)];
+        let is_single = self.mode == Mode::NoSteppingBack && !ancestors.is_empty();
+        let size = if is_single { 1 } else { [1, 1, 1, 2, 2, 3, 8][self.rng.usize(..7)] };
         let keys = Vec::from_iter(BTreeSet::from_iter(self.rng.choose_multiple(choices, size)));
         let request = engine::Request {
             keys: keys.iter().map(|key| format!("{key}{{{}}}", key % self.slots).into()).collect(),

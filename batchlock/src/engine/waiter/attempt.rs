@@ -2,36 +2,44 @@
 
 use std::time::{Duration, Instant};
 
-use crate::Error;
 use crate::engine::answer::Answer;
 use crate::engine::leases::Taken;
+use crate::engine::lock_table::Refusal;
 use crate::engine::ttl::safe_until;
 use crate::input::keys::{Key, Keys};
-use crate::store::{Occupant, Op, Token, Verdict};
+use crate::store::{Occupant, Op, Rank, Token, Verdict};
+use crate::{Error, Holder};
 
 pub(in crate::engine) struct Attempt {
     token: Token,
+    rank: Rank,
     /// The keys asked of the store. The rest of the batch is borrowed.
     fresh: Keys,
     ttl: Duration,
     began: Instant,
 }
 
-#[derive(Debug)]
 pub(in crate::engine) enum Conclusion<'a> {
     Granted(Taken),
     Refused {
         key: &'a Key,
         occupant: Option<&'a Occupant>,
-        asked_at: Instant,
+        is_first: bool,
+        refusal: Refusal,
     },
     /// The store granted it, but the grant cannot be relied on.
     Untrusted(Error),
 }
 
 impl Attempt {
-    pub(super) fn new(token: Token, fresh: Keys, ttl: Duration, began: Instant) -> Self {
-        Self { token, fresh, ttl, began }
+    pub(super) fn new(
+        token: Token,
+        rank: Rank,
+        fresh: Keys,
+        ttl: Duration,
+        began: Instant,
+    ) -> Self {
+        Self { token, rank, fresh, ttl, began }
     }
 
     pub(in crate::engine) fn conclude<'a>(
@@ -40,9 +48,15 @@ impl Attempt {
         now: Instant,
     ) -> Conclusion<'a> {
         for Answer { op, verdict, .. } in answers {
-            if let Verdict::Refused { index, occupant, .. } = verdict {
+            if let Verdict::Refused { index, occupant, is_first, .. } = verdict {
                 let (key, occupant) = (&op.keys[*index], occupant.as_ref());
-                return Conclusion::Refused { key, occupant, asked_at: self.began };
+                let refusal = Refusal {
+                    rank: self.rank,
+                    holder: occupant.map(|occupant| Holder::new(key.clone(), occupant)),
+                    is_key_free: occupant.is_none(),
+                    asked_at: self.began,
+                };
+                return Conclusion::Refused { key, occupant, is_first: *is_first, refusal };
             }
         }
         let sent = answers.iter().map(|answer| answer.sent).min().unwrap_or(self.began);
@@ -60,7 +74,7 @@ impl Attempt {
     }
 
     /// The releases for the parts that took keys.
-    pub(in crate::engine) fn rollback(self, answers: &[Answer]) -> Vec<Op> {
+    pub(in crate::engine) fn rollback(&self, answers: &[Answer]) -> Vec<Op> {
         let took_keys =
             |it: &&Answer| !matches!(it.verdict, Verdict::Refused { owns_some: false, .. });
         let release = |answer: &Answer| Op::release(answer.op.keys.clone(), self.token);
@@ -68,7 +82,8 @@ impl Attempt {
     }
 
     /// The release for an attempt with no clear answer, which may have taken any of its keys.
-    pub(in crate::engine) fn abort(self) -> Vec<Op> {
-        vec![Op::release(self.fresh, self.token)]
+    /// What never left needs none.
+    pub(in crate::engine) fn abort(self, may_have_run: bool) -> Vec<Op> {
+        Vec::from_iter(may_have_run.then(|| Op::release(self.fresh, self.token)))
     }
 }

@@ -14,9 +14,9 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
-pub(super) use self::attempt::Conclusion;
-pub(super) use self::retry::Retry;
-pub(super) use self::waiter::Waiter;
+pub(super) use self::attempt::{Attempt, Conclusion};
+pub(super) use self::retry::{MAX_PAUSE, Retry};
+pub(super) use self::waiter::{Phase, Waiter};
 use super::request::RequestId;
 use super::timers::{Timer, Timers};
 
@@ -53,10 +53,15 @@ impl Waiters {
 
     /// The waiters that no body encloses, oldest first.
     pub(super) fn outermost(&self) -> Vec<RequestId> {
-        let outermost = self.parked.iter().filter(|(_, (waiter, _))| !waiter.ticket().is_nested());
+        let outermost =
+            self.parked.iter().filter(|(_, (waiter, _))| waiter.request().ancestors.is_empty());
         let mut ids: Vec<_> = outermost.map(|(id, _)| *id).collect();
         ids.sort_unstable();
         ids
+    }
+
+    pub(super) fn is_awaiting_room(&self, id: RequestId) -> bool {
+        matches!(self.parked[&id].0.phase(), Phase::AwaitingRoom(_))
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -70,10 +75,11 @@ impl Waiters {
 
 #[cfg(test)]
 impl Waiters {
-    /// Each is attempting, or in a queue that will bring it up again.
+    /// Each has a result to come, or is in a queue that will bring it up again.
     pub(super) fn check(&self) {
         for (id, (waiter, _)) in &self.parked {
-            assert!(waiter.is_attempting() || waiter.queues().is_some(), "{id:?} is stranded");
+            let is_idle = matches!(waiter.phase(), Phase::Idle);
+            assert!(!is_idle || waiter.queues().is_some(), "{id:?} is stranded");
         }
         self.timers.check(self.parked.iter().map(|(id, (_, timer))| (id, timer)));
     }

@@ -3,12 +3,13 @@ use std::time::Duration;
 use super::waiter::{LONG_WAIT, MOVES_BEFORE_ALL_QUEUES};
 use super::*;
 use crate::Backoff;
+use crate::engine::dispatch::Sequence;
 use crate::engine::output::Report;
-use crate::engine::queues::REFRESH;
+use crate::engine::queues::{BEAT, NEAR};
 use crate::engine::testing::{
     LEASE, MS, acquire, answer, identity, key, keys, refused, request, ticket,
 };
-use crate::store::{Action, Occupant, Op, Token, Verdict};
+use crate::store::{Action, Occupant, Op, Rank, ServerId, Token, Verdict};
 
 fn waiter(wait: Duration, now: Instant) -> Box<Waiter> {
     let mut request = request("abc", &[]);
@@ -16,8 +17,8 @@ fn waiter(wait: Duration, now: Instant) -> Box<Waiter> {
     Waiter::new(request, ticket(1), Token(1), now)
 }
 
-fn attempt(now: Instant) -> attempt::Attempt {
-    attempt::Attempt::new(Token(1), keys("abc"), LEASE, now)
+fn attempt(now: Instant) -> Attempt {
+    Attempt::new(Token(1), Rank(1), keys("abc"), LEASE, now)
 }
 
 fn released(ops: Vec<Op>) -> Vec<String> {
@@ -29,8 +30,8 @@ fn released(ops: Vec<Op>) -> Vec<String> {
 #[should_panic(expected = "one attempt at a time")]
 fn a_second_attempt_is_a_bug() {
     let mut waiter = waiter(LEASE, Instant::now());
-    waiter.begin_attempt(keys("abc"), Instant::now());
-    waiter.begin_attempt(keys("abc"), Instant::now());
+    waiter.enter(Phase::RollingBack);
+    waiter.plan_attempt(keys("abc"), false, Instant::now());
 }
 
 #[test]
@@ -38,18 +39,18 @@ fn a_batch_that_keeps_moving_joins_all_its_queues_for_a_while() {
     let now = Instant::now();
     let (mut waiter, mut waiters) = (waiter(LEASE, now), Waiters::default());
     for letter in ["a", "b"].into_iter().cycle().take(MOVES_BEFORE_ALL_QUEUES as usize) {
-        waiter.wait_for(&key(letter), now);
-        waiter.wait_for(&key(letter), now);
+        waiter.wait_for(&key(letter), BEAT, now);
+        waiter.wait_for(&key(letter), BEAT, now);
         assert_eq!(waiter.queues(), Some(&keys(letter)));
     }
-    waiter.wait_for(&key("c"), now);
-    waiter.begin_attempt(keys("abc"), now);
+    waiter.wait_for(&key("c"), BEAT, now);
+    waiter.plan_attempt(keys("abc"), false, now);
     assert_eq!(waiter.queues(), Some(&keys("abc")));
 
     waiters.park(waiter, now);
     waiters.check();
-    assert!(waiters.take_due(now + REFRESH - MS).is_none());
-    assert_eq!(waiters.take_due(now + REFRESH).unwrap().queues(), None);
+    assert!(waiters.take_due(now + BEAT - MS).is_none());
+    assert_eq!(waiters.take_due(now + BEAT).unwrap().queues(), None);
     assert!(waiters.is_empty() && waiters.deadline().is_none());
 }
 
@@ -57,22 +58,35 @@ fn a_batch_that_keeps_moving_joins_all_its_queues_for_a_while() {
 fn an_attempt_asks_for_a_row_only_while_there_is_time_to_wait() {
     let now = Instant::now();
     for (wait, wants_row) in [(Duration::ZERO, false), (MS, true), (Duration::MAX, true)] {
-        let (op, _) = waiter(wait, now).begin_attempt(keys("abc"), now);
+        let (_, (op, _)) = waiter(wait, now).plan_attempt(keys("abc"), false, now);
         assert!(matches!(op.action, Action::Acquire(acquire) if acquire.enqueue == wants_row));
     }
 }
 
 #[test]
-fn the_response_timeout_runs_from_the_first_attempt_with_no_usable_answer() {
+fn an_attempt_uses_up_its_turn_in_a_queue_and_a_poll_does_not() {
     let now = Instant::now();
-    let mut waiter = waiter(LEASE, now);
-    let since = |waiter: &mut Waiter, at| {
-        waiter.take_attempt();
-        waiter.begin_attempt(keys("abc"), at).1
-    };
-    assert_eq!([since(&mut waiter, now), since(&mut waiter, now + MS)], [now, now]);
-    waiter.wait_for(&key("a"), now + 2 * MS);
-    assert_eq!(since(&mut waiter, now + 3 * MS), now + 3 * MS);
+    for (is_poll, queues) in [(false, None), (true, Some(keys("b")))] {
+        let mut waiter = waiter(LEASE, now);
+        waiter.wait_for(&key("b"), BEAT, now);
+        waiter.plan_attempt(keys("abc"), is_poll, now);
+        assert_eq!(waiter.queues(), queues.as_ref());
+    }
+}
+
+#[test]
+fn a_refused_batch_starts_with_its_refuser_and_a_try_goes_once_more_in_order() {
+    let now = Instant::now();
+    let sequence = |waiter: &mut Waiter| waiter.plan_attempt(keys("abc"), false, now).1.1;
+    let (mut patient, mut hasty) = (waiter(LEASE, now), waiter(Duration::ZERO, now));
+    assert_eq!(sequence(&mut patient), Sequence::Together);
+    assert!(!patient.note_store_refusal(true, now));
+    patient.wait_for(&key("b"), BEAT, now);
+    assert_eq!(sequence(&mut patient), Sequence::StartingWith(key("b")));
+
+    let goes_again =
+        [false, true, true].map(|won_a_slot| hasty.note_store_refusal(won_a_slot, now));
+    assert_eq!((goes_again, sequence(&mut hasty)), ([false, true, false], Sequence::InSlotOrder));
 }
 
 #[test]
@@ -110,23 +124,32 @@ fn a_grant_that_is_late_or_not_replicated_is_not_trusted() {
 #[test]
 fn a_refusal_rolls_back_only_the_parts_that_may_have_keys() {
     let now = Instant::now();
-    let after_a_copy = Verdict::Refused { index: 0, occupant: None, owns_some: true };
+    let after_a_copy =
+        Verdict::Refused { index: 0, occupant: None, owns_some: true, is_first: true };
     let parts = [("a", Verdict::Done), ("b", refused(0)), ("c", after_a_copy)];
     let answers = parts.map(|(letters, verdict)| answer(acquire(letters, 1), verdict, now));
     let conclusion = attempt(now).conclude(&answers, now);
     assert!(matches!(conclusion, Conclusion::Refused { key, .. } if **key == *"b"));
     assert_eq!(released(attempt(now).rollback(&answers)), ["a", "c"]);
-    assert_eq!(released(attempt(now).abort()), ["abc"]);
+    assert_eq!(released(attempt(now).abort(true)), ["abc"]);
+    assert!(attempt(now).abort(false).is_empty());
 }
 
 #[test]
 fn a_waiter_polls_only_where_no_wake_up_will_come() {
-    let mut retry = Retry::new(REFRESH, Backoff::fixed(20 * MS), 0);
-    let held = |value: Vec<u8>, ttl| Occupant { value: Some(value), ttl: Some(ttl) };
-    let ours = identity().record(Token(1), 0, "");
-    assert!(retry.pause(0, Some(&held(ours.clone(), LEASE))) <= 20 * MS);
-    retry.set_listening(true);
-    assert_eq!(retry.pause(0, Some(&held(ours.clone(), LEASE))), REFRESH);
-    assert!(retry.pause(0, Some(&held(b"foreign".into(), LEASE))) <= 20 * MS);
-    assert_eq!(retry.pause(0, Some(&held(ours, 50 * MS))), 51 * MS);
+    let mut retry = Retry::new(Backoff::fixed(20 * MS), 0);
+    retry.set_listening(ServerId(0), true);
+    let ours = &identity().record(Token(1), 0, "")[..];
+    let mut pause = |server, value: &[u8], ttl, is_first| {
+        let occupant = Occupant { value: Some(value.to_vec()), ttl: Some(ttl) };
+        retry.pause(ServerId(server), 0, Some(&occupant), is_first)
+    };
+    assert_eq!(pause(0, ours, LEASE, true), None);
+    assert_eq!(pause(1, ours, LEASE, true), Some(20 * MS));
+    assert_eq!(pause(0, b"foreign", LEASE, false), Some(20 * MS));
+    assert_eq!(pause(0, b"foreign", 5 * MS, false), Some(6 * MS));
+    assert_eq!(
+        [true, false].map(|is_first| pause(0, ours, NEAR, is_first)),
+        [Some(NEAR + MS), None]
+    );
 }

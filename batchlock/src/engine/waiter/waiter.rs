@@ -6,12 +6,11 @@
 use std::time::{Duration, Instant};
 
 use super::attempt::Attempt;
-use crate::Error;
+use crate::engine::dispatch::{PendingId, Sequence};
 use crate::engine::lock_table::Applicant;
 use crate::engine::output::Report;
-use crate::engine::queues::REFRESH;
 use crate::engine::request::{Request, RequestId};
-use crate::engine::ticket::Ticket;
+use crate::engine::ticket::{HEAD_START, Ticket};
 use crate::engine::timers::earliest;
 use crate::engine::ttl::ttl_for;
 use crate::input::keys::{Key, Keys};
@@ -28,7 +27,9 @@ pub(in crate::engine) struct Waiter {
     ticket: Ticket,
     /// Kept across refusals, so that a late copy of an attempt cannot lock its own request out.
     token: Token,
-    attempt: Option<Attempt>,
+    /// For a nested request that has not yet passed the queue: how long that may hold it back.
+    patience: Option<Duration>,
+    phase: Phase,
     queued: Queued,
     /// The key that last blocked it.
     blocked_by: Option<Key>,
@@ -37,10 +38,19 @@ pub(in crate::engine) struct Waiter {
     started: Instant,
     give_up_at: Instant,
     warn_at: Option<Instant>,
-    /// Since when it has needed an answer from the store and had none.
-    unanswered_since: Option<Instant>,
-    /// Why its latest grant had to be rolled back.
-    trouble: Option<Error>,
+    /// Since when its grants have had to be rolled back.
+    untrusted_since: Option<Instant>,
+    was_refused_by_the_store: bool,
+    /// Its last try won only some of its slots, and it goes once more.
+    is_trying_in_order: bool,
+}
+
+pub(in crate::engine) enum Phase {
+    Idle,
+    AwaitingRoom(PendingId),
+    Attempting(Attempt, PendingId),
+    /// It goes on once the store has confirmed the rollback of its last attempt.
+    RollingBack,
 }
 
 enum Queued {
@@ -56,10 +66,12 @@ impl Waiter {
         token: Token,
         now: Instant,
     ) -> Box<Self> {
+        let patience = HEAD_START.min(request.options.wait / 2);
         Box::new(Self {
             ticket,
             token,
-            attempt: None,
+            patience: (!request.ancestors.is_empty()).then_some(patience),
+            phase: Phase::Idle,
             queued: Queued::Nowhere,
             blocked_by: None,
             moves: 0,
@@ -67,8 +79,9 @@ impl Waiter {
             started: now,
             give_up_at: now + request.options.wait.min(MAX_SPAN),
             warn_at: Some(now + LONG_WAIT),
-            unanswered_since: None,
-            trouble: None,
+            untrusted_since: None,
+            was_refused_by_the_store: false,
+            is_trying_in_order: false,
             request,
         })
     }
@@ -97,17 +110,52 @@ impl Waiter {
         self.refusals
     }
 
-    pub(in crate::engine) fn is_attempting(&self) -> bool {
-        self.attempt.is_some()
+    pub(in crate::engine) fn started(&self) -> Instant {
+        self.started
+    }
+
+    pub(in crate::engine) fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    /// Returns the phase that it leaves.
+    pub(in crate::engine) fn enter(&mut self, phase: Phase) -> Phase {
+        std::mem::replace(&mut self.phase, phase)
+    }
+
+    /// Whether nothing can move it until the store has answered.
+    pub(in crate::engine) fn awaits_the_store(&self) -> bool {
+        matches!(self.phase, Phase::Attempting(..) | Phase::RollingBack)
+    }
+
+    pub(in crate::engine) fn blocked_by(&self) -> Option<&Key> {
+        self.blocked_by.as_ref()
+    }
+
+    /// Where it stands among the attempts that wait for room. Polls go to the back, or there would
+    /// never be room for anything else.
+    pub(in crate::engine) fn place(&self, is_poll: bool, now: Instant) -> Instant {
+        let early =
+            self.started.checked_sub(HEAD_START).filter(|_| !self.request.ancestors.is_empty());
+        if is_poll { now } else { early.unwrap_or(self.started) }
+    }
+
+    pub(in crate::engine) fn may_pass(&self) -> bool {
+        self.patience.is_some()
+    }
+
+    /// Takes the ticket that passes every waiter. It must be in no queue under its old one.
+    pub(in crate::engine) fn pass(&mut self) {
+        self.patience.take().inspect(|_| self.ticket = self.ticket.passing());
     }
 
     pub(in crate::engine) fn is_overdue(&self, now: Instant) -> bool {
         self.give_up_at <= now
     }
 
-    /// Whether it has an answer or a warning to give as soon as it knows who has a key.
-    pub(in crate::engine) fn has_report_due(&self, now: Instant) -> bool {
-        self.is_overdue(now) || self.warn_at.is_some_and(|at| at <= now)
+    /// Since when it has had an answer or a warning to give, as soon as it knows who has a key.
+    pub(in crate::engine) fn report_due_since(&self, now: Instant) -> Option<Instant> {
+        [Some(self.give_up_at), self.warn_at].into_iter().flatten().find(|at| *at <= now)
     }
 
     /// It fails as busy only on a refusal that is no older than itself.
@@ -115,6 +163,7 @@ impl Waiter {
         Applicant {
             ticket: self.ticket,
             ancestors: &self.request.ancestors,
+            patience: self.patience,
             needs_refusal_since: self.is_overdue(now).then_some(self.started),
         }
     }
@@ -151,15 +200,16 @@ impl Waiter {
     }
 
     /// Goes on waiting in the queue of `key`, which blocks it, or in all its queues.
-    pub(in crate::engine) fn wait_for(&mut self, key: &Key, now: Instant) {
-        (self.unanswered_since, self.trouble) = (None, None);
+    /// It stays in all of them for as long as it has waited so far, and for `least_stay`.
+    pub(in crate::engine) fn wait_for(&mut self, key: &Key, least_stay: Duration, now: Instant) {
+        self.untrusted_since = None;
         if self.blocked_by.replace(key.clone()).is_some_and(|left| left != *key) {
             self.moves += 1;
         }
         self.queued = match self.queued {
             Queued::All { .. } => return,
             _ if self.moves < MOVES_BEFORE_ALL_QUEUES => Queued::One([key.clone()].into()),
-            _ => Queued::All { until: now + (now - self.started).max(REFRESH) },
+            _ => Queued::All { until: now + (now - self.started).max(least_stay) },
         };
     }
 
@@ -171,24 +221,36 @@ impl Waiter {
         }
     }
 
-    /// Starts an attempt for the `fresh` keys, which it does not borrow. Returns the acquire, and
-    /// the time from which the response timeout counts.
-    pub(in crate::engine) fn begin_attempt(&mut self, fresh: Keys, now: Instant) -> (Op, Instant) {
-        // An attempt uses up a turn in one queue. All queues are kept until it succeeds.
-        if matches!(self.queued, Queued::One(_)) {
+    /// Plans an attempt for the `fresh` keys, which it does not borrow.
+    pub(in crate::engine) fn plan_attempt(
+        &mut self,
+        fresh: Keys,
+        is_poll: bool,
+        now: Instant,
+    ) -> (Attempt, (Op, Sequence)) {
+        assert!(matches!(self.phase, Phase::Idle), "a waiter makes one attempt at a time");
+        // An attempt uses up a turn in one queue, unless it is a poll, which should write nothing.
+        // All queues are kept until it succeeds.
+        if matches!(self.queued, Queued::One(_)) && !is_poll {
             self.queued = Queued::Nowhere;
         }
-        let (options, token) = (&self.request.options, self.token);
+        let (options, token, rank) = (&self.request.options, self.token, self.ticket.rank);
         let (ttl, label) = (ttl_for(options.lease, options.max_hold), options.label.clone());
-        let earlier = self.attempt.replace(Attempt::new(token, fresh.clone(), ttl, now));
-        assert!(earlier.is_none(), "a waiter makes one attempt at a time");
-        let (rank, enqueue) = (self.ticket.rank, !self.is_overdue(now));
+        let sequence = match &self.blocked_by {
+            _ if self.is_trying_in_order => Sequence::InSlotOrder,
+            Some(key) if self.was_refused_by_the_store => Sequence::StartingWith(key.clone()),
+            _ => Sequence::Together,
+        };
+        let enqueue = !self.is_overdue(now);
         let action = Action::Acquire(Acquire { token, ttl, label, rank, enqueue });
-        (Op { keys: fresh, action }, *self.unanswered_since.get_or_insert(now))
+        (Attempt::new(token, rank, fresh.clone(), ttl, now), (Op { keys: fresh, action }, sequence))
     }
 
-    pub(in crate::engine) fn take_attempt(&mut self) -> Option<Attempt> {
-        self.attempt.take()
+    /// Notes a refusal by the store. Returns whether it earns one more go before `Busy`, because it
+    /// may have lost only a race in which nobody won every slot.
+    pub(in crate::engine) fn note_store_refusal(&mut self, won_a_slot: bool, now: Instant) -> bool {
+        self.was_refused_by_the_store = true;
+        won_a_slot && self.is_overdue(now) && !std::mem::replace(&mut self.is_trying_in_order, true)
     }
 
     /// A release may run again, late, so its token must never acquire again.
@@ -196,25 +258,15 @@ impl Waiter {
         self.token = token;
     }
 
-    /// Its grant could not be trusted. It tries again until the response timeout.
-    pub(in crate::engine) fn note_trouble(&mut self, trouble: Error) {
-        self.trouble = Some(trouble);
-    }
-
-    pub(in crate::engine) fn trouble(&self) -> Option<Error> {
-        self.trouble.clone()
-    }
-
-    /// It was next in a queue, waiting for the answer that `other` never got. So its own response
-    /// timeout is already running.
-    pub(in crate::engine) fn share_silence(&mut self, other: &Self) {
-        self.unanswered_since = other.unanswered_since.max(Some(self.started));
+    /// Its grant could not be trusted. Returns for how long none could be.
+    pub(in crate::engine) fn note_untrusted(&mut self, now: Instant) -> Duration {
+        now - *self.untrusted_since.get_or_insert(now)
     }
 
     /// When it must be looked at again. The end of an attempt is such a look.
     pub(super) fn deadline(&self, now: Instant) -> Option<Instant> {
         let step_back_at = if let Queued::All { until } = self.queued { Some(until) } else { None };
-        let is_ahead = |at: &Instant| now < *at && !self.is_attempting();
+        let is_ahead = |at: &Instant| now < *at && !self.awaits_the_store();
         earliest([
             step_back_at,
             Some(self.give_up_at).filter(is_ahead),

@@ -14,7 +14,7 @@ impl Redis {
     pub(crate) async fn introduce(&self) -> Result<(), Fault> {
         let introduce = || {
             Box::pin(async {
-                self.topology.refresh().await?;
+                self.refresh().await?;
                 let primaries = self.topology.primaries();
                 join_all(primaries.iter().map(|address| self.prepare(address))).await;
                 Ok(())

@@ -6,6 +6,7 @@
 mod connect;
 mod introduce;
 mod names;
+mod primaries;
 mod scan;
 mod script;
 mod send;
@@ -15,7 +16,7 @@ mod wake;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::{Notify, OnceCell, watch};
 
 use self::connect::dial::Dialer;
 use self::connect::links::Links;
@@ -25,11 +26,9 @@ use self::connect::url::{Address, Layout, Target};
 use self::script::Scripts;
 use self::topology::Topology;
 use super::record::Identity;
-use super::{Fault, Signals};
+use super::{Fault, ServerId, Signal, Signals};
 use crate::api::reporter::Reporter;
 use crate::{Error, Result};
-
-const REFRESH_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Redis {
     scripts: Scripts,
@@ -40,7 +39,9 @@ pub(crate) struct Redis {
     introduced: OnceCell<()>,
     /// The primaries may have changed.
     stale: Notify,
-    someone_waits: Notify,
+    primaries: watch::Sender<Vec<(ServerId, Address)>>,
+    /// Set anew each time that a call leaves a row in a queue.
+    has_waited: watch::Sender<bool>,
 }
 
 impl Redis {
@@ -62,28 +63,28 @@ impl Redis {
         Ok(Self {
             scripts: Scripts::new(prefix, identity),
             topology: topology_for(target, &dialer)?,
-            links: Links::new(dialer, signals.clone(), reporter),
+            links: Links::new(dialer, reporter),
             min_replicas: options.min_replicas,
             signals,
             introduced: OnceCell::new(),
             stale: Notify::new(),
-            someone_waits: Notify::new(),
+            primaries: watch::Sender::default(),
+            has_waited: watch::Sender::default(),
         })
     }
 
     /// The store's background work. It runs until it is dropped.
     pub(crate) async fn maintain(&self) {
-        tokio::join!(self.listen(), self.follow_primaries(), self.topology.watch(&self.stale));
+        tokio::join!(
+            self.listen(),
+            self.follow_primaries(),
+            self.report_endings(),
+            self.topology.watch(&self.stale)
+        );
     }
 
-    async fn follow_primaries(&self) {
-        loop {
-            self.stale.notified().await;
-            if self.topology.refresh().await.is_ok() {
-                self.links.close_all_but(&self.topology.primaries());
-            }
-            tokio::time::sleep(REFRESH_PAUSE).await;
-        }
+    fn signal(&self, signal: Signal) {
+        let _ = self.signals.send(signal);
     }
 }
 

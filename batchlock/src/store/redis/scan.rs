@@ -7,6 +7,7 @@ use redis::Value;
 use tokio::time::{Instant, sleep};
 
 use super::connect::fault::{self, Remedy};
+use super::connect::links::Use;
 use super::connect::url::Address;
 use super::{Redis, strange_reply};
 use crate::Result;
@@ -56,7 +57,7 @@ impl Redis {
     ) -> Result<(u64, Vec<Vec<u8>>), Fault> {
         let command =
             redis::cmd("SCAN").arg((cursor, "MATCH", pattern, "COUNT", KEYS_PER_STEP)).take();
-        match self.links.get(address).await?.send(&command, Duration::ZERO).await? {
+        match self.links.get(address, Use::Work).await?.send(&command, Duration::ZERO).await? {
             Value::ServerError(error) => match fault::of_reply(address, &error) {
                 Remedy::Other(fault) => Err(fault),
                 _ => Err(strange_reply(address)),

@@ -7,10 +7,12 @@ use redis::{Cmd, Value};
 use super::connect::dial::pipeline;
 use super::connect::fault::{self, Remedy};
 use super::connect::link::Link;
+use super::connect::links::Use;
+use super::connect::replicas::Wait;
 use super::script::Form;
 use super::{Redis, strange_reply};
 use crate::Error;
-use crate::store::{Call, Fault, Reply, Route, Verdict, slot_of};
+use crate::store::{Call, Fault, Reply, Route, SetRow, Verdict, slot_of};
 
 const MAX_HOPS: usize = 6;
 const MAX_REPLICA_WAIT: Duration = Duration::from_millis(250);
@@ -22,7 +24,7 @@ impl Redis {
         self.introduce().await?;
         let result = self.deliver(call, route).await;
         match &result {
-            Ok(reply) if sets_a_row(call, reply) => self.someone_waits.notify_one(),
+            Ok(reply) if sets_a_row(call, reply) => _ = self.has_waited.send_replace(true),
             Err(Fault::NotRun(_) | Fault::Unanswered(_)) => self.stale.notify_one(),
             _ => {}
         }
@@ -33,8 +35,9 @@ impl Redis {
         let first_key = call.keys().next().map_or("", |key| key);
         let slot = || route.slot.unwrap_or_else(|| slot_of(&self.scripts.names.prefix, first_key));
         let (mut address, mut form, mut asking) = (self.topology.route(&slot), Form::Hash, false);
+        let purpose = if call.kind().is_upkeep() { Use::Upkeep } else { Use::Work };
         for _ in 0..MAX_HOPS {
-            let link = self.links.get(&address).await?;
+            let link = self.links.get(&address, purpose).await?;
             let script = self.scripts.encode(call, route, form);
             let (value, replicas) = self.exchange(&link, call, script, asking).await?;
             let error = match (&value, &replicas) {
@@ -61,6 +64,7 @@ impl Redis {
                     link.close();
                     return Err(fault);
                 }
+                Remedy::WrongType => return Err(self.name_bad_helper(&link, route).await),
                 Remedy::Other(fault) => return Err(fault),
             }
         }
@@ -68,7 +72,7 @@ impl Redis {
     }
 
     /// The script's reply, and `WAIT`'s if there is one. `WAIT` covers only its own connection's
-    /// writes, so the two are always sent together.
+    /// writes, so the two always go by the same link.
     async fn exchange(
         &self,
         link: &Link,
@@ -81,31 +85,44 @@ impl Redis {
         if wait.is_none() && !asking {
             return Ok((link.send(&script, allowance).await?, None));
         }
-        let wait_command = |wait: Duration| {
-            redis::cmd("WAIT").arg((self.min_replicas, wait.as_millis() as u64)).take()
+        let commands = asking.then(|| redis::cmd("ASKING")).into_iter().chain([script]);
+        let Some(wait) = wait else {
+            let mut replies = link.send_all(&pipeline(commands), allowance).await?;
+            return Ok((replies.pop().unwrap_or(Value::Nil), None));
         };
-        let commands: [Option<Cmd>; 3] =
-            [asking.then(|| redis::cmd("ASKING")), Some(script), wait.map(wait_command)];
-        let pipeline = pipeline(commands.into_iter().flatten());
-        let replies = link.send_all(&pipeline, allowance + wait.unwrap_or_default()).await?;
-        let mut replies = replies.into_iter().skip(asking.into());
-        Ok((replies.next().unwrap_or(Value::Nil), replies.next()))
+        let (reply, confirmed) = link.send_and_wait(commands, wait, allowance).await?;
+        Ok((reply, Some(confirmed)))
     }
 
-    /// `WAIT` blocks its connection, renewals included, so it gets only a small part of the lease.
-    fn replica_wait(&self, call: &Call) -> Option<Duration> {
+    /// `WAIT` blocks its connection, so it gets only a small part of the lease.
+    fn replica_wait(&self, call: &Call) -> Option<Wait> {
         let ttl = call.shortest_ttl().filter(|_| self.min_replicas > 0)?;
-        Some(
-            (ttl / 10)
-                .min(self.links.dialer.response_timeout / 4)
-                .clamp(Duration::from_millis(1), MAX_REPLICA_WAIT),
-        )
+        let limit = (ttl / 10)
+            .min(self.links.dialer.response_timeout / 4)
+            .clamp(Duration::from_millis(1), MAX_REPLICA_WAIT);
+        Some(Wait { replicas: self.min_replicas, limit })
+    }
+
+    /// Redis does not say which key had the wrong type, so one of the two is tried.
+    async fn name_bad_helper(&self, link: &Link, route: Route) -> Fault {
+        let [queues, fence] = self.scripts.names.helpers(route.slot);
+        let read = redis::cmd("HMGET").arg((&queues, "")).take();
+        let (name, kind) = match link.send(&read, Duration::ZERO).await {
+            Ok(Value::ServerError(_)) => (queues, "a hash"),
+            Ok(_) => (fence, "a string"),
+            Err(fault) => return fault,
+        };
+        Fault::Rejected(Error::rejected(format_args!(
+            "batchlock needs the key \"{}\" to be {kind}, but it has another type; \
+             delete it, or give the locker another prefix",
+            name.escape_ascii()
+        )))
     }
 }
 
 fn sets_a_row(call: &Call, reply: &Reply) -> bool {
     let Call::Lock { rows, acquires, .. } = call else { return false };
     let mut acquired = acquires.iter().rev().zip(reply.verdicts.iter().rev());
-    rows.iter().any(|op| op.action.rank.is_some())
+    rows.iter().any(|op| matches!(op.action, SetRow::Post(_)))
         || acquired.any(|(op, it)| op.action.enqueue && matches!(it, Verdict::Refused { .. }))
 }

@@ -5,52 +5,59 @@
 
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
+use futures_util::future::join_all;
 use redis::aio::PubSubStream;
 
 use super::Redis;
 use super::connect::url::Address;
 use crate::input::keys::Key;
-use crate::store::{Rank, Signal, slot_of};
+use crate::store::{Rank, ServerId, Signal, slot_of};
 
 /// Also the pace of asking again for channel rights that were denied.
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);
 
 impl Redis {
     pub(super) async fn listen(&self) {
-        let channels = [&*self.scripts.names.channel(&self.scripts.identity.id)];
+        let mut changes = self.primaries.subscribe();
+        let _ = self.has_waited.subscribe().wait_for(|has_waited| *has_waited).await;
         loop {
-            self.someone_waits.notified().await;
-            let mut endings = self.links.endings.subscribe();
-            let primaries = self.topology.primaries();
-            let subscribe = |address| self.links.dialer.subscribe(address, &channels);
-            if let Ok(subscriptions) = try_join_all(primaries.iter().map(subscribe)).await {
-                let _ = self.signals.send(Signal::Listening(true));
-                tokio::select! {
-                    () = self.pass_on_wakes(&primaries, subscriptions) => {}
-                    // Whatever silenced or replaced a link has probably done the same to these.
-                    _ = endings.changed() => {}
-                }
-                let _ = self.signals.send(Signal::Listening(false));
-            }
-            tokio::time::sleep(RESUBSCRIBE_PAUSE).await;
+            let primaries = changes.borrow_and_update().clone();
+            let listeners = primaries.iter().map(|(id, address)| self.listen_to(*id, address));
+            let _ = tokio::select! {
+                changed = changes.changed() => changed,
+                _ = join_all(listeners), if !primaries.is_empty() => unreachable!("they never end"),
+            };
+            primaries.iter().for_each(|(id, _)| self.signal(Signal::Listening(*id, false)));
         }
     }
 
-    /// Returns when a subscription ends, or a key turns out to have a new primary.
-    async fn pass_on_wakes(&self, primaries: &[Address], subscriptions: Vec<PubSubStream>) {
-        let mut messages =
-            stream::select_all(subscriptions.into_iter().enumerate().map(|(node, messages)| {
-                messages.map(move |message| Some((node, message))).chain(stream::iter([None]))
-            }));
-        while let Some(Some((node, message))) = messages.next().await {
+    /// Each primary has its own, so that one that is down makes only its own keys' waiters poll.
+    async fn listen_to(&self, id: ServerId, address: &Address) {
+        let channels = [&*self.scripts.names.channel(&self.scripts.identity.id)];
+        let mut waits = self.has_waited.subscribe();
+        loop {
+            let mut endings = self.links.endings(address);
+            if let Ok(messages) = self.links.dialer.subscribe(address, &channels).await {
+                self.signal(Signal::Listening(id, true));
+                tokio::select! {
+                    () = self.pass_on_wakes(address, messages) => {}
+                    // Whatever silenced or replaced a link has probably done the same to this.
+                    _ = endings.changed() => {}
+                }
+                self.signal(Signal::Listening(id, false));
+            }
+            tokio::time::sleep(RESUBSCRIBE_PAUSE).await;
+            let _ = waits.changed().await;
+        }
+    }
+
+    async fn pass_on_wakes(&self, address: &Address, mut messages: PubSubStream) {
+        while let Some(message) = messages.next().await {
             let Some((key, rank)) = self.read_wake(message.get_payload_bytes()) else { continue };
             let owner = self.topology.route(&|| slot_of(&self.scripts.names.prefix, &key));
-            if owner == primaries[node] {
-                let _ = self.signals.send(Signal::Wake(key, rank));
-            } else if !primaries.contains(&owner) {
-                return;
+            if owner == *address || self.id_of(&owner).is_none() {
+                self.signal(Signal::Wake(key, rank));
             }
         }
     }

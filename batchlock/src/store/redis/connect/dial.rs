@@ -78,12 +78,26 @@ impl Dialer {
         Self { handshake, ..self.clone() }
     }
 
-    /// A connection, and the future that runs it until it ends.
+    /// A connection, and the future that runs it until it ends. A server that is full accepts one
+    /// all the same, which shows only if it `must_answer` first.
     pub(crate) async fn connect(
         &self,
         address: &Address,
+        must_answer: bool,
     ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>), Fault> {
-        self.dial(address, |stream| self.multiplex(stream)).await
+        self.dial(address, |stream| async move {
+            let (mut connection, mut run) = self.multiplex(stream).await?;
+            if must_answer {
+                // Twice, since the first reply may be the server's farewell.
+                let pings = pipeline([redis::cmd("PING"), redis::cmd("PING")]);
+                tokio::select! {
+                    () = &mut run => return Err(io::Error::from(io::ErrorKind::BrokenPipe).into()),
+                    replies = connection.send_packed_commands(&pings, 0, 2) => replies?,
+                };
+            }
+            Ok((connection, run))
+        })
+        .await
     }
 
     /// Sends `commands` on a connection of their own. A reply may be an error.

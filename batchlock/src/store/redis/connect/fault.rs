@@ -17,6 +17,8 @@ pub(crate) enum Remedy {
     Ask(String),
     /// This server is no longer the primary.
     Demoted(Fault),
+    /// A helper key has the wrong type. No command on a lock key minds that.
+    WrongType,
     Other(Fault),
 }
 
@@ -36,6 +38,7 @@ pub(crate) fn of_reply(address: &Address, error: &ServerError) -> Remedy {
         _ if code == "NOAUTH" || mentions("unauthenticated") => Fault::Rejected(Error::rejected(
             format_args!("{address} needs a password; put it in the URL or on the builder"),
         )),
+        _ if code == "WRONGTYPE" || mentions("WRONGTYPE") => return Remedy::WrongType,
         "CROSSSLOT" => Fault::CrossSlot,
         _ if code == "TRYAGAIN" || mentions("non local key") || mentions("being migrated") => {
             Fault::Migrating

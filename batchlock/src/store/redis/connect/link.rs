@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::dial::Dialer;
+use super::replicas::Waits;
 use super::url::Address;
 use crate::Error;
 use crate::store::Fault;
@@ -22,6 +23,7 @@ pub(crate) struct Link {
     address: Address,
     connection: MultiplexedConnection,
     shared: Arc<Shared>,
+    pub(super) waits: Waits,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -49,9 +51,10 @@ impl Link {
     pub(crate) async fn open(
         dialer: Arc<Dialer>,
         address: Address,
-        on_end: impl FnOnce(&str) + Send + 'static,
+        must_answer: bool,
+        on_end: impl FnOnce(String) + Send + 'static,
     ) -> Result<Self, Fault> {
-        let (connection, mut run) = dialer.connect(&address).await?;
+        let (connection, mut run) = dialer.connect(&address, must_answer).await?;
         let shared = Arc::new(Shared::default());
         let task = tokio::spawn({
             let (shared, address) = (shared.clone(), address.clone());
@@ -63,10 +66,16 @@ impl Link {
                     () = shared.silence(&dialer, &address) => format!("no answer from {address}"),
                 };
                 shared.ended.lock().replace(reason.clone());
-                on_end(&reason);
+                on_end(reason);
             }
         });
-        Ok(Self { address, connection, shared, _task: AbortOnDropHandle::new(task) })
+        Ok(Self {
+            address,
+            connection,
+            shared,
+            waits: Waits::default(),
+            _task: AbortOnDropHandle::new(task),
+        })
     }
 
     pub(crate) fn is_open(&self) -> bool {

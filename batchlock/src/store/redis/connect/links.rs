@@ -1,28 +1,51 @@
-//! One link to each server in use, opened on demand.
+//! The links to each server in use, opened on demand.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::dial::Dialer;
 use super::link::Link;
 use super::url::Address;
+use crate::api::events;
 use crate::api::reporter::Reporter;
-use crate::store::{Fault, Signal, Signals};
+use crate::store::Fault;
+
+/// How long a renewal waits for its own link to open, before it takes the other.
+const UPKEEP_PATIENCE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Links {
     pub(crate) dialer: Arc<Dialer>,
-    servers: Mutex<HashMap<Address, Arc<Server>>>,
-    signals: Signals,
     pub(crate) reporter: Reporter,
-    /// Changes whenever a link ends.
-    pub(crate) endings: watch::Sender<()>,
+    servers: Mutex<HashMap<Address, Arc<Server>>>,
+    /// The address of each link that ends.
+    pub(crate) ended: tokio::sync::Mutex<mpsc::UnboundedReceiver<Address>>,
+    report_end: mpsc::UnboundedSender<Address>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Use {
+    Work,
+    /// Renewals and beats, which must not wait behind other calls.
+    Upkeep,
+}
+
+struct Server {
+    address: Address,
+    dialer: Arc<Dialer>,
+    reporter: Reporter,
+    report_end: mpsc::UnboundedSender<Address>,
+    /// Changes whenever one of its links ends.
+    endings: watch::Sender<()>,
+    /// One for each [`Use`].
+    sockets: [Socket; 2],
 }
 
 #[derive(Default)]
-struct Server {
+struct Socket {
     state: Mutex<State>,
     /// Held while dialing, so that all who need the link share one try.
     dialing: tokio::sync::Mutex<()>,
@@ -36,63 +59,94 @@ struct State {
 }
 
 impl Links {
-    pub(crate) fn new(dialer: Dialer, signals: Signals, reporter: Reporter) -> Self {
-        Self {
-            dialer: Arc::new(dialer),
-            servers: Mutex::default(),
-            signals,
-            reporter,
-            endings: watch::Sender::new(()),
-        }
+    pub(crate) fn new(dialer: Dialer, reporter: Reporter) -> Self {
+        let (report_end, ended) = mpsc::unbounded_channel();
+        let (dialer, servers) = (Arc::new(dialer), Mutex::default());
+        Self { dialer, reporter, servers, ended: ended.into(), report_end }
     }
 
-    pub(crate) async fn get(&self, address: &Address) -> Result<Arc<Link>, Fault> {
-        let server = self.servers.lock().entry(address.clone()).or_default().clone();
-        let before = server.state.lock().clone();
-        match before.link.filter(|link| link.is_open()) {
-            Some(link) => Ok(link),
+    pub(crate) async fn get(&self, address: &Address, purpose: Use) -> Result<Arc<Link>, Fault> {
+        let server = self.server(address);
+        match server.open_link(purpose) {
+            Ok(link) => Ok(link),
             // Boxed to keep every call's future small.
-            None => Box::pin(self.dial(address, &server, before.tries)).await,
+            Err(tries_seen) => Box::pin(server.connect(purpose, tries_seen)).await,
         }
     }
 
-    async fn dial(
-        &self,
-        address: &Address,
-        server: &Server,
-        tries_seen: u64,
-    ) -> Result<Arc<Link>, Fault> {
-        let _dialing = server.dialing.lock().await;
-        let state = server.state.lock().clone();
+    pub(crate) fn endings(&self, address: &Address) -> watch::Receiver<()> {
+        self.server(address).endings.subscribe()
+    }
+
+    pub(crate) fn close_all_but(&self, primaries: &[Address]) {
+        let servers = self.servers.lock();
+        let others = servers.values().filter(|server| !primaries.contains(&server.address));
+        for socket in others.flat_map(|server| &server.sockets) {
+            socket.state.lock().link.iter().for_each(|link| link.close());
+        }
+    }
+
+    fn server(&self, address: &Address) -> Arc<Server> {
+        let new = || Server {
+            address: address.clone(),
+            dialer: self.dialer.clone(),
+            reporter: self.reporter.clone(),
+            report_end: self.report_end.clone(),
+            endings: watch::Sender::new(()),
+            sockets: Default::default(),
+        };
+        self.servers.lock().entry(address.clone()).or_insert_with(|| Arc::new(new())).clone()
+    }
+}
+
+impl Server {
+    /// Or else, how often it has been dialed.
+    fn open_link(&self, purpose: Use) -> Result<Arc<Link>, u64> {
+        let state = self.sockets[purpose as usize].state.lock();
+        state.link.clone().filter(|link| link.is_open()).ok_or(state.tries)
+    }
+
+    /// A server that has no room for a second connection, or is slow to give one, costs no lock.
+    async fn connect(self: Arc<Self>, purpose: Use, tries_seen: u64) -> Result<Arc<Link>, Fault> {
+        if purpose == Use::Work {
+            return self.dial(purpose, tries_seen).await;
+        }
+        let dialing = tokio::spawn(self.clone().dial(purpose, tries_seen));
+        if let Ok(Ok(Ok(link))) = tokio::time::timeout(UPKEEP_PATIENCE, dialing).await {
+            return Ok(link);
+        }
+        match self.open_link(Use::Work) {
+            Ok(link) => Ok(link),
+            Err(tries_seen) => self.dial(Use::Work, tries_seen).await,
+        }
+    }
+
+    async fn dial(self: Arc<Self>, purpose: Use, tries_seen: u64) -> Result<Arc<Link>, Fault> {
+        let socket = &self.sockets[purpose as usize];
+        let _dialing = socket.dialing.lock().await;
+        let state = socket.state.lock().clone();
         match state {
             State { tries, fault: Some(fault), .. } if tries > tries_seen => return Err(fault),
             State { link: Some(link), .. } if link.is_open() => return Ok(link),
             _ => {}
         }
-        let (signals, endings, name) =
-            (self.signals.clone(), self.endings.clone(), address.to_string());
-        let reporter = self.reporter.clone();
-        let on_end = move |reason: &str| {
-            let reason = reason.to_owned();
-            reporter.report(move || crate::api::events::disconnected(&name, &reason));
-            let _ = signals.send(Signal::Disconnected);
-            endings.send_replace(());
-        };
-        let result = Link::open(self.dialer.clone(), address.clone(), on_end).await.map(Arc::new);
+        let (server, must_answer) = (Arc::downgrade(&self), purpose == Use::Upkeep);
+        let on_end = move |reason| drop(server.upgrade().inspect(|it| it.note_end(reason)));
+        let opening = Link::open(self.dialer.clone(), self.address.clone(), must_answer, on_end);
+        let result = opening.await.map(Arc::new);
         if result.is_ok() && state.link.is_some() {
-            let address = address.clone();
-            self.reporter.report(move || crate::api::events::reconnect(&address));
+            let address = self.address.clone();
+            self.reporter.report(move || events::reconnect(&address));
         }
         let link = result.clone().ok().or(state.link);
-        *server.state.lock() = State { link, tries: state.tries + 1, fault: result.clone().err() };
+        *socket.state.lock() = State { link, tries: state.tries + 1, fault: result.clone().err() };
         result
     }
 
-    pub(crate) fn close_all_but(&self, primaries: &[Address]) {
-        for (_, server) in
-            self.servers.lock().iter().filter(|(address, _)| !primaries.contains(address))
-        {
-            server.state.lock().link.iter().for_each(|link| link.close());
-        }
+    fn note_end(&self, reason: String) {
+        let address = self.address.clone();
+        self.reporter.report(move || events::disconnected(&address, &reason));
+        let _ = self.report_end.send(self.address.clone());
+        self.endings.send_replace(());
     }
 }

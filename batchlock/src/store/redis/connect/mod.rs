@@ -5,6 +5,7 @@ pub(super) mod fault;
 pub(super) mod link;
 pub(super) mod links;
 pub(super) mod options;
+pub(super) mod replicas;
 #[cfg(feature = "tls")]
 mod tls;
 pub(super) mod url;

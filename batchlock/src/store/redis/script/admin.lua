@@ -1,20 +1,20 @@
 -- The operations that have no lease.
 --
 -- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
--- ARGV   how many keys the operations have; then for each
+-- ARGV   the locker's id, and how many keys the operations have; then for each
 --          "inspect"  and a key count
 --          "evict"    whether its key should be a string, and the value that it should have
 --          "mark"     the value, and a TTL in ms
 -- Reply  notes: { position, { ttl, value } } for each key that an inspection found, { position }
---        for an eviction that missed, and { position, { ttl, value }, 0 } for a refused mark
+--        for an eviction that missed, and { position, { ttl, value }, 0, 0 } for a refused mark
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 
-local last_key = tonumber(ARGV[1])
+local last_key = tonumber(ARGV[2])
 local queues_key, queues = KEYS[last_key + 1], nil
 if queues_key then
-  local time = call('TIME')
-  queues = open_queues(queues_key, last_key, time[1] * 1000000 + time[2])
+  local time, texts = call('TIME'), read_queues(queues_key, KEYS, last_key) or {}
+  queues = open_queues(queues_key, texts, time[1] * 1000000 + time[2], ARGV[1])
 end
 
 -- { ttl, value } for a key that exists, where the value is false unless the key is a string.
@@ -25,7 +25,7 @@ local function occupant(key)
   return ttl ~= -2 and { ttl, call('MGET', key)[1] }
 end
 
-local notes, at, first = {}, 2, 1
+local notes, at, first = {}, 3, 1
 while first <= last_key do
   local name, key = ARGV[at], KEYS[first]
   if name == 'inspect' then
@@ -48,7 +48,7 @@ while first <= last_key do
     first, at = first + 1, at + 3
   else
     if not call('SET', key, ARGV[at + 1], 'NX', 'PX', ARGV[at + 2]) then
-      notes[#notes + 1] = { first, occupant(key), 0 }
+      notes[#notes + 1] = { first, occupant(key), 0, 0 }
     end
     first, at = first + 1, at + 3
   end

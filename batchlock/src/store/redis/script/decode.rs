@@ -6,7 +6,7 @@ use std::time::Duration;
 use redis::Value;
 
 use super::Scripts;
-use crate::store::{Admin, Call, Occupant, Op, Reply, Verdict};
+use crate::store::{Admin, Call, Occupant, Op, Reply, Sighting, Verdict};
 
 impl Scripts {
     /// `None` unless `value` is a reply that the script could have given to `call`.
@@ -16,12 +16,18 @@ impl Scripts {
         value: &Value,
         is_replicated: bool,
     ) -> Option<Reply> {
+        let mut was_beating = false;
         let (clock, fence, rest) = match (call, list(value)) {
             (Call::Lock { .. }, Some([clock, fence, use_msetex, notes])) => {
                 self.use_msetex.fetch_and(number::<u8>(use_msetex)? == 1, Ordering::Relaxed);
                 (number(clock)?, number(fence)?, list(notes)?)
             }
             (Call::Lock { .. }, _) => (number(value)?, number(value)?, &[][..]),
+            (Call::Beat(_), reply) => {
+                let [flag, notes] = reply? else { return None };
+                was_beating = number::<u8>(flag)? == 1;
+                (0, 0, list(notes)?)
+            }
             (Call::Renew(_) | Call::Admin(_), notes) => (0, 0, notes?),
         };
         let (mut notes, mut verdicts) = (Notes { rest, keys_read: 0 }, Vec::new());
@@ -38,6 +44,12 @@ impl Scripts {
                 }
             }
             Call::Renew(ops) => verdicts.extend(ops.iter().map(|op| missing(&notes.on(op)))),
+            Call::Beat(ops) => {
+                for op in ops {
+                    let sightings = notes.on(op).iter().map(sighting).collect::<Option<_>>()?;
+                    verdicts.push(Verdict::Beaten { was_beating, sightings });
+                }
+            }
             Call::Admin(ops) => {
                 for op in ops {
                     verdicts.push(match op.action {
@@ -84,13 +96,20 @@ fn missing(notes: &[Note]) -> Verdict {
 fn refusal(notes: &[Note]) -> Option<Verdict> {
     match notes {
         [] => Some(Verdict::Done),
-        [(index, [found, owned])] => Some(Verdict::Refused {
+        [(index, [found, owned, is_first])] => Some(Verdict::Refused {
             index: *index,
             occupant: occupant(found),
             owns_some: number::<u64>(owned)? > 0,
+            is_first: number::<u8>(is_first)? == 1,
         }),
         _ => None,
     }
+}
+
+fn sighting(&(index, details): &Note) -> Option<Sighting> {
+    let [ttl, is_next] = details else { return None };
+    let ttl = u64::try_from(number::<i64>(ttl)?).ok().map(Duration::from_millis);
+    Some(Sighting { index, ttl, is_next: number::<u8>(is_next)? == 1 })
 }
 
 fn found(notes: &[Note], key_count: usize) -> Option<Verdict> {
@@ -143,10 +162,14 @@ mod tests {
         });
         let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
         assert_eq!(decode(acquire, ":7\r\n").unwrap(), [Verdict::Done]);
-        assert!(decode(acquire, &with_note("*3\r\n:1\r\n$-1\r\n:0\r\n")).is_some());
-        let notes =
-            ["*0\r\n", "*1\r\n:1\r\n", "*3\r\n:0\r\n$-1\r\n:0\r\n", "*3\r\n:2\r\n$-1\r\n:0\r\n"]
-                .map(with_note);
+        assert!(decode(acquire, &with_note("*4\r\n:1\r\n$-1\r\n:0\r\n:0\r\n")).is_some());
+        let notes = [
+            "*0\r\n",
+            "*1\r\n:1\r\n",
+            "*4\r\n:0\r\n$-1\r\n:0\r\n:0\r\n",
+            "*4\r\n:2\r\n$-1\r\n:0\r\n:0\r\n",
+        ]
+        .map(with_note);
         for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":-1\r\n"]
             .into_iter()
             .chain(notes.iter().map(String::as_str))

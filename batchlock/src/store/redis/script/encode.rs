@@ -7,9 +7,9 @@ use once_cell::sync::Lazy;
 use redis::{Cmd, Script};
 
 use super::{Form, Scripts, source};
-use crate::store::{Acquire, Admin, Call, CallKind, Op, Rank, Route, since_1970};
+use crate::store::{Acquire, Admin, Call, CallKind, Op, Route, SetRow, since_1970};
 
-static HASHED: Lazy<[Script; 3]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
+static HASHED: Lazy<[Script; 4]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
 
 impl Scripts {
     pub(in crate::store::redis) fn encode(&self, call: &Call, route: Route, form: Form) -> Cmd {
@@ -39,9 +39,10 @@ impl Scripts {
                     cmd.arg((keys.len(), self.identity.stamp(action.token)));
                 }
                 for Op { action, .. } in rows {
-                    match action.rank {
-                        Some(Rank(rank)) => cmd.arg(rank),
-                        None => cmd.arg("none"),
+                    match *action {
+                        SetRow::Post(rank) => cmd.arg(("post", rank.0)),
+                        SetRow::Withdraw { rank, is_last: false } => cmd.arg(("withdraw", rank.0)),
+                        SetRow::Withdraw { rank, is_last: true } => cmd.arg(("last", rank.0)),
                     };
                 }
                 let now_ms = millis(since_1970());
@@ -59,8 +60,14 @@ impl Scripts {
                     cmd.arg((keys.len(), self.identity.stamp(action.token), millis(action.ttl)));
                 }
             }
+            Call::Beat(ops) => {
+                cmd.arg((&self.identity.id, &self.identity.process));
+                for Op { keys, action } in ops {
+                    cmd.arg((keys.len(), action.timed.min(keys.len()), millis(action.near)));
+                }
+            }
             Call::Admin(ops) => {
-                cmd.arg(key_count);
+                cmd.arg((&self.identity.id, key_count));
                 for Op { keys, action } in ops {
                     match action {
                         Admin::Inspect => cmd.arg(("inspect", keys.len())),

@@ -3,10 +3,11 @@
 -- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
 -- ARGV   the five values read just below; then for each
 --          release  a key count, and the stamp: its record up to the end of the token
---          row      a rank, or "none"
+--          row      "post", "withdraw" or "last" (to withdraw, and stop beating), and a rank
 --          acquire  a key count, the record, a TTL in ms, and "<rank> <whether to enqueue>"
 -- Reply  { clock, fence, whether MSETEX works, notes }. A note is { position } for a key that a
---        release missed, or { position, { ttl, value } or nil, keys already owned } for a refusal.
+--        release missed, or for a refusal { position, { ttl, value } or nil, keys already owned,
+--        whether nobody is ahead }.
 --        If there is nothing more to say: one number, which is both the clock and the fence, or 0.
 --
 -- Redis does not roll a script back, so each operation checks everything before it writes.
@@ -67,10 +68,13 @@ else
 end
 
 -- 2. Most calls meet no holder and no waiter, and never open the queues. The queues follow the
--- acquires' keys in KEYS, so one command shows that.
+-- acquires' keys in KEYS, so one command shows that. A waiter for some other key costs one read.
 
-local is_flat = last_row == last_released
-  and (not queues_key or count('EXISTS', last_row + 1, last_key + 1) == 0)
+local found, texts = queues_key and count('EXISTS', last_row + 1, last_key + 1) or 0, nil
+if found > 0 and (last_key == last_row or call('EXISTS', queues_key) == 1) then
+  found, texts = found - 1, read_queues(queues_key, KEYS, last_key)
+end
+local is_flat = last_row == last_released and found == 0 and not texts
 if is_flat and last_key == last_row and not notes[1] then
   return 0
 end
@@ -80,15 +84,22 @@ local clock, fence = time[1] * 1000000 + time[2], 0
 local queues, find_refusal = nil, nil
 
 if not is_flat then
-  queues = open_queues(queues_key, last_key, clock)
+  queues = open_queues(queues_key, texts or {}, clock, me)
   for index = 1, last_released do
     if not is_missing[index] then
       queues.note_freed(KEYS[index])
     end
   end
   for index = last_released + 1, last_row do
-    queues.set_row(KEYS[index], me, ARGV[at])
-    at = at + 1
+    if ARGV[at] == 'post' then
+      queues.post(KEYS[index], ARGV[at + 1], true)
+    else
+      queues.withdraw(KEYS[index], ARGV[at + 1])
+    end
+    if ARGV[at] == 'last' then
+      queues.stop_beating()
+    end
+    at = at + 2
   end
 
   -- The position of the first key that is someone else's or promised to someone else, and how
@@ -100,8 +111,8 @@ if not is_flat then
   ---@return integer?
   ---@return integer
   function find_refusal(first, last, record, rank)
-    local has_holders, own_stamp = count('EXISTS', first, last) > 0, record:match('^%S+ %S+ ')
-    local refusal, owned = nil, 0
+    local has_holders = found > 0 and count('EXISTS', first, last) > 0
+    local own_stamp, refusal, owned = record:match('^%S+ %S+ '), nil, 0
     for from = first, last, CHUNK do
       local to = math.min(from + CHUNK - 1, last)
       local values = has_holders and call('MGET', unpack(KEYS, from, to)) or {}
@@ -112,7 +123,7 @@ if not is_flat then
         elseif not refusal then
           -- MGET does not see a key of another type.
           local is_held = value or has_holders and call('EXISTS', key) == 1
-          refusal = (is_held or queues.has_someone_ahead(key, me, rank)) and index or nil
+          refusal = (is_held or queues.has_someone_ahead(key, rank)) and index or nil
         end
       end
     end
@@ -125,19 +136,20 @@ end
 local first, has_refused = last_row + 1, false
 while first <= last_key do
   local last, record, ttl = first + ARGV[at] - 1, ARGV[at + 1], ARGV[at + 2]
-  local refusal, owned = nil, nil
+  local refusal, owned, rank, enqueue = nil, nil, nil, nil
   if not is_flat then
-    local rank, enqueue = ARGV[at + 3]:match('(%S+) (%S+)')
+    rank, enqueue = ARGV[at + 3]:match('(%S+) (%S+)')
     refusal, owned = find_refusal(first, last, record, rank)
-    if refusal and enqueue == 'true' then
-      queues.set_row(KEYS[refusal], me, rank)
-    end
   end
 
   if refusal then
-    local ttl_left = call('PTTL', KEYS[refusal])
-    local occupant = ttl_left ~= -2 and { ttl_left, call('MGET', KEYS[refusal])[1] }
-    notes[#notes + 1], has_refused = { refusal, occupant, owned }, true
+    local key = KEYS[refusal]
+    local ttl_left, is_first = call('PTTL', key), queues.has_someone_ahead(key, rank) and 0 or 1
+    local occupant = ttl_left ~= -2 and { ttl_left, call('MGET', key)[1] }
+    notes[#notes + 1], has_refused = { refusal, occupant, owned, is_first }, true
+    if enqueue == 'true' then
+      queues.post(key, rank, false)
+    end
   else
     -- Every grant of one call shares a fence, since no key is granted twice.
     if fence == 0 then
@@ -168,8 +180,8 @@ end
 -- 4. Save the queues, and reply.
 
 if not is_flat then
-  -- A demoted primary would go on answering "busy" if a refusal wrote nothing.
-  queues.save(has_refused)
+  -- A demoted primary would go on answering "busy", or a ping, if those wrote nothing.
+  queues.save(has_refused or last_row > last_released)
 end
 if notes[1] or fence ~= clock or use_msetex ~= (ARGV[2] == '1') then
   return { clock, fence, use_msetex and 1 or 0, notes }

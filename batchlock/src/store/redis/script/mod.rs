@@ -1,4 +1,4 @@
-//! The three scripts, one for each kind of call. Each gives its arguments and its reply at its top.
+//! The scripts, one for each kind of call. Each gives its arguments and its reply at its top.
 
 mod decode;
 mod encode;
@@ -36,6 +36,7 @@ fn source(kind: CallKind) -> &'static str {
     match kind {
         CallKind::Lock => concat!(include_str!("queues.lua"), include_str!("lock.lua")),
         CallKind::Renew => include_str!("renew.lua"),
+        CallKind::Beat => concat!(include_str!("queues.lua"), include_str!("beat.lua")),
         CallKind::Admin => concat!(include_str!("queues.lua"), include_str!("admin.lua")),
     }
 }

@@ -1,98 +1,185 @@
--- The queues, as lock.lua and admin.lua use them. This file is put in front of each of those, and
--- gives them one name: open_queues.
+-- The queues. This file is put in front of each script that uses them, and gives it two names:
+-- read_queues and open_queues.
 --
 -- All the queues of one slot share a hash. A field is a lock key, and its value has a row for each
--- waiting locker, best first: "<rank> <locker> <expiry in µs>\n".
+-- waiting locker, best first: "<rank> <locker> +<expiry in µs>\n". A locker's heartbeat is the
+-- field "\255<locker>". The first release writes rows with no "+", which need no heartbeat.
+--
+-- A queue may have a thousand rows, so it is never parsed whole: it is searched, cut and joined.
 
----@alias Row { rank: string, locker: string, expiry: string }
----@alias Queue { [integer]: Row, key: string, settled: Row?, changed: boolean? }
+---@alias Queue { key: string, text: string, stored: string, settled: string? }
 
--- Reads the queues of KEYS[1..key_count] from `hash`. Nothing is written until `save`.
+-- The text of each queue that keys[1..count] have, or nil if none has one.
 ---@param hash string
----@param key_count integer
----@param now integer the server's time in µs
-local function open_queues(hash, key_count, now)
-  local ROW_TTL_MS = 1200
+---@param keys string[]
+---@param count integer
+---@return table<string, string>?
+local function read_queues(hash, keys, count)
+  local texts = nil
   -- `unpack` fails at 8,000 values.
-  local CHUNK = 1000
-  local call = redis.call
+  for from = 1, count, 1000 do
+    local found = redis.call('HMGET', hash, unpack(keys, from, math.min(from + 999, count)))
+    for offset = 1, #found do
+      if found[offset] then
+        texts = texts or {}
+        texts[keys[from + offset - 1]] = found[offset]
+      end
+    end
+  end
+  return texts
+end
+
+-- Works on the `texts` that were read from `hash`. No queue is written until `save`.
+---@param hash string
+---@param texts table<string, string>
+---@param now integer the server's time in µs
+---@param me string the caller's id
+local function open_queues(hash, texts, now, me)
+  local ROW_TTL, HEARTBEAT_TTL, HASH_TTL_MS = 9500000, 1300000, '1300'
+  local call, find, match, sub = redis.call, string.find, string.match, string.sub
+  local row_end = string.format(' %s +%d\n', me, now + ROW_TTL)
+
+  ---@param heartbeat string|false
+  ---@return boolean
+  local function is_beating(heartbeat)
+    return (heartbeat and tonumber(match(heartbeat, ' (%d+)\n$')) or 0) > now
+  end
+
+  -- The first live row at or after `at`: where it starts and ends, its rank, and its locker.
+  ---@param text string
+  ---@param at integer
+  ---@return integer, integer?, string?, string?
+  local function first_alive(text, at)
+    local last = find(text, '\n', at, true)
+    while last do
+      local rank, locker, plus, expiry = match(text, '^(%-?%d+) (%S+) (%+?)(%d+)\n', at)
+      local left = rank and expiry - now or 0
+      if left > 0 and (plus == '' or left > ROW_TTL - HEARTBEAT_TTL or locker == me
+        or is_beating(call('HMGET', hash, '\255' .. locker)[1])) then
+        return at, last, rank, locker
+      end
+      at, last = last + 1, find(text, '\n', last + 1, true)
+    end
+    return #text + 1
+  end
+
+  -- Drops the dead rows in front, and returns where the head ends, its rank, and its locker.
+  ---@param queue Queue
+  ---@return integer?, string?, string?
+  local function head(queue)
+    local at, last, rank, locker = first_alive(queue.text, 1)
+    if at > 1 then
+      queue.text = sub(queue.text, at)
+    end
+    return last and last - at + 1, rank, locker
+  end
+
+  -- Whether a row goes before one of the caller's.
+  ---@param rank string?
+  ---@param locker string?
+  ---@param mine string
+  ---@return boolean
+  local function is_ahead(rank, locker, mine)
+    return rank ~= nil and (rank + 0 < mine + 0 or rank + 0 == mine + 0 and locker < me)
+  end
+
+  -- The caller's row: where it starts and ends, its rank, and its expiry.
+  ---@param text string
+  ---@return integer?, integer?, string?, number?
+  local function own_row(text)
+    local space, before_expiry = find(text, ' ' .. me .. ' +', 1, true)
+    if space then
+      local rank = match(sub(text, math.max(space - 20, 1), space - 1), '[^\n]*$')
+      local expiry, after = match(text, '^(%d*)\n?()', before_expiry + 1)
+      return space - #rank, after - 1, rank, tonumber(expiry) or 0
+    end
+  end
+
+  -- Where a row of the caller's belongs, by binary search.
+  ---@param text string
+  ---@param mine string
+  ---@return integer
+  local function place(text, mine)
+    local low, high = 1, #text + 1
+    while low < high do
+      local at = (find(text, '\n', math.floor((low + high) / 2), true) or high) + 1
+      at = at < high and at or low
+      local rank, locker, after = match(text, '^(%-?%d+) (%S+) %S+\n()', at)
+      if is_ahead(rank, locker, mine) then
+        low = after
+      else
+        high = at
+      end
+    end
+    return low
+  end
 
   ---@type table<string, Queue>, Queue[]
   local by_key, opened = {}, {}
 
   ---@param key string
-  ---@param text string
   ---@return Queue
-  local function parse(key, text)
-    local queue = { key = key }
-    for rank, locker, expiry in text:gmatch('(%S+) (%S+) (%S+)\n') do
-      local row = { rank = rank, locker = locker, expiry = expiry }
-      -- The head that needs no wake-up, unless the key is freed.
-      queue.settled = queue.settled or row
-      if tonumber(expiry) > now then
-        queue[#queue + 1] = row
-      else
-        queue.changed = true
-      end
+  local function open(key)
+    if not by_key[key] then
+      local text = texts[key] or ''
+      -- `settled` is the head that needs no wake-up, unless the key is freed.
+      by_key[key] = { key = key, text = text, stored = text, settled = match(text, '^%S+ %S+') }
+      opened[#opened + 1] = by_key[key]
     end
-    by_key[key], opened[#opened + 1] = queue, queue
-    return queue
+    return by_key[key]
   end
-
-  for from = 1, key_count, CHUNK do
-    local texts = call('HMGET', hash, unpack(KEYS, from, math.min(from + CHUNK - 1, key_count)))
-    for offset = 1, #texts do
-      local key = KEYS[from + offset - 1]
-      if texts[offset] and not by_key[key] then
-        parse(key, texts[offset])
-      end
-    end
-  end
-
-  ---@param row Row
-  ---@param locker string
-  ---@param rank string
-  ---@return boolean
-  local function is_ahead(row, locker, rank)
-    local theirs, mine = tonumber(row.rank), tonumber(rank)
-    return theirs < mine or theirs == mine and row.locker < locker
+  for key in pairs(texts) do
+    open(key)
   end
 
   local queues = {}
 
-  -- The locker's own row does not count: it has already put its own waiters in order.
+  -- Whether another locker is ahead of the caller's `rank`, or with none given, of its row. The
+  -- caller's own row never counts against it: it has already put its own waiters in order.
   ---@param key string
-  ---@param locker string
-  ---@param rank string
-  ---@return boolean?
-  function queues.has_someone_ahead(key, locker, rank)
+  ---@param rank string?
+  ---@return boolean
+  function queues.has_someone_ahead(key, rank)
     local queue = by_key[key]
-    local row = queue and queue[1]
-    if row and row.locker == locker then
-      row = queue[2]
+    if not queue then
+      return false
     end
-    return row and is_ahead(row, locker, rank)
+    local last, theirs, locker = head(queue)
+    if not rank then
+      return last ~= nil and locker ~= me
+    elseif locker == me then
+      theirs, locker = select(3, first_alive(queue.text, last + 1))
+    end
+    return is_ahead(theirs, locker, rank)
   end
 
+  -- Sets the caller's row. Unless it must be `fresh`, one that is right already is left alone.
   ---@param key string
-  ---@param locker string
-  ---@param rank string a number, or "none" to withdraw the row
-  function queues.set_row(key, locker, rank)
-    local queue = by_key[key] or parse(key, '')
-    for index = #queue, 1, -1 do
-      if queue[index].locker == locker then
-        table.remove(queue, index)
-      end
+  ---@param rank string
+  ---@param fresh boolean
+  function queues.post(key, rank, fresh)
+    local queue = open(key)
+    local text = queue.text
+    local first, last, old_rank, expiry = own_row(text)
+    if old_rank == rank and expiry > now and not fresh then
+      return
+    elseif old_rank ~= rank then
+      text = first and sub(text, 1, first - 1) .. sub(text, last + 1) or text
+      first = place(text, rank)
+      last = first - 1
     end
-    if rank ~= 'none' then
-      local index = 1
-      while queue[index] and is_ahead(queue[index], locker, rank) do
-        index = index + 1
-      end
-      local expiry = string.format('%d', now + ROW_TTL_MS * 1000)
-      table.insert(queue, index, { rank = rank, locker = locker, expiry = expiry })
+    queue.text = sub(text, 1, first - 1) .. rank .. row_end .. sub(text, last + 1)
+  end
+
+  -- Removes the caller's row, unless it is a later one than `rank`.
+  ---@param key string
+  ---@param rank string
+  function queues.withdraw(key, rank)
+    local queue = by_key[key]
+    local first, last, old_rank = own_row(queue and queue.text or '')
+    if first and (tonumber(old_rank) or 0) <= rank + 0 then
+      queue.text = sub(queue.text, 1, first - 1) .. sub(queue.text, last + 1)
     end
-    queue.changed = true
   end
 
   ---@param key string
@@ -102,40 +189,47 @@ local function open_queues(hash, key_count, now)
     end
   end
 
+  -- Sets the caller's heartbeat, and returns whether its last one was still good.
+  ---@param process string
+  ---@return boolean
+  function queues.beat(process)
+    local was_beating = is_beating(call('HMGET', hash, '\255' .. me)[1])
+    call('HSET', hash, '\255' .. me, string.format('%s %d\n', process, now + HEARTBEAT_TTL))
+    return was_beating
+  end
+
+  function queues.stop_beating()
+    call('HDEL', hash, '\255' .. me)
+  end
+
   -- Writes the queues that changed, and wakes the head of each free key that is newly its turn.
   ---@param must_write boolean write something even if no queue changed
   function queues.save(must_write)
     for _, queue in ipairs(opened) do
-      local head, settled = queue[1], queue.settled
-      if queue.changed and head then
-        local rows = {}
-        for index, row in ipairs(queue) do
-          rows[index] = row.rank .. ' ' .. row.locker .. ' ' .. row.expiry .. '\n'
+      local _, rank, locker = head(queue)
+      if queue.text ~= queue.stored then
+        must_write = true
+        if rank then
+          call('HSET', hash, queue.key, queue.text)
+        else
+          call('HDEL', hash, queue.key)
         end
-        call('HSET', hash, queue.key, table.concat(rows))
-      elseif queue.changed then
-        call('HDEL', hash, queue.key)
       end
-      must_write = must_write or queue.changed
-      local is_same = head and settled and settled.rank == head.rank
-        and settled.locker == head.locker
-      if head and not is_same and call('EXISTS', queue.key) == 0 then
+      if rank and rank .. ' ' .. locker ~= queue.settled and call('EXISTS', queue.key) == 0 then
         -- Without channel rights this fails, and the waiter polls instead.
-        local prefix = hash:match('^[^\255]*')
-        redis.pcall('PUBLISH', prefix .. 'wake:' .. head.locker, head.rank .. ' ' .. queue.key)
+        local channel = match(hash, '^[^\255]*') .. 'wake:' .. locker
+        redis.pcall('PUBLISH', channel, rank .. ' ' .. queue.key)
       end
     end
 
-    if must_write and call('PEXPIRE', hash, string.format('%d', ROW_TTL_MS)) == 1 then
-      -- A busy hash never expires, so each write also clears out a few queues whose lockers died.
+    if must_write and call('PEXPIRE', hash, HASH_TTL_MS) == 1 then
+      -- A busy hash never expires, so each write also clears out a few fields whose lockers died.
       local sample = call('HRANDFIELD', hash, '2', 'WITHVALUES')
       for index = 1, #sample, 2 do
-        local is_dead = true
-        for expiry in sample[index + 1]:gmatch('(%S+)\n') do
-          is_dead = is_dead and tonumber(expiry) <= now
-        end
-        if is_dead then
-          call('HDEL', hash, sample[index])
+        local field, text = sample[index], sample[index + 1]
+        if sub(field, 1, 1) == '\255' and not is_beating(text)
+          or sub(field, 1, 1) ~= '\255' and first_alive(text, 1) > #text then
+          call('HDEL', hash, field)
         end
       end
     end

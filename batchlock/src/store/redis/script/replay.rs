@@ -1,5 +1,5 @@
 //! Holds the memory store to the scripts: the same random calls must get the same replies and
-//! send the same wake-ups. Expiry is left out, since the two do not share a clock.
+//! send the same wake-ups. The test sets the time for both, so rows and heartbeats expire too.
 
 use std::mem::discriminant;
 use std::sync::Arc;
@@ -10,11 +10,11 @@ use testkit::Server;
 
 use super::{Form, Scripts, source};
 use crate::input::keys::Keys;
-use crate::store::memory::Memory;
+use crate::store::memory::{Lifetimes, Memory};
 use crate::store::op::Release;
 use crate::store::record::{Identity, Record};
 use crate::store::{
-    Acquire, Action, Admin, Call, CallKind, Occupant, Op, Rank, Renew, Route, SetRow, Token,
+    Acquire, Action, Admin, Beat, Call, CallKind, Occupant, Op, Rank, Renew, Route, SetRow, Token,
     Verdict, since_1970,
 };
 
@@ -22,17 +22,24 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 fn random_op(rng: &mut Rng) -> Op {
     let (token, rank) = (Token(rng.u64(..2)), Rank(rng.i64(-3..6) * 1_000_000_000_000_001));
-    let (action, most_keys) = match rng.u8(..19) {
+    let (action, most_keys) = match rng.u8(..23) {
         0..=3 => {
             let (label, enqueue) = ("a b".into(), rng.bool());
             (Action::Acquire(Acquire { token, ttl: HOUR, label, rank, enqueue }), 3)
         }
         4..=8 => (Action::Release(Release { token }), 5),
         9 => (Action::Renew(Renew { token, ttl: HOUR }), 5),
-        10..=12 => (Action::SetRow(SetRow { rank: rng.bool().then_some(rank) }), 1),
+        10..=12 => {
+            let withdraw = SetRow::Withdraw { rank, is_last: rng.u8(..4) == 0 };
+            (Action::SetRow(if rng.u8(..3) > 0 { SetRow::Post(rank) } else { withdraw }), 1)
+        }
+        19.. => {
+            let near = if rng.bool() { 2 * HOUR } else { Duration::ZERO };
+            (Action::Beat(Beat { timed: rng.usize(..3), near }), 5)
+        }
         13 => (Action::Admin(Admin::Inspect), 5),
         14..=17 => (Action::Admin(Admin::Evict(Some(b"mark".into()))), 1),
-        _ => (Action::Admin(Admin::Mark { value: "mark".into(), ttl: HOUR }), 1),
+        18 => (Action::Admin(Admin::Mark { value: "mark".into(), ttl: HOUR }), 1),
     };
     let count = rng.usize(1..=most_keys);
     let keys: Keys = rng
@@ -75,6 +82,9 @@ fn without_times(mut verdicts: Vec<Verdict>) -> Vec<Verdict> {
         match verdict {
             Verdict::Refused { occupant, .. } => occupant.iter_mut().for_each(blank),
             Verdict::Found(occupants) => occupants.iter_mut().flatten().for_each(blank),
+            Verdict::Beaten { sightings, .. } => {
+                sightings.iter_mut().for_each(|it| it.ttl = it.ttl.map(|_| HOUR));
+            }
             Verdict::Done | Verdict::Missing(_) => {}
         }
     }
@@ -88,20 +98,28 @@ fn the_memory_store_and_the_script_agree() {
     let (mut connection, mut listener) = (connect(), connect());
     let mut listener = listener.as_pubsub();
     listener.psubscribe("*").unwrap();
-    let scripts = [1, 2, 3].map(|id| Scripts::new("p:", Arc::new(Identity::new([id; 12]))));
+    let scripts = [1, 2, 3, 4, 5].map(|id| Scripts::new("p:", Arc::new(Identity::new([id; 12]))));
 
-    // The one change to the scripts: rows outlast the test, however slow the machine.
-    let hashes: [String; 3] = CallKind::ALL.map(|kind| {
-        let lasting = source(kind).replace("ROW_TTL_MS = 1200", "ROW_TTL_MS = 3600000");
-        server.get(("SCRIPT", "LOAD", lasting))
+    // The scripts get the test's clock, and neither their hash's TTL nor their random sweep drops
+    // anything. Those two only ever drop what is dead.
+    let hashes: [String; 4] = CallKind::ALL.map(|kind| {
+        let tamed = source(kind)
+            .replace("call('TIME')", "{ 0, call('GET', 'clock') + 0 }")
+            .replace("'1300'", "'3600000'")
+            .replace("hash, '2', 'WITHVALUES'", "hash, '0', 'WITHVALUES'");
+        server.get(("SCRIPT", "LOAD", tamed))
     });
 
     let mut wakes_seen = 0;
     for seed in testkit::seeds(40) {
         server.run("FLUSHALL");
-        let (mut rng, mut memory, mut last_fence) = (Rng::with_seed(seed.0), Memory::new(HOUR), 0);
-        for _ in 0..100 {
-            let script = &scripts[rng.usize(..3)];
+        let (mut rng, mut memory, mut last_fence) =
+            (Rng::with_seed(seed.0), Memory::new(Lifetimes::REAL), 0);
+        let (mut now, most_steps) = (since_1970(), [1, 3, 8][rng.usize(..3)]);
+        for _ in 0..200 {
+            now += rng.u32(..=most_steps) * Duration::from_millis(100);
+            redis::cmd("SET").arg(("clock", now.as_micros() as u64)).exec(&mut connection).unwrap();
+            let script = &scripts[rng.usize(..scripts.len())];
             let (call, route) = random_call(&mut rng);
             let mut command = redis::cmd("EVALSHA").arg(&hashes[call.kind() as usize]).take();
             for argument in script.encode(&call, route, Form::Hash).args_iter().skip(2) {
@@ -110,7 +128,7 @@ fn the_memory_store_and_the_script_agree() {
             }
             let real =
                 script.decode(&call, &command.query(&mut connection).unwrap(), true).unwrap();
-            let (model, wakes) = memory.run(&script.identity, &call, route, since_1970());
+            let (model, wakes) = memory.run(&script.identity, &call, route, now);
             assert_eq!(without_times(real.verdicts), without_times(model.verdicts), "{call:?}");
             assert!(if model.fence == 0 { real.fence == 0 } else { real.fence > last_fence });
             last_fence = last_fence.max(real.fence);

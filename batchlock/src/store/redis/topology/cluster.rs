@@ -88,6 +88,10 @@ impl Topology for Cluster {
         }
     }
 
+    fn owners(&self) -> Vec<Option<Arc<Address>>> {
+        self.map.lock().owners.clone()
+    }
+
     fn refresh(&self) -> BoxFuture<'_, Result<(), Fault>> {
         Box::pin(async {
             let mut nodes = self.map.lock().nodes.clone();

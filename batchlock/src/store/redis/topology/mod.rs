@@ -5,6 +5,8 @@ pub(super) mod cluster;
 #[cfg(feature = "sentinel")]
 pub(super) mod sentinel;
 
+use std::sync::Arc;
+
 use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 
@@ -18,6 +20,11 @@ pub(super) trait Topology: Send + Sync {
 
     fn primaries(&self) -> Vec<Address> {
         vec![self.route(&|| 0)]
+    }
+
+    /// The primary of each slot, or nothing if one server has them all.
+    fn owners(&self) -> Vec<Option<Arc<Address>>> {
+        Vec::new()
     }
 
     /// Finds out which servers are the primaries now.

@@ -1,23 +1,26 @@
 //! The model of Redis and its scripts, with no I/O and no clock. It backs the memory store and
 //! the simulation, and a test holds it to the same replies as the real scripts.
 
+mod queues;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::queues::{Lifetimes, Wake};
+use self::queues::{Open, Queues};
 use super::record::Identity;
-use super::{Acquire, Admin, Call, Occupant, Op, Rank, Renew, Reply, Route, Slot, Token, Verdict};
+use super::{
+    Acquire, Admin, Beat, Call, Occupant, Op, Rank, Renew, Reply, Route, SetRow, Sighting, Slot,
+    Token, Verdict,
+};
 use crate::input::keys::Key;
-
-/// How long a row in a queue lasts unless it is refreshed. `queues.lua` has the same figure.
-pub(crate) const ROW_TTL: Duration = Duration::from_millis(1200);
 
 #[derive(Debug)]
 pub(crate) struct Memory {
     values: BTreeMap<Key, Value>,
-    queues: BTreeMap<Key, Vec<Row>>,
+    queues: Queues,
     fences: BTreeMap<Option<Slot>, u64>,
-    row_ttl: Duration,
     /// Expired values are swept out when there are this many.
     sweep_at: usize,
 }
@@ -28,25 +31,10 @@ struct Value {
     expires: Duration,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Row {
-    rank: Rank,
-    locker: String,
-    expires: Duration,
-}
-
-/// A message for the locker at the head of a free key's queue.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Wake {
-    pub(crate) locker: String,
-    pub(crate) key: Key,
-    pub(crate) rank: Rank,
-}
-
 impl Memory {
-    pub(crate) fn new(row_ttl: Duration) -> Self {
-        let (values, queues, fences) = Default::default();
-        Self { values, queues, fences, row_ttl, sweep_at: 0 }
+    pub(crate) fn new(lifetimes: Lifetimes) -> Self {
+        let (values, fences) = Default::default();
+        Self { values, queues: Queues::new(lifetimes), fences, sweep_at: 0 }
     }
 
     /// Runs `call` for the locker `who`, at `now` since 1970.
@@ -61,16 +49,16 @@ impl Memory {
             self.values.retain(|_, value| value.expires > now);
             self.sweep_at = 2 * self.values.len() + 64;
         }
-        let mut step =
-            Step { memory: self, who, slot: route.slot, now, fence: 0, touched: BTreeMap::new() };
-        for key in call.keys().filter(|_| route.has_helpers) {
-            if step.memory.queues.contains_key(key) {
-                step.queue(key);
-            }
+        let mut queues = self.queues.open(&who.id, route.slot, now);
+        if route.has_helpers && !matches!(call, Call::Beat(_)) {
+            call.keys().for_each(|key| queues.read(key));
         }
+        let counter = self.fences.entry(route.slot).or_default();
+        let mut step = Step { values: &mut self.values, queues, counter, who, now, fence: 0 };
         let verdicts = step.run(call);
-        let clock = Some(now.as_micros() as u64);
-        (Reply { verdicts, fence: step.fence, clock, is_replicated: true }, step.wakes())
+        let (fence, mut wakes) = (step.fence, step.queues.save());
+        wakes.retain(|wake| self.values.get(&wake.key).is_none_or(|value| value.expires <= now));
+        (Reply { verdicts, fence, clock: Some(now.as_micros() as u64), is_replicated: true }, wakes)
     }
 
     pub(crate) fn scan(&self, prefix: &str, limit: usize, now: Duration) -> Vec<Key> {
@@ -85,14 +73,12 @@ impl Memory {
 
 /// One call in progress.
 struct Step<'a> {
-    memory: &'a mut Memory,
+    values: &'a mut BTreeMap<Key, Value>,
+    queues: Open<'a>,
+    counter: &'a mut u64,
     who: &'a Identity,
-    slot: Option<Slot>,
     now: Duration,
     fence: u64,
-    /// For each queue that the call read: the head that needs no wake-up, because it is not new
-    /// and its key has not been freed.
-    touched: BTreeMap<Key, Option<(Rank, String)>>,
 }
 
 impl Step<'_> {
@@ -104,13 +90,20 @@ impl Step<'_> {
                     verdicts.push(self.each_owned(keys, action.token, Self::free));
                 }
                 for Op { keys, action } in rows {
-                    self.set_row(&keys[0], action.rank);
+                    self.set_row(&keys[0], *action);
                     verdicts.push(Verdict::Done);
                 }
                 verdicts.extend(acquires.iter().map(|op| self.acquire(&op.keys, &op.action)));
             }
             Call::Renew(ops) => {
                 verdicts.extend(ops.iter().map(|op| self.renew(&op.keys, &op.action)))
+            }
+            Call::Beat(ops) => {
+                let was_beating = self.queues.beat();
+                for Op { keys, action } in ops {
+                    let sightings = (0..keys.len()).filter_map(|it| self.look_at(keys, it, action));
+                    verdicts.push(Verdict::Beaten { was_beating, sightings: sightings.collect() });
+                }
             }
             Call::Admin(ops) => {
                 verdicts.extend(ops.iter().map(|op| self.admin(&op.keys, &op.action)))
@@ -123,11 +116,13 @@ impl Step<'_> {
         let Acquire { token, ttl, label, rank, enqueue } = acquire;
         let stamp = self.who.stamp(*token);
         if let Some(index) = self.first_refusal(keys, &stamp, *rank) {
+            let is_first = !self.queues.has_someone_ahead(&keys[index], Some(*rank));
             if *enqueue {
-                self.set_row(&keys[index], Some(*rank));
+                self.queues.post(&keys[index], *rank, false);
             }
             let owns_some = keys.iter().any(|key| self.owns(key, &stamp));
-            return Verdict::Refused { index, occupant: self.occupant(&keys[index]), owns_some };
+            let occupant = self.occupant(&keys[index]);
+            return Verdict::Refused { index, occupant, owns_some, is_first };
         }
         self.take_fence();
         let record: Arc<[u8]> = self.who.record(*token, self.now.as_millis() as u64, label).into();
@@ -135,9 +130,30 @@ impl Step<'_> {
         Verdict::Done
     }
 
+    fn set_row(&mut self, key: &Key, change: SetRow) {
+        match change {
+            SetRow::Post(rank) => self.queues.post(key, rank, true),
+            SetRow::Withdraw { rank, is_last } => {
+                self.queues.withdraw(key, rank);
+                is_last.then(|| self.queues.stop_beating());
+            }
+        }
+    }
+
+    fn look_at(&mut self, keys: &[Key], index: usize, beat: &Beat) -> Option<Sighting> {
+        let ttl = self.get(&keys[index]).map(|value| value.expires - self.now);
+        if ttl.is_some() && index >= beat.timed {
+            return None;
+        }
+        let is_near = ttl.is_none_or(|ttl| ttl <= beat.near);
+        is_near.then(|| self.queues.read(&keys[index]));
+        let is_next = is_near && !self.queues.has_someone_ahead(&keys[index], None);
+        Some(Sighting { index, ttl, is_next })
+    }
+
     fn renew(&mut self, keys: &[Key], Renew { token, ttl }: &Renew) -> Verdict {
         self.each_owned(keys, *token, |step, key| {
-            step.memory.values.entry(key.clone()).and_modify(|it| it.expires = step.now + *ttl);
+            step.values.entry(key.clone()).and_modify(|it| it.expires = step.now + *ttl);
         })
     }
 
@@ -152,7 +168,9 @@ impl Step<'_> {
                 _ => Verdict::Missing(vec![0]),
             },
             Admin::Mark { value, ttl } => match self.occupant(&keys[0]) {
-                occupant @ Some(_) => Verdict::Refused { index: 0, occupant, owns_some: false },
+                occupant @ Some(_) => {
+                    Verdict::Refused { index: 0, occupant, owns_some: false, is_first: false }
+                }
                 None => {
                     self.set(&keys[0], value.as_bytes().into(), *ttl);
                     Verdict::Done
@@ -162,7 +180,7 @@ impl Step<'_> {
     }
 
     fn get(&self, key: &Key) -> Option<&Value> {
-        self.memory.values.get(key).filter(|value| value.expires > self.now)
+        self.values.get(key).filter(|value| value.expires > self.now)
     }
 
     fn owns(&self, key: &Key, stamp: &str) -> bool {
@@ -175,14 +193,12 @@ impl Step<'_> {
     }
 
     fn set(&mut self, key: &Key, bytes: Arc<[u8]>, ttl: Duration) {
-        self.memory.values.insert(key.clone(), Value { bytes, expires: self.now + ttl });
+        self.values.insert(key.clone(), Value { bytes, expires: self.now + ttl });
     }
 
     fn free(&mut self, key: &Key) {
-        self.memory.values.remove(key);
-        if let Some(settled) = self.touched.get_mut(key) {
-            *settled = None;
-        }
+        self.values.remove(key);
+        self.queues.note_freed(key);
     }
 
     fn each_owned(&mut self, keys: &[Key], token: Token, act: impl Fn(&mut Self, &Key)) -> Verdict {
@@ -193,52 +209,17 @@ impl Step<'_> {
         Verdict::missing(missing)
     }
 
-    fn first_refusal(&self, keys: &[Key], stamp: &str, rank: Rank) -> Option<usize> {
-        let me = &self.who.id;
-        let is_ahead = |row: &Row| row.locker != *me && (row.rank, &row.locker) < (rank, me);
+    fn first_refusal(&mut self, keys: &[Key], stamp: &str, rank: Rank) -> Option<usize> {
         keys.iter().position(|key| match self.get(key) {
             Some(_) => !self.owns(key, stamp),
-            None => self.memory.queues.get(key).is_some_and(|queue| queue.iter().any(is_ahead)),
+            None => self.queues.has_someone_ahead(key, Some(rank)),
         })
     }
 
     fn take_fence(&mut self) {
         if self.fence == 0 {
-            let counter = self.memory.fences.entry(self.slot).or_default();
-            *counter = (*counter + 1).max(self.now.as_micros() as u64);
-            self.fence = *counter;
+            *self.counter = (*self.counter + 1).max(self.now.as_micros() as u64);
+            self.fence = *self.counter;
         }
     }
-
-    /// The key's queue, without its expired rows.
-    fn queue(&mut self, key: &Key) -> &mut Vec<Row> {
-        let queue = self.memory.queues.entry(key.clone()).or_default();
-        self.touched.entry(key.clone()).or_insert_with(|| head(queue));
-        queue.retain(|row| row.expires > self.now);
-        queue
-    }
-
-    fn set_row(&mut self, key: &Key, rank: Option<Rank>) {
-        let (locker, expires) = (self.who.id.clone(), self.now + self.memory.row_ttl);
-        let queue = self.queue(key);
-        queue.retain(|row| row.locker != locker);
-        queue.extend(rank.map(|rank| Row { rank, locker, expires }));
-        queue.sort();
-    }
-
-    fn wakes(mut self) -> Vec<Wake> {
-        let mut wakes = Vec::new();
-        for (key, settled) in std::mem::take(&mut self.touched) {
-            match self.memory.queues.get(&key).and_then(|queue| head(queue)) {
-                None => drop(self.memory.queues.remove(&key)),
-                Some(head) if Some(&head) == settled.as_ref() || self.get(&key).is_some() => {}
-                Some((rank, locker)) => wakes.push(Wake { locker, key, rank }),
-            }
-        }
-        wakes
-    }
-}
-
-fn head(queue: &[Row]) -> Option<(Rank, String)> {
-    queue.first().map(|row| (row.rank, row.locker.clone()))
 }

@@ -1,0 +1,157 @@
+//! One kind of traffic to one server: what may go, how much is out, and how the server is doing.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::part::Part;
+use crate::Error;
+use crate::store::CallKind;
+
+/// No more is sent while this many keys are in flight. One batch may still be larger.
+pub(super) const WINDOW: usize = 4096;
+const PAUSE_STEP: Duration = Duration::from_millis(10);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// Trouble is forgotten if the lane is idle for this long after it.
+pub(super) const MEMORY: Duration = Duration::from_millis(250);
+
+/// In the order of sending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Traffic {
+    /// It has no window: the keys that are held are its bound.
+    Renewals,
+    Beats,
+    Work,
+}
+
+pub(super) struct Lane {
+    ready: VecDeque<Part>,
+    window: usize,
+    /// The keys of all its unfinished parts, wherever they are.
+    load: usize,
+    in_flight: usize,
+    /// Since when it has had a load and no usable answer.
+    silent_since: Instant,
+    trouble: Option<(Instant, Error)>,
+    outage: Option<Outage>,
+}
+
+/// While the server is down, one part at a time goes to find out whether it is back.
+struct Outage {
+    tries: u32,
+    redial_at: Option<Instant>,
+    /// One new attempt may join for each try, in case it is only some slot that is down.
+    has_room: bool,
+}
+
+impl Traffic {
+    pub(super) fn of(kind: CallKind) -> Self {
+        match kind {
+            CallKind::Renew => Self::Renewals,
+            CallKind::Beat => Self::Beats,
+            CallKind::Lock | CallKind::Admin => Self::Work,
+        }
+    }
+}
+
+impl Lane {
+    pub(super) fn new(traffic: Traffic, now: Instant) -> Self {
+        let window = if traffic == Traffic::Renewals { usize::MAX } else { WINDOW };
+        let (ready, trouble, outage) = Default::default();
+        Self { ready, window, load: 0, in_flight: 0, silent_since: now, trouble, outage }
+    }
+
+    pub(super) fn add_load(&mut self, keys: usize, now: Instant) {
+        if self.load == 0 && self.trouble.as_ref().is_none_or(|(at, _)| *at + MEMORY < now) {
+            self.hear(now);
+        }
+        self.load += keys;
+        self.outage.iter_mut().for_each(|outage| outage.has_room = false);
+    }
+
+    pub(super) fn remove_load(&mut self, keys: usize) {
+        self.load -= keys;
+    }
+
+    pub(super) fn load(&self) -> usize {
+        self.load
+    }
+
+    pub(super) fn push(&mut self, part: Part) {
+        self.ready.push_back(part);
+    }
+
+    /// The next part, if one may go now.
+    pub(super) fn pop(&mut self) -> Option<Part> {
+        if self.can_send() { self.ready.pop_front() } else { None }
+    }
+
+    pub(super) fn take_all(&mut self) -> VecDeque<Part> {
+        std::mem::take(&mut self.ready)
+    }
+
+    pub(super) fn can_send(&self) -> bool {
+        let is_open = match &self.outage {
+            Some(outage) => outage.redial_at.is_none() && self.in_flight == 0,
+            None => self.in_flight < self.window,
+        };
+        is_open && !self.ready.is_empty()
+    }
+
+    pub(super) fn note_sent(&mut self, keys: usize) {
+        self.in_flight += keys;
+    }
+
+    pub(super) fn note_returned(&mut self, keys: usize) {
+        self.in_flight -= keys;
+    }
+
+    /// The server gave a usable answer.
+    pub(super) fn hear(&mut self, now: Instant) {
+        (self.silent_since, self.trouble, self.outage) = (now, None, None);
+    }
+
+    /// The server answered, but its answer was no use.
+    pub(super) fn hear_trouble(&mut self, error: Error, now: Instant) {
+        (self.trouble, self.outage) = (Some((now, error)), None);
+    }
+
+    /// A call failed, as any other would have. The first try comes at once.
+    pub(super) fn go_down(&mut self, error: Error, now: Instant) {
+        self.trouble = Some((now, error));
+        let earlier = self.outage.as_ref().map_or(0, |outage| outage.tries);
+        let pause = PAUSE_STEP.saturating_mul(earlier).min(MAX_PAUSE);
+        let tries = earlier.saturating_add((self.in_flight == 0).into());
+        let redial_at = Some(now + pause).filter(|at| now < *at);
+        self.outage = Some(Outage { tries, redial_at, has_room: true });
+    }
+
+    /// Whether it takes no new attempt, however light its load.
+    pub(super) fn is_closed(&self) -> bool {
+        self.load > 0 && self.outage.as_ref().is_some_and(|outage| !outage.has_room)
+    }
+
+    /// Whether an answer would still leave the trouble as it is.
+    pub(super) fn has_trouble_while_up(&self) -> bool {
+        self.trouble.is_some() && self.outage.is_none()
+    }
+
+    /// Since when it has waited in vain, and why, if that is known.
+    pub(super) fn silence(&self) -> Option<(Instant, Option<&Error>)> {
+        (self.load > 0).then(|| (self.silent_since, self.trouble.as_ref().map(|(_, error)| error)))
+    }
+
+    pub(super) fn handle_timers(&mut self, now: Instant) {
+        self.outage.iter_mut().for_each(|outage| _ = outage.redial_at.take_if(|at| *at <= now));
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.outage.as_ref()?.redial_at
+    }
+
+    /// Its load is what is ready, in flight, or `elsewhere`.
+    #[cfg(test)]
+    pub(super) fn check(&self, elsewhere: usize) {
+        let ready: usize = self.ready.iter().map(|part| part.op.keys.len()).sum();
+        assert_eq!(self.load, ready + self.in_flight + elsewhere);
+    }
+}

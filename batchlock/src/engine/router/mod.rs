@@ -1,0 +1,330 @@
+//! The engine itself, which routes each input through the parts.
+//!
+//! **Invariant.** Between inputs it is settled: no timer is due, no result is unread, and no waiter
+//! could move.
+
+mod holding;
+mod waiting;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use self::waiting::{Room, Then};
+use super::answer::{self, Answers};
+use super::dispatch::{Dispatch, Failure, Patience, SentCall};
+use super::holds::{Holds, Overdue};
+use super::leases::{Due, Leases, RenewalId};
+use super::lock_table::LockTable;
+use super::output::{Output, Outputs};
+use super::queues::{Queues, REPOST};
+use super::request::{Request, RequestId};
+use super::slots::Slots;
+use super::ticket::Tickets;
+use super::timers::earliest;
+use super::waiter::{Phase, Retry, Waiter, Waiters};
+use crate::store::record::Identity;
+use crate::store::{Fault, Label, Op, Reply, Signal, Slot};
+use crate::{Backoff, Error, ErrorKind};
+
+pub(crate) struct Settings {
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) prefix: String,
+    pub(crate) response_timeout: Duration,
+    pub(crate) beat: Duration,
+    /// The least time that a batch stays in all its queues.
+    pub(crate) least_stay: Duration,
+    pub(crate) backoff: Backoff,
+    /// A first guess at the server's time since 1970.
+    pub(crate) server_time: Duration,
+    pub(crate) seed: u64,
+}
+
+pub(crate) struct Engine {
+    table: LockTable,
+    waiters: Waiters,
+    holds: Holds,
+    leases: Leases,
+    queues: Queues,
+    dispatch: Dispatch<Purpose>,
+    tickets: Tickets,
+    retry: Retry,
+    outputs: Outputs,
+    least_stay: Duration,
+    now: Instant,
+    is_closing: bool,
+}
+
+/// Why an operation was sent.
+enum Purpose {
+    /// An attempt, or the wait for room before it.
+    Waiter(RequestId),
+    Rollback {
+        id: RequestId,
+        label: Label,
+        then: Then,
+    },
+    Release {
+        id: RequestId,
+        label: Label,
+        loss: Option<Error>,
+    },
+    Renewal(RenewalId),
+    Beat(Option<Slot>),
+    /// Pending only so that closing waits for withdrawals.
+    Rows,
+    Admin(RequestId),
+}
+
+impl Engine {
+    pub(crate) fn new(settings: Settings, now: Instant) -> Self {
+        Self {
+            table: LockTable::default(),
+            waiters: Waiters::default(),
+            holds: Holds::default(),
+            leases: Leases::new(settings.identity, now),
+            queues: Queues::new(settings.beat),
+            dispatch: Dispatch::new(settings.response_timeout, Slots::new(settings.prefix)),
+            tickets: Tickets::new(now, settings.server_time),
+            retry: Retry::new(settings.backoff, settings.seed),
+            outputs: Outputs::new(),
+            least_stay: settings.least_stay,
+            now,
+            is_closing: false,
+        }
+    }
+
+    /// Brings the engine up to `now`. The inputs that follow happen at that time.
+    pub(crate) fn advance(&mut self, now: Instant) {
+        self.now = self.now.max(now);
+        self.settle();
+    }
+
+    pub(crate) fn request(&mut self, id: RequestId, request: Request) {
+        let is_nested = !request.ancestors.is_empty();
+        if self.is_closing && !is_nested {
+            return self.outputs.push_back((id, Output::Failed(ErrorKind::Closed.into())));
+        }
+        let ticket = self.tickets.issue(id, is_nested, self.now);
+        let waiter = Waiter::new(request, ticket, self.leases.new_token(), self.now);
+        self.consider(waiter, Room::Unknown);
+        self.settle();
+    }
+
+    /// Ends a request, whatever state it is in. Its holder may have seen a `loss` before we did.
+    pub(crate) fn end(&mut self, id: RequestId, loss: Option<Error>) {
+        if self.holds.contains(id) {
+            loss.inspect(|error| self.lose_hold(id, error));
+            self.release(id);
+        } else if let Some(waiter) = self.waiters.try_take(id) {
+            self.abort(waiter, None);
+        }
+        self.settle();
+    }
+
+    /// Runs operations that take no lock, in order with those that do.
+    pub(crate) fn admin(&mut self, id: RequestId, ops: Vec<Op>, is_nested: bool) {
+        if self.is_closing && !is_nested {
+            return self.outputs.push_back((id, Output::AdminDone(Err(ErrorKind::Closed.into()))));
+        }
+        self.dispatch.submit(Purpose::Admin(id), ops, Patience::Since(self.now), self.now);
+        self.settle();
+    }
+
+    /// From now on, only what is nested in a running body is served.
+    pub(crate) fn close(&mut self) {
+        self.is_closing = true;
+        for id in self.waiters.outermost() {
+            let waiter = self.waiters.take(id);
+            self.abort(waiter, Some(ErrorKind::Closed.into()));
+        }
+        self.settle();
+    }
+
+    pub(crate) fn handle_reply(&mut self, sent: SentCall, reply: Result<Reply, Fault>) {
+        let now = self.now;
+        match reply {
+            Ok(reply) => {
+                self.tickets.correct(reply.clock, sent.sent_at(), now);
+                for (pending, answer) in self.dispatch.handle_reply(sent, reply, now) {
+                    self.queues.note(&answer, self.dispatch.slots(), now);
+                    self.note_sightings(&answer);
+                    if let Some(loss) = self.leases.note(&answer) {
+                        self.lose_lease(loss);
+                    }
+                    self.dispatch.record(pending, answer, now);
+                }
+            }
+            Err(fault) => {
+                if matches!(fault, Fault::Unanswered(_)) {
+                    self.queues.note_unanswered(sent.call(), now);
+                }
+                self.dispatch.handle_fault(sent, &fault, now);
+            }
+        }
+        self.settle();
+    }
+
+    pub(crate) fn handle_signal(&mut self, signal: Signal) {
+        let (slots, now) = (self.dispatch.slots(), self.now);
+        match signal {
+            Signal::Wake(key, rank) => {
+                self.table.wake(&key);
+                self.queues.note_wake(&key, rank);
+            }
+            // Wake-ups may have been missed just before either change.
+            Signal::Listening(server, is_listening) => {
+                if self.retry.set_listening(server, is_listening) {
+                    self.table.wake_all(|key| slots.server(key) == server);
+                }
+            }
+            Signal::Disconnected(server) => {
+                self.leases.renew_all(server, slots, now);
+                self.queues.note_disconnected(server, slots, now);
+            }
+            Signal::Owners(owners) => self.dispatch.set_owners(owners, now),
+        }
+        self.settle();
+    }
+
+    pub(crate) fn poll_output(&mut self) -> Option<(RequestId, Output)> {
+        self.outputs.pop_front()
+    }
+
+    /// Whether [`poll_calls`](Self::poll_calls) has anything to look at.
+    pub(crate) fn has_calls(&self) -> bool {
+        self.dispatch.has_calls() || self.table.has_touched() || self.queues.has_work()
+    }
+
+    /// The calls to send now. Each must come back through [`handle_reply`](Self::handle_reply).
+    pub(crate) fn poll_calls(&mut self) -> Vec<SentCall> {
+        while let Some((key, head)) = self.table.pop_touched() {
+            self.queues.set_head(&key, head);
+        }
+        let (now, rows) = (self.now, self.queues.poll_ops(self.dispatch.slots(), self.now));
+        if !rows.is_empty() {
+            self.dispatch.submit(Purpose::Rows, rows, Patience::Persist(now, REPOST), now);
+        }
+        let calls = self.dispatch.poll_calls(now);
+        // What was dropped unsent may have made room.
+        self.settle();
+        calls
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let Self { table, waiters, holds, leases, queues, dispatch, .. } = self;
+        let local = earliest([table.deadline(), waiters.deadline(), holds.deadline()]);
+        earliest([local, leases.deadline(), queues.deadline(), dispatch.deadline()])
+    }
+
+    /// Whether it is closed, every request has ended, and every release is confirmed or timed out.
+    pub(crate) fn is_finished(&self) -> bool {
+        let is_unused = || self.waiters.is_empty() && self.holds.is_empty();
+        self.is_closing && is_unused() && self.dispatch.is_idle() && !self.has_calls()
+    }
+
+    /// Losses go first, so that nothing is granted on the strength of a lease that has run out.
+    fn settle(&mut self) {
+        let now = self.now;
+        loop {
+            if let Some(due) = self.leases.pop_due(self.dispatch.slots(), now) {
+                match due {
+                    Due::Loss(loss) => self.lose_lease(loss),
+                    Due::Extension(users) => self.extend_holds(self.holds_among(users)),
+                    Due::Renewal(id, op) => {
+                        self.dispatch.submit(Purpose::Renewal(id), [op], Patience::OneTry, now);
+                    }
+                }
+            } else if let Some(overdue) = self.holds.pop_overdue(now) {
+                match overdue {
+                    Overdue::Cutoff(id, error) => self.lose_hold(id, &error),
+                    Overdue::Stripped(id, claimed) => self.strip(id, claimed),
+                }
+            } else if let Some((purpose, result)) = self.dispatch.poll_result(now) {
+                self.route_result(purpose, result);
+            } else if let Some(waiter) = self.waiters.take_due(now) {
+                self.park_for_recheck(waiter);
+            } else if let Some(id) = self.table.pop_ready(now) {
+                let waiter = self.waiters.take(id);
+                self.consider(waiter, Room::Unknown);
+            } else if let Some(held_back) = self.table.pop_held_back(now) {
+                for id in held_back {
+                    let mut waiter = self.waiters.take(id);
+                    self.let_pass(&mut waiter);
+                    self.park_for_recheck(waiter);
+                }
+            } else {
+                break;
+            }
+        }
+        for (slot, ops) in self.queues.poll_beats(now) {
+            self.dispatch.submit(Purpose::Beat(slot), ops, Patience::OneTry, now);
+        }
+    }
+
+    fn route_result(&mut self, purpose: Purpose, result: Result<Answers, Failure>) {
+        match purpose {
+            Purpose::Waiter(id) => self.resume(id, result),
+            Purpose::Rollback { id, label, then } => {
+                if let Err(Failure { error, .. }) = result {
+                    self.outputs.push_back((id, Output::ReleaseFailed { label, error }));
+                }
+                match then {
+                    Then::Nothing => {}
+                    Then::Fail(error) => self.outputs.push_back((id, Output::Failed(error))),
+                    // Its request may have ended meanwhile.
+                    Then::TryAgain => {
+                        if let Some(mut waiter) = self.waiters.try_take(id) {
+                            waiter.enter(Phase::Idle);
+                            self.consider(waiter, Room::Unknown);
+                        }
+                    }
+                }
+            }
+            Purpose::Release { id, label, loss } => {
+                let result = match (loss, result) {
+                    (None, Ok(answers)) => answer::check_release(&answers).inspect_err(|error| {
+                        self.outputs.push_back((id, Output::Lost { label, error: error.clone() }));
+                    }),
+                    (Some(loss), Ok(_)) => Err(loss),
+                    (loss, Err(Failure { error, .. })) => {
+                        let reported = loss.unwrap_or_else(|| error.clone());
+                        self.outputs.push_back((id, Output::ReleaseFailed { label, error }));
+                        Err(reported)
+                    }
+                };
+                self.outputs.push_back((id, Output::Released(result)));
+            }
+            Purpose::Renewal(id) => {
+                let is_confirmed = result.is_ok_and(|all| all.iter().all(|it| it.is_replicated));
+                let users = self.leases.finish_renewal(id, is_confirmed, self.now);
+                self.extend_holds(self.holds_among(users));
+            }
+            // With no beat, nothing makes up for a lost wake-up. So the waiters poll.
+            Purpose::Beat(slot) => {
+                for key in self.queues.finish_beat(slot, result.as_deref().ok(), self.now) {
+                    self.table.lapse(&key, self.now);
+                }
+            }
+            Purpose::Rows => {}
+            Purpose::Admin(id) => {
+                let result = result.map(Answers::into_vec).map_err(|failure| failure.error);
+                self.outputs.push_back((id, Output::AdminDone(result)));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+impl Engine {
+    /// Checks each part's invariant, and that the parts agree.
+    pub(super) fn check(&self) {
+        self.leases.check(&self.table.check(), self.now);
+        self.holds.check(&self.leases, self.now);
+        self.waiters.check();
+        self.queues.check();
+        self.dispatch.check();
+        assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");
+        let is_unused = self.waiters.is_empty() && self.holds.is_empty() && !self.has_calls();
+        assert!(!is_unused || self.table.is_empty(), "the table has kept a key");
+    }
+}

@@ -1,0 +1,250 @@
+//! A request's way from its arrival to its grant or its failure.
+
+use super::Engine;
+use super::Purpose;
+use crate::engine::answer::{Answer, Answers};
+use crate::engine::dispatch::{Failure, Patience};
+use crate::engine::lock_table::Blocker;
+use crate::engine::output::Output;
+use crate::engine::request::{Request, RequestId};
+use crate::engine::waiter::{Attempt, Conclusion, MAX_PAUSE, Phase, Retry, Waiter};
+use crate::input::keys::Key;
+use crate::store::{Op, Verdict};
+use crate::{Error, Holder};
+
+/// Whether a waiter has just been given room for an attempt.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Room {
+    Given,
+    Unknown,
+}
+
+/// What follows a rollback, once the store has answered it.
+pub(super) enum Then {
+    Nothing,
+    /// A request fails only afterwards, so that it is never seen to hold keys.
+    Fail(Error),
+    TryAgain,
+}
+
+impl Engine {
+    /// Lets a waiter make an attempt if nothing known blocks it, and otherwise wait or fail.
+    pub(super) fn consider(&mut self, mut waiter: Box<Waiter>, room: Room) {
+        if waiter.awaits_the_store() {
+            return self.park(waiter);
+        }
+        if let Some(error) = self.holds.lost_ancestor(waiter.request()) {
+            return self.abort(waiter, Some(error));
+        }
+        let (now, is_overdue) = (self.now, waiter.is_overdue(self.now));
+        if is_overdue {
+            self.let_pass(&mut waiter);
+        }
+        let (ticket, applicant) = (waiter.ticket(), waiter.applicant(now));
+        let blocked = |key: &Key| self.table.blocker(key, &applicant).map(|by| (key.clone(), by));
+        let Some((key, blocker)) = waiter.keys_to_check().find_map(blocked) else {
+            return self.attempt(waiter, room);
+        };
+        // A refusal can stand for hours, and the key change hands unseen.
+        let fresh_since = waiter.report_due_since(now).and_then(|due| due.checked_sub(MAX_PAUSE));
+        match blocker {
+            // During an attempt nobody knows who has the key, so there is nothing to report yet.
+            Blocker::Attempt(_) => {}
+            Blocker::Waiter(id)
+                if is_overdue && room != Room::Given && self.waiters.is_awaiting_room(id) =>
+            {
+                return self.await_room(waiter, true);
+            }
+            _ if fresh_since.is_some_and(|since| self.table.lapse(&key, since)) => {
+                return self.park_for_recheck(waiter);
+            }
+            _ => {
+                let is_new = waiter.is_news(&key, now);
+                self.report_refusal(&mut waiter, &key, is_new);
+                if is_overdue {
+                    return self.abort(waiter, Some(Error::busy(&key, self.holder(&key))));
+                }
+            }
+        }
+        self.stop_asking(&mut waiter, false);
+        waiter.wait_for(&key, self.least_stay, now);
+        let must_watch = waiter.report_due_since(now).is_some();
+        self.park(waiter);
+        if must_watch {
+            self.table.watch(&key, ticket);
+        }
+    }
+
+    /// The result of a waiter's attempt, or of its wait for room.
+    pub(super) fn resume(&mut self, id: RequestId, result: Result<Answers, Failure>) {
+        let mut waiter = self.waiters.take(id);
+        match (waiter.enter(Phase::Idle), result) {
+            (Phase::Attempting(attempt, _), Ok(answers)) => {
+                self.conclude(waiter, &attempt, &answers)
+            }
+            (_, Ok(_)) => self.consider(waiter, Room::Given),
+            (phase, Err(Failure { error, may_have_run })) => {
+                if let Phase::Attempting(attempt, _) = phase {
+                    self.roll_back(&mut waiter, attempt.abort(may_have_run), Then::Nothing);
+                }
+                self.abort(waiter, Some(error));
+            }
+        }
+    }
+
+    /// Ends a waiter without its keys. There is no error for a caller that has gone.
+    pub(super) fn abort(&mut self, mut waiter: Box<Waiter>, error: Option<Error>) {
+        self.stop_asking(&mut waiter, error.is_none());
+        self.table.dequeue(waiter.ticket());
+        self.outputs.extend(error.map(|error| (waiter.id(), Output::Failed(error))));
+    }
+
+    /// Gives a nested waiter the ticket that passes every queue.
+    pub(super) fn let_pass(&mut self, waiter: &mut Waiter) {
+        if waiter.may_pass() {
+            self.table.dequeue(waiter.ticket());
+            waiter.pass();
+        }
+    }
+
+    pub(super) fn park_for_recheck(&mut self, waiter: Box<Waiter>) {
+        let ticket = waiter.ticket();
+        self.park(waiter);
+        self.table.recheck(ticket);
+    }
+
+    /// Acts on what a beat has seen of the keys that refused us.
+    pub(super) fn note_sightings(&mut self, Answer { op, verdict, .. }: &Answer) {
+        let Verdict::Beaten { sightings, .. } = verdict else { return };
+        let mut sightings = sightings.iter().peekable();
+        for (index, key) in op.keys.iter().enumerate() {
+            match sightings.next_if(|it| it.index == index).map(|it| (it.ttl, it.is_next)) {
+                Some((None, true)) => self.table.wake(key),
+                Some((None, false)) => self.table.update_refusal(key, true, None),
+                Some((ttl, true)) => {
+                    let expiry = Retry::until_expiry(ttl).map(|pause| self.now + pause);
+                    self.table.update_refusal(key, false, expiry);
+                }
+                _ => self.table.update_refusal(key, false, None),
+            }
+        }
+    }
+
+    /// Claims all the waiter's keys, and asks the store for those that it cannot borrow.
+    fn attempt(&mut self, mut waiter: Box<Waiter>, room: Room) {
+        let (id, keys, now) = (waiter.id(), &waiter.request().keys, self.now);
+        let is_poll = !waiter.is_overdue(now)
+            && waiter.blocked_by().is_some_and(|it| self.table.has_lapsed(it));
+        let only_borrows = || keys.iter().all(|key| self.table.lease_on(key).is_some());
+        if room != Room::Given && !self.dispatch.has_room() && !only_borrows() {
+            return self.await_room(waiter, is_poll);
+        }
+        self.stop_asking(&mut waiter, false);
+        let (fresh, borrowed) = self.table.claim(id, &waiter.request().keys, waiter.token());
+        borrowed.into_iter().for_each(|token| self.leases.join(token, id));
+        if fresh.is_empty() {
+            return self.grant(waiter, None, &[]);
+        }
+        let (attempt, acquire) = waiter.plan_attempt(fresh, is_poll, now);
+        let pending =
+            self.dispatch.submit_acquire(Purpose::Waiter(id), acquire, waiter.started(), now);
+        waiter.enter(Phase::Attempting(attempt, pending));
+        self.park(waiter);
+    }
+
+    /// It stays in its queues meanwhile, and so keeps its place among other lockers.
+    fn await_room(&mut self, mut waiter: Box<Waiter>, goes_last: bool) {
+        if matches!(waiter.phase(), Phase::Idle) {
+            let (purpose, place) =
+                (Purpose::Waiter(waiter.id()), waiter.place(goes_last, self.now));
+            let keys = &waiter.request().keys;
+            let pending = self.dispatch.await_room(purpose, keys, waiter.started(), place);
+            waiter.enter(Phase::AwaitingRoom(pending));
+        }
+        self.park(waiter);
+    }
+
+    fn conclude(&mut self, mut waiter: Box<Waiter>, attempt: &Attempt, answers: &[Answer]) {
+        let rollback = || attempt.rollback(answers);
+        let (key, occupant, is_first, refusal) = match attempt.conclude(answers, self.now) {
+            Conclusion::Granted(taken) => return self.grant(waiter, Some(taken), answers),
+            Conclusion::Untrusted(trouble) => {
+                self.roll_back(&mut waiter, rollback(), Then::Nothing);
+                return match waiter.note_untrusted(self.now) < self.dispatch.response_timeout() {
+                    true => self.park_for_recheck(waiter),
+                    false => self.abort(waiter, Some(trouble)),
+                };
+            }
+            Conclusion::Refused { key, occupant, is_first, refusal } => {
+                (key, occupant, is_first, refusal)
+            }
+        };
+        let is_overdue = waiter.is_overdue(self.now);
+        let won_a_slot = answers.iter().any(|answer| answer.verdict == Verdict::Done);
+        let must_pass = is_overdue && waiter.may_pass() && occupant.is_none();
+        if waiter.note_store_refusal(won_a_slot, self.now) || must_pass {
+            self.roll_back(&mut waiter, rollback(), Then::TryAgain);
+            waiter.enter(Phase::RollingBack);
+            return self.park(waiter);
+        }
+        let server = self.dispatch.slots().server(key);
+        let pause = self.retry.pause(server, waiter.refusals(), occupant, is_first);
+        self.table.refuse(key, refusal, pause.map(|pause| self.now + pause));
+        self.report_refusal(&mut waiter, key, true);
+        if is_overdue {
+            let busy = Error::busy(key, self.holder(key));
+            self.roll_back(&mut waiter, rollback(), Then::Fail(busy));
+            return self.table.dequeue(waiter.ticket());
+        }
+        self.roll_back(&mut waiter, rollback(), Then::Nothing);
+        waiter.wait_for(key, self.least_stay, self.now);
+        self.park(waiter);
+    }
+
+    /// Ends its attempt, or its wait for room.
+    fn stop_asking(&mut self, waiter: &mut Waiter, has_given_up: bool) {
+        match waiter.enter(Phase::Idle) {
+            Phase::Attempting(attempt, pending) => {
+                let may_have_run = self.dispatch.cancel(pending, has_given_up);
+                self.roll_back(waiter, attempt.abort(may_have_run), Then::Nothing);
+            }
+            Phase::AwaitingRoom(pending) => _ = self.dispatch.cancel(pending, has_given_up),
+            Phase::Idle | Phase::RollingBack => {}
+        }
+    }
+
+    /// Drops an attempt's claims, and sends the `releases` of what it took.
+    fn roll_back(&mut self, waiter: &mut Waiter, releases: Vec<Op>, then: Then) {
+        let (id, Request { keys, options, .. }) = (waiter.id(), waiter.request());
+        let borrowed = self.unclaim(id, keys, Some(waiter.token()));
+        let purpose = Purpose::Rollback { id, label: options.label.clone(), then };
+        let patience = Patience::Persist(self.now, options.lease);
+        if !releases.is_empty() {
+            waiter.replace_token(self.leases.new_token());
+        }
+        self.dispatch.submit(purpose, borrowed.into_iter().chain(releases), patience, self.now);
+    }
+
+    fn park(&mut self, waiter: Box<Waiter>) {
+        match waiter.queues() {
+            Some(keys) => self.table.enqueue(&waiter.applicant(self.now), keys),
+            None => self.table.dequeue(waiter.ticket()),
+        }
+        self.waiters.park(waiter, self.now);
+    }
+
+    fn report_refusal(&mut self, waiter: &mut Waiter, key: &Key, is_new: bool) {
+        for report in waiter.note_refusal(is_new, self.now) {
+            let blocked = Output::Blocked { key: key.clone(), holder: self.holder(key), report };
+            self.outputs.push_back((waiter.id(), blocked));
+        }
+    }
+
+    /// Who holds `key`, as far as this locker knows.
+    fn holder(&self, key: &Key) -> Option<Holder> {
+        match self.table.lease_on(key) {
+            Some(token) => Some(self.leases.holder(token, key, self.now)),
+            None => self.table.holder_elsewhere(key),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The model of `queues.lua`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::input::keys::Key;
+use crate::store::{Rank, Slot};
+
+/// How long rows and heartbeats last. `queues.lua` has the same figures as [`Self::REAL`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lifetimes {
+    pub(crate) row: Duration,
+    /// Also how long a new row lasts without one.
+    pub(crate) heartbeat: Duration,
+}
+
+impl Lifetimes {
+    pub(crate) const REAL: Self =
+        Self { row: Duration::from_millis(9500), heartbeat: Duration::from_millis(1300) };
+}
+
+#[derive(Debug)]
+pub(super) struct Queues {
+    rows: BTreeMap<Key, Vec<Row>>,
+    /// When each was last set.
+    heartbeats: BTreeMap<(Option<Slot>, String), Duration>,
+    lifetimes: Lifetimes,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Row {
+    rank: Rank,
+    locker: String,
+    written: Duration,
+}
+
+/// A message for the locker at the head of a free key's queue.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Wake {
+    pub(crate) locker: String,
+    pub(crate) key: Key,
+    pub(crate) rank: Rank,
+}
+
+/// One call's work on the queues of its slot.
+pub(super) struct Open<'a> {
+    queues: &'a mut Queues,
+    me: &'a str,
+    slot: Option<Slot>,
+    now: Duration,
+    /// For each queue that the call read: the head that needs no wake-up, because it is not new
+    /// and its key has not been freed.
+    settled: BTreeMap<Key, Option<(Rank, String)>>,
+}
+
+impl Queues {
+    pub(super) fn new(lifetimes: Lifetimes) -> Self {
+        Self { rows: BTreeMap::new(), heartbeats: BTreeMap::new(), lifetimes }
+    }
+
+    pub(super) fn open<'a>(
+        &'a mut self,
+        me: &'a str,
+        slot: Option<Slot>,
+        now: Duration,
+    ) -> Open<'a> {
+        Open { queues: self, me, slot, now, settled: BTreeMap::new() }
+    }
+}
+
+impl Open<'_> {
+    pub(super) fn read(&mut self, key: &Key) {
+        if self.queues.rows.contains_key(key) {
+            self.queue(key);
+        }
+    }
+
+    /// Whether another locker is ahead of `rank`, or with none given, of the caller's row.
+    pub(super) fn has_someone_ahead(&mut self, key: &Key, rank: Option<Rank>) -> bool {
+        let Some(head) = self.head(key) else { return false };
+        let Some(rank) = rank else { return head.1 != self.me };
+        let mut rows = self.queues.rows[key].iter();
+        let first = rows.find(|row| row.locker != self.me && self.is_alive(row));
+        first.is_some_and(|row| (row.rank, &*row.locker) < (rank, self.me))
+    }
+
+    /// Unless it must be `fresh`, a row that is right already is left alone.
+    pub(super) fn post(&mut self, key: &Key, rank: Rank, fresh: bool) {
+        let row = Row { rank, locker: self.me.to_owned(), written: self.now };
+        let lifetime = self.queues.lifetimes.row;
+        let is_right = |old: &Row| old.rank == rank && row.written < old.written + lifetime;
+        let queue = self.queue(key);
+        if fresh || !queue.iter().any(|old| old.locker == row.locker && is_right(old)) {
+            queue.retain(|old| old.locker != row.locker);
+            queue.insert(queue.partition_point(|old| *old < row), row);
+        }
+    }
+
+    pub(super) fn withdraw(&mut self, key: &Key, rank: Rank) {
+        let me = self.me;
+        self.queue(key).retain(|row| row.locker != me || rank < row.rank);
+    }
+
+    pub(super) fn note_freed(&mut self, key: &Key) {
+        if let Some(settled) = self.settled.get_mut(key) {
+            *settled = None;
+        }
+    }
+
+    /// Returns whether the last heartbeat was still good.
+    pub(super) fn beat(&mut self) -> bool {
+        let was_beating = self.is_beating(self.me);
+        self.queues.heartbeats.insert((self.slot, self.me.to_owned()), self.now);
+        was_beating
+    }
+
+    pub(super) fn stop_beating(&mut self) {
+        self.queues.heartbeats.remove(&(self.slot, self.me.to_owned()));
+    }
+
+    /// A wake-up for each head that is new, or whose key was freed. The key may be held by now.
+    pub(super) fn save(mut self) -> Vec<Wake> {
+        let mut wakes = Vec::new();
+        for (key, settled) in std::mem::take(&mut self.settled) {
+            match self.head(&key) {
+                None => drop(self.queues.rows.remove(&key)),
+                Some(head) if Some(&head) == settled.as_ref() => {}
+                Some((rank, locker)) => wakes.push(Wake { locker, key, rank }),
+            }
+        }
+        wakes
+    }
+
+    fn queue(&mut self, key: &Key) -> &mut Vec<Row> {
+        let queue = self.queues.rows.entry(key.clone()).or_default();
+        self.settled.entry(key.clone()).or_insert_with(|| first_of(queue));
+        queue
+    }
+
+    /// Drops the dead rows in front.
+    fn head(&mut self, key: &Key) -> Option<(Rank, String)> {
+        let dead = self.queues.rows.get(key)?.iter().take_while(|row| !self.is_alive(row)).count();
+        let queue = self.queues.rows.get_mut(key)?;
+        queue.drain(..dead);
+        first_of(queue)
+    }
+
+    fn is_alive(&self, Row { locker, written, .. }: &Row) -> bool {
+        let Lifetimes { row, heartbeat } = self.queues.lifetimes;
+        let is_vouched_for = || locker == self.me || self.is_beating(locker);
+        self.now < *written + row && (self.now < *written + heartbeat || is_vouched_for())
+    }
+
+    fn is_beating(&self, locker: &str) -> bool {
+        let set = self.queues.heartbeats.get(&(self.slot, locker.to_owned()));
+        set.is_some_and(|set| self.now < *set + self.queues.lifetimes.heartbeat)
+    }
+}
+
+fn first_of(queue: &[Row]) -> Option<(Rank, String)> {
+    queue.first().map(|row| (row.rank, row.locker.clone()))
+}

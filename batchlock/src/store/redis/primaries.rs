@@ -1,0 +1,52 @@
+//! Keeps up with which servers are the primaries, and tells the engine how they share the slots.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::Redis;
+use super::connect::url::Address;
+use crate::store::{Fault, ServerId, Signal};
+
+const REFRESH_PAUSE: Duration = Duration::from_millis(100);
+
+impl Redis {
+    pub(super) async fn follow_primaries(&self) {
+        loop {
+            self.stale.notified().await;
+            if self.refresh().await.is_ok() {
+                self.links.close_all_but(&self.topology.primaries());
+            }
+            tokio::time::sleep(REFRESH_PAUSE).await;
+        }
+    }
+
+    /// Tells the engine of each link that ends.
+    pub(super) async fn report_endings(&self) {
+        let mut ended = self.links.ended.lock().await;
+        while let Some(address) = ended.recv().await {
+            self.signal(Signal::Disconnected(self.id_of(&address)));
+        }
+    }
+
+    pub(super) async fn refresh(&self) -> Result<(), Fault> {
+        self.topology.refresh().await?;
+        let (owners, mut ids) = (self.topology.owners(), HashMap::default());
+        let id_at = |(slot, owner): (_, _)| *ids.entry(owner).or_insert(ServerId(slot));
+        let map: Vec<_> = (0..).zip(owners.iter().map(Option::as_deref)).map(id_at).collect();
+        let known = ids.into_iter().filter_map(|(owner, id)| Some((id, owner?.clone())));
+        let mut primaries: Vec<_> = known.collect();
+        primaries.sort_by_key(|(id, _)| *id);
+        if map.is_empty() {
+            primaries.push((ServerId::default(), self.topology.route(&|| 0)));
+        } else {
+            self.signal(Signal::Owners(map.into()));
+        }
+        self.primaries.send_if_modified(|old| std::mem::replace(old, primaries) != *old);
+        Ok(())
+    }
+
+    pub(super) fn id_of(&self, address: &Address) -> Option<ServerId> {
+        self.primaries.borrow().iter().find(|(_, it)| it == address).map(|(id, _)| *id)
+    }
+}

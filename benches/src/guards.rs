@@ -1,13 +1,13 @@
-//! What it costs to keep many locks, and to keep none. It reads Linux's `/proc`.
+//! What it costs to keep many locks, and to keep none.
 
-use std::fs::read_to_string;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use testkit::Server;
 use tokio::time::sleep;
 
 use crate::builds::{Build, Locker, Setup};
+use crate::usage::{drivers_cpu, resident_bytes};
 
 const GUARDS: usize = 100_000;
 const LEASE: Duration = Duration::from_secs(10);
@@ -42,23 +42,4 @@ pub async fn run() -> Result<()> {
         drivers_cpu()? - before
     );
     Ok(())
-}
-
-fn resident_bytes() -> Result<usize> {
-    let status = read_to_string("/proc/self/status")?;
-    let kibibytes =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
-    Ok(1024 * kibibytes.context("no VmRSS")?.parse::<usize>()?)
-}
-
-fn drivers_cpu() -> Result<Duration> {
-    let threads = std::fs::read_dir("/proc/self/task")?.flatten().map(|thread| thread.path());
-    let drivers = threads.filter(|thread| {
-        read_to_string(thread.join("comm")).is_ok_and(|name| name == "batchlock\n")
-    });
-    let run_time = |driver: std::path::PathBuf| {
-        let schedule = read_to_string(driver.join("schedstat"))?;
-        Ok(Duration::from_nanos(schedule.split(' ').next().context("no run time")?.parse()?))
-    };
-    drivers.map(run_time).reduce(|sum, time: Result<_>| Ok(sum? + time?)).context("no driver")?
 }

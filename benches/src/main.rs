@@ -5,19 +5,28 @@ mod chart;
 mod contenders;
 mod contention;
 mod guards;
+mod load;
 mod local;
 mod sample;
 mod sizes;
 mod speed;
+mod usage;
 
 use anyhow::{Result, bail};
 
 /// `guards` goes first, because it measures how the process's memory grows.
-const PARTS: [&str; 6] = ["guards", "local", "sizes", "speed", "contention", "cluster"];
+const PARTS: [&str; 7] = ["guards", "local", "sizes", "speed", "contention", "cluster", "load"];
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let chosen: Vec<_> = std::env::args().skip(1).collect();
+    if let [child, build, name, size] = &chosen[..]
+        && child == load::CHILD
+    {
+        load::run_case(build, name, size.parse()?).await;
+        // Its backlog is of no more interest.
+        std::process::exit(0);
+    }
     if let Some(unknown) = chosen.iter().find(|name| !PARTS.contains(&name.as_str())) {
         bail!("there is no part called {unknown}; the parts are {}", PARTS.join(", "));
     }
@@ -37,6 +46,7 @@ async fn main() -> Result<()> {
             "sizes" => sizes::on_one_server().await?,
             "speed" => speed::run(&server).await?,
             "contention" => contention::run().await?,
+            "load" => load::run()?,
             _ => sizes::on_a_cluster().await?,
         }
     }

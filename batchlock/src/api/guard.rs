@@ -125,7 +125,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         if !self.is_ended {
             self.stop_holding();
-            self.locker.engine().end(self.handle);
+            self.locker.engine().release_in_background(self.handle);
         }
     }
 }

@@ -73,7 +73,7 @@ impl<'a> Waiting<'a> {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         if !self.is_settled {
-            self.engine.end(self.handle);
+            self.engine.cancel(self.handle);
         }
         let waited = self.engine.clock().now() - self.started;
         let mut stats = self.engine.stats().lock();

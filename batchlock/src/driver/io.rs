@@ -3,6 +3,7 @@
 //! Whatever is ready when it wakes goes out at once, with no delay to collect more.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -41,10 +42,10 @@ pub(super) async fn run(
         collect_ready(&mut calls, &mut replies, cx);
         // The connections write first, so that Redis works while we do. Meanwhile mail gathers for
         // the next call, and its senders need not wake us.
-        if has_sent || !replies.is_empty() {
-            cx.waker().wake_by_ref();
-        } else {
-            shared.wait_for_mail(cx.waker());
+        if has_sent || !replies.is_empty() || !shared.wait_for_mail(cx.waker()) {
+            // Unlike a plain wake-up, this has tokio look at the sockets first. Otherwise a stream
+            // of mail would leave replies unread for dozens of turns.
+            let _ = pin!(tokio::task::yield_now()).poll(cx);
         }
         Poll::Pending
     })

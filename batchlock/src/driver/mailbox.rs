@@ -18,8 +18,10 @@ const KEYS_PER_TURN: usize = 10_000;
 
 pub(super) enum Input {
     Request(RequestId, Request, Sender<Progress>),
-    /// Ends a request, whatever state it is in. A holder may want the result of its release.
-    End(RequestId, Option<Sender<()>>),
+    /// Ends a request whose caller has no guard, though it may have been granted.
+    Cancel(RequestId),
+    /// Ends a hold. Its holder may want the result.
+    Release(RequestId, Option<Sender<()>>),
     Admin {
         id: RequestId,
         ops: Vec<Op>,
@@ -38,6 +40,8 @@ pub(super) struct Mailbox(Mutex<Option<Contents>>);
 #[derive(Default)]
 struct Contents {
     letters: VecDeque<Letter>,
+    /// How many of the first letters are releases, which a burst of requests must not hold up.
+    releases: usize,
     idle_io_task: Option<Waker>,
 }
 
@@ -49,35 +53,41 @@ impl Mailbox {
     /// If the engine has stopped, the input is dropped, which tells its caller so.
     pub(super) fn post(&self, letter: Letter) {
         let io_task = self.0.lock().as_mut().and_then(|contents| {
-            contents.letters.push_back(letter);
+            if matches!(letter.0, Input::Release(..)) {
+                contents.letters.insert(contents.releases, letter);
+                contents.releases += 1;
+            } else {
+                contents.letters.push_back(letter);
+            }
             contents.idle_io_task.take()
         });
         io_task.inspect(|task| task.wake_by_ref());
     }
 
-    /// One turn's mail, oldest first, and whether that is all of it.
+    /// One turn's mail, releases first, and whether that is all of it.
     pub(super) fn take(&self) -> (VecDeque<Letter>, bool) {
         let mut contents = self.0.lock();
-        let Some(Contents { letters, .. }) = &mut *contents else { return (VecDeque::new(), true) };
+        let Some(Contents { letters, releases, .. }) = &mut *contents else {
+            return (VecDeque::new(), true);
+        };
         let mut keys = 0;
         let first_left = letters.iter().position(|(_, key_count)| {
             let is_full = keys >= KEYS_PER_TURN;
             keys += key_count.max(&1);
             is_full
         });
+        *releases = first_left.map_or(0, |count| releases.saturating_sub(count));
         match first_left {
             Some(count) => (letters.drain(..count).collect(), false),
             None => (std::mem::take(letters), true),
         }
     }
 
-    /// Has the I/O task woken by the next input, or at once if there is one already.
-    pub(super) fn wait(&self, io_task: &Waker) {
-        if let Some(contents) = self.0.lock().as_mut().filter(|it| it.letters.is_empty()) {
-            contents.idle_io_task.get_or_insert_with(|| io_task.clone());
-            return;
-        }
-        io_task.wake_by_ref();
+    /// Has the I/O task woken by the next input. Returns false if there is one already.
+    pub(super) fn wait(&self, io_task: &Waker) -> bool {
+        let mut contents = self.0.lock();
+        let empty = contents.as_mut().filter(|it| it.letters.is_empty());
+        empty.map(|contents| contents.idle_io_task.get_or_insert_with(|| io_task.clone())).is_some()
     }
 
     pub(super) fn close(&self) {
@@ -91,14 +101,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_burst_is_read_in_order_over_several_turns() {
+    fn a_burst_is_read_over_several_turns_in_order_but_for_releases() {
         let mailbox = Mailbox::new();
-        (0..5).for_each(|id| mailbox.post((Input::End(RequestId(id), None), KEYS_PER_TURN / 2)));
+        for id in (0..5).map(RequestId) {
+            let input = if id.0 < 3 { Input::Cancel(id) } else { Input::Release(id, None) };
+            mailbox.post((input, KEYS_PER_TURN / 2));
+        }
+        let id = |(input, _)| match input {
+            Input::Cancel(id) | Input::Release(id, _) => id.0,
+            _ => unreachable!(),
+        };
         let turns = [(); 3].map(|()| {
             let (letters, is_all) = mailbox.take();
-            let id = |(input, _)| if let Input::End(id, _) = input { id.0 } else { unreachable!() };
             (Vec::from_iter(letters.into_iter().map(id)), is_all)
         });
-        assert_eq!(turns, [(vec![0, 1], false), (vec![2, 3], false), (vec![4], true)]);
+        assert_eq!(turns, [(vec![3, 4], false), (vec![0, 1], false), (vec![2], true)]);
     }
 }

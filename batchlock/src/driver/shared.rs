@@ -89,17 +89,21 @@ impl SharedEngine {
         (handle, self.give(handle, |sender| Input::Request(id, request, sender), is_granted))
     }
 
-    /// Ends a request, whatever state it is in.
-    pub(crate) fn end(&self, handle: Handle) {
-        if self.check_process().is_ok() {
-            self.hand_in(handle, Input::End(handle.id, None), |_| true);
-        }
+    /// Ends a request whose caller has no guard.
+    pub(crate) fn cancel(&self, handle: Handle) {
+        let _ =
+            self.check_process().map(|()| self.hand_in(handle, Input::Cancel(handle.id), |_| true));
+    }
+
+    pub(crate) fn release_in_background(&self, handle: Handle) {
+        let release = Input::Release(handle.id, None);
+        let _ = self.check_process().map(|()| self.hand_in(handle, release, |_| true));
     }
 
     /// Ends a hold, and gives the result of its release.
     pub(crate) fn release(&self, handle: Handle) -> Inbox<()> {
         let is_released = |callers: &Callers| !callers.releasing.contains_key(&handle.id);
-        self.give(handle, |sender| Input::End(handle.id, Some(sender)), is_released)
+        self.give(handle, |sender| Input::Release(handle.id, Some(sender)), is_released)
     }
 
     pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Vec<Answer>> {
@@ -145,9 +149,9 @@ impl SharedEngine {
         })
     }
 
-    /// Has the I/O task woken when there is mail.
-    pub(super) fn wait_for_mail(&self, waker: &Waker) {
-        self.mailbox.wait(waker);
+    /// Has the I/O task woken when there is mail. Returns false if there is some already.
+    pub(super) fn wait_for_mail(&self, waker: &Waker) -> bool {
+        self.mailbox.wait(waker)
     }
 
     /// The timer task's turn: fires what is due, and gives the time for the next alarm.

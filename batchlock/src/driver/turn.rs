@@ -9,7 +9,7 @@ use super::in_process::InProcess;
 use super::inbox::Sender;
 use super::mailbox::{Input, Letter};
 use crate::api::stats::SharedStats;
-use crate::engine::Engine;
+use crate::engine::{Engine, RequestId};
 use crate::input::keys::Key;
 
 pub(super) struct State {
@@ -55,11 +55,10 @@ impl Turn<'_> {
                 callers.waiting.insert(id, sender);
                 engine.request(id, request);
             }
-            Input::End(id, sender) => {
-                let grant = callers.holding.remove(&id);
-                self.deliveries.extend(callers.waiting.remove(&id).map(Delivery::Dismiss));
+            Input::Cancel(id) => self.end(id),
+            Input::Release(id, sender) => {
                 callers.releasing.extend(sender.map(|sender| (id, sender)));
-                engine.end(id, grant.and_then(|grant| grant.known_loss()));
+                self.end(id);
             }
             Input::Admin { id, ops, is_nested, sender } => {
                 callers.admin.insert(id, sender);
@@ -87,6 +86,12 @@ impl Turn<'_> {
             self.deliveries.extend(timer_task.take().map(Delivery::Wake));
         }
         self.route_outputs();
+    }
+
+    fn end(&mut self, id: RequestId) {
+        let State { engine, callers, .. } = self.state;
+        self.deliveries.extend(callers.waiting.remove(&id).map(Delivery::Dismiss));
+        engine.end(id, callers.holding.remove(&id).and_then(|grant| grant.known_loss()));
     }
 
     fn route_outputs(&mut self) {

@@ -40,12 +40,17 @@ impl Tickets {
     }
 
     pub(super) fn issue(&mut self, id: RequestId, nested: bool, now: Instant) -> Ticket {
-        let mut start = (self.offset + self.elapsed(now)).max(0);
+        let mut start = self.server_time(now).as_micros() as i64;
         if self.last_start - start < SMALL_CORRECTION_MICROS {
             start = start.max(self.last_start + 1);
         }
         self.last_start = start;
         Ticket { rank: Rank(start - if nested { HEAD_START.as_micros() as i64 } else { 0 }), id }
+    }
+
+    /// An estimate of the server's time since 1970.
+    pub(super) fn server_time(&self, now: Instant) -> Duration {
+        Duration::from_micros((self.offset + self.elapsed(now)).max(0) as u64)
     }
 
     /// The server read `clock` between `sent` and `now`. The estimate moves only as far as that

@@ -10,30 +10,41 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::outbox::Outbox;
-use super::part::PendingId;
-use crate::engine::slots::Servers;
+use crate::Result;
+use crate::engine::request::RequestId;
+use crate::engine::slots::{Servers, Slots};
 use crate::engine::timers::earliest;
+use crate::input::keys::Keys;
 use crate::store::ServerId;
 
 /// No room is kept on other servers for an attempt whose own has been silent for this long.
 pub(super) const STALL: Duration = Duration::from_millis(100);
 
-pub(super) type Place = (Instant, PendingId);
+/// Where a request stands in a backlog. The earliest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::engine) struct Place(pub(in crate::engine) Instant, pub(in crate::engine) RequestId);
 
 #[derive(Default)]
 pub(super) struct Admission {
     /// None is empty.
     backlogs: BTreeMap<ServerId, Backlog>,
-    /// When a server that something waits for will count as stalled.
-    stall_at: Option<Instant>,
+    /// When a server that something waits for will have been silent for too long.
+    deadline: Option<Instant>,
 }
 
 #[derive(Default)]
 struct Backlog {
-    attempts: BTreeMap<Place, Servers>,
+    attempts: BTreeMap<Place, Attempt>,
     /// While callers give up at the front, whoever is admitted from there will give up too, and
     /// nothing would get done. So each that does lets one in from the back.
     passes: usize,
+}
+
+struct Attempt {
+    keys: Keys,
+    servers: Servers,
+    /// No silence before this counts against it.
+    since: Instant,
 }
 
 impl Admission {
@@ -42,13 +53,14 @@ impl Admission {
     }
 
     /// It joins the backlog that reaches back furthest, and so passes nobody older.
-    pub(super) fn push(&mut self, place: Place, servers: Servers) {
+    pub(super) fn push(&mut self, place: Place, keys: Keys, since: Instant, slots: &Slots) {
+        let servers = slots.servers(keys.iter());
         let oldest = |server: &&ServerId| {
             let first = self.backlogs.get(server).and_then(|it| it.attempts.keys().next());
             (first.is_none(), first)
         };
         let server = servers.iter().min_by_key(oldest).copied().unwrap_or_default();
-        self.backlogs.entry(server).or_default().attempts.insert(place, servers);
+        self.insert(server, place, Attempt { keys, servers, since });
     }
 
     pub(super) fn remove(&mut self, place: Place, has_given_up: bool) {
@@ -60,43 +72,72 @@ impl Admission {
         });
     }
 
-    /// Empties it, for a new map of the slots.
-    pub(super) fn take_all(&mut self) -> impl Iterator<Item = Place> + use<> {
-        std::mem::take(&mut self.backlogs).into_values().flat_map(|it| it.attempts.into_keys())
+    /// Sorts every attempt anew, for a new map of the slots.
+    pub(super) fn reroute(&mut self, slots: &Slots) {
+        for backlog in std::mem::take(&mut self.backlogs).into_values() {
+            for (place, Attempt { keys, since, .. }) in backlog.attempts {
+                self.push(place, keys, since, slots);
+            }
+        }
     }
 
-    /// The next attempt that may start. Its load must be in the outbox before the next is asked for.
-    pub(super) fn pop(&mut self, outbox: &Outbox, now: Instant) -> Option<PendingId> {
-        self.stall_at = None;
-        let (mut fronts, mut reserved) = (self.fronts(), Servers::new());
-        while let Some((place, own)) = fronts.pop() {
-            let servers = &self.backlogs[&own].attempts[&place];
-            let full = servers.iter().copied().filter(|server| !outbox.has_room(*server));
-            let stalls_at = |server| Some((outbox.silence(server)?.0 + STALL, server));
-            match full.filter_map(stalls_at).min_by_key(|(at, it)| (now.max(*at), *it != own)) {
-                None if !servers.iter().any(|server| reserved.contains(server)) => {
-                    self.take(own, place);
-                    return Some(place.1);
-                }
-                Some((at, stalled)) if at <= now && stalled != own => {
-                    let servers = self.take(own, place);
-                    self.backlogs.entry(stalled).or_default().attempts.insert(place, servers);
-                    (fronts, reserved) = (self.fronts(), Servers::new());
-                }
-                Some((at, _)) if at <= now => {}
-                // Younger attempts must not use up the room that it has on its other servers.
-                full => {
-                    let stall_at = full.filter(|_| servers.len() > 1).map(|(at, _)| at);
-                    self.stall_at = earliest([self.stall_at, stall_at]);
-                    reserved.extend_from_slice(servers);
+    /// The next attempt that may start, or has timed out. One that starts must be in the outbox
+    /// before the next is asked for.
+    pub(super) fn pop(&mut self, outbox: &Outbox, now: Instant) -> Option<(RequestId, Result<()>)> {
+        self.deadline = None;
+        if self.is_empty() {
+            return None;
+        }
+        self.pop_timed_out(outbox, now).or_else(|| Some((self.pop_admitted(outbox, now)?, Ok(()))))
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// Only the oldest of each backlog is timed, so a long one costs no more than a short one.
+    fn pop_timed_out(&mut self, outbox: &Outbox, now: Instant) -> Option<(RequestId, Result<()>)> {
+        for (&server, backlog) in &self.backlogs {
+            let (&place, oldest) = backlog.attempts.first_key_value()?;
+            match outbox.check_silence(&[server], oldest.since, now) {
+                Ok(next_check) => self.deadline = earliest([self.deadline, Some(next_check)]),
+                Err(error) => {
+                    self.take(server, place);
+                    return Some((place.1, Err(error)));
                 }
             }
         }
         None
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.stall_at
+    fn pop_admitted(&mut self, outbox: &Outbox, now: Instant) -> Option<RequestId> {
+        let (mut fronts, mut reserved) = (self.fronts(), Servers::new());
+        while let Some((place, own)) = fronts.pop() {
+            let servers = &self.backlogs[&own].attempts[&place].servers;
+            let full = servers.iter().copied().filter(|server| !outbox.has_room(*server));
+            let stalls_at = |server| Some((outbox.silent_since(server)? + STALL, server));
+            match full.filter_map(stalls_at).min_by_key(|(at, it)| (now.max(*at), *it != own)) {
+                None if !servers.iter().any(|server| reserved.contains(server)) => {
+                    self.take(own, place);
+                    return Some(place.1);
+                }
+                Some((at, stalled)) if at <= now && stalled != own => {
+                    let attempt = self.take(own, place);
+                    self.insert(stalled, place, attempt);
+                    (fronts, reserved) = (self.fronts(), Servers::new());
+                    // It may be the oldest there now, so that backlog is timed again.
+                    self.deadline = earliest([self.deadline, Some(now + STALL)]);
+                }
+                Some((at, _)) if at <= now => {}
+                // Younger attempts must not use up the room that it has on its other servers.
+                full => {
+                    let stall_at = full.filter(|_| servers.len() > 1).map(|(at, _)| at);
+                    self.deadline = earliest([self.deadline, stall_at]);
+                    reserved.extend_from_slice(servers);
+                }
+            }
+        }
+        None
     }
 
     /// Whose turn it is in each backlog, oldest last.
@@ -110,14 +151,18 @@ impl Admission {
         fronts
     }
 
-    fn take(&mut self, server: ServerId, place: Place) -> Servers {
+    fn insert(&mut self, server: ServerId, place: Place, attempt: Attempt) {
+        self.backlogs.entry(server).or_default().attempts.insert(place, attempt);
+    }
+
+    fn take(&mut self, server: ServerId, place: Place) -> Attempt {
         let backlog = self.backlogs.get_mut(&server).expect(LISTED);
-        let servers = backlog.attempts.remove(&place).expect(LISTED);
+        let attempt = backlog.attempts.remove(&place).expect(LISTED);
         backlog.passes = backlog.passes.saturating_sub(1);
         if backlog.attempts.is_empty() {
             self.backlogs.remove(&server);
         }
-        servers
+        attempt
     }
 
     #[cfg(test)]

@@ -23,6 +23,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use self::admission::Admission;
+pub(super) use self::admission::Place;
 pub(super) use self::outbox::KEYS_PER_CALL;
 use self::outbox::Outbox;
 use self::part::Part;
@@ -33,11 +34,12 @@ use self::pending::Pending;
 pub(super) use self::stages::Sequence;
 use self::stages::Stages;
 use super::answer::{Answer, Answers};
+use super::request::RequestId;
 use super::slots::Slots;
 use super::timers::{Timers, earliest};
-use crate::Error;
 use crate::input::keys::Keys;
 use crate::store::{Fault, Op, Reply, ServerId, Verdict};
+use crate::{Error, Result};
 
 /// A pending operation's `Purpose` is handed back with its result.
 pub(super) struct Dispatch<Purpose> {
@@ -47,7 +49,6 @@ pub(super) struct Dispatch<Purpose> {
     results: VecDeque<(Purpose, Result<Answers, Failure>)>,
     admission: Admission,
     outbox: Outbox,
-    response_timeout: Duration,
 }
 
 #[derive(Debug)]
@@ -59,8 +60,8 @@ pub(super) struct Failure {
 impl<Purpose> Dispatch<Purpose> {
     pub(super) fn new(response_timeout: Duration, slots: Slots) -> Self {
         let (pending, timeouts, results, admission) = Default::default();
-        let outbox = Outbox::new(slots);
-        Self { pending, issued: 0, timeouts, results, admission, outbox, response_timeout }
+        let outbox = Outbox::new(slots, response_timeout);
+        Self { pending, issued: 0, timeouts, results, admission, outbox }
     }
 
     pub(super) fn slots(&self) -> &Slots {
@@ -68,15 +69,12 @@ impl<Purpose> Dispatch<Purpose> {
     }
 
     pub(super) fn response_timeout(&self) -> Duration {
-        self.response_timeout
+        self.outbox.response_timeout()
     }
 
     pub(super) fn set_owners(&mut self, owners: Arc<[ServerId]>, now: Instant) {
         if self.outbox.set_owners(owners, now) {
-            for place in self.admission.take_all() {
-                let servers = self.slots().servers(self.pending[&place.1].keys[0].iter());
-                self.admission.push(place, servers);
-            }
+            self.admission.reroute(self.outbox.slots());
         }
     }
 
@@ -85,19 +83,19 @@ impl<Purpose> Dispatch<Purpose> {
         self.admission.is_empty() && self.outbox.has_room_everywhere()
     }
 
-    /// Its result comes when an attempt for `keys` may start. The earliest `place` goes first.
-    pub(super) fn await_room(
-        &mut self,
-        purpose: Purpose,
-        keys: &Keys,
-        since: Instant,
-        place: Instant,
-    ) -> PendingId {
-        let id = self.new_id();
-        self.admission.push((place, id), self.slots().servers(keys.iter()));
-        let pending = Pending::new(purpose, Patience::Since(since));
-        self.insert(id, Pending { keys: [keys.clone()].into(), place: Some(place), ..pending });
-        id
+    /// Puts a request in a backlog, until [`poll_admitted`](Self::poll_admitted) names it. No silence
+    /// before `since` counts against it.
+    pub(super) fn await_room(&mut self, place: Place, keys: Keys, since: Instant) {
+        self.admission.push(place, keys, since, self.outbox.slots());
+    }
+
+    pub(super) fn leave_backlog(&mut self, place: Place, has_given_up: bool) {
+        self.admission.remove(place, has_given_up);
+    }
+
+    /// A request that may make its attempt now, or whose server has been silent for too long.
+    pub(super) fn poll_admitted(&mut self, now: Instant) -> Option<(RequestId, Result<()>)> {
+        self.admission.pop(&self.outbox, now)
     }
 
     /// Makes one pending operation of `ops`. With none, its result is ready at once.
@@ -143,10 +141,8 @@ impl<Purpose> Dispatch<Purpose> {
     }
 
     /// Ends an operation with no result, and returns whether any of it may have run.
-    pub(super) fn cancel(&mut self, id: PendingId, has_given_up: bool) -> bool {
-        let pending = self.remove(id);
-        pending.place.inspect(|place| self.admission.remove((*place, id), has_given_up));
-        pending.parts_out > 0
+    pub(super) fn cancel(&mut self, id: PendingId) -> bool {
+        self.remove(id).parts_out > 0
     }
 
     pub(super) fn has_calls(&self) -> bool {
@@ -204,7 +200,7 @@ impl<Purpose> Dispatch<Purpose> {
     /// Sends a failed call's operations again where that is safe, and fails the rest.
     pub(super) fn handle_fault(&mut self, sent: SentCall, fault: &Fault, now: Instant) {
         let failing_since = self.outbox.note_fault(&sent, fault, now);
-        let (was_shared, timeout) = (sent.tags().len() > 1, self.response_timeout);
+        let (was_shared, timeout) = (sent.tags().len() > 1, self.response_timeout());
         for mut part in sent.into_parts() {
             let (id, plan) = (part.tag.pending, resend::plan(&mut part, fault, was_shared));
             if let Some(pending) = self.pending.get_mut(&id) {
@@ -237,10 +233,7 @@ impl<Purpose> Dispatch<Purpose> {
         {
             self.check_silence(id, now);
         }
-        self.results.pop_front().or_else(|| {
-            let admitted = self.admission.pop(&self.outbox, now)?;
-            Some((self.remove(admitted).purpose, Ok(Answers::new())))
-        })
+        self.results.pop_front()
     }
 
     /// Whether nothing is pending but upkeep, which nobody waits for.
@@ -254,22 +247,17 @@ impl<Purpose> Dispatch<Purpose> {
 
     /// Times an operation out, unless all its servers have answered something meanwhile.
     fn check_silence(&mut self, id: PendingId, now: Instant) {
-        let (pending, timeout) = (self.pending.get_mut(&id).expect(PENDING), self.response_timeout);
+        let pending = self.pending.get_mut(&id).expect(PENDING);
         let servers = self.outbox.slots().servers(pending.keys.iter().flat_map(|keys| keys.iter()));
-        let silences = servers.into_iter().filter_map(|server| self.outbox.silence(server));
-        let (since, trouble) = silences.min_by_key(|(since, _)| *since).unwrap_or((now, None));
-        if now < since + timeout {
-            return self.timeouts.set(&id, &mut pending.timeout, Some(since + timeout));
+        match self.outbox.check_silence(&servers, pending.patience.since().unwrap_or(now), now) {
+            Ok(next_check) => self.timeouts.set(&id, &mut pending.timeout, Some(next_check)),
+            Err(error) => self.fail(id, error),
         }
-        let silence = || Error::unavailable(format_args!("no answer within {timeout:?}"));
-        self.fail(id, trouble.cloned().unwrap_or_else(silence));
     }
 
     fn fail(&mut self, id: PendingId, error: Error) {
-        let Pending { purpose, place, parts_out, .. } = self.remove(id);
-        place.inspect(|place| self.admission.remove((*place, id), false));
-        let failure = Failure { error, may_have_run: parts_out > 0 };
-        self.results.push_back((purpose, Err(failure)));
+        let Pending { purpose, parts_out, .. } = self.remove(id);
+        self.results.push_back((purpose, Err(Failure { error, may_have_run: parts_out > 0 })));
     }
 
     fn new_id(&mut self) -> PendingId {
@@ -278,7 +266,7 @@ impl<Purpose> Dispatch<Purpose> {
     }
 
     fn insert(&mut self, id: PendingId, mut pending: Pending<Purpose>) {
-        let answer_by = pending.patience.since().map(|since| since + self.response_timeout);
+        let answer_by = pending.patience.since().map(|since| since + self.response_timeout());
         self.timeouts.set(&id, &mut pending.timeout, answer_by);
         self.pending.insert(id, pending);
     }
@@ -292,12 +280,12 @@ impl<Purpose> Dispatch<Purpose> {
 
 #[cfg(test)]
 impl<Purpose> Dispatch<Purpose> {
-    pub(super) fn check(&self) {
-        assert!(self.pending.values().all(|it| it.place.is_some() != (it.unanswered_keys > 0)));
-        let places = self.pending.iter().filter_map(|(id, pending)| Some((pending.place?, *id)));
-        assert_eq!(self.admission.places(), places.collect());
+    /// Returns who waits for room.
+    pub(super) fn check(&self) -> std::collections::BTreeSet<Place> {
+        assert!(self.pending.values().all(|pending| pending.unanswered_keys > 0));
         self.timeouts.check(self.pending.iter().map(|(id, pending)| (id, &pending.timeout)));
         self.outbox.check();
+        self.admission.places()
     }
 }
 

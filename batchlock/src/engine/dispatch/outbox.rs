@@ -11,10 +11,10 @@ use super::lane::{Lane, MEMORY, Traffic, WINDOW};
 use super::order::Order;
 use super::part::{Part, SentCall};
 use super::resend::Resend;
-use crate::Error;
 use crate::engine::slots::Slots;
 use crate::engine::timers::earliest;
 use crate::store::{Action, CallKind, Fault, Reply, ServerId, Slot};
+use crate::{Error, Result};
 
 /// Keeps Redis's pauses short. One batch may still be larger.
 pub(in crate::engine) const KEYS_PER_CALL: usize = 1000;
@@ -36,12 +36,13 @@ pub(super) struct Outbox {
     /// slots is not silent, so this is what ends the wait for one that is moving or down.
     slot_faults: HashMap<Option<Slot>, (Instant, Instant)>,
     calls_made: usize,
+    response_timeout: Duration,
 }
 
 impl Outbox {
-    pub(super) fn new(slots: Slots) -> Self {
+    pub(super) fn new(slots: Slots, response_timeout: Duration) -> Self {
         let (staged, order, lanes, paused, slot_faults) = Default::default();
-        Self { slots, staged, order, lanes, paused, slot_faults, calls_made: 0 }
+        Self { slots, staged, order, lanes, paused, slot_faults, calls_made: 0, response_timeout }
     }
 
     pub(super) fn slots(&self) -> &Slots {
@@ -174,9 +175,32 @@ impl Outbox {
         !is_closed && self.lanes_to(server).map(Lane::load).sum::<usize>() < WINDOW
     }
 
-    /// Since when the server has owed an answer, and its trouble, if that is known.
-    pub(super) fn silence(&self, server: ServerId) -> Option<(Instant, Option<&Error>)> {
-        self.lanes_to(server).find_map(Lane::silence)
+    /// Since when the server has owed an answer.
+    pub(super) fn silent_since(&self, server: ServerId) -> Option<Instant> {
+        self.silence(server).map(|(since, _)| since)
+    }
+
+    /// Fails if one of `servers` has been silent for the response timeout, counted from `since` at
+    /// the earliest. Otherwise gives the first time at which it may have been.
+    pub(super) fn check_silence(
+        &self,
+        servers: &[ServerId],
+        since: Instant,
+        now: Instant,
+    ) -> Result<Instant> {
+        let silences = servers.iter().filter_map(|server| self.silence(*server));
+        let (began, trouble) = silences.min_by_key(|(began, _)| *began).unwrap_or((now, None));
+        let timeout = self.response_timeout;
+        let give_up_at = began.max(since) + timeout;
+        if now < give_up_at {
+            return Ok(give_up_at);
+        }
+        let silence = || Error::unavailable(format_args!("no answer within {timeout:?}"));
+        Err(trouble.cloned().unwrap_or_else(silence))
+    }
+
+    pub(super) fn response_timeout(&self) -> Duration {
+        self.response_timeout
     }
 
     pub(super) fn handle_timers(&mut self, now: Instant) {
@@ -246,6 +270,10 @@ impl Outbox {
 
     fn lane(&mut self, id: LaneId) -> &mut Lane {
         self.lanes.get_mut(&id).expect("a part's load has made its lane")
+    }
+
+    fn silence(&self, server: ServerId) -> Option<(Instant, Option<&Error>)> {
+        self.lanes_to(server).find_map(Lane::silence)
     }
 
     /// Work first, since that is what requests wait for.

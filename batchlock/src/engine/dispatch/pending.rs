@@ -18,8 +18,6 @@ pub(super) struct Pending<Purpose> {
     pub(super) keys: SmallVec<[Keys; 1]>,
     pub(super) patience: Patience,
     pub(super) timeout: Timer,
-    /// Set if it only waits for room.
-    pub(super) place: Option<Instant>,
     pub(super) stages: Option<Box<Stages>>,
     /// Counted in keys, because an operation may be split on its way.
     pub(super) unanswered_keys: usize,
@@ -44,14 +42,13 @@ pub(in crate::engine) enum Patience {
 
 impl<Purpose> Pending<Purpose> {
     pub(super) fn new(purpose: Purpose, patience: Patience) -> Self {
-        let (keys, timeout, place, stages, answers, failure) = Default::default();
+        let (keys, timeout, stages, answers, failure) = Default::default();
         let (unanswered_keys, parts_out) = (0, 0);
         Self {
             purpose,
             keys,
             patience,
             timeout,
-            place,
             stages,
             unanswered_keys,
             answers,

@@ -31,8 +31,10 @@ impl Rig {
         rig
     }
 
-    fn await_room(&mut self, number: u32, letters: &str) -> PendingId {
-        self.dispatch.await_room(number, &keys(letters), self.now, self.now)
+    fn await_room(&mut self, number: u32, letters: &str) -> Place {
+        let place = Place(self.now, RequestId(number.into()));
+        self.dispatch.await_room(place, keys(letters), self.now);
+        place
     }
 
     /// Sends a window's worth of keys to the server of `letter`.
@@ -70,10 +72,13 @@ impl Rig {
         self.dispatch.handle_fault(sent, &fault(Error::unavailable("the test's fault")), self.now);
     }
 
-    /// Each result that is ready, and whether it is a success.
+    /// Each result that is ready, then each request that leaves a backlog, and whether it is a success.
     fn results(&mut self) -> Vec<(u32, bool)> {
         let results = std::iter::from_fn(|| self.dispatch.poll_result(self.now));
-        results.map(|(number, result)| (number, result.is_ok())).collect()
+        let mut all = Vec::from_iter(results.map(|(number, result)| (number, result.is_ok())));
+        let admitted = std::iter::from_fn(|| self.dispatch.poll_admitted(self.now));
+        all.extend(admitted.map(|(id, result)| (id.0 as u32, result.is_ok())));
+        all
     }
 }
 
@@ -245,7 +250,7 @@ fn the_response_timeout_runs_only_while_the_server_is_silent() {
         assert_eq!(rig.results(), [(0, true)]);
     }
     rig.now += TIMEOUT;
-    assert_eq!(rig.results(), [(1, false), (0, false)]);
+    assert_eq!(rig.results(), [(0, false), (1, false)]);
 }
 
 #[test]
@@ -282,8 +287,8 @@ fn a_batch_across_servers_has_room_kept_for_it_unless_one_stalls() {
 fn each_caller_that_gives_up_at_the_front_lets_one_in_from_the_back() {
     let mut rig = Rig::new();
     let full = rig.fill("a");
-    let ids = [1, 2, 3, 4, 5].map(|number| rig.await_room(number, "a"));
-    assert!(!rig.dispatch.cancel(ids[2], true) && !rig.dispatch.cancel(ids[0], true));
+    let places = [1, 2, 3, 4, 5].map(|number| rig.await_room(number, "a"));
+    [2, 0].into_iter().for_each(|index| rig.dispatch.leave_backlog(places[index], true));
     rig.reply(full);
     assert_eq!(rig.results(), [(0, true), (5, true), (2, true), (4, true)]);
 }
@@ -298,7 +303,7 @@ fn a_server_that_is_down_gets_one_part_at_a_time_and_what_never_ran_says_so() {
     rig.fail(both, Fault::NotRun);
     let [probe] = rig.expect(["a"]);
     rig.expect([]);
-    assert_eq!(ids.map(|id| rig.dispatch.cancel(id, true)), [true, false]);
+    assert_eq!(ids.map(|id| rig.dispatch.cancel(id)), [true, false]);
     rig.reply(probe);
     rig.expect([]);
 }

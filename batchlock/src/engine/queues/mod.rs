@@ -22,6 +22,9 @@ use crate::store::{Acquire, Action, Beat, Call, Op, Rank, ServerId, SetRow, Slot
 
 /// How often a locker that waits beats, and so the cost of a lost wake-up.
 pub(crate) const BEAT: Duration = Duration::from_millis(600);
+/// All lockers beat on these steps of the server's clock. Most of what a lone small call costs
+/// Redis is waking up for it.
+const STEP: Duration = Duration::from_millis(100);
 /// An expiry within this may come before the next beat can see it.
 pub(super) const NEAR: Duration = Duration::from_millis(700);
 /// A row lasts 9.5 s, so this leaves two beats to post it again.
@@ -170,11 +173,16 @@ impl Queues {
 
     /// If it is time, a beat for each slot that has rows and no beat in flight. Each must come back
     /// through [`finish_beat`](Self::finish_beat).
-    pub(super) fn poll_beats(&mut self, now: Instant) -> Vec<(Option<Slot>, Vec<Op>)> {
+    pub(super) fn poll_beats(
+        &mut self,
+        server_time: Duration,
+        now: Instant,
+    ) -> Vec<(Option<Slot>, Vec<Op>)> {
         if self.beat_at.take_if(|at| *at <= now).is_none() {
             return Vec::new();
         }
-        self.beat_at = (!self.posted_in.is_empty()).then(|| now + self.beat);
+        let past_step = Duration::from_nanos((server_time.as_nanos() % STEP.as_nanos()) as u64);
+        self.beat_at = (!self.posted_in.is_empty()).then(|| now + self.beat - past_step);
         let mut slots = BTreeMap::<_, Questions>::new();
         for (key, row) in &mut self.rows {
             if row.doubt.is_some() {

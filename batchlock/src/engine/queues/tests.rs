@@ -51,7 +51,7 @@ impl Rig {
     fn beat(&mut self, was_beating: Option<bool>) -> Vec<(String, usize)> {
         self.now = self.queues.deadline().unwrap();
         let mut asked = Vec::new();
-        for (slot, mut ops) in self.queues.poll_beats(self.now) {
+        for (slot, mut ops) in self.queues.poll_beats(Duration::ZERO, self.now) {
             let op = ops.pop().unwrap();
             let Action::Beat(Beat { timed, .. }) = op.action else { panic!("{op:?}") };
             asked.push((op.keys.concat(), timed));
@@ -95,7 +95,19 @@ fn a_slot_whose_beat_is_in_flight_gets_no_second() {
     let mut rig = Rig::new();
     rig.lead("a", 1, false);
     rig.sent();
-    assert_eq!([1, 2].map(|beats| rig.queues.poll_beats(rig.now + beats * BEAT).len()), [1, 0]);
+    assert_eq!(
+        [1, 2].map(|beats| rig.queues.poll_beats(Duration::ZERO, rig.now + beats * BEAT).len()),
+        [1, 0]
+    );
+}
+
+#[test]
+fn beats_fall_on_steps_of_the_servers_clock() {
+    let mut rig = Rig::new();
+    rig.lead("a", 1, false);
+    rig.sent();
+    rig.queues.poll_beats(7 * STEP + 30 * MS, rig.now + BEAT);
+    assert_eq!(rig.queues.deadline(), Some(rig.now + 2 * BEAT - 30 * MS));
 }
 
 #[test]

@@ -56,8 +56,7 @@ pub(crate) struct Engine {
 
 /// Why an operation was sent.
 enum Purpose {
-    /// An attempt, or the wait for room before it.
-    Waiter(RequestId),
+    Attempt(RequestId),
     Rollback {
         id: RequestId,
         label: Label,
@@ -241,6 +240,8 @@ impl Engine {
                 }
             } else if let Some((purpose, result)) = self.dispatch.poll_result(now) {
                 self.route_result(purpose, result);
+            } else if let Some((id, result)) = self.dispatch.poll_admitted(now) {
+                self.admit(id, result);
             } else if let Some(waiter) = self.waiters.take_due(now) {
                 self.park_for_recheck(waiter);
             } else if let Some(id) = self.table.pop_ready(now) {
@@ -256,14 +257,14 @@ impl Engine {
                 break;
             }
         }
-        for (slot, ops) in self.queues.poll_beats(now) {
+        for (slot, ops) in self.queues.poll_beats(self.tickets.server_time(now), now) {
             self.dispatch.submit(Purpose::Beat(slot), ops, Patience::OneTry, now);
         }
     }
 
     fn route_result(&mut self, purpose: Purpose, result: Result<Answers, Failure>) {
         match purpose {
-            Purpose::Waiter(id) => self.resume(id, result),
+            Purpose::Attempt(id) => self.finish_attempt(id, result),
             Purpose::Rollback { id, label, then } => {
                 if let Err(Failure { error, .. }) = result {
                     self.outputs.push_back((id, Output::ReleaseFailed { label, error }));
@@ -320,9 +321,8 @@ impl Engine {
     pub(super) fn check(&self) {
         self.leases.check(&self.table.check(), self.now);
         self.holds.check(&self.leases, self.now);
-        self.waiters.check();
+        assert_eq!(self.waiters.check(), self.dispatch.check());
         self.queues.check();
-        self.dispatch.check();
         assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");
         let is_unused = self.waiters.is_empty() && self.holds.is_empty() && !self.has_calls();
         assert!(!is_unused || self.table.is_empty(), "the table has kept a key");

@@ -10,7 +10,7 @@ use crate::engine::request::{Request, RequestId};
 use crate::engine::waiter::{Attempt, Conclusion, MAX_PAUSE, Phase, Retry, Waiter};
 use crate::input::keys::Key;
 use crate::store::{Op, Verdict};
-use crate::{Error, Holder};
+use crate::{Error, Holder, Result};
 
 /// Whether a waiter has just been given room for an attempt.
 #[derive(Clone, Copy, PartialEq)]
@@ -75,18 +75,25 @@ impl Engine {
         }
     }
 
-    /// The result of a waiter's attempt, or of its wait for room.
-    pub(super) fn resume(&mut self, id: RequestId, result: Result<Answers, Failure>) {
+    /// A waiter has left its backlog.
+    pub(super) fn admit(&mut self, id: RequestId, result: Result<()>) {
         let mut waiter = self.waiters.take(id);
-        match (waiter.enter(Phase::Idle), result) {
-            (Phase::Attempting(attempt, _), Ok(answers)) => {
-                self.conclude(waiter, &attempt, &answers)
-            }
-            (_, Ok(_)) => self.consider(waiter, Room::Given),
-            (phase, Err(Failure { error, may_have_run })) => {
-                if let Phase::Attempting(attempt, _) = phase {
-                    self.roll_back(&mut waiter, attempt.abort(may_have_run), Then::Nothing);
-                }
+        waiter.enter(Phase::Idle);
+        match result {
+            Ok(()) => self.consider(waiter, Room::Given),
+            Err(error) => self.abort(waiter, Some(error)),
+        }
+    }
+
+    pub(super) fn finish_attempt(&mut self, id: RequestId, result: Result<Answers, Failure>) {
+        let mut waiter = self.waiters.take(id);
+        let Phase::Attempting(attempt, _) = waiter.enter(Phase::Idle) else {
+            unreachable!("an attempt has exactly one result")
+        };
+        match result {
+            Ok(answers) => self.conclude(waiter, &attempt, &answers),
+            Err(Failure { error, may_have_run }) => {
+                self.roll_back(&mut waiter, attempt.abort(may_have_run), Then::Nothing);
                 self.abort(waiter, Some(error));
             }
         }
@@ -147,7 +154,7 @@ impl Engine {
         }
         let (attempt, acquire) = waiter.plan_attempt(fresh, is_poll, now);
         let pending =
-            self.dispatch.submit_acquire(Purpose::Waiter(id), acquire, waiter.started(), now);
+            self.dispatch.submit_acquire(Purpose::Attempt(id), acquire, waiter.started(), now);
         waiter.enter(Phase::Attempting(attempt, pending));
         self.park(waiter);
     }
@@ -155,11 +162,9 @@ impl Engine {
     /// It stays in its queues meanwhile, and so keeps its place among other lockers.
     fn await_room(&mut self, mut waiter: Box<Waiter>, goes_last: bool) {
         if matches!(waiter.phase(), Phase::Idle) {
-            let (purpose, place) =
-                (Purpose::Waiter(waiter.id()), waiter.place(goes_last, self.now));
-            let keys = &waiter.request().keys;
-            let pending = self.dispatch.await_room(purpose, keys, waiter.started(), place);
-            waiter.enter(Phase::AwaitingRoom(pending));
+            let place = waiter.place(goes_last, self.now);
+            self.dispatch.await_room(place, waiter.request().keys.clone(), waiter.started());
+            waiter.enter(Phase::AwaitingRoom(place));
         }
         self.park(waiter);
     }
@@ -205,10 +210,10 @@ impl Engine {
     fn stop_asking(&mut self, waiter: &mut Waiter, has_given_up: bool) {
         match waiter.enter(Phase::Idle) {
             Phase::Attempting(attempt, pending) => {
-                let may_have_run = self.dispatch.cancel(pending, has_given_up);
+                let may_have_run = self.dispatch.cancel(pending);
                 self.roll_back(waiter, attempt.abort(may_have_run), Then::Nothing);
             }
-            Phase::AwaitingRoom(pending) => _ = self.dispatch.cancel(pending, has_given_up),
+            Phase::AwaitingRoom(place) => self.dispatch.leave_backlog(place, has_given_up),
             Phase::Idle | Phase::RollingBack => {}
         }
     }

@@ -75,12 +75,16 @@ impl Waiters {
 
 #[cfg(test)]
 impl Waiters {
-    /// Each has a result to come, or is in a queue that will bring it up again.
-    pub(super) fn check(&self) {
+    /// Each has a result to come, or is in a queue that will bring it up again. Returns those that
+    /// wait for room.
+    pub(super) fn check(&self) -> std::collections::BTreeSet<super::dispatch::Place> {
         for (id, (waiter, _)) in &self.parked {
             let is_idle = matches!(waiter.phase(), Phase::Idle);
             assert!(!is_idle || waiter.queues().is_some(), "{id:?} is stranded");
         }
         self.timers.check(self.parked.iter().map(|(id, (_, timer))| (id, timer)));
+        let place =
+            |phase: &Phase| if let Phase::AwaitingRoom(it) = phase { Some(*it) } else { None };
+        self.parked.values().filter_map(|(waiter, _)| place(waiter.phase())).collect()
     }
 }

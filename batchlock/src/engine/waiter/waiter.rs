@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::attempt::Attempt;
-use crate::engine::dispatch::{PendingId, Sequence};
+use crate::engine::dispatch::{PendingId, Place, Sequence};
 use crate::engine::lock_table::Applicant;
 use crate::engine::output::Report;
 use crate::engine::request::{Request, RequestId};
@@ -47,7 +47,7 @@ pub(in crate::engine) struct Waiter {
 
 pub(in crate::engine) enum Phase {
     Idle,
-    AwaitingRoom(PendingId),
+    AwaitingRoom(Place),
     Attempting(Attempt, PendingId),
     /// It goes on once the store has confirmed the rollback of its last attempt.
     RollingBack,
@@ -134,10 +134,10 @@ impl Waiter {
 
     /// Where it stands among the attempts that wait for room. Polls go to the back, or there would
     /// never be room for anything else.
-    pub(in crate::engine) fn place(&self, is_poll: bool, now: Instant) -> Instant {
+    pub(in crate::engine) fn place(&self, is_poll: bool, now: Instant) -> Place {
         let early =
             self.started.checked_sub(HEAD_START).filter(|_| !self.request.ancestors.is_empty());
-        if is_poll { now } else { early.unwrap_or(self.started) }
+        Place(if is_poll { now } else { early.unwrap_or(self.started) }, self.id())
     }
 
     pub(in crate::engine) fn may_pass(&self) -> bool {

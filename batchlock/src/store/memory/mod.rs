@@ -49,12 +49,17 @@ impl Memory {
             self.values.retain(|_, value| value.expires > now);
             self.sweep_at = 2 * self.values.len() + 64;
         }
-        let mut queues = self.queues.open(&who.id, route.slot, now);
-        if route.has_helpers && !matches!(call, Call::Beat(_)) {
-            call.keys().for_each(|key| queues.read(key));
-        }
+        let queues = self.queues.open(&who.id, route.slot, now);
         let counter = self.fences.entry(route.slot).or_default();
-        let mut step = Step { values: &mut self.values, queues, counter, who, now, fence: 0 };
+        let mut step = Step {
+            values: &mut self.values,
+            queues,
+            counter,
+            has_helpers: route.has_helpers,
+            who,
+            now,
+            fence: 0,
+        };
         let verdicts = step.run(call);
         let (fence, mut wakes) = (step.fence, step.queues.save());
         wakes.retain(|wake| self.values.get(&wake.key).is_none_or(|value| value.expires <= now));
@@ -76,6 +81,7 @@ struct Step<'a> {
     values: &'a mut BTreeMap<Key, Value>,
     queues: Open<'a>,
     counter: &'a mut u64,
+    has_helpers: bool,
     who: &'a Identity,
     now: Duration,
     fence: u64,
@@ -146,7 +152,6 @@ impl Step<'_> {
             return None;
         }
         let is_near = ttl.is_none_or(|ttl| ttl <= beat.near);
-        is_near.then(|| self.queues.read(&keys[index]));
         let is_next = is_near && !self.queues.has_someone_ahead(&keys[index], None);
         Some(Sighting { index, ttl, is_next })
     }
@@ -198,7 +203,9 @@ impl Step<'_> {
 
     fn free(&mut self, key: &Key) {
         self.values.remove(key);
-        self.queues.note_freed(key);
+        if self.has_helpers {
+            self.queues.note_freed(key);
+        }
     }
 
     fn each_owned(&mut self, keys: &[Key], token: Token, act: impl Fn(&mut Self, &Key)) -> Verdict {

@@ -69,14 +69,9 @@ impl Queues {
 }
 
 impl Open<'_> {
-    pub(super) fn read(&mut self, key: &Key) {
-        if self.queues.rows.contains_key(key) {
-            self.queue(key);
-        }
-    }
-
     /// Whether another locker is ahead of `rank`, or with none given, of the caller's row.
     pub(super) fn has_someone_ahead(&mut self, key: &Key, rank: Option<Rank>) -> bool {
+        self.read(key);
         let Some(head) = self.head(key) else { return false };
         let Some(rank) = rank else { return head.1 != self.me };
         let mut rows = self.queues.rows[key].iter();
@@ -102,6 +97,7 @@ impl Open<'_> {
     }
 
     pub(super) fn note_freed(&mut self, key: &Key) {
+        self.read(key);
         if let Some(settled) = self.settled.get_mut(key) {
             *settled = None;
         }
@@ -129,6 +125,12 @@ impl Open<'_> {
             }
         }
         wakes
+    }
+
+    fn read(&mut self, key: &Key) {
+        if self.queues.rows.contains_key(key) {
+            self.queue(key);
+        }
     }
 
     fn queue(&mut self, key: &Key) -> &mut Vec<Row> {

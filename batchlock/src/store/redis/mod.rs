@@ -3,6 +3,7 @@
 //! It owns slots, redirects and connections. It never resends a call that may have run: it
 //! reports a [`Fault`], and the engine decides.
 
+mod beat;
 mod connect;
 mod introduce;
 mod names;

@@ -38,6 +38,11 @@ impl Redis {
         let purpose = if call.kind().is_upkeep() { Use::Upkeep } else { Use::Work };
         for _ in 0..MAX_HOPS {
             let link = self.links.get(&address, purpose).await?;
+            let short = match call {
+                Call::Beat(ops) => Some(Box::pin(self.shorten_beat(&link, ops)).await?),
+                _ => None,
+            };
+            let call = short.as_ref().unwrap_or(call);
             let script = self.scripts.encode(call, route, form);
             let (value, replicas) = self.exchange(&link, call, script, asking).await?;
             let error = match (&value, &replicas) {

@@ -36,6 +36,8 @@ end
 ---@param me string the caller's id
 local function open_queues(hash, texts, now, me)
   local ROW_TTL, HEARTBEAT_TTL, HASH_TTL_MS = 9500000, 1300000, '1300'
+  -- A row's "+", its 16 digits, and its newline.
+  local EXPIRY_SIZE = 18
   local call, find, match, sub = redis.call, string.find, string.match, string.sub
   local row_end = string.format(' %s +%d\n', me, now + ROW_TTL)
 
@@ -117,19 +119,18 @@ local function open_queues(hash, texts, now, me)
   ---@type table<string, Queue>, Queue[]
   local by_key, opened = {}, {}
 
+  -- A key with no queue gets one only if it is `needed`.
   ---@param key string
-  ---@return Queue
-  local function open(key)
-    if not by_key[key] then
+  ---@param needed boolean?
+  ---@return Queue?
+  local function open(key, needed)
+    if not by_key[key] and (texts[key] or needed) then
       local text = texts[key] or ''
       -- `settled` is the head that needs no wake-up, unless the key is freed.
       by_key[key] = { key = key, text = text, stored = text, settled = match(text, '^%S+ %S+') }
       opened[#opened + 1] = by_key[key]
     end
     return by_key[key]
-  end
-  for key in pairs(texts) do
-    open(key)
   end
 
   local queues = {}
@@ -140,7 +141,7 @@ local function open_queues(hash, texts, now, me)
   ---@param rank string?
   ---@return boolean
   function queues.has_someone_ahead(key, rank)
-    local queue = by_key[key]
+    local queue = open(key)
     if not queue then
       return false
     end
@@ -158,7 +159,15 @@ local function open_queues(hash, texts, now, me)
   ---@param rank string
   ---@param fresh boolean
   function queues.post(key, rank, fresh)
-    local queue = open(key)
+    local row, stored = rank .. row_end, texts[key] or ''
+    -- One locker may post tens of thousands of rows again, each alone in its queue.
+    if fresh and not by_key[key] and #stored == #row
+      and sub(stored, 1, -EXPIRY_SIZE) == sub(row, 1, -EXPIRY_SIZE) then
+      texts[key] = row
+      call('HSET', hash, key, row)
+      return
+    end
+    local queue = open(key, true)
     local text = queue.text
     local first, last, old_rank, expiry = own_row(text)
     if old_rank == rank and expiry > now and not fresh then
@@ -168,14 +177,14 @@ local function open_queues(hash, texts, now, me)
       first = place(text, rank)
       last = first - 1
     end
-    queue.text = sub(text, 1, first - 1) .. rank .. row_end .. sub(text, last + 1)
+    queue.text = sub(text, 1, first - 1) .. row .. sub(text, last + 1)
   end
 
   -- Removes the caller's row, unless it is a later one than `rank`.
   ---@param key string
   ---@param rank string
   function queues.withdraw(key, rank)
-    local queue = by_key[key]
+    local queue = open(key)
     local first, last, old_rank = own_row(queue and queue.text or '')
     if first and (tonumber(old_rank) or 0) <= rank + 0 then
       queue.text = sub(queue.text, 1, first - 1) .. sub(queue.text, last + 1)
@@ -184,7 +193,7 @@ local function open_queues(hash, texts, now, me)
 
   ---@param key string
   function queues.note_freed(key)
-    if by_key[key] then
+    if open(key) then
       by_key[key].settled = nil
     end
   end

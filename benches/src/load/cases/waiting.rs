@@ -1,0 +1,89 @@
+//! What waiting costs Redis.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use futures_util::future::try_join_all;
+use testkit::Server;
+use tokio::time::sleep;
+
+use super::lock::Locker;
+use crate::sample::{Sample, cpu_micros};
+
+/// Past the warning of a long wait, and the first posting of every row.
+const SETTLING: Duration = Duration::from_secs(8);
+/// Two rounds of posting every row again.
+const WATCH: Duration = Duration::from_secs(16);
+
+async fn connect(server: &Server) -> Result<Locker> {
+    Ok(Locker::builder().wait(Duration::MAX).max_keys(100_000).connect(server.url()).await?)
+}
+
+async fn share_of_a_core(server: &Server) -> f64 {
+    sleep(SETTLING).await;
+    let (before, start) = (cpu_micros(server), Instant::now());
+    sleep(WATCH).await;
+    100.0 * (cpu_micros(server) - before) / start.elapsed().as_micros() as f64
+}
+
+pub async fn idle_lockers(count: usize) -> Result<String> {
+    let server = Server::start();
+    let guard = connect(&server).await?.lock(["leader"]).await?;
+    let mut waiters = Vec::new();
+    for _ in 0..count {
+        let turn = connect(&server).await?.lock(["leader"]).run(async |held| held.fence("leader"));
+        waiters.push(tokio::spawn(turn));
+        // Arrivals closer than a round trip have no order.
+        sleep(Duration::from_millis(5)).await;
+    }
+    let (share, start) = (share_of_a_core(&server).await, Instant::now());
+    guard.release().await?;
+    let fences = try_join_all(waiters).await?.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let (each, order) =
+        (start.elapsed() / count as u32, if fences.is_sorted() { "in" } else { "OUT OF" });
+    Ok(format!("Redis {share:.1}%; served {order} order, {each:.1?} each"))
+}
+
+pub async fn distinct_keys(count: usize) -> Result<String> {
+    let server = Server::start();
+    let (guard, locker) = (connect(&server).await?.lock(0..count).await?, connect(&server).await?);
+    let waiters =
+        Vec::from_iter((0..count).map(|key| tokio::spawn(locker.lock([key]).run(async |_| ()))));
+    let share = share_of_a_core(&server).await;
+    ensure!(
+        !waiters.iter().any(|waiter| waiter.is_finished()),
+        "Redis {share:.0}%, and waiters gave up"
+    );
+    guard.release().await?;
+    try_join_all(waiters).await?.into_iter().collect::<Result<(), _>>()?;
+    Ok(format!("Redis {share:.1}%"))
+}
+
+/// Two servers take turns, of which one has the waiter.
+pub async fn unrelated_waiter(callers: usize) -> Result<String> {
+    let servers = [Server::start(), Server::start()];
+    let lockers = [connect(&servers[0]).await?, connect(&servers[1]).await?];
+    let _held = connect(&servers[1]).await?.lock(["other"]).await?;
+    let _waiter = tokio::spawn(connect(&servers[1]).await?.lock(["other"]).into_future());
+    let mut costs = [Sample::default(), Sample::default()];
+    for round in 0..61 {
+        for side in crate::sample::turns(round, 2) {
+            let (before, end) =
+                (cpu_micros(&servers[side]), Instant::now() + Duration::from_millis(100));
+            let caller = |key| {
+                let locker = lockers[side].clone();
+                tokio::spawn(async move {
+                    let mut cycles = 0;
+                    while Instant::now() < end {
+                        locker.lock([key]).run(async |_| cycles += 1).await?;
+                    }
+                    anyhow::Ok(cycles)
+                })
+            };
+            let cycles =
+                try_join_all((0..callers).map(caller)).await?.into_iter().sum::<Result<u32>>()?;
+            costs[side].push((cpu_micros(&servers[side]) - before) / f64::from(cycles));
+        }
+    }
+    Ok(format!("Redis's time a cycle × {:.2}", costs[1].over(&costs[0])))
+}

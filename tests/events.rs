@@ -8,6 +8,7 @@
 mod support;
 
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use batchlock::ErrorKind::Rejected;
@@ -124,6 +125,50 @@ async fn trouble_is_reported() {
     relay.mend();
     locker.ping().await.unwrap();
     log.expect(&["INFO", r#"event="reconnect""#, "address="]).await;
+}
+
+#[tokio::test]
+async fn a_subscriber_that_blocks_delays_no_renewal_and_no_news_of_a_loss() {
+    const HOLDS: usize = 12_000;
+    let ((log, _on), server) = (Log::start(), Server::start());
+    let locker = connect(server.url()).await;
+    let kept = locker.lock(["kept"]).lease(2 * SHORT_LEASE).await.unwrap();
+    let request = |key| locker.lock([key]).into_future();
+    let doomed = futures_util::future::try_join_all(numbered(HOLDS).map(request)).await.unwrap();
+
+    let (unblock, blocked) = std::sync::mpsc::channel::<()>();
+    let (blocker, is_blocking) = (log.clone(), Arc::new(std::sync::Barrier::new(2)));
+    let has_lock = is_blocking.clone();
+    std::thread::spawn(move || {
+        let _writing = blocker.0.lock().unwrap();
+        has_lock.wait();
+        blocked.recv()
+    });
+    is_blocking.wait();
+    server.run(("DEL", Vec::from_iter(numbered(HOLDS).map(|key| format!("lock:{key}")))));
+    server.run(("CLIENT", "KILL", "TYPE", "normal"));
+    soon(futures_util::future::join_all(doomed.iter().map(|guard| guard.lost()))).await;
+    let renewals = server.calls("pexpire");
+    eventually("it outlasts its lease", || server.calls("pexpire") >= renewals + 4).await;
+    assert!(!kept.is_lost());
+    drop(unblock);
+    log.expect(&["WARN", r#"event="events_dropped""#, "count="]).await;
+}
+
+#[tokio::test]
+async fn a_subscriber_that_panics_loses_no_hold() {
+    static WARNINGS: AtomicUsize = AtomicUsize::new(0);
+    let bomb = || -> io::Sink { panic!("warning {}", WARNINGS.fetch_add(1, Relaxed)) };
+    let subscriber =
+        tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(bomb);
+    let (_on, server) = (tracing::subscriber::set_default(subscriber.finish()), Server::start());
+    let locker = connect(server.url()).await;
+    let kept = locker.lock(["kept"]).await.unwrap();
+    for count in 1..=2 {
+        let _doomed = locker.lock(["doomed"]).max_hold(200 * MS).await;
+        eventually("the loss is logged", || WARNINGS.load(Relaxed) >= count).await;
+    }
+    kept.release().await.unwrap();
 }
 
 #[tokio::test]

@@ -5,6 +5,7 @@ mod behaviour;
 mod cancellation;
 mod costs;
 mod deployments;
+mod load;
 mod losses;
 mod outages;
 mod processes;

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake};
 use std::thread::Thread;
 
 use batchlock::ErrorKind::{Busy, Closed};
-use batchlock::{Guard, Locker};
+use batchlock::Locker;
 use testkit::{PATIENCE, Server};
 
 use crate::support::*;
@@ -77,19 +77,24 @@ async fn a_tight_loop_with_no_round_trip_lets_other_tasks_run() {
     }
 }
 
-#[tokio::test]
-async fn a_guard_can_be_dropped_as_its_thread_exits() {
-    thread_local!(static KEPT: RefCell<Option<Guard>> = const { RefCell::new(None) });
-    let runtime = tokio::runtime::Handle::current();
-    let locker = builder().runtime(runtime.clone()).in_memory().unwrap();
-    let guard = locker.lock(["a"]).await.unwrap();
-    let thread = std::thread::spawn(move || {
-        KEPT.set(Some(guard));
-        // tokio's own thread-locals are made later, and so are destroyed first.
-        drop(runtime.enter());
-    });
-    thread.join().unwrap();
-    assert!(locker.try_lock(["a"]).await.is_ok());
+#[tokio::test(flavor = "multi_thread")]
+async fn a_guard_can_be_dropped_and_a_lock_taken_as_its_thread_exits() {
+    thread_local!(static KEPT: RefCell<Option<Box<dyn Send>>> = const { RefCell::new(None) });
+    let server = Server::start();
+    for url in [server.url(), "memory://".into()] {
+        let runtime = tokio::runtime::Handle::current();
+        let locker = builder().runtime(runtime.clone()).connect(url).await.unwrap();
+        let (guard, last) = (locker.lock(["a"]).await.unwrap(), locker.clone());
+        let thread = std::thread::spawn(move || {
+            let lock = move || block_on(last.lock(["b"]).run(async |_| ())).unwrap();
+            KEPT.set(Some(Box::new((guard, OnDrop(lock.clone())))));
+            // tokio's and batchlock's own thread-locals are made later, and so are destroyed first.
+            drop(runtime.enter());
+            lock();
+        });
+        thread.join().unwrap();
+        assert!(locker.try_lock(["a", "b"]).await.is_ok());
+    }
 }
 
 #[test]

@@ -7,7 +7,8 @@ use crate::input::keys::Keys;
 use crate::store::Label;
 
 /// Names a request for its whole life. A nested request has a higher one than its ancestors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Eq)]
+#[cfg_attr(not(test), derive(PartialEq, PartialOrd, Ord, Hash))]
 pub(crate) struct RequestId(pub(crate) u64);
 
 /// The requests whose bodies enclose a request.
@@ -27,13 +28,6 @@ impl Ancestors {
     /// Innermost first, since that is usually the lender.
     pub(super) fn iter(&self) -> impl Iterator<Item = RequestId> {
         std::iter::successors(self.0.as_deref(), |(_, outer)| outer.0.as_deref()).map(|(id, _)| *id)
-    }
-}
-
-#[cfg(test)]
-impl FromIterator<RequestId> for Ancestors {
-    fn from_iter<I: IntoIterator<Item = RequestId>>(outermost_first: I) -> Self {
-        outermost_first.into_iter().fold(Self::default(), Self::with)
     }
 }
 

@@ -1,11 +1,14 @@
 //! Short ways to write the values that the parts' tests need.
 
+use std::cell::Cell;
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::answer::Answer;
 use super::leases::{Leases, Taken};
-use super::request::{Options, Request, RequestId};
+use super::request::{Ancestors, Options, Request, RequestId};
 use super::slots::Slots;
 use super::ticket::Ticket;
 use crate::input::keys::{Key, Keys};
@@ -87,4 +90,46 @@ pub(super) fn open_lease(
     let taken = Taken { token, keys: keys(letters), sent: now, ttl: LEASE, acquired_ms: 0 };
     leases.open(RequestId(taker), taken, &options(), cutoff);
     token
+}
+
+impl FromIterator<RequestId> for Ancestors {
+    fn from_iter<I: IntoIterator<Item = RequestId>>(outermost_first: I) -> Self {
+        outermost_first.into_iter().fold(Self::default(), Self::with)
+    }
+}
+
+thread_local! {
+    /// How often this thread has compared or hashed a request's id.
+    pub(super) static STEPS: Cell<u64> = const { Cell::new(0) };
+}
+
+impl RequestId {
+    fn counted(self) -> u64 {
+        STEPS.set(STEPS.get() + 1);
+        self.0
+    }
+}
+
+impl Ord for RequestId {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.counted().cmp(&other.0)
+    }
+}
+
+impl PartialOrd for RequestId {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for RequestId {
+    fn eq(&self, other: &Self) -> bool {
+        self.counted() == other.0
+    }
+}
+
+impl Hash for RequestId {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.counted().hash(state);
+    }
 }

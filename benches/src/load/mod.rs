@@ -14,7 +14,7 @@ pub const CHILD: &str = "load-case";
 const TIME_LIMIT: Duration = Duration::from_secs(90);
 
 /// Each case's name, what it does, and its full size.
-const CASES: [(&str, &str, usize); 14] = [
+const CASES: [(&str, &str, usize); 15] = [
     ("idle", "N lockers idle on one held key", 300),
     ("idle", "The same", 1000),
     ("waiters", "One locker with N waiters on distinct keys", 30_000),
@@ -27,8 +27,9 @@ const CASES: [(&str, &str, usize); 14] = [
     ("borrowers", "N joined borrowers", 10_000),
     ("recursion", "Recursion N deep", 1000),
     ("outlive", "N borrowers that outlive their lender", 10_000),
-    ("overload", "N times the best rate for 30 s; callers wait", 10),
-    ("impatient", "The same; callers give up after 1 s", 10),
+    ("overload", "N times what a throttled Redis can do, for 30 s", 10),
+    ("impatient", "The same, and callers give up after 1 s", 10),
+    ("unthrottled", "The same, and Redis at full speed", 10),
 ];
 
 pub fn run() -> Result<()> {

@@ -54,11 +54,13 @@ async fn a_borrower_that_outlives_its_lender_keeps_the_key(locker: Locker) {
 }
 
 async fn a_borrower_that_outlives_its_lender_keeps_to_its_max_hold(locker: Locker) {
-    let lender = locker.lock(["a"]).lease(SHORT_LEASE);
-    let borrow = async |_| locker.lock(["a"]).max_hold(SECOND).await.unwrap();
-    let borrower = lender.run(borrow).await.unwrap();
+    let borrow =
+        async |_| tokio::try_join!(locker.lock(["a"]).max_hold(SECOND), locker.lock(["b"]));
+    let (stuck, unlimited) = locker.lock(["a", "b"]).run(borrow).await.unwrap().unwrap();
     let next = locker.lock(["a"]).await.unwrap();
-    assert!(borrower.is_lost() && next.fence("a") > borrower.fence("a"));
+    assert!(stuck.is_lost() && next.fence("a") > stuck.fence("a"));
+    assert_fails(stuck.release().await, Lost, "max_hold");
+    next.release().await.and(unlimited.release().await).unwrap();
 }
 
 async fn a_borrower_is_lost_with_its_lender(locker: Locker) {

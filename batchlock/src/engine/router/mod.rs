@@ -4,6 +4,8 @@
 //! could move.
 
 mod holding;
+#[cfg(test)]
+mod tests;
 mod waiting;
 
 use std::sync::Arc;

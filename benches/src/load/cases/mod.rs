@@ -4,6 +4,8 @@ mod nesting;
 mod overload;
 mod waiting;
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 
 use super::lock;
@@ -16,8 +18,9 @@ pub async fn run(name: &str, size: usize) -> Result<String> {
         "cluster" => overload::contend_on_a_cluster(size).await,
         "burst" => overload::burst(size).await,
         "down" => overload::outage(size).await,
-        "overload" => overload::offer(size, None).await,
-        "impatient" => overload::offer(size, Some(std::time::Duration::from_secs(1))).await,
+        "overload" => overload::offer(size, Duration::MAX, false).await,
+        "impatient" => overload::offer(size, Duration::from_secs(1), false).await,
+        "unthrottled" => overload::offer(size, Duration::from_secs(1), true).await,
         "nested" | "borrowers" | "recursion" | "outlive" => nesting::time(name, size).await,
         _ => bail!("there is no case called {name}"),
     }

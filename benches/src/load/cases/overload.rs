@@ -1,7 +1,7 @@
 //! More work than Redis can do, or no Redis at all. Bystanders hold keys on a short lease meanwhile.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -75,9 +75,23 @@ pub async fn outage(rate: usize) -> Result<String> {
     Ok(format!("driver {share:.1}%; {growth} KiB more in 20 s; back in {:.0?}", start.elapsed()))
 }
 
-/// Batches arrive on schedule at `times` the best rate, however many are still waiting.
-pub async fn offer(times: usize, patience: Option<Duration>) -> Result<String> {
-    let server = Server::start();
+/// Lets the server run for about a tenth of the time, until the last other handle is dropped.
+fn throttle(server: Weak<Server>) {
+    while let Some(server) = server.upgrade() {
+        server.process.freeze();
+        std::thread::sleep(Duration::from_millis(18));
+        server.process.thaw();
+        drop(server);
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Batches arrive on schedule at `times` the best rate, however many are still waiting. On a small
+/// machine, making them can take the cores from a server that `is_at_full_speed`.
+pub async fn offer(times: usize, patience: Duration, is_at_full_speed: bool) -> Result<String> {
+    let server = Arc::new(Server::start());
+    let throttled = if is_at_full_speed { Weak::new() } else { Arc::downgrade(&server) };
+    let throttling = std::thread::spawn(|| throttle(throttled));
     let locker = Locker::builder().lease(LEASE).connect(server.url()).await?;
     let (_held, work) = (bystanders(&locker).await?, Arc::new(Work::new(locker.clone())));
     let best = work.best_rate().await;
@@ -87,15 +101,14 @@ pub async fn offer(times: usize, patience: Option<Duration>) -> Result<String> {
         ticks.tick().await;
         while offered < start.elapsed().min(30 * SECOND).as_secs_f64() * best * times as f64 {
             let work = work.clone();
-            tokio::spawn(timeout(
-                patience.unwrap_or(Duration::MAX),
-                async move { work.cycle().await },
-            ));
+            tokio::spawn(timeout(patience, async move { work.cycle().await }));
             offered += 1.0;
         }
     }
     let rate = (work.done.load(Relaxed) - done) as f64 / start.elapsed().as_secs_f64();
     let (stats, grown) = (locker.stats(), resident_bytes()?.saturating_sub(memory) >> 20);
+    drop(server);
+    let _ = throttling.join();
     let (share, live, lost) = (100.0 * rate / best, stats.waiting(), stats.lost());
     Ok(format!("{share:.0}% of the best rate; {lost} lost; {grown} MiB for {live} live requests"))
 }

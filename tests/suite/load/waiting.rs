@@ -1,0 +1,161 @@
+//! What waiting costs Redis. Each refusal reads one TTL, so `PTTL` counts the attempts.
+
+use batchlock::Backoff;
+use futures_util::future::join_all;
+use testkit::{Cluster, Server, eventually, soon};
+
+use super::renewals_elsewhere;
+use crate::support::*;
+
+/// On arriving, on subscribing, and to name the holder in the warning of a long wait.
+const ATTEMPTS: u64 = 3;
+
+fn queue(server: &Server, key: &str) -> String {
+    server.get::<Option<String>>(("HGET", QUEUES, format!("lock:{key}"))).unwrap_or_default()
+}
+
+/// Each row's rank and locker.
+fn places(server: &Server, key: &str) -> Vec<String> {
+    queue(server, key).lines().map(|row| row.rsplit_once(' ').unwrap().0.to_owned()).collect()
+}
+
+#[tokio::test]
+async fn idle_lockers_make_no_attempts_and_are_served_in_order() {
+    const LOCKERS: usize = 40;
+    let server = Server::start();
+    let guard = connect(server.url()).await.lock(["leader"]).await.unwrap();
+    let mut waiters = Vec::new();
+    for count in 1..=LOCKERS {
+        let request = connect(server.url()).await.lock(["leader"]);
+        waiters.push(tokio::spawn(request.run(async |held| held.fence("leader"))));
+        eventually("it is in the queue", || rows(&server, "leader") == count).await;
+    }
+    renewals_elsewhere(6).await;
+    let attempts = server.calls("pttl");
+    assert!(attempts <= ATTEMPTS * LOCKERS as u64, "{attempts} attempts");
+    drop(guard);
+    assert!(soon(join_all(waiters)).await.into_iter().map(|it| it.unwrap().unwrap()).is_sorted());
+}
+
+#[tokio::test]
+async fn waiters_on_distinct_keys_make_no_attempts_and_miss_no_key() {
+    const WAITERS: usize = 3000;
+    let server = Server::start();
+    let (holder, locker) = (connect(server.url()).await, connect(server.url()).await);
+    let _guard = holder.lock(numbered(WAITERS)).await.unwrap();
+    let wait = |key| tokio::spawn(locker.lock([key]).run(async |_| ()));
+    let mut waiters = Vec::from_iter(numbered(WAITERS).map(wait));
+    eventually("all have a row", || queues(&server) == WAITERS).await;
+    renewals_elsewhere(6).await;
+    let attempts = server.calls("pttl");
+    assert!(attempts <= ATTEMPTS * WAITERS as u64, "{attempts} attempts");
+
+    // No wake-up tells of this.
+    server.run(("DEL", "lock:key:1234"));
+    soon(waiters.swap_remove(1234)).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn a_waiter_for_another_key_costs_a_call_one_read() {
+    const CYCLES: u64 = 1000;
+    let server = Server::start();
+    let (locker, other) = (connect(server.url()).await, connect(server.url()).await);
+    let _guard = locker.lock(["other"]).await.unwrap();
+    let _waiter = enqueue(&other, other.lock(["other"])).await;
+    eventually("it is in the queue", || rows(&server, "other") == 1).await;
+    for _ in 0..CYCLES {
+        locker.lock(["a"]).run(async |_| ()).await.unwrap();
+    }
+    // A release reads the clock only to open the queues.
+    let [clock_reads, queue_reads] = ["time", "hmget"].map(|name| server.calls(name));
+    assert!(
+        clock_reads < CYCLES * 3 / 2 && queue_reads < CYCLES * 5 / 2,
+        "{clock_reads}, {queue_reads}"
+    );
+}
+
+#[tokio::test]
+async fn a_poll_rewrites_no_row() {
+    let server = Server::start();
+    server.run(("SET", "lock:a", "foreign"));
+    let locker = builder().backoff(Backoff::fixed(MS)).connect(server.url()).await.unwrap();
+    let _waiter = enqueue(&locker, locker.lock(["a"])).await;
+    eventually("it polls", || server.calls("pttl") >= 500).await;
+    let (writes, polls) = (server.calls("hset") + server.calls("hdel"), server.calls("pttl"));
+    assert!(writes < polls / 4, "{writes} writes in {polls} polls");
+}
+
+#[tokio::test]
+async fn rows_that_are_lost_come_back_with_their_ranks() {
+    let server = Server::start();
+    let _guard = connect(server.url()).await.lock(["a"]).await.unwrap();
+    let mut waiters = Vec::new();
+    for locker in [connect(server.url()).await, connect(server.url()).await] {
+        waiters.push(enqueue(&locker, locker.lock(["a"])).await);
+    }
+    eventually("both listen and beat", || server.get::<usize>(("HLEN", QUEUES)) == 3).await;
+    let before = places(&server, "a");
+    server.run(("DEL", QUEUES));
+    eventually("they are back", || places(&server, "a") == before).await;
+}
+
+#[tokio::test]
+async fn an_old_row_counts_only_while_its_locker_beats() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let (seconds, _): (u64, u64) = server.get("TIME");
+    let (heartbeat, in_seconds) = (b"\xfftheirs", |later: u64| (seconds + later) * 1_000_000);
+    let is_refused = async |beats_until: u64| {
+        // Written two seconds ago, so it has 7.5 s left.
+        let row =
+            format!("1 theirs +{}\n", server.get::<(u64, u64)>("TIME").0 * 1_000_000 + 7_500_000);
+        server.run(("HSET", QUEUES, "lock:a", row, heartbeat, format!("1 host {beats_until}\n")));
+        server.run(("PERSIST", QUEUES));
+        locker.try_lock(["a"]).run(async |_| ()).await.is_err()
+    };
+    assert_eq!(
+        [is_refused(in_seconds(3600)).await, is_refused(in_seconds(0)).await],
+        [true, false]
+    );
+}
+
+#[tokio::test]
+async fn the_last_waiter_to_leave_takes_its_heartbeat_along() {
+    let server = Server::start();
+    let _guard = connect(server.url()).await.lock(["a"]).await.unwrap();
+    let locker = connect(server.url()).await;
+    let _waiter = enqueue(&locker, locker.lock(["a"])).await;
+    let fields = || server.get::<usize>(("HLEN", QUEUES));
+    eventually("it beats", || fields() == 2).await;
+    let before = server.calls("hdel");
+    locker.close().await;
+    assert_eq!(server.calls("hdel") - before, 2, "its row's queue, and its heartbeat");
+}
+
+#[tokio::test]
+async fn busy_names_the_holder_of_now_however_long_the_wait() {
+    let server = Server::start();
+    let (holder, locker) = (connect(server.url()).await, connect(server.url()).await);
+    let _guard = holder.lock(["a"]).label("first").await.unwrap();
+    let _waiter = enqueue(&locker, locker.lock(["a"])).await;
+    eventually("it listens", || subscribers(&server) == 1).await;
+    renewals_elsewhere(1).await;
+    server.run(("SET", "lock:a", "batchlock/1 other-1 1 1 host second"));
+    let error = locker.lock(["a"]).wait(SECOND).await.unwrap_err();
+    assert_eq!(error.holder().unwrap().label(), Some("second"));
+}
+
+#[tokio::test]
+async fn a_primary_that_is_down_makes_no_other_keys_waiters_poll() {
+    let mut cluster = Cluster::start();
+    let (holder, locker) = (connect(cluster.url()).await, connect(cluster.url()).await);
+    let owner = cluster.owner("lock:a");
+    let _guard = holder.lock(["a"]).await.unwrap();
+    cluster.nodes[(owner + 1) % 3].process.kill();
+    let _waiter = enqueue(&locker, locker.lock(["a"])).await;
+    let owner = &cluster.nodes[owner];
+    eventually("it listens there", || subscribers(owner) == 1).await;
+    let before = owner.calls("pttl");
+    renewals_elsewhere(4).await;
+    assert!(owner.calls("pttl") - before <= ATTEMPTS);
+}

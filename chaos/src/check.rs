@@ -13,6 +13,29 @@ pub struct Report {
     pub excused: usize,
 }
 
+/// Something that may rightly cost a holder its lock.
+pub struct Excuse {
+    pub during: RangeInclusive<Time>,
+    /// `None` if it touches every key.
+    pub keys: Option<Vec<String>>,
+}
+
+/// The holds that were lost with nothing to excuse it. A holder looks only now and then, and a
+/// fault takes up to a lease to tell, so an excuse reaches a lease each way.
+pub fn unexplained_losses(grants: &[Grant], excuses: &[Excuse]) -> Vec<String> {
+    let lease = LEASE.as_micros() as Time;
+    let is_excused = |grant: &Grant| {
+        excuses.iter().any(|Excuse { during, keys }| {
+            let has_any =
+                |keys: &Vec<String>| grant.fences.iter().any(|(key, _)| keys.contains(key));
+            (during.start().saturating_sub(lease)..=during.end() + lease).contains(&grant.until)
+                && keys.as_ref().is_none_or(has_any)
+        })
+    };
+    let unexplained = grants.iter().filter(|grant| grant.was_lost && !is_excused(grant));
+    unexplained.map(|grant| format!("a hold was lost with no fault: {grant:?}")).collect()
+}
+
 /// Each of `data_losses` spans a restart or failover, from its start until the old data is gone.
 pub fn check(grants: &[Grant], data_losses: &[RangeInclusive<Time>]) -> Report {
     let mut by_key = HashMap::<&str, Vec<(&Grant, u64)>>::new();
@@ -97,6 +120,17 @@ mod tests {
             [0, 2, 5, 7].map(|loss_at| found(&overlap, loss_at)),
             [(1, 0), (1, 0), (0, 1), (1, 0)]
         );
+    }
+
+    #[test]
+    fn a_loss_is_excused_only_by_a_fault_at_its_time_and_on_its_keys() {
+        let grants = [grant(1, 2, 1), Grant { was_lost: true, ..grant(3, 5, 2) }];
+        let unexplained = |(at, key): (Time, Option<&str>)| {
+            let keys = key.map(|key| vec![key.to_owned()]);
+            unexplained_losses(&grants, &[Excuse { during: at * SECOND..=at * SECOND, keys }]).len()
+        };
+        let faults = [(5, None), (5, Some("a")), (5, Some("b")), (4, None), (6, None)];
+        assert_eq!(faults.map(unexplained), [0, 0, 1, 1, 1]);
     }
 
     #[test]

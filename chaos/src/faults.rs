@@ -10,9 +10,10 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use fastrand::Rng;
 use tempfile::TempDir;
-use testkit::{Cluster, Process, Relay, SentinelSet, Server, wait_until};
+use testkit::{Cluster, Process, Relay, SentinelSet, Server, as_user, wait_until};
 
 use crate::LEASE;
+use crate::check::Excuse;
 use crate::history::{Time, now};
 use crate::worker::KEYS;
 
@@ -25,12 +26,23 @@ pub enum Fault {
     FlushScripts,
     KillConnections,
     FreezeServer,
+    /// For longer than the response timeout.
+    FreezePrimary,
+    Burst,
+    Crowd,
     CutLink,
     SilenceLink,
     DelayLink,
     Restart,
     Failover,
     MoveSlot,
+}
+
+impl Fault {
+    fn may_lose_holds(self) -> bool {
+        use Fault::*;
+        !matches!(self, KillHolder | FlushScripts | KillConnections | MoveSlot | Burst | Crowd)
+    }
 }
 
 enum Deployment {
@@ -56,6 +68,7 @@ pub struct Arena {
     deck: Vec<Fault>,
     pub tally: BTreeMap<Fault, usize>,
     pub data_losses: Vec<RangeInclusive<Time>>,
+    pub excuses: Vec<Excuse>,
 }
 
 impl Arena {
@@ -63,14 +76,19 @@ impl Arena {
         let deployment = match name {
             "single" => {
                 let server = Server::start();
+                server.add_user(true);
                 let relays = (0..WORKERS).map(|_| Relay::to(&server)).collect();
                 Deployment::Single(server, relays)
             }
             "sentinel" => Deployment::Sentinel(Box::new(SentinelSet::start())),
-            "cluster" => Deployment::Cluster(Cluster::with_replicas()),
+            "cluster" => {
+                let cluster = Cluster::with_replicas();
+                cluster.nodes.iter().for_each(|node| node.add_user(true));
+                Deployment::Cluster(cluster)
+            }
             _ => bail!("no deployment is called {name}"),
         };
-        let (workers, deck, tally, data_losses) = Default::default();
+        let (workers, deck, tally, data_losses, excuses) = Default::default();
         let mut arena = Self {
             workers,
             deployment,
@@ -80,6 +98,7 @@ impl Arena {
             deck,
             tally,
             data_losses,
+            excuses,
         };
         arena.workers = (0..WORKERS).map(|index| arena.spawn(index)).collect();
         Ok(arena)
@@ -87,9 +106,9 @@ impl Arena {
 
     fn spawn(&mut self, index: usize) -> Process {
         let url = match &self.deployment {
-            Deployment::Single(_, relays) => relays[index].url(),
+            Deployment::Single(_, relays) => as_user(&relays[index].url()),
             Deployment::Sentinel(set) => set.url(),
-            Deployment::Cluster(cluster) => cluster.url(),
+            Deployment::Cluster(cluster) => as_user(&cluster.url()),
         };
         let Build { program, history } = &self.builds[index % self.builds.len()];
         let mut command = Command::new(program);
@@ -117,11 +136,8 @@ impl Arena {
             Deployment::Sentinel(_) => &[KillHolder, FreezeHolder, Failover],
             Deployment::Cluster(_) => &[MoveSlot, MoveSlot, MoveSlot, Failover],
         };
-        [
-            &[KillHolder, FreezeHolder, FreezeHolder, FlushScripts, KillConnections, FreezeServer],
-            own,
-        ]
-        .concat()
+        let workers = [KillHolder, FreezeHolder, FreezeHolder, Burst, Crowd];
+        [&workers, &[FlushScripts, KillConnections, FreezeServer, FreezePrimary][..], own].concat()
     }
 
     pub fn has_tried_every_fault(&self) -> bool {
@@ -140,28 +156,47 @@ impl Arena {
         for process in &mut self.workers {
             assert!(!process.has_exited(), "a worker died by itself, with {}", process.wait());
         }
-        let started = now();
+        let (started, mut keys_struck) = (now(), None);
         match fault {
             Fault::KillHolder => self.workers[worker] = self.spawn(worker),
             Fault::FreezeHolder => freeze(&self.workers[worker], span),
             Fault::FlushScripts => {
                 self.servers().iter().for_each(|server| server.run(("SCRIPT", "FLUSH")))
             }
-            Fault::KillConnections | Fault::FreezeServer => {
+            Fault::KillConnections => {
+                let servers = self.servers();
+                for kind in ["normal", "pubsub"] {
+                    servers[pick % servers.len()].run(("CLIENT", "KILL", "TYPE", kind));
+                }
+            }
+            Fault::FreezeServer | Fault::FreezePrimary => {
                 let servers = self.servers();
                 let server = servers[pick % servers.len()];
-                if fault == Fault::FreezeServer {
-                    freeze(&server.process, span.min(LEASE * 3 / 2));
-                } else {
-                    ["normal", "pubsub"]
-                        .iter()
-                        .for_each(|kind| server.run(("CLIENT", "KILL", "TYPE", kind)));
-                }
+                let is_there =
+                    |key: &String| server.try_run::<u8>(("EXISTS", format!("lock:{key}"))).is_ok();
+                let keys = (0..KEYS).map(|key| key.to_string());
+                keys_struck = Some(keys.filter(is_there).collect());
+                let is_long = fault == Fault::FreezePrimary;
+                freeze(
+                    &server.process,
+                    if is_long { LEASE * 9 / 4 } else { span.min(LEASE * 3 / 2) },
+                );
+            }
+            Fault::Burst | Fault::Crowd => {
+                // Only this build knows these orders, and no other fault may excuse what they do.
+                let worker = &mut self.workers[worker - worker % self.builds.len()];
+                sleep(LEASE);
+                worker.tell(if fault == Fault::Burst { "burst" } else { "crowd" });
+                assert_eq!(worker.line().as_deref(), Some("done"));
+                sleep(LEASE);
             }
             _ => self.deployment.suffer(fault, worker, span, pick),
         }
         if matches!(fault, Fault::Restart | Fault::Failover) {
             self.data_losses.push(started..=now());
+        }
+        if fault.may_lose_holds() {
+            self.excuses.push(Excuse { during: started..=now(), keys: keys_struck });
         }
         *self.tally.entry(fault).or_default() += 1;
     }

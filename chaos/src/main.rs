@@ -11,6 +11,7 @@
 mod check;
 mod faults;
 mod history;
+mod stalls;
 mod worker;
 
 use std::path::PathBuf;
@@ -56,7 +57,7 @@ fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) ->
         |program: &PathBuf| Ok(Build { program: program.clone(), history: tempfile::tempdir()? });
     let builds = programs.iter().map(build).collect::<Result<_>>()?;
     let mut arena = Arena::new(deployment, seed, ledger.url(), builds)?;
-    let start = Instant::now();
+    let (start, stalls) = (Instant::now(), stalls::watch());
     while start.elapsed() < duration || !arena.has_tried_every_fault() {
         arena.strike();
     }
@@ -72,7 +73,12 @@ fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) ->
     let histories = histories.collect::<Result<Vec<_>>>()?;
     let counts: Vec<_> = histories.iter().map(|grants| grants.len().to_string()).collect();
     let grants = histories.concat();
-    let report = check::check(&grants, &arena.data_losses);
+    let mut report = check::check(&grants, &arena.data_losses);
+    let stalls = Vec::from_iter(stalls.try_iter());
+    let stall_count = stalls.len();
+    arena.excuses.extend(stalls);
+    // Only this build promises that load loses nothing.
+    report.violations.extend(check::unexplained_losses(&histories[0], &arena.excuses));
     let faults: usize = arena.tally.values().sum();
     println!("{deployment}: {} grants, {faults} faults {:?}", counts.join(" + "), arena.tally);
     println!(
@@ -81,6 +87,7 @@ fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) ->
         grants.iter().filter(|grant| grant.was_fenced_off).count(),
         report.excused,
     );
+    println!("  the machine itself stalled {stall_count} times");
     ensure!(left.is_empty(), "keys were left after one lease: {left:?}");
     if let Some(first) = report.violations.first() {
         bail!("{} violations, the first being {first}", report.violations.len());

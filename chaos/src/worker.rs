@@ -1,14 +1,17 @@
-//! One process of the chaos run. It locks and records until it is killed.
+//! One process of the chaos run. It locks and records until it is killed, and makes load on order.
 
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::Result;
-use batchlock::{Guard, Locker};
+use batchlock::{ErrorKind, Guard, Locker};
 use fastrand::Rng;
 use redis::{AsyncConnectionConfig, Script, aio::MultiplexedConnection};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::task::JoinSet;
 
 use crate::LEASE;
 use crate::history::{Grant, now};
@@ -23,44 +26,48 @@ const FENCED_WRITE: &str = "
     end
     for index, key in ipairs(KEYS) do redis.call('SET', key, ARGV[index]) end
     return 1";
+static WRITE: LazyLock<Script> = LazyLock::new(|| Script::new(FENCED_WRITE));
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(seed: u64, url: &str, ledger: &str, folder: &str) -> Result<()> {
-    let locker = Locker::builder()
-        .lease(LEASE)
-        .wait(3 * LEASE)
-        .response_timeout(2 * LEASE)
-        .connect_lazy(url)?;
     let patient =
         AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
     let ledger =
         redis::Client::open(ledger)?.get_multiplexed_async_connection_with_config(&patient).await?;
-    let history = File::create_new(Path::new(folder).join(seed.to_string()))?;
-    let mut tasks = tokio::task::JoinSet::new();
-    for task in 0..TASKS {
-        let (locker, ledger, history) = (locker.clone(), ledger.clone(), history.try_clone()?);
-        tasks.spawn(Task { locker, ledger, history, rng: Rng::with_seed(seed ^ task) }.run());
-    }
+    let history = Arc::new(File::create_new(Path::new(folder).join(seed.to_string()))?);
+    let mut first = Task { locker: connect(url)?, ledger, history, rng: Rng::with_seed(seed) };
+    let mut tasks = JoinSet::from_iter((0..TASKS).map(|_| first.sibling().run()));
+    tasks.spawn(first.obey(url.to_owned()));
     tasks.join_next().await.transpose()?.unwrap_or(Ok(()))
 }
 
+fn connect(url: &str) -> batchlock::Result<Locker> {
+    Locker::builder().lease(LEASE).wait(3 * LEASE).response_timeout(2 * LEASE).connect_lazy(url)
+}
+
+#[derive(Clone)]
 struct Task {
     locker: Locker,
     ledger: MultiplexedConnection,
-    history: File,
+    history: Arc<File>,
     rng: Rng,
 }
 
 impl Task {
+    fn sibling(&mut self) -> Self {
+        Self { rng: self.rng.fork(), ..self.clone() }
+    }
+
     async fn run(mut self) -> Result<()> {
-        let write = Script::new(FENCED_WRITE);
         loop {
             let size = [1, 1, 1, 2, 2, 3, 5][self.rng.usize(..7)];
             let keys = self.rng.choose_multiple(0..KEYS, size);
             let patience = if self.rng.u8(..20) == 0 { Duration::ZERO } else { Duration::MAX };
+            // Now and then a hold is long enough to need renewing, and to be caught by a fault.
+            let steps = if self.rng.u16(..400) == 0 { self.rng.u32(..20) } else { 0 };
             let asked = now();
             if let Ok(Ok(guard)) = tokio::time::timeout(patience, self.locker.lock(keys)).await {
-                self.hold(&guard, asked, &write).await?;
+                self.hold(&guard, asked, steps).await?;
                 if self.rng.bool() {
                     let _ = guard.release().await;
                 }
@@ -68,29 +75,82 @@ impl Task {
         }
     }
 
-    async fn hold(&mut self, guard: &Guard, asked: u64, write: &Script) -> Result<()> {
+    /// Makes the load that each line of input orders. A bystander holds a key all through it.
+    async fn obey(mut self, url: String) -> Result<()> {
+        let mut orders = BufReader::new(tokio::io::stdin()).lines();
+        while let Some(order) = orders.next_line().await? {
+            let (asked, name) = (now(), self.rng.u64(..));
+            let bystander = self.locker.lock([format!("bystander:{name}")]).await;
+            let mut load = if order == "burst" { self.burst(name) } else { self.crowd(&url)? };
+            let (id, from) = (self.rng.u64(..), now());
+            let mut grant = Grant { asked, from, until: from, ..Grant::default() };
+            while let Some(result) = load.join_next().await {
+                result??;
+                bystander.iter().for_each(|guard| note_if_valid(guard, &mut grant));
+            }
+            self.record(id, &grant)?;
+            println!("done");
+        }
+        Ok(())
+    }
+
+    /// Wide batches that conflict with nothing, and are many times what may be in flight.
+    fn burst(&mut self, name: u64) -> JoinSet<Result<()>> {
+        let batch = |index| {
+            let (mut task, keys) =
+                (self.sibling(), (0..1000).map(move |key| format!("{{{name}:{index}}}{key}")));
+            async move {
+                let asked = now();
+                let Ok(guard) = task.locker.lock(keys).await else { return Ok(()) };
+                let mut grant = Grant { asked, from: now(), until: now(), ..Grant::default() };
+                grant.was_lost =
+                    guard.release().await.is_err_and(|it| it.kind() == ErrorKind::Lost);
+                let id = task.rng.u64(..);
+                task.record(id, &grant)
+            }
+        };
+        (0..100).map(batch).collect()
+    }
+
+    /// Hundreds of waiters from ten more lockers, on three of the keys that all use.
+    fn crowd(&mut self, url: &str) -> Result<JoinSet<Result<()>>> {
+        let lockers = (0..10).map(|_| connect(url)).collect::<Result<Vec<_>, _>>()?;
+        let waiter = |index: usize| {
+            let mut task =
+                Self { locker: lockers[index % lockers.len()].clone(), ..self.sibling() };
+            async move {
+                let asked = now();
+                let Ok(guard) = task.locker.lock([index % 3]).await else { return Ok(()) };
+                task.hold(&guard, asked, 0).await
+            }
+        };
+        Ok((0..300).map(waiter).collect())
+    }
+
+    async fn hold(&mut self, guard: &Guard, asked: u64, steps: u32) -> Result<()> {
         let (id, from) = (self.rng.u64(..), now());
         if guard.is_lost() {
             return Ok(());
         }
         let fences = guard.fences().map(|(key, fence)| (key.to_owned(), fence)).collect();
         let mut grant = Grant { asked, from, until: from, fences, ..Grant::default() };
-        self.history.write_all(grant.to_line(id).as_bytes())?;
-
-        // Now and then a hold is long enough to need renewing, and to be caught by a fault.
-        let steps = if self.rng.u16(..400) == 0 { self.rng.u32(..20) } else { 0 };
+        self.record(id, &grant)?;
         for _ in 0..steps {
             tokio::time::sleep(LEASE / 12).await;
             note_if_valid(guard, &mut grant);
         }
         // It writes even when lost, as code that does not check would.
-        let mut invocation = write.prepare_invoke();
+        let mut invocation = WRITE.prepare_invoke();
         for (key, fence) in guard.fences() {
             invocation.key(key).arg(fence);
         }
         grant.was_fenced_off = !invocation.invoke_async::<bool>(&mut self.ledger).await?;
         note_if_valid(guard, &mut grant);
-        Ok(self.history.write_all(grant.to_line(id).as_bytes())?)
+        self.record(id, &grant)
+    }
+
+    fn record(&self, id: u64, grant: &Grant) -> Result<()> {
+        Ok((&*self.history).write_all(grant.to_line(id).as_bytes())?)
     }
 }
 

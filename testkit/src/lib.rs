@@ -15,7 +15,7 @@ pub use port::Port;
 pub use process::Process;
 pub use relay::Relay;
 pub use sentinel::SentinelSet;
-pub use server::Server;
+pub use server::{Server, as_user};
 pub use wait::{PATIENCE, eventually, soon, wait_until};
 
 /// The seeds for a randomised test: `0..count`, or only the one in `SEED`.

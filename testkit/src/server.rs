@@ -6,6 +6,16 @@ use tempfile::TempDir;
 
 use crate::{PATIENCE, Port, Process, wait_until};
 
+/// The least rights that the first release documents. They must be enough for good.
+const FIRST_ACL: &str = "on >secret ~lock:* resetchannels -@all +evalsha +eval +time +exists +mget \
+    +set +del +pexpire +pttl +hmget +hset +hdel +hrandfield +scan +asking +cluster|slots";
+const FIRST_OPTIONAL_ACL: &str = "&lock:* +publish +subscribe +info +ping +select +wait";
+
+/// `url`, for the user that [`Server::add_user`] adds.
+pub fn as_user(url: &str) -> String {
+    url.replacen("://", "://app:secret@", 1)
+}
+
 /// A Redis server of its own, which saves nothing.
 pub struct Server {
     pub process: Process,
@@ -55,6 +65,13 @@ impl Server {
             self.try_run::<Value>("PING")
                 .map_or_else(|error| error.code() == Some("NOAUTH"), |_| true)
         });
+    }
+
+    /// Adds a user with the rights that the first release documents. It outlasts a restart.
+    pub fn add_user(&self, has_optional_rights: bool) {
+        let optional = FIRST_OPTIONAL_ACL.split(' ').filter(|_| has_optional_rights);
+        self.run(("ACL", "SETUSER", "app", Vec::from_iter(FIRST_ACL.split(' ').chain(optional))));
+        self.run(("CONFIG", "REWRITE"));
     }
 
     pub fn port(&self) -> u16 {

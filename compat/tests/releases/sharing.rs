@@ -51,6 +51,13 @@ async fn waiters_go_in_order_of_arrival(redis: &Redis) {
     }));
     let release = async {
         eventually("all are in the queue", || has_queued(lockers.len())).await;
+        // By then today's rows live by their heartbeats, and the release has often rewritten them.
+        let mut beats = HashSet::new();
+        eventually("each of today's has beaten four times", || {
+            beats.extend(redis.heartbeats());
+            beats.len() >= 4 * lockers.len() / 2
+        })
+        .await;
         guard.release().await.unwrap();
     };
     tokio::join!(waiters, release);

@@ -1,8 +1,8 @@
-//! The two set-ups, and a locker of either release.
+//! The set-ups, under the first release's documented ACL, and a locker of either release.
 
 use std::time::Duration;
 
-use testkit::{Cluster, PATIENCE, Server};
+use testkit::{Cluster, PATIENCE, Server, as_user};
 
 pub const HOUR: Duration = Duration::from_secs(3600);
 
@@ -14,7 +14,12 @@ macro_rules! on_each_set_up {
 
             #[tokio::test]
             async fn on_one_server() {
-                testkit::soon(super::$test(&Redis::one_server())).await;
+                testkit::soon(super::$test(&Redis::one_server(true))).await;
+            }
+
+            #[tokio::test]
+            async fn with_the_least_rights() {
+                testkit::soon(super::$test(&Redis::one_server(false))).await;
             }
 
             #[tokio::test]
@@ -32,14 +37,16 @@ pub struct Redis {
 }
 
 impl Redis {
-    pub fn one_server() -> Self {
+    pub fn one_server(has_optional_rights: bool) -> Self {
         let server = Server::start();
-        Self { url: server.url(), nodes: vec![server] }
+        server.add_user(has_optional_rights);
+        Self { url: as_user(&server.url()), nodes: vec![server] }
     }
 
     pub fn cluster() -> Self {
         let cluster = Cluster::start();
-        Self { url: cluster.url(), nodes: cluster.nodes }
+        cluster.nodes.iter().for_each(|node| node.add_user(true));
+        Self { url: as_user(&cluster.url()), nodes: cluster.nodes }
     }
 
     pub async fn today(&self) -> batchlock::Locker {
@@ -71,6 +78,13 @@ impl Redis {
             .iter()
             .flat_map(|node| names(node).into_iter().map(move |it| (node, it)))
             .collect()
+    }
+
+    /// The heartbeats beside the queues.
+    pub fn heartbeats(&self) -> Vec<Vec<u8>> {
+        let fields = |(node, name): (&Server, _)| node.get::<Vec<(Vec<u8>, Vec<u8>)>>(("HGETALL", name));
+        let fields = self.helpers("lines").into_iter().flat_map(fields);
+        fields.filter(|(name, _)| name[0] == 0xff).map(|(_, value)| value).collect()
     }
 
     /// The rows of a key's queue.

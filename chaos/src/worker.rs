@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use batchlock::{ErrorKind, Guard, Locker};
@@ -17,6 +17,8 @@ use crate::LEASE;
 use crate::history::{Grant, now};
 
 const TASKS: u64 = 6;
+/// Of the keys that only a burst or its bystander takes.
+const LEASE_UNDER_LOAD: Duration = Duration::from_secs(2);
 pub const KEYS: usize = 40;
 
 /// A store that takes a write only if it has seen no higher fence for any of its keys.
@@ -75,20 +77,22 @@ impl Task {
         }
     }
 
-    /// Makes the load that each line of input orders. A bystander holds a key all through it.
+    /// Makes the load that each line of input orders, for longer than a bystander's lease.
     async fn obey(mut self, url: String) -> Result<()> {
         let mut orders = BufReader::new(tokio::io::stdin()).lines();
         while let Some(order) = orders.next_line().await? {
             let (asked, name) = (now(), self.rng.u64(..));
-            let bystander = self.locker.lock([format!("bystander:{name}")]).await;
-            let mut load = if order == "burst" { self.burst(name) } else { self.crowd(&url)? };
-            let (id, from) = (self.rng.u64(..), now());
+            let request = self.locker.lock([format!("bystander:{name}")]).lease(LEASE_UNDER_LOAD);
+            let (bystander, from, began) = (request.await, now(), Instant::now());
             let mut grant = Grant { asked, from, until: from, ..Grant::default() };
-            while let Some(result) = load.join_next().await {
-                result??;
-                bystander.iter().for_each(|guard| note_if_valid(guard, &mut grant));
+            while began.elapsed() < LEASE_UNDER_LOAD {
+                let mut load = if order == "burst" { self.burst(name) } else { self.crowd(&url)? };
+                while let Some(result) = load.join_next().await {
+                    result??;
+                    bystander.iter().for_each(|guard| note_if_valid(guard, &mut grant));
+                }
             }
-            self.record(id, &grant)?;
+            self.record(name, &grant)?;
             println!("done");
         }
         Ok(())
@@ -101,7 +105,9 @@ impl Task {
                 (self.sibling(), (0..1000).map(move |key| format!("{{{name}:{index}}}{key}")));
             async move {
                 let asked = now();
-                let Ok(guard) = task.locker.lock(keys).await else { return Ok(()) };
+                let Ok(guard) = task.locker.lock(keys).lease(LEASE_UNDER_LOAD).await else {
+                    return Ok(());
+                };
                 let mut grant = Grant { asked, from: now(), until: now(), ..Grant::default() };
                 grant.was_lost =
                     guard.release().await.is_err_and(|it| it.kind() == ErrorKind::Lost);

@@ -14,7 +14,7 @@ use crate::engine::{Answer, Request, RequestId};
 use crate::store::Op;
 
 /// A turn stops reading mail after this many keys, so that no burst can hold up a renewal.
-const KEYS_PER_TURN: usize = 10_000;
+const KEYS_PER_TURN: usize = 4000;
 
 pub(super) enum Input {
     Request(RequestId, Request, Sender<Progress>),

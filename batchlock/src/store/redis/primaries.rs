@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::Redis;
 use super::connect::url::Address;
-use crate::store::{Fault, ServerId, Signal};
+use crate::store::{Fault, ServerId, Signal, Slot};
 
 const REFRESH_PAUSE: Duration = Duration::from_millis(100);
 
@@ -31,9 +31,11 @@ impl Redis {
 
     pub(super) async fn refresh(&self) -> Result<(), Fault> {
         self.topology.refresh().await?;
-        let (owners, mut ids) = (self.topology.owners(), HashMap::default());
-        let id_at = |(slot, owner): (_, _)| *ids.entry(owner).or_insert(ServerId(slot));
-        let map: Vec<_> = (0..).zip(owners.iter().map(Option::as_deref)).map(id_at).collect();
+        let (owners, mut map, mut ids) = (self.topology.owners(), Vec::new(), HashMap::default());
+        for run in owners.chunk_by(|a, b| a == b) {
+            let id = *ids.entry(run[0].as_deref()).or_insert(ServerId(map.len() as Slot));
+            map.resize(map.len() + run.len(), id);
+        }
         let known = ids.into_iter().filter_map(|(owner, id)| Some((id, owner?.clone())));
         let mut primaries: Vec<_> = known.collect();
         primaries.sort_by_key(|(id, _)| *id);

@@ -79,8 +79,8 @@ impl Topology for Cluster {
 
     fn primaries(&self) -> Vec<Address> {
         let map = self.map.lock();
-        let owners: foldhash::HashSet<_> =
-            map.owners.iter().flatten().map(|owner| &**owner).collect();
+        let runs = map.owners.chunk_by(|a, b| a == b);
+        let owners: foldhash::HashSet<_> = runs.filter_map(|run| run[0].as_deref()).collect();
         if owners.is_empty() {
             vec![map.source.clone()]
         } else {

@@ -5,8 +5,7 @@ use std::time::Duration;
 /// That is when the holder is not a batchlock locker, or pub/sub is denied or down. The default
 /// is exponential from 5 to 100 ms.
 ///
-/// A pause is at least 1 ms. It is at most 400 ms, because a waiter must refresh its row in
-/// the queue that often, and it ends early when the holder's TTL does.
+/// A pause is at least 1 ms and at most 400 ms, and it ends early when the holder's TTL does.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff(Curve);
 

@@ -76,8 +76,10 @@ impl Builder {
         self
     }
 
-    /// How long to reconnect and resend before failing with
+    /// How long a server may give no usable answer before the requests that need it fail with
     /// [`Unavailable`](crate::ErrorKind::Unavailable). The default is 3 s.
+    ///
+    /// The locker reconnects and resends meanwhile. Time spent behind other work does not count.
     pub fn response_timeout(mut self, timeout: Duration) -> Self {
         self.response_timeout = timeout;
         self
@@ -204,6 +206,7 @@ impl Builder {
             identity,
             prefix,
             response_timeout,
+            window: engine::WINDOW,
             beat: engine::BEAT,
             least_stay: engine::BEAT,
             backoff,

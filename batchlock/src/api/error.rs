@@ -33,7 +33,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// The global locker was needed before [`init`](crate::init).
     NotConfigured,
-    /// The locker was closed, or the runtime it ran on has shut down.
+    /// The locker was closed, the runtime it ran on has shut down, or it was made before a `fork`.
     Closed,
 }
 

@@ -20,14 +20,17 @@ use crate::{Builder, Request, Result, Stats};
 /// # assert_eq!(total, 42); Ok(()) }
 /// ```
 ///
-/// A locker does its I/O and renewal on one thread of its own, with one connection to each
-/// primary, and a second for wake-ups once it has had to wait. When its last handle and guard are
-/// dropped, it sends the releases that are still queued and stops.
+/// A locker does its I/O and renewal on one thread of its own. It has up to three connections to
+/// each primary: for requests, for renewals, and for wake-ups, each opened when first needed. When
+/// its last handle and guard are dropped, it sends the releases that are still queued and stops.
+///
+/// It does not survive `fork`: in the child, every call fails with `Closed`.
 ///
 /// # Fairness
 ///
-/// A released key goes to the request that has waited longest for it, in any process. Requests
-/// nested in a locked body go first. A waiting batch holds none of its keys.
+/// A released key goes to the request that has waited longest for it, in any process. A request
+/// nested in a locked body counts as one second older, and passes every waiter if only they keep it
+/// from a free key. A waiting batch holds none of its keys.
 #[derive(Clone)]
 pub struct Locker(pub(crate) Arc<Inner>);
 

@@ -64,6 +64,9 @@ impl Request {
     }
 
     /// How long to wait for busy keys. Zero tries once, and [`Duration::MAX`] waits for ever.
+    ///
+    /// It does not limit the wait for a server that is overloaded but answering. To limit that too,
+    /// put a timeout around the request.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.options.wait = wait;
         self
@@ -75,9 +78,8 @@ impl Request {
         self
     }
 
-    /// After this long the lock counts as lost and renewal stops. The keys expire just after,
-    /// even if the holder never lets go. A borrowed key is renewed while its lender holds it, and
-    /// may then last for up to one more lease.
+    /// After this long the lock counts as lost and renewal stops. The keys are freed just after,
+    /// even if the holder never lets go. A borrowed key stays held for as long as its lender has it.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
         self.options.max_hold = Some(max_hold);
         self

@@ -37,7 +37,7 @@ mod ttl;
 mod waiter;
 
 pub(crate) use self::answer::Answer;
-pub(crate) use self::dispatch::SentCall;
+pub(crate) use self::dispatch::{SentCall, WINDOW};
 pub(crate) use self::output::{Output, Report};
 pub(crate) use self::queues::BEAT;
 pub(crate) use self::request::{Ancestors, Options, Request, RequestId};

@@ -7,8 +7,6 @@ use super::part::Part;
 use crate::Error;
 use crate::store::CallKind;
 
-/// No more is sent while this many keys are in flight. One batch may still be larger.
-pub(super) const WINDOW: usize = 4096;
 const PAUSE_STEP: Duration = Duration::from_millis(10);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
 /// Trouble is forgotten if the lane is idle for this long after it.
@@ -54,8 +52,8 @@ impl Traffic {
 }
 
 impl Lane {
-    pub(super) fn new(traffic: Traffic, now: Instant) -> Self {
-        let window = if traffic == Traffic::Renewals { usize::MAX } else { WINDOW };
+    pub(super) fn new(traffic: Traffic, window: usize, now: Instant) -> Self {
+        let window = if traffic == Traffic::Renewals { usize::MAX } else { window };
         let (ready, trouble, outage) = Default::default();
         Self { ready, window, load: 0, in_flight: 0, silent_since: now, trouble, outage }
     }

@@ -41,6 +41,9 @@ use crate::input::keys::Keys;
 use crate::store::{Fault, Op, Reply, ServerId, Verdict};
 use crate::{Error, Result};
 
+/// No more goes to a server while this many keys are in flight. One batch may still be larger.
+pub(crate) const WINDOW: usize = 4096;
+
 /// A pending operation's `Purpose` is handed back with its result.
 pub(super) struct Dispatch<Purpose> {
     pending: HashMap<PendingId, Pending<Purpose>>,
@@ -58,9 +61,9 @@ pub(super) struct Failure {
 }
 
 impl<Purpose> Dispatch<Purpose> {
-    pub(super) fn new(response_timeout: Duration, slots: Slots) -> Self {
+    pub(super) fn new(slots: Slots, window: usize, response_timeout: Duration) -> Self {
         let (pending, timeouts, results, admission) = Default::default();
-        let outbox = Outbox::new(slots, response_timeout);
+        let outbox = Outbox::new(slots, window, response_timeout);
         Self { pending, issued: 0, timeouts, results, admission, outbox }
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::lane::{Lane, MEMORY, Traffic, WINDOW};
+use super::lane::{Lane, MEMORY, Traffic};
 use super::order::Order;
 use super::part::{Part, SentCall};
 use super::resend::Resend;
@@ -36,13 +36,24 @@ pub(super) struct Outbox {
     /// slots is not silent, so this is what ends the wait for one that is moving or down.
     slot_faults: HashMap<Option<Slot>, (Instant, Instant)>,
     calls_made: usize,
+    window: usize,
     response_timeout: Duration,
 }
 
 impl Outbox {
-    pub(super) fn new(slots: Slots, response_timeout: Duration) -> Self {
+    pub(super) fn new(slots: Slots, window: usize, response_timeout: Duration) -> Self {
         let (staged, order, lanes, paused, slot_faults) = Default::default();
-        Self { slots, staged, order, lanes, paused, slot_faults, calls_made: 0, response_timeout }
+        Self {
+            slots,
+            staged,
+            order,
+            lanes,
+            paused,
+            slot_faults,
+            calls_made: 0,
+            window,
+            response_timeout,
+        }
     }
 
     pub(super) fn slots(&self) -> &Slots {
@@ -165,14 +176,14 @@ impl Outbox {
     /// Whether every server [has room](Self::has_room), which takes no look at any key.
     pub(super) fn has_room_everywhere(&self) -> bool {
         let lanes = || self.lanes.values();
-        lanes().map(Lane::load).sum::<usize>() < WINDOW && !lanes().any(Lane::is_closed)
+        lanes().map(Lane::load).sum::<usize>() < self.window && !lanes().any(Lane::is_closed)
     }
 
     /// Whether an attempt would go out without much delay. Upkeep counts too, so a locker stops
     /// taking keys before it has more than the server can renew.
     pub(super) fn has_room(&self, server: ServerId) -> bool {
         let is_closed = self.lanes.get(&(Traffic::Work, server)).is_some_and(Lane::is_closed);
-        !is_closed && self.lanes_to(server).map(Lane::load).sum::<usize>() < WINDOW
+        !is_closed && self.lanes_to(server).map(Lane::load).sum::<usize>() < self.window
     }
 
     /// Since when the server has owed an answer.
@@ -258,7 +269,7 @@ impl Outbox {
 
     fn add_load(&mut self, part: &Part, now: Instant) {
         let id = lane_of(part);
-        let lane = self.lanes.entry(id).or_insert_with(|| Lane::new(id.0, now));
+        let lane = self.lanes.entry(id).or_insert_with(|| Lane::new(id.0, self.window, now));
         lane.add_load(part.op.keys.len(), now);
     }
 

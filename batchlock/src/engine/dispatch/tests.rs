@@ -1,5 +1,4 @@
 use super::admission::STALL;
-use super::lane::WINDOW;
 use super::outbox::KEYS_PER_LOCK_CALL;
 use super::*;
 use crate::ErrorKind;
@@ -18,7 +17,7 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        Self { dispatch: Dispatch::new(TIMEOUT, one_server()), now: Instant::now() }
+        Self { dispatch: Dispatch::new(one_server(), WINDOW, TIMEOUT), now: Instant::now() }
     }
 
     fn submit(&mut self, number: u32, op: Op) {

@@ -32,6 +32,7 @@ pub(crate) struct Settings {
     pub(crate) identity: Arc<Identity>,
     pub(crate) prefix: String,
     pub(crate) response_timeout: Duration,
+    pub(crate) window: usize,
     pub(crate) beat: Duration,
     /// The least time that a batch stays in all its queues.
     pub(crate) least_stay: Duration,
@@ -84,7 +85,11 @@ impl Engine {
             holds: Holds::default(),
             leases: Leases::new(settings.identity, now),
             queues: Queues::new(settings.beat),
-            dispatch: Dispatch::new(settings.response_timeout, Slots::new(settings.prefix)),
+            dispatch: Dispatch::new(
+                Slots::new(settings.prefix),
+                settings.window,
+                settings.response_timeout,
+            ),
             tickets: Tickets::new(now, settings.server_time),
             retry: Retry::new(settings.backoff, settings.seed),
             outputs: Outputs::new(),

@@ -1,16 +1,18 @@
-//! Counts the engine's steps on large families of requests. Every search or scan compares or hashes
-//! request ids, so those are the steps.
+//! One engine on the memory store, with the time in the test's hands.
 
 use super::*;
+use crate::engine::dispatch::WINDOW;
 use crate::engine::queues::BEAT;
 use crate::engine::request::Ancestors;
-use crate::engine::testing::{STEPS, identity, options};
+use crate::engine::testing::{MS, STEPS, identity, options};
 use crate::input::keys::Keys;
 use crate::store::memory::{Lifetimes, Memory};
+use crate::store::{Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Token};
 
 struct Rig {
     engine: Engine,
     store: Memory,
+    started: Instant,
     made: u64,
     granted: usize,
 }
@@ -21,14 +23,17 @@ impl Rig {
             identity: identity(),
             prefix: String::new(),
             response_timeout: BEAT,
+            window: WINDOW,
             beat: BEAT,
             least_stay: BEAT,
             backoff: Backoff::default(),
-            server_time: Duration::from_secs(1000),
+            server_time: Duration::ZERO,
             seed: 0,
         };
-        let (engine, store) = (Engine::new(settings, Instant::now()), Memory::new(Lifetimes::REAL));
-        Self { engine, store, made: 0, granted: 0 }
+        let (started, store) = (Instant::now(), Memory::new(Lifetimes::REAL));
+        let mut engine = Engine::new(settings, started);
+        engine.handle_signal(Signal::Listening(ServerId::default(), true));
+        Self { engine, store, started, made: 0, granted: 0 }
     }
 
     fn lock(&mut self, keys: impl IntoIterator<Item = usize>, ancestors: &Ancestors) -> RequestId {
@@ -54,10 +59,32 @@ impl Rig {
         }
     }
 
+    fn time(&self) -> Duration {
+        self.engine.now - self.started
+    }
+
+    /// Another locker runs an operation on the key 0.
+    fn elsewhere(&mut self, locker: u8, action: Action) {
+        let (mut call, time) = (Call::empty(CallKind::of(&action)), self.time());
+        call.add(Op::on(format!("{:09}", 0).into(), action));
+        let route = Route { slot: None, has_helpers: true };
+        self.store.run(&Identity::new([locker; 12]), &call, route, time);
+    }
+
+    /// Lets time pass until `time` or a grant, with no wake-up delivered.
+    fn wait_until(&mut self, time: Duration) {
+        while self.granted == 0 && self.time() < time {
+            let end = self.started + time;
+            self.engine.advance(self.engine.deadline().map_or(end, |next| next.min(end)));
+            self.serve();
+        }
+    }
+
     fn serve(&mut self) {
         while self.engine.has_calls() {
             for sent in self.engine.poll_calls() {
-                let (reply, _) = self.store.run(&identity(), sent.call(), sent.route(), BEAT);
+                let time = self.time();
+                let (reply, _) = self.store.run(&identity(), sent.call(), sent.route(), time);
                 self.engine.handle_reply(sent, Ok(reply));
             }
         }
@@ -67,6 +94,7 @@ impl Rig {
     }
 }
 
+/// Every search or scan compares or hashes request ids, so those count as the engine's steps.
 /// Ordered collections add a logarithm, and anything quadratic would make it a hundred times.
 #[track_caller]
 fn assert_linear(family: impl Fn(&mut Rig, usize)) {
@@ -122,5 +150,41 @@ fn a_recursion_that_ends_from_the_inside_or_the_outside() {
             is_from_inside.then(|| ids.reverse());
             rig.end_all(ids);
         });
+    }
+}
+
+#[test]
+fn whoever_is_first_by_then_notices_an_expiry_at_once() {
+    for ttl in [100, 650, 750, 3100, 20_000].map(|ms| ms * MS) {
+        let mut rig = Rig::new();
+        let (token, rank) = (Token(1), Rank(-1));
+        rig.elsewhere(
+            1,
+            Action::Acquire(Acquire { token, ttl, label: "".into(), rank, enqueue: false }),
+        );
+        if ttl > 3000 * MS {
+            rig.elsewhere(2, Action::SetRow(SetRow::Post(rank)));
+        }
+        rig.lender(1);
+        rig.wait_until(2 * ttl);
+        assert_eq!((rig.granted, rig.time()), (1, ttl + MS));
+    }
+}
+
+#[test]
+fn dead_waiters_hold_a_free_key_for_under_two_seconds() {
+    for died_at in (0..20).map(|step| step * 130 * MS) {
+        let mut rig = Rig::new();
+        (1..100).for_each(|dead| rig.elsewhere(100 + dead, Action::SetRow(SetRow::Post(Rank(-1)))));
+        rig.lender(1);
+        for time in [died_at / 3, died_at * 2 / 3, died_at] {
+            rig.wait_until(time);
+            (1..100).for_each(|dead| {
+                rig.elsewhere(100 + dead, Action::Beat(Beat { timed: 0, near: MS }))
+            });
+        }
+        assert_eq!(rig.granted, 0, "they were passed while alive");
+        rig.wait_until(died_at + 2000 * MS);
+        assert_eq!(rig.granted, 1);
     }
 }

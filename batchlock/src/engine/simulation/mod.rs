@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use self::workload::{Id, Requests};
 use super::testing::two_owners;
-use super::{BEAT, Engine, SentCall, Settings};
+use super::{BEAT, Engine, SentCall, Settings, WINDOW};
 use crate::Backoff;
 use crate::store::memory::{Lifetimes, Memory};
 use crate::store::record::Identity;
@@ -102,6 +102,7 @@ impl World {
             identity: self.identities[node].clone(),
             prefix: String::new(),
             response_timeout: 500 * MS,
+            window: [1, 3, 10, WINDOW][self.rng.usize(..4)],
             beat: if self.mode == Mode::NoBeats { NEVER } else { BEAT },
             least_stay: if self.mode == Mode::NoSteppingBack { NEVER } else { BEAT },
             backoff: if self.has_faults { Backoff::default() } else { Backoff::fixed(NEVER) },
@@ -113,6 +114,10 @@ impl World {
         let has_map = self.slots > 1 && self.rng.u8(..4) > 0;
         if has_map {
             self.tell(node, |engine| engine.handle_signal(Signal::Owners(two_owners())));
+        }
+        if has_map && self.has_faults {
+            let moved = (0..16384).map(|slot| ServerId(slot / 4096 % 2 * 8192)).collect();
+            self.plan_within(3000 * MS, Step::Signal(node, Signal::Owners(moved)));
         }
         for server in [0, 8192].into_iter().take(1 + usize::from(has_map)) {
             self.plan_within(

@@ -72,6 +72,22 @@ async fn too_few_replicas_grant_nothing_and_renew_nothing() {
 }
 
 #[tokio::test]
+async fn calls_that_share_a_wait_are_never_confirmed_by_an_earlier_one() {
+    let primary = Server::start();
+    let replica = Server::with(&format!("replicaof 127.0.0.1 {}", primary.port()));
+    wait_until("the replica syncs", || replica.is_synced_replica());
+    let builder = builder().min_replicas(1).response_timeout(3 * SECOND);
+    let locker = builder.connect(primary.url()).await.unwrap();
+    let granted = async || {
+        let requests = numbered(2000).map(|key| locker.lock([key]).run(async |_| ()));
+        futures_util::future::join_all(requests).await.iter().filter(|it| it.is_ok()).count()
+    };
+    assert_eq!(granted().await, 2000);
+    replica.process.freeze();
+    assert_eq!(soon(granted()).await, 0);
+}
+
+#[tokio::test]
 async fn a_demoted_primary_never_answers_busy() {
     let (server, elsewhere) = (Server::start(), testkit::Port::reserve());
     let locker = builder().response_timeout(2 * SECOND).connect(server.url()).await.unwrap();

@@ -43,14 +43,14 @@ async fn waiters_on_distinct_keys_make_no_attempts_and_miss_no_key() {
     let server = Server::start();
     let (holder, locker) = (connect(server.url()).await, connect(server.url()).await);
     let _guard = holder.lock(numbered(WAITERS)).await.unwrap();
-    let wait = |key| tokio::spawn(locker.lock([key]).run(async |_| ()));
+    let wait = |key| tokio::spawn(locker.lock([key]).wait(3600 * SECOND).run(async |_| ()));
     let mut waiters = Vec::from_iter(numbered(WAITERS).map(wait));
     eventually("all have a row", || queues(&server) == WAITERS).await;
-    renewals_elsewhere(6).await;
+    renewals_elsewhere(14).await;
     let attempts = server.calls("pttl");
     assert!(attempts <= ATTEMPTS * WAITERS as u64, "{attempts} attempts");
 
-    // No wake-up tells of this.
+    // No wake-up tells of this, and the warnings are over.
     server.run(("DEL", "lock:key:1234"));
     soon(waiters.swap_remove(1234)).await.unwrap().unwrap();
 }

@@ -202,10 +202,13 @@ impl World {
             );
         }
         *granted += 1;
+        // Only a nested request that comes a second after a batch is behind it.
+        let is_slow = self.mode == Mode::NoSteppingBack;
+        let (before_nesting, work) = if is_slow { (500 * MS, 1000 * MS) } else { (MS, 5 * MS) };
         for _ in 0..[0, 0, 0, 1, 3][self.rng.usize(..5)] * usize::from(ancestors.len() < 2) {
-            self.plan_within(MS, Step::Start { node: id.0, parent: Some(id) });
+            self.plan_within(before_nesting, Step::Start { node: id.0, parent: Some(id) });
         }
-        let work = if self.has_faults && self.rng.u8(..8) == 0 { 3 * LEASE } else { 5 * MS };
+        let work = if self.has_faults && self.rng.u8(..8) == 0 { 3 * LEASE } else { work };
         self.plan_within(work, Step::Finish(id));
         if self.has_faults && self.rng.u8(..5) == 0 {
             self.plan_within(3 * MS, Step::Cancel(id));

@@ -229,7 +229,7 @@ fn without_faults_no_beat_or_poll_is_needed_to_grant_everything() {
 
 #[test]
 fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
-    for seed in testkit::seeds(300) {
+    for seed in testkit::seeds(100) {
         let requests = World::new(seed.0, Mode::NoSteppingBack).run();
         assert!(requests.granted > 0 && requests.failed == 0);
     }

@@ -1,14 +1,27 @@
 //! What waiting costs Redis. Each refusal reads one TTL, so `PTTL` counts the attempts.
 
-use batchlock::Backoff;
+use batchlock::{Backoff, Locker};
 use futures_util::future::join_all;
 use testkit::{Cluster, Server, eventually, soon};
 
 use super::renewals_elsewhere;
 use crate::support::*;
 
-/// On arriving, on subscribing, and to name the holder in the warning of a long wait.
+/// What a waiter may still make once its locker has subscribed: its first, or its last poll; one for
+/// wake-ups that it may have missed; and one to name the holder in the warning of a long wait.
 const ATTEMPTS: u64 = 3;
+
+/// The attempts while a short lease is renewed this often, once `lockers` have subscribed.
+async fn attempts_while_idle(server: &Server, lockers: &[Locker], renewals: u64) -> u64 {
+    eventually("they listen", || subscribers(server) == lockers.len()).await;
+    // The server confirmed each subscription before it answers this, so the locker knows of it.
+    for locker in lockers {
+        locker.holders(["a"]).await.unwrap();
+    }
+    let before = server.calls("pttl");
+    renewals_elsewhere(renewals).await;
+    server.calls("pttl") - before
+}
 
 fn queue(server: &Server, key: &str) -> String {
     server.get::<Option<String>>(("HGET", QUEUES, format!("lock:{key}"))).unwrap_or_default()
@@ -24,14 +37,14 @@ async fn idle_lockers_make_no_attempts_and_are_served_in_order() {
     const LOCKERS: usize = 40;
     let server = Server::start();
     let guard = connect(server.url()).await.lock(["leader"]).await.unwrap();
-    let mut waiters = Vec::new();
-    for count in 1..=LOCKERS {
-        let request = connect(server.url()).await.lock(["leader"]);
+    let (lockers, mut waiters) =
+        (join_all((0..LOCKERS).map(|_| connect(server.url()))).await, Vec::new());
+    for (count, locker) in (1..).zip(&lockers) {
+        let request = locker.lock(["leader"]);
         waiters.push(tokio::spawn(request.run(async |held| held.fence("leader"))));
         eventually("it is in the queue", || rows(&server, "leader") == count).await;
     }
-    renewals_elsewhere(6).await;
-    let attempts = server.calls("pttl");
+    let attempts = attempts_while_idle(&server, &lockers, 6).await;
     assert!(attempts <= ATTEMPTS * LOCKERS as u64, "{attempts} attempts");
     drop(guard);
     assert!(soon(join_all(waiters)).await.into_iter().map(|it| it.unwrap().unwrap()).is_sorted());
@@ -46,8 +59,7 @@ async fn waiters_on_distinct_keys_make_no_attempts_and_miss_no_key() {
     let wait = |key| tokio::spawn(locker.lock([key]).wait(3600 * SECOND).run(async |_| ()));
     let mut waiters = Vec::from_iter(numbered(WAITERS).map(wait));
     eventually("all have a row", || queues(&server) == WAITERS).await;
-    renewals_elsewhere(14).await;
-    let attempts = server.calls("pttl");
+    let attempts = attempts_while_idle(&server, std::slice::from_ref(&locker), 14).await;
     assert!(attempts <= ATTEMPTS * WAITERS as u64, "{attempts} attempts");
 
     // No wake-up tells of this, and the warnings are over.
@@ -153,9 +165,5 @@ async fn a_primary_that_is_down_makes_no_other_keys_waiters_poll() {
     let _guard = holder.lock(["a"]).await.unwrap();
     cluster.nodes[(owner + 1) % 3].process.kill();
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
-    let owner = &cluster.nodes[owner];
-    eventually("it listens there", || subscribers(owner) == 1).await;
-    let before = owner.calls("pttl");
-    renewals_elsewhere(4).await;
-    assert!(owner.calls("pttl") - before <= ATTEMPTS);
+    assert!(attempts_while_idle(&cluster.nodes[owner], &[locker], 4).await <= ATTEMPTS);
 }

@@ -166,7 +166,7 @@ async fn a_foreign_holder_is_polled_at_the_backoffs_pace() {
     let locker = builder().backoff(Backoff::fixed(20 * MS)).connect(server.url()).await.unwrap();
     let (start, before) = (Instant::now(), server.script_calls());
     let waiter = enqueue(&locker, locker.lock(["a"])).await;
-    // At the pace of refreshes, this many would outlast the test's patience.
+    // At the pace of beats, this many would outlast the test's patience.
     eventually("it polls", || server.script_calls() > before + 120).await;
     assert!(start.elapsed() > 110 * 20 * MS);
     server.run(("DEL", "lock:a"));

@@ -70,6 +70,10 @@ impl Redis {
                     return Err(fault);
                 }
                 Remedy::WrongType => return Err(self.name_bad_helper(&link, route).await),
+                // The error is `WAIT`'s, and the script has run.
+                Remedy::Other(Fault::NotRun(error)) if !matches!(value, Value::ServerError(_)) => {
+                    return Err(Fault::Unanswered(error));
+                }
                 Remedy::Other(fault) => return Err(fault),
             }
         }

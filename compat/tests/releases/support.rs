@@ -82,7 +82,8 @@ impl Redis {
 
     /// The heartbeats beside the queues.
     pub fn heartbeats(&self) -> Vec<Vec<u8>> {
-        let fields = |(node, name): (&Server, _)| node.get::<Vec<(Vec<u8>, Vec<u8>)>>(("HGETALL", name));
+        let fields =
+            |(node, name): (&Server, _)| node.get::<Vec<(Vec<u8>, Vec<u8>)>>(("HGETALL", name));
         let fields = self.helpers("lines").into_iter().flat_map(fields);
         fields.filter(|(name, _)| name[0] == 0xff).map(|(_, value)| value).collect()
     }

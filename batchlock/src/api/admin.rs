@@ -129,9 +129,7 @@ impl Locker {
         let Some(answer) = answers.first() else { return Ok(false) };
         match &answer.verdict {
             Verdict::Done if answer.is_replicated => Ok(true),
-            Verdict::Done => Err(Error::unavailable(
-                "fewer than min_replicas replicas confirmed the marker in time",
-            )),
+            Verdict::Done => Err(Error::unreplicated("marker")),
             Verdict::Refused { occupant: Some(occupant), .. }
                 if answer.is_repeat && occupant.value == ours =>
             {

@@ -62,6 +62,12 @@ impl Error {
         Self::new(ErrorKind::Unavailable, cause)
     }
 
+    pub(crate) fn unreplicated(what: &str) -> Self {
+        Self::unavailable(format_args!(
+            "fewer than min_replicas replicas confirmed the {what} in time"
+        ))
+    }
+
     pub(crate) fn rejected(cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Rejected, cause)
     }

@@ -126,8 +126,7 @@ impl Outbox {
     pub(super) fn note_reply(&mut self, sent: &SentCall, reply: &Reply, now: Instant) {
         let lane = self.note_returned(sent);
         if !reply.is_replicated {
-            let cause = "fewer than min_replicas replicas confirmed the lock in time";
-            lane.hear_trouble(Error::unavailable(cause), now);
+            lane.hear_trouble(Error::unreplicated("lock"), now);
         } else if !lane.has_trouble_while_up() || sent.call().shortest_ttl().is_some() {
             // A call that waits for no replica does not show that they are back.
             lane.hear(now);

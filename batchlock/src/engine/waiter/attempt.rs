@@ -61,8 +61,7 @@ impl Attempt {
         }
         let sent = answers.iter().map(|answer| answer.sent).min().unwrap_or(self.began);
         if !answers.iter().all(|answer| answer.is_replicated) {
-            let cause = "fewer than min_replicas replicas confirmed the lock in time";
-            return Conclusion::Untrusted(Error::unavailable(cause));
+            return Conclusion::Untrusted(Error::unreplicated("lock"));
         }
         if safe_until(sent, self.ttl) <= now {
             let cause = "its answer took longer than the lease; raise the lease";

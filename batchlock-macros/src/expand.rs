@@ -86,7 +86,7 @@ impl Writer<'_> {
     fn entry(&self) -> Result<TokenStream> {
         let Self { options, private, .. } = self;
         let [gate, request, error, marker] = ["gate", "request", "error", "locked"].map(hidden);
-        let keys = keys::Context { private, request: &request }.expand(&options.keys)?;
+        let keys = keys::Context { private, request: &request }.expand(options)?;
         let mut setters = TokenStream::new();
         for (name, value) in &options.durations {
             let value = duration::expand(name, value, private)?;

@@ -1,5 +1,5 @@
-//! Turns `keys = ...` into statements that add each key to a request. Syntax alone decides what
-//! is one key and what is a list.
+//! Turns `keys`, `shared` and `permit` into statements that add each key to a request. Syntax alone
+//! decides what is one key and what is a list.
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
@@ -10,6 +10,7 @@ use syn::{
     Error, Expr, ExprLit, ExprRange, Ident, Lit, LitStr, Macro, RangeLimits, Result, Token, UnOp,
 };
 
+use crate::options::Options;
 use crate::template;
 
 pub(crate) struct Context<'a> {
@@ -18,7 +19,28 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
-    pub(crate) fn expand(&self, keys: &Expr) -> Result<TokenStream> {
+    pub(crate) fn expand(&self, options: &Options) -> Result<TokenStream> {
+        let (Self { private, request }, mut statements) = (self, TokenStream::new());
+        if let Some(keys) = &options.keys {
+            statements.extend(self.batch("keys", keys)?);
+        }
+        if let Some(keys) = &options.shared {
+            statements.extend(quote!(#private::turn_to_shared(&mut #request);));
+            statements.extend(self.batch("shared", keys)?);
+        }
+        if let Some((key, limit)) = options.permit.as_ref().zip(options.limit.as_ref()) {
+            if elements(key).is_some() || matches!(peel(key), Expr::Range(_)) {
+                let message = "a permit is for one key, not a list: write \
+                    `permit = \"partner:{name}\"`, or call `Request::permit` for each";
+                return Err(Error::new_spanned(key, message));
+            }
+            let key = self.one_key(key)?;
+            statements.extend(quote!(#private::add_permit(&mut #request, #key, #limit);));
+        }
+        Ok(statements)
+    }
+
+    fn batch(&self, option: &str, keys: &Expr) -> Result<TokenStream> {
         match (peel(keys), elements(keys)) {
             (_, Some(elements)) if elements.is_empty() => Err(Error::new_spanned(
                 keys,
@@ -29,7 +51,7 @@ impl Context<'_> {
             (Expr::Macro(call), _) if is_named(&call.mac, "format") => self.key(keys),
             (Expr::Range(ExprRange { start: None, .. }), _) => Err(Error::new_spanned(
                 keys,
-                "`..` spreads inside a list: write `keys = [..names]`",
+                format!("`..` spreads inside a list: write `{option} = [..names]`"),
             )),
             _ => self.list(keys, false),
         }
@@ -48,15 +70,19 @@ impl Context<'_> {
     }
 
     fn key(&self, key: &Expr) -> Result<TokenStream> {
-        let Self { private, request } = self;
+        let (Self { private, request }, key) = (self, self.one_key(key)?);
+        Ok(quote!(#private::add_key(&mut #request, #key);))
+    }
+
+    /// A reference to it.
+    fn one_key(&self, key: &Expr) -> Result<TokenStream> {
         let value = if let Expr::Lit(ExprLit { lit: Lit::Str(template), .. }) = peel(key) {
-            template::expand(template, private)?
+            template::expand(template, self.private)?
         } else {
             refuse_dead_templates(key)?;
             operand(key)
         };
-        let value = quote_spanned!(key.span()=> &#value);
-        Ok(quote!(#private::add_key(&mut #request, #value);))
+        Ok(quote_spanned!(key.span()=> &#value))
     }
 
     fn list(&self, list: &Expr, is_spread: bool) -> Result<TokenStream> {

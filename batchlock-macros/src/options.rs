@@ -1,14 +1,18 @@
 //! Parses what is inside `#[locked(...)]`.
 
-use proc_macro2::{Span, TokenStream};
+use proc_macro2::Span;
 use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Ident, Path, Result, Token};
 
-const NAMES: &str = "keys, wait, lease, max_hold, on_lost, on_error, locker, held, release, crate";
+const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, on_lost, on_error, locker, held, release, crate";
 
 pub(crate) struct Options {
-    pub(crate) keys: Expr,
+    pub(crate) keys: Option<Expr>,
+    pub(crate) shared: Option<Expr>,
+    /// Both of these, or neither.
+    pub(crate) permit: Option<Expr>,
+    pub(crate) limit: Option<Expr>,
     /// `wait`, `lease` and `max_hold`, each named as the request's method is.
     pub(crate) durations: Vec<(Ident, Expr)>,
     pub(crate) finish_when_lost: bool,
@@ -22,7 +26,10 @@ pub(crate) struct Options {
 impl Parse for Options {
     fn parse(input: ParseStream) -> Result<Self> {
         let mut options = Self {
-            keys: Expr::Verbatim(TokenStream::new()),
+            keys: None,
+            shared: None,
+            permit: None,
+            limit: None,
             durations: Vec::new(),
             finish_when_lost: false,
             release_in_background: false,
@@ -45,12 +52,28 @@ impl Parse for Options {
                 input.parse::<Token![,]>()?;
             }
         }
-        if !seen.iter().any(|name| name == "keys") {
-            let message = "say what to lock, as in `#[locked(keys = \"user:{id}\")]`";
-            return Err(Error::new(Span::call_site(), message));
-        }
+        check_what_is_locked(&seen)?;
         Ok(options)
     }
+}
+
+fn check_what_is_locked(seen: &[Ident]) -> Result<()> {
+    let find = |wanted: &str| seen.iter().find(|name| *name == wanted).map(Ident::span);
+    let (span, message) = match (find("permit"), find("limit")) {
+        (Some(permit), None) => {
+            (permit, "`permit` needs to know how many may be held at once: add `limit = 5`")
+        }
+        (None, Some(limit)) => {
+            (limit, "`limit` counts the permits of a key: add `permit = \"partner:{name}\"`")
+        }
+        (None, None) if find("keys").or(find("shared")).is_none() => (
+            Span::call_site(),
+            "say what to lock with `keys`, `shared` or `permit`, as in \
+             `#[locked(keys = \"user:{id}\")]`",
+        ),
+        _ => return Ok(()),
+    };
+    Err(Error::new(span, message))
 }
 
 impl Options {
@@ -60,7 +83,10 @@ impl Options {
             input.parse::<Token![=]>().map(|_| input).map_err(|_| Error::new(name.span(), missing))
         };
         match name.to_string().as_str() {
-            "keys" => self.keys = value()?.parse()?,
+            "keys" => self.keys = Some(value()?.parse()?),
+            "shared" => self.shared = Some(value()?.parse()?),
+            "permit" => self.permit = Some(value()?.parse()?),
+            "limit" => self.limit = Some(value()?.parse()?),
             "wait" | "lease" | "max_hold" => self.durations.push((name.clone(), value()?.parse()?)),
             "on_lost" => self.finish_when_lost = choice(name, ["cancel", "finish"], value()?)?,
             "release" => {

@@ -62,7 +62,7 @@ pub use crate::api::error::{Error, ErrorKind, Result};
 pub use crate::api::global::{global, init, with_locker};
 pub use crate::api::guard::Guard;
 pub use crate::api::held::Held;
-pub use crate::api::holder::Holder;
+pub use crate::api::holder::{Holder, Mode};
 pub use crate::api::locker::Locker;
 pub use crate::api::request::{OnLost, Request};
 pub use crate::api::stats::Stats;

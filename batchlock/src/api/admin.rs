@@ -13,7 +13,8 @@ use crate::{Error, Holder, Locker, Result};
 const KEYS_PER_INSPECTION: usize = 1000;
 
 impl Locker {
-    /// Who holds each of `keys`, in order of key. Free keys are left out.
+    /// Who holds each of `keys`, in order of key. Free keys are left out, and a shared or permit
+    /// key may have several [holders](Holder).
     ///
     /// # Errors
     ///
@@ -39,17 +40,17 @@ impl Locker {
         let mut scan_limit = limit;
         loop {
             let keys = self.engine().scan(prefix.as_ref().to_owned(), scan_limit).receive().await?;
-            let mut found = holders(self.inspect(&keys).await?);
+            let mut found = self.inspect(&keys).await?;
             if found.len() >= limit || keys.len() < scan_limit {
                 found.truncate(limit);
-                return Ok(found);
+                return Ok(holders(found));
             }
             // Some keys were freed after the scan saw them.
             scan_limit = scan_limit.saturating_mul(2);
         }
     }
 
-    /// Frees `keys` whoever holds them, wakes their waiters, and returns how many it freed.
+    /// Frees `keys` whoever holds them, wakes their waiters, and returns how many keys it freed.
     ///
     /// A holder learns of its loss at its next renewal, and works unprotected until then. Only
     /// those who held the keys when this call began are evicted, never the next holders.
@@ -175,5 +176,5 @@ impl Locker {
 }
 
 fn holders(held: Vec<(Key, Occupant)>) -> Vec<Holder> {
-    held.into_iter().map(|(key, occupant)| Holder::new(key, &occupant)).collect()
+    held.iter().flat_map(|(key, occupant)| Holder::all(key, occupant)).collect()
 }

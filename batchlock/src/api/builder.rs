@@ -237,9 +237,7 @@ impl Builder {
         self.check()?;
         let Self { prefix, defaults, response_timeout, backoff, clock, redis } = self;
         let mut id = [0; 12];
-        getrandom::fill(&mut id).map_err(|error| {
-            Error::unavailable(format_args!("no random token can be made: {error}"))
-        })?;
+        getrandom::fill(&mut id).map_err(Error::no_randomness)?;
         let (identity, now) = (Arc::new(Identity::new(id)), clock.now());
         let reporter = Reporter::new();
         let store = match url.as_ref().trim_ascii() {
@@ -259,7 +257,7 @@ impl Builder {
             }
         };
         let settings = Settings {
-            identity,
+            identity: identity.clone(),
             prefix,
             response_timeout,
             window: engine::WINDOW,
@@ -271,6 +269,7 @@ impl Builder {
         };
         Ok(Locker::new(
             driver::start(Engine::new(settings, now), store, clock, reporter)?,
+            identity,
             defaults,
         ))
     }

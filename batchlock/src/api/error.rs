@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::Holder;
 use crate::input::keys::Key;
+use crate::{Holder, Mode};
 
 /// The result of a batchlock call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -29,7 +29,7 @@ pub enum ErrorKind {
     Unavailable,
     /// Redis said no: a wrong password, an ACL rule, or no memory left.
     Rejected,
-    /// A key, option or URL is not valid. Nothing was written.
+    /// A key, option, ticket or URL is not valid. Nothing was written.
     InvalidInput,
     /// The global locker was needed before [`init`](crate::init).
     NotConfigured,
@@ -45,7 +45,8 @@ impl Error {
 
     /// Who holds the key, for [`ErrorKind::Busy`].
     ///
-    /// It is `None` when the key was free but promised to an earlier waiter.
+    /// It is one of them if there are several, and `None` when the key had room but was promised
+    /// to an earlier waiter.
     pub fn holder(&self) -> Option<&Holder> {
         self.0.holder.as_ref()
     }
@@ -64,6 +65,10 @@ impl Error {
 
     pub(crate) fn unreplicated() -> Self {
         Self::unavailable("fewer than min_replicas replicas confirmed the write in time")
+    }
+
+    pub(crate) fn no_randomness(error: getrandom::Error) -> Self {
+        Self::unavailable(format_args!("no random token can be made: {error}"))
     }
 
     pub(crate) fn rejected(cause: impl fmt::Display) -> Self {
@@ -85,6 +90,19 @@ impl Error {
 
     pub(crate) fn taken_away(key: &str) -> Self {
         Self::lost(key, "expired, or was deleted or evicted, while it was held")
+    }
+
+    pub(crate) fn stale_ticket(key: &str) -> Self {
+        Self::lost(key, "does not bear the ticket, which has expired, been used or been freed")
+    }
+
+    /// Two bodies that both did this would wait for each other.
+    pub(crate) fn upgrade(key: &str, held: Mode, wanted: Mode) -> Self {
+        let (held, wanted) = (held.name(), wanted.name());
+        Self::invalid(format_args!(
+            "an enclosing body holds key {key:?} in {held} mode, and cannot lend it in {wanted} \
+             mode; make the outer request exclusive, or make this one after that body has ended"
+        ))
     }
 
     pub(crate) fn busy(key: &str, holder: Option<Holder>) -> Self {

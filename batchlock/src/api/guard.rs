@@ -2,9 +2,12 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::body::scope;
 use crate::driver::{Grant, Handle};
+use crate::input::{limits, voucher};
+use crate::store::Token;
 use crate::{Held, Locker, Result};
 
 /// Holds a batch of keys, and keeps them renewed, until it is released or dropped.
@@ -76,10 +79,82 @@ impl Guard {
     /// # Cancel safety
     ///
     /// If this future is dropped, the release still happens.
-    pub async fn release(mut self) -> Result<()> {
-        let still_held = self.check();
-        self.stop_holding();
-        still_held.and(self.locker.engine().release(self.handle).receive().await)
+    pub async fn release(self) -> Result<()> {
+        self.end(None).await
+    }
+
+    /// Makes one guard for each key, in order of key, without asking Redis.
+    ///
+    /// Each key is freed when its own guard ends, and each guard [lends](Self::lend) only its own.
+    /// The keys are still lost together, and count as one request in [`Stats`](crate::Stats). A
+    /// [`Held`] that was taken before the split ends, as on release.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// for job in locker.lock_any(["job:1", "job:2", "job:3"], 2).await?.split() {
+    ///     println!("working on {:?}", job.keys());
+    ///     job.release().await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    #[must_use = "each key is released as soon as its guard is dropped"]
+    pub fn split(mut self) -> Vec<Self> {
+        if self.held.grant.keys.is_empty() {
+            return Vec::new();
+        }
+        self.is_ended = true;
+        let guard = |grant| Self {
+            held: Held { grant, clock: self.held.clock.clone() },
+            locker: self.locker.clone(),
+            handle: self.handle,
+            is_ended: false,
+        };
+        self.held.grant.split().into_iter().map(guard).collect()
+    }
+
+    /// Ends the guard, and leaves its keys locked for `ttl`, with no renewal. Returns a ticket, with
+    /// which any process can [`resume`](crate::Request::resume) them, once.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let (seats, minutes) = (["seat:7", "seat:8"], std::time::Duration::from_secs(300));
+    /// let ticket = locker.lock(seats).await?.detach(minutes).await?;
+    /// assert!(locker.try_lock(seats).await.is_err());
+    ///
+    /// // The customer's next HTTP request, on any instance.
+    /// locker.lock(seats).resume(&ticket).run(async |_| println!("paid")).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// The ticket is URL-safe text of about 60 characters. It cannot be guessed, but is no secret
+    /// from those who can read Redis.
+    ///
+    /// # Errors
+    ///
+    /// After any of these the keys have been released, as by [`release`](Self::release).
+    ///
+    /// - `InvalidInput`: a `ttl` under 1 ms, or a key that is shared, a permit, borrowed or lent.
+    /// - `Lost`: the lock was lost at any time.
+    /// - `Unavailable` or `Rejected`: Redis did not confirm it.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this future is dropped after its first poll, the keys may stay locked for `ttl`, as they
+    /// do when a ticket is never used.
+    pub async fn detach(self, ttl: Duration) -> Result<String> {
+        match limits::check_span("ttl", ttl).and_then(|()| voucher::new_token()) {
+            Ok(token) => {
+                let owner = self.locker.0.identity.owner(token);
+                let ticket = voucher::write(&owner, &self.held.grant.keys);
+                self.end(Some((token, ttl))).await.map(|()| ticket)
+            }
+            Err(error) => {
+                let _ = self.release().await;
+                Err(error)
+            }
+        }
     }
 
     /// Runs `future` so that the requests it makes on this locker borrow this guard's keys.
@@ -101,7 +176,7 @@ impl Guard {
     }
 
     pub(crate) fn lend_to<T>(&self, poll: impl FnOnce() -> T) -> T {
-        scope::inside(&self.locker, self.handle.id, poll)
+        scope::inside(&self.locker, self.handle.id, self.held.grant.part(), poll)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -112,10 +187,18 @@ impl Guard {
         &self.held.grant
     }
 
+    async fn end(mut self, detach: Option<(Token, Duration)>) -> Result<()> {
+        let (still_held, part) = (self.check(), self.held.grant.part());
+        self.stop_holding();
+        let detach = detach.filter(|_| still_held.is_ok());
+        still_held.and(self.locker.engine().release(self.handle, part, detach).receive().await)
+    }
+
     fn stop_holding(&mut self) {
         self.is_ended = true;
-        self.held.grant.end();
-        self.locker.engine().stats().lock().held -= 1;
+        if self.held.grant.end() {
+            self.locker.engine().stats().lock().held -= 1;
+        }
     }
 }
 
@@ -123,7 +206,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         if !self.is_ended {
             self.stop_holding();
-            self.locker.engine().release_in_background(self.handle);
+            self.locker.engine().release_in_background(self.handle, self.held.grant.part());
         }
     }
 }

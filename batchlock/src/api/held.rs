@@ -25,7 +25,8 @@ impl Held {
     /// can outlast its lease, for example when its process is frozen. So send the fence with each
     /// write, and have the receiver refuse one lower than it has seen.
     ///
-    /// A borrowed key has its lender's fence.
+    /// A borrowed key has its lender's fence. That of a shared or permit key is above every earlier
+    /// exclusive holder's and below every later one's, but does not order those who hold it together.
     pub fn fence(&self, key: impl AsRef<str>) -> Option<u64> {
         self.grant.fence(key.as_ref())
     }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use crate::driver::SharedEngine;
 use crate::input::keys::Batch;
+use crate::input::wish::Wish;
+use crate::store::record::Identity;
 use crate::{Builder, Request, Result, Stats};
 
 /// A handle for taking locks. Make one for each process, and clone it freely.
@@ -33,12 +35,16 @@ use crate::{Builder, Request, Result, Stats};
 ///
 /// A released key goes to the request that has waited longest for it, in any process. A request
 /// nested in a locked body counts as one second older, and passes every waiter if only they keep it
-/// from a free key. A waiting batch holds none of its keys.
+/// from a key. A waiting batch holds none of its keys.
+///
+/// The order is the same for every [`Mode`](crate::Mode). Readers that are next in line enter
+/// together, and one that arrives behind a waiting writer waits.
 #[derive(Clone)]
 pub struct Locker(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
     engine: Arc<SharedEngine>,
+    pub(crate) identity: Arc<Identity>,
     pub(crate) defaults: Defaults,
 }
 
@@ -92,7 +98,7 @@ impl Locker {
     /// The keys are collected now, and duplicates collapse. [`Request`] gives the errors and the
     /// cancel safety.
     pub fn lock(&self, keys: impl IntoIterator<Item: Display>) -> Request {
-        Request::new(self.clone(), self.batch(keys))
+        Request::new(self.clone(), Wish::all(self.batch(keys)))
     }
 
     /// The same as [`lock`](Self::lock) with no wait: it fails with `Busy` if a key is taken.
@@ -101,6 +107,45 @@ impl Locker {
     /// free. To run something once, see [`try_set`](Self::try_set).
     pub fn try_lock(&self, keys: impl IntoIterator<Item: Display>) -> Request {
         self.lock(keys).wait(Duration::ZERO)
+    }
+
+    /// A request to read all of `keys`, beside any other readers. See [`Request::shared`].
+    pub fn lock_shared(&self, keys: impl IntoIterator<Item: Display>) -> Request {
+        self.lock([""; 0]).shared(keys)
+    }
+
+    /// A request for one of `limit` permits of `key`. See [`Request::permit`].
+    pub fn lock_permit(&self, key: impl Display, limit: u32) -> Request {
+        self.lock([""; 0]).permit(key, limit)
+    }
+
+    /// A request for up to `at_most` of `keys`, exclusively and earliest first, as SQL's
+    /// `SKIP LOCKED` is.
+    ///
+    /// It never waits for a holder, whatever its [`wait`](Request::wait). It skips the keys that are
+    /// held, promised to a waiter, or the caller's own, and may get none. [`Guard::keys`] says which
+    /// it got, and [`Guard::split`] lets each be freed by itself.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let _taken = locker.lock(["job:2"]).await?;
+    /// let mine = locker.lock_any(["job:4", "job:2", "job:3", "job:1"], 2).await?;
+    /// assert_eq!(mine.keys().collect::<Vec<_>>(), ["job:3", "job:4"]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Another worker may have finished a job and freed its key since you listed it. So check, once
+    /// you hold a key, that its job is still to do.
+    ///
+    /// On a cluster, each round trip asks only for as many keys as it still lacks, unless they are in
+    /// one slot. Give the keys one hash tag if many of the first are likely to be held.
+    ///
+    /// [`Guard::keys`]: crate::Guard::keys
+    /// [`Guard::split`]: crate::Guard::split
+    pub fn lock_any(&self, keys: impl IntoIterator<Item: Display>, at_most: usize) -> Request {
+        let candidates = Batch::in_order(self.0.defaults.max_keys, keys);
+        Request::new(self.clone(), Wish::any(candidates, at_most))
     }
 
     /// This locker's counts, shared with its clones.
@@ -119,8 +164,12 @@ impl Locker {
         let _closed = self.engine().close().receive().await;
     }
 
-    pub(crate) fn new(engine: Arc<SharedEngine>, defaults: Defaults) -> Self {
-        Self(Arc::new(Inner { engine, defaults }))
+    pub(crate) fn new(
+        engine: Arc<SharedEngine>,
+        identity: Arc<Identity>,
+        defaults: Defaults,
+    ) -> Self {
+        Self(Arc::new(Inner { engine, identity, defaults }))
     }
 
     pub(crate) fn engine(&self) -> &SharedEngine {

@@ -1,11 +1,13 @@
 use std::borrow::Cow;
+use std::fmt::Display;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use crate::body::acquire;
 use crate::body::run::{self, Body};
 use crate::engine::Options;
-use crate::input::keys::Batch;
+use crate::input::wish::Wish;
+use crate::store::Way;
 use crate::{Guard, Held, Locker, Result};
 
 /// A batch of keys not yet asked for. Made by [`Locker::lock`].
@@ -14,11 +16,20 @@ use crate::{Guard, Held, Locker, Result};
 /// a locked body of the same locker, it borrows the keys that the enclosing bodies hold, and
 /// acquires only the rest.
 ///
+/// | It asks for, inside a holder of | exclusive | shared | permit |
+/// |---|---|---|---|
+/// | exclusive | borrows, alone | `InvalidInput` | `InvalidInput` |
+/// | [shared](Self::shared) | borrows, beside other readers | borrows, even past a waiting writer | `InvalidInput` |
+/// | [permit](Self::permit) | borrows, alone | `InvalidInput` | borrows that one permit, alone |
+///
+/// The innermost body that has the key counts. Two readers that both went on to write would wait
+/// for each other, so those errors come at once.
+///
 /// # Errors
 ///
 /// - `Busy`: a key was still taken when the wait ended.
 /// - `InvalidInput`: more than `max_keys` keys, an empty key, a key or label over 4 KiB, a lease
-///   under 100 ms, or a `max_hold` of zero.
+///   under 100 ms, a `max_hold` of zero, or a mode, limit or ticket that cannot be used.
 /// - `Unavailable` or `Rejected`: Redis did not answer, or said no. A request that waits for a
 ///   holder is `Unavailable` only if its wait ends during the outage.
 /// - `Lost`: it needed a key from an enclosing body that has lost it, or its own grant was lost
@@ -33,7 +44,7 @@ use crate::{Guard, Held, Locker, Result};
 #[must_use = "a request takes no lock until it is awaited or run"]
 pub struct Request {
     pub(crate) locker: Locker,
-    pub(crate) batch: Batch,
+    pub(crate) wish: Wish,
     pub(crate) options: Options,
     pub(crate) on_lost: OnLost,
 }
@@ -53,7 +64,7 @@ pub enum OnLost {
 }
 
 impl Request {
-    pub(crate) fn new(locker: Locker, batch: Batch) -> Self {
+    pub(crate) fn new(locker: Locker, wish: Wish) -> Self {
         let defaults = locker.0.defaults;
         let options = Options {
             wait: defaults.wait,
@@ -61,7 +72,63 @@ impl Request {
             max_hold: None,
             label: "".into(),
         };
-        Self { locker, batch, options, on_lost: OnLost::default() }
+        Self { locker, wish, options, on_lost: OnLost::default() }
+    }
+
+    /// Adds keys to the batch that it only reads. Any number of readers can hold a key at once, and
+    /// a key that is also named as exclusive is exclusive.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let _tea = locker.lock(["sku:tea"]).shared(["tenant:1"]).await?;
+    /// let _jam = locker.lock(["sku:jam"]).shared(["tenant:1"]).await?;
+    /// assert!(locker.try_lock(["tenant:1"]).await.is_err());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// A locker's readers of a key share one lease and one fence, and are lost together. That lease
+    /// is the longest that any of them asked for. Each keeps its own `max_hold`.
+    pub fn shared(mut self, keys: impl IntoIterator<Item: Display>) -> Self {
+        self.wish.turn_to(Way::Shared);
+        self.wish.extend(keys);
+        self
+    }
+
+    /// Adds one permit of `key` to the batch. It is granted while fewer than `limit` are held, in all
+    /// processes together. The limit is from 1 to 1,000.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let call = || locker.lock_permit("partner:acme", 2).wait(std::time::Duration::ZERO);
+    /// let _both = (call().await?, call().await?);
+    /// assert!(call().await.is_err());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Each request is held to its own limit, so a limit can change in a rolling deploy. Each permit
+    /// has its own lease. An exclusive request for the key waits until all are back.
+    ///
+    /// A key that is also named as exclusive is exclusive. One that is also shared, or has another
+    /// limit, is `InvalidInput`.
+    pub fn permit(mut self, key: impl Display, limit: u32) -> Self {
+        self.wish.turn_to(Way::Permit(limit));
+        self.wish.extend([key]);
+        self
+    }
+
+    /// Takes over the keys that [`Guard::detach`] gave `ticket` for, in any process.
+    ///
+    /// It does so at once, ahead of any waiter, with new fences and a fresh lease. It fails with
+    /// `Lost` unless the batch is exactly those keys and each still bears the ticket, so a ticket
+    /// works once. A malformed ticket is `InvalidInput`, and so is a request that is also
+    /// [`shared`](Self::shared), a [`permit`](Self::permit) or from [`Locker::lock_any`].
+    ///
+    /// A resume that fails or is cancelled may free the keys.
+    pub fn resume(mut self, ticket: impl AsRef<str>) -> Self {
+        self.wish.resume(ticket.as_ref());
+        self
     }
 
     /// How long to wait for busy keys. Zero tries once, and [`Duration::MAX`] waits for ever.

@@ -11,8 +11,8 @@ use crate::engine::{self, Report};
 use crate::input::limits;
 use crate::{ErrorKind, Guard, Request, Result};
 
-pub(crate) async fn acquire(Request { locker, batch, options, .. }: Request) -> Result<Guard> {
-    let keys = batch.finish()?;
+pub(crate) async fn acquire(Request { locker, wish, options, .. }: Request) -> Result<Guard> {
+    let (keys, ways, goal) = wish.finish()?;
     limits::check_lease(options.lease)?;
     limits::check_length("label", &options.label)?;
     if let Some(max_hold) = options.max_hold {
@@ -22,7 +22,7 @@ pub(crate) async fn acquire(Request { locker, batch, options, .. }: Request) -> 
     let (ancestors, is_verbose) = (scope::enclosing(&locker), events::wants_refusals());
     let started = engine.clock().now();
     let (handle, mut inbox) =
-        engine.request(engine::Request { keys, options, ancestors, is_verbose });
+        engine.request(engine::Request { keys, ways, goal, options, ancestors, is_verbose });
     let mut waiting = Waiting::new(engine, handle, started);
     let result = loop {
         match inbox.receive().await {

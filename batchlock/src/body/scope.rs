@@ -8,10 +8,13 @@ use tokio::task;
 use crate::Locker;
 use crate::api::locker::Inner;
 use crate::engine::{Ancestors, RequestId};
+use crate::input::keys::Key;
 
 struct Frame {
     locker: *const Inner,
     request: RequestId,
+    /// The one key that it lends, if its guard was split.
+    only: Option<Key>,
     /// A body can poll other tasks, through a `LocalSet`. They inherit nothing.
     task: Option<task::Id>,
     /// This request and those around it, once something inside has asked.
@@ -24,7 +27,12 @@ thread_local! {
 }
 
 /// Runs `poll` inside the body of `request`.
-pub(crate) fn inside<T>(locker: &Locker, request: RequestId, poll: impl FnOnce() -> T) -> T {
+pub(crate) fn inside<T>(
+    locker: &Locker,
+    request: RequestId,
+    only: Option<Key>,
+    poll: impl FnOnce() -> T,
+) -> T {
     struct Leave;
     impl Drop for Leave {
         fn drop(&mut self) {
@@ -32,7 +40,7 @@ pub(crate) fn inside<T>(locker: &Locker, request: RequestId, poll: impl FnOnce()
         }
     }
     let frame =
-        Frame { locker: Arc::as_ptr(&locker.0), request, task: task::try_id(), chain: None };
+        Frame { locker: Arc::as_ptr(&locker.0), request, only, task: task::try_id(), chain: None };
     let _ = FRAMES.try_with(|frames| frames.borrow_mut().push(frame));
     let _leave = Leave;
     poll()
@@ -47,7 +55,7 @@ pub(crate) fn enclosing(locker: &Locker) -> Ancestors {
         let known = frames.iter().rposition(|frame| frame.chain.is_some() && is_ours(frame));
         let ours = frames[known.unwrap_or(0)..].iter_mut().filter(|frame| is_ours(frame));
         ours.fold(Ancestors::default(), |outer, frame| {
-            frame.chain.get_or_insert_with(|| outer.with(frame.request)).clone()
+            frame.chain.get_or_insert_with(|| outer.with(frame.request, frame.only.clone())).clone()
         })
     });
     found.unwrap_or_default()

@@ -1,12 +1,16 @@
 //! What a holder can see without the engine's mutex: the keys, their fences, and how long they
 //! are safe.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Instant;
 
+use futures_util::future::select;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::input::keys::Keys;
+use crate::input::keys::{Key, Keys};
 use crate::{Error, Result};
 
 pub(crate) struct Grant {
@@ -15,6 +19,11 @@ pub(crate) struct Grant {
     pub(crate) fences: Box<[u64]>,
     state: Mutex<State>,
     over: Notify,
+    /// The grant that it was split from. Only that one hears from the engine.
+    whole: Option<Arc<Grant>>,
+    /// To its own holders it has ended, though its state goes on for its parts.
+    is_split: AtomicBool,
+    parts_left: AtomicUsize,
 }
 
 /// Only `Valid` ever changes, so loss is final.
@@ -26,7 +35,29 @@ enum State {
 
 impl Grant {
     pub(super) fn new(keys: Keys, fences: Box<[u64]>, until: Option<Instant>) -> Self {
-        Self { keys, fences, state: Mutex::new(State::Valid { until }), over: Notify::new() }
+        let (state, (over, whole, is_split, parts_left)) =
+            (Mutex::new(State::Valid { until }), Default::default());
+        Self { keys, fences, state, over, whole, is_split, parts_left }
+    }
+
+    /// Ends it, and gives a grant for each of its keys, of which it has at least one.
+    pub(crate) fn split(self: &Arc<Self>) -> Vec<Arc<Self>> {
+        let whole = self.whole.as_ref().unwrap_or(self);
+        whole
+            .parts_left
+            .fetch_add(self.keys.len() - usize::from(self.whole.is_some()), Ordering::SeqCst);
+        self.is_split.store(true, Ordering::SeqCst);
+        self.wake_watchers();
+        let part = |(key, fence): (&Key, &u64)| {
+            let part = Self::new([key.clone()].into(), [*fence].into(), None);
+            Arc::new(Self { whole: Some(whole.clone()), ..part })
+        };
+        self.keys.iter().zip(&self.fences).map(part).collect()
+    }
+
+    /// Its one key, if it was split from another.
+    pub(crate) fn part(&self) -> Option<Key> {
+        self.whole.as_ref().and(self.keys.first()).cloned()
     }
 
     pub(crate) fn fence(&self, key: &str) -> Option<u64> {
@@ -36,28 +67,35 @@ impl Grant {
 
     /// The holder reads the clock for itself, because the engine may be as frozen as it was.
     pub(crate) fn check(&self, now: Instant) -> Result<()> {
-        let error = match &*self.state.lock() {
-            State::Valid { until } if until.is_none_or(|until| now < until) => return Ok(()),
-            State::Valid { .. } => Error::ran_out(&self.keys),
-            State::Lost(error) => return Err(error.clone()),
-            State::Ended => return Err(Error::lost_batch(&self.keys, "has been released")),
-        };
-        self.lose(error.clone());
-        self.wake_watchers();
-        Err(error)
+        if self.is_split.load(Ordering::SeqCst) {
+            return Err(self.released());
+        }
+        self.check_state(now)?;
+        self.whole.as_ref().map_or(Ok(()), |whole| whole.check_state(now))
     }
 
     /// Resolves once the grant is lost or ended.
     pub(crate) async fn over(&self) {
         let notified = self.over.notified();
-        if matches!(*self.state.lock(), State::Valid { .. }) {
-            notified.await;
+        match &self.whole {
+            _ if !self.is_valid() || self.is_split.load(Ordering::SeqCst) => {}
+            None => notified.await,
+            // Boxed, since every locked function's future has room for this one.
+            Some(whole) => {
+                let of_whole = Box::pin(whole.over.notified());
+                if whole.is_valid() {
+                    select(pin!(notified), of_whole).await;
+                }
+            }
         }
     }
 
-    pub(crate) fn end(&self) {
+    /// Returns whether that ends its request: it is whole, or the last of its parts.
+    pub(crate) fn end(&self) -> bool {
         self.finish(State::Ended);
         self.wake_watchers();
+        let is_last = |whole: &Arc<Self>| whole.parts_left.fetch_sub(1, Ordering::SeqCst) == 1;
+        self.whole.as_ref().is_none_or(is_last)
     }
 
     /// Wakes nobody, so that it can be called under the engine's mutex.
@@ -80,6 +118,26 @@ impl Grant {
 
     pub(super) fn wake_watchers(&self) {
         self.over.notify_waiters();
+    }
+
+    fn check_state(&self, now: Instant) -> Result<()> {
+        let error = match &*self.state.lock() {
+            State::Valid { until } if until.is_none_or(|until| now < until) => return Ok(()),
+            State::Valid { .. } => Error::ran_out(&self.keys),
+            State::Lost(error) => return Err(error.clone()),
+            State::Ended => return Err(self.released()),
+        };
+        self.lose(error.clone());
+        self.wake_watchers();
+        Err(error)
+    }
+
+    fn is_valid(&self) -> bool {
+        matches!(*self.state.lock(), State::Valid { .. })
+    }
+
+    fn released(&self) -> Error {
+        Error::lost_batch(&self.keys, "has been released")
     }
 
     fn finish(&self, last: State) {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::callers::Progress;
 use super::inbox::Sender;
-use crate::engine::{Answer, Request, RequestId};
+use crate::engine::{Answer, Ending, Request, RequestId};
 use crate::store::Op;
 
 /// A turn stops reading mail after this many keys, so that no burst can hold up a renewal.
@@ -20,8 +20,8 @@ pub(super) enum Input {
     Request(RequestId, Request, Sender<Progress>),
     /// Ends a request whose caller has no guard, though it may have been granted.
     Cancel(RequestId),
-    /// Ends a hold. Its holder may want the result.
-    Release(RequestId, Option<Sender<()>>),
+    /// Ends a guard. Its holder may want the result.
+    Release(RequestId, Ending, Option<Sender<()>>),
     Admin {
         id: RequestId,
         ops: Vec<Op>,
@@ -104,11 +104,12 @@ mod tests {
     fn a_burst_is_read_over_several_turns_in_order_but_for_releases() {
         let mailbox = Mailbox::new();
         for id in (0..5).map(RequestId) {
-            let input = if id.0 < 3 { Input::Cancel(id) } else { Input::Release(id, None) };
+            let release = Input::Release(id, Ending::default(), None);
+            let input = if id.0 < 3 { Input::Cancel(id) } else { release };
             mailbox.post((input, KEYS_PER_TURN / 2));
         }
         let id = |(input, _)| match input {
-            Input::Cancel(id) | Input::Release(id, _) => id.0,
+            Input::Cancel(id) | Input::Release(id, ..) => id.0,
             _ => unreachable!(),
         };
         let turns = [(); 3].map(|()| {

@@ -15,9 +15,9 @@ use super::mailbox::{Input, Mailbox};
 use super::turn::{Job, State, Turn};
 use crate::api::reporter::Reporter;
 use crate::api::stats::SharedStats;
-use crate::engine::{Answer, Engine, Request, RequestId, SentCall};
+use crate::engine::{Answer, Ending, Engine, Request, RequestId, SentCall};
 use crate::input::keys::Key;
-use crate::store::{Fault, Op, Reply, ServerId, Signal};
+use crate::store::{Fault, Op, Reply, ServerId, Signal, Token};
 use crate::{Error, ErrorKind, Result};
 
 /// A grant that needs no store yields one time in this many, or a tight loop of them would starve
@@ -99,15 +99,24 @@ impl SharedEngine {
             self.check_process().map(|()| self.hand_in(handle, Input::Cancel(handle.id), |_| true));
     }
 
-    pub(crate) fn release_in_background(&self, handle: Handle) {
-        let release = Input::Release(handle.id, None);
+    /// Ends a guard: that of a whole hold, or of one `part` of it.
+    pub(crate) fn release_in_background(&self, handle: Handle, part: Option<Key>) {
+        let (handle, ending) = self.ending(handle, part, None);
+        let release = Input::Release(handle.id, ending, None);
         let _ = self.check_process().map(|()| self.hand_in(handle, release, |_| true));
     }
 
-    /// Ends a hold, and gives the result of its release.
-    pub(crate) fn release(&self, handle: Handle) -> Inbox<()> {
-        let is_released = |callers: &Callers| !callers.releasing.contains_key(&handle.id);
-        self.give(handle, |sender| Input::Release(handle.id, Some(sender)), is_released)
+    /// Ends a guard, and gives the result of releasing or detaching its keys.
+    pub(crate) fn release(
+        &self,
+        handle: Handle,
+        part: Option<Key>,
+        detach: Option<(Token, Duration)>,
+    ) -> Inbox<()> {
+        let (handle, ending) = self.ending(handle, part, detach);
+        let id = ending.result_id(handle.id);
+        let is_released = |callers: &Callers| !callers.releasing.contains_key(&id);
+        self.give(handle, |sender| Input::Release(handle.id, ending, Some(sender)), is_released)
     }
 
     pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Vec<Answer>> {
@@ -187,6 +196,17 @@ impl SharedEngine {
     /// driver's.
     pub(super) fn may_block(&self) -> bool {
         self.clock.0.is_none() && tokio::task::try_id().is_none() && self.check_process().is_ok()
+    }
+
+    fn ending(
+        &self,
+        handle: Handle,
+        part: Option<Key>,
+        detach: Option<(Token, Duration)>,
+    ) -> (Handle, Ending) {
+        let key_count = if part.is_some() { 1 } else { handle.key_count };
+        let part = part.map(|key| (key, self.new_id()));
+        (Handle { key_count, ..handle }, Ending { loss: None, part, detach })
     }
 
     fn new_id(&self) -> RequestId {

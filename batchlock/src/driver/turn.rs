@@ -9,7 +9,7 @@ use super::in_process::InProcess;
 use super::inbox::Sender;
 use super::mailbox::{Input, Letter};
 use crate::api::stats::SharedStats;
-use crate::engine::{Engine, RequestId};
+use crate::engine::{Ending, Engine, RequestId};
 use crate::input::keys::Key;
 
 pub(super) struct State {
@@ -55,10 +55,10 @@ impl Turn<'_> {
                 callers.waiting.insert(id, sender);
                 engine.request(id, request);
             }
-            Input::Cancel(id) => self.end(id),
-            Input::Release(id, sender) => {
-                callers.releasing.extend(sender.map(|sender| (id, sender)));
-                self.end(id);
+            Input::Cancel(id) => self.end(id, Ending::default()),
+            Input::Release(id, ending, sender) => {
+                callers.releasing.extend(sender.map(|sender| (ending.result_id(id), sender)));
+                self.end(id, ending);
             }
             Input::Admin { id, ops, is_nested, sender } => {
                 callers.admin.insert(id, sender);
@@ -88,10 +88,14 @@ impl Turn<'_> {
         self.route_outputs();
     }
 
-    fn end(&mut self, id: RequestId) {
+    fn end(&mut self, id: RequestId, ending: Ending) {
         let State { engine, callers, .. } = self.state;
         self.deliveries.extend(callers.waiting.remove(&id).map(Delivery::Dismiss));
-        engine.end(id, callers.holding.remove(&id).and_then(|grant| grant.known_loss()));
+        let grant = callers.holding.remove(&id);
+        let loss = grant.as_ref().and_then(|grant| grant.known_loss());
+        if !engine.end(id, Ending { loss, ..ending }) {
+            callers.holding.extend(grant.map(|grant| (id, grant)));
+        }
     }
 
     fn route_outputs(&mut self) {

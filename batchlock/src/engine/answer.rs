@@ -32,17 +32,27 @@ impl Answer {
         };
         positions.iter().map(|position| &self.op.keys[*position])
     }
+
+    /// The keys that an acquire is known to have.
+    pub(super) fn taken_keys(&self) -> impl Iterator<Item = &Key> {
+        let (all, positions) = match &self.verdict {
+            Verdict::Done => (&self.op.keys[..], &[][..]),
+            Verdict::Picked(positions) => (&[][..], &positions[..]),
+            _ => Default::default(),
+        };
+        all.iter().chain(positions.iter().map(|position| &self.op.keys[*position]))
+    }
 }
 
 /// The fence of each of `keys` that these answers granted, and 0 for the rest.
 pub(super) fn fences(keys: &[Key], granted: &[Answer]) -> Box<[u64]> {
     let mut fences = vec![0; keys.len()];
-    for Answer { op, fence, .. } in granted {
-        if op.keys.len() == keys.len() {
-            fences.fill(*fence);
+    for answer in granted {
+        if answer.verdict == Verdict::Done && answer.op.keys.len() == keys.len() {
+            fences.fill(answer.fence);
         } else {
-            let position = |key| keys.binary_search(key).expect("a part has its batch's keys");
-            op.keys.iter().for_each(|key| fences[position(key)] = *fence);
+            let positions = answer.taken_keys().flat_map(|key| keys.binary_search(key));
+            positions.for_each(|position| fences[position] = answer.fence);
         }
     }
     fences.into()

@@ -40,5 +40,5 @@ pub(crate) use self::answer::Answer;
 pub(crate) use self::dispatch::{SentCall, WINDOW};
 pub(crate) use self::output::{Output, Report};
 pub(crate) use self::queues::BEAT;
-pub(crate) use self::request::{Ancestors, Options, Request, RequestId};
+pub(crate) use self::request::{Ancestors, Ending, Goal, Options, Request, RequestId};
 pub(crate) use self::router::{Engine, Settings};

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::input::keys::Keys;
-use crate::store::Label;
+use crate::Error;
+use crate::input::keys::{Key, Keys};
+use crate::store::{Label, Token, Ways};
 
 /// Names a request for its whole life. A nested request has a higher one than its ancestors.
 #[derive(Clone, Copy, Debug, Eq)]
@@ -13,12 +14,19 @@ pub(crate) struct RequestId(pub(crate) u64);
 
 /// The requests whose bodies enclose a request.
 #[derive(Clone, Default)]
-pub(crate) struct Ancestors(Option<Arc<(RequestId, Ancestors)>>);
+pub(crate) struct Ancestors(Option<Arc<Ancestor>>);
+
+struct Ancestor {
+    id: RequestId,
+    /// The one key that it lends, if its guard was split.
+    only: Option<Key>,
+    outer: Ancestors,
+}
 
 impl Ancestors {
-    /// These, and `inner` within them.
-    pub(crate) fn with(self, inner: RequestId) -> Self {
-        Self(Some(Arc::new((inner, self))))
+    /// These, and `id` within them.
+    pub(crate) fn with(self, id: RequestId, only: Option<Key>) -> Self {
+        Self(Some(Arc::new(Ancestor { id, only, outer: self })))
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -26,17 +34,64 @@ impl Ancestors {
     }
 
     /// Innermost first, since that is usually the lender.
-    pub(super) fn iter(&self) -> impl Iterator<Item = RequestId> {
-        std::iter::successors(self.0.as_deref(), |(_, outer)| outer.0.as_deref()).map(|(id, _)| *id)
+    pub(super) fn iter(&self) -> impl Iterator<Item = (RequestId, Option<&Key>)> {
+        let all = std::iter::successors(self.0.as_deref(), |inner| inner.outer.0.as_deref());
+        all.map(|ancestor| (ancestor.id, ancestor.only.as_ref()))
+    }
+
+    /// Those that would lend `key` if they had it.
+    pub(super) fn lending(&self, key: &Key) -> impl Iterator<Item = RequestId> {
+        self.iter().filter(move |(_, only)| only.is_none_or(|only| only == key)).map(|(id, _)| id)
     }
 }
 
 pub(crate) struct Request {
     pub(crate) keys: Keys,
+    pub(crate) ways: Ways,
+    pub(crate) goal: Goal,
     pub(crate) options: Options,
     pub(crate) ancestors: Ancestors,
     /// Whether the caller wants to hear of each refusal.
     pub(crate) is_verbose: bool,
+}
+
+/// Only a request for all its keys has any ways, borrows, or waits for a holder.
+#[derive(Clone, Debug)]
+pub(crate) enum Goal {
+    All,
+    /// The first free ones of its keys, in this order.
+    Any {
+        order: Keys,
+        at_most: usize,
+    },
+    /// All, from the detached lease of this owner.
+    Resume(Arc<str>),
+}
+
+impl Request {
+    /// The ancestors that it may borrow from.
+    pub(super) fn lenders(&self) -> &Ancestors {
+        static NOBODY: Ancestors = Ancestors(None);
+        if matches!(self.goal, Goal::All) { &self.ancestors } else { &NOBODY }
+    }
+}
+
+/// How a request ends.
+#[derive(Default)]
+pub(crate) struct Ending {
+    /// Its holder may have seen a loss before the engine did.
+    pub(crate) loss: Option<Error>,
+    /// One guard of a split hold ends: its key, and an id for the result.
+    pub(crate) part: Option<(Key, RequestId)>,
+    /// The keys stay locked, under this token and for this long.
+    pub(crate) detach: Option<(Token, Duration)>,
+}
+
+impl Ending {
+    /// What names the result, when `hold` ends like this.
+    pub(crate) fn result_id(&self, hold: RequestId) -> RequestId {
+        self.part.as_ref().map_or(hold, |(_, id)| *id)
+    }
 }
 
 #[derive(Clone, Debug)]

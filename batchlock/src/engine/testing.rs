@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use super::answer::Answer;
 use super::leases::{Leases, Taken};
-use super::request::{Ancestors, Options, Request, RequestId};
+use super::request::{Ancestors, Goal, Options, Request, RequestId};
 use super::slots::Slots;
 use super::ticket::Ticket;
+use crate::Mode;
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
-use crate::store::{Acquire, Action, Op, Rank, Renew, ServerId, Token, Verdict};
+use crate::store::{Acquire, Action, Op, Rank, Renew, ServerId, Take, Token, Usage, Verdict, Ways};
 
 pub(super) const MS: Duration = Duration::from_millis(1);
 pub(super) const LEASE: Duration = Duration::from_secs(12);
@@ -38,12 +39,13 @@ pub(super) fn options() -> Options {
 
 pub(super) fn request(letters: &str, ancestors: &[u64]) -> Request {
     let ancestors = ancestors.iter().copied().map(RequestId).collect();
-    Request { keys: keys(letters), options: options(), ancestors, is_verbose: false }
+    let (keys, ways, goal) = (keys(letters), Ways::EMPTY, Goal::All);
+    Request { keys, ways, goal, options: options(), ancestors, is_verbose: false }
 }
 
 pub(super) fn acquire(letters: &str, number: u64) -> Op {
-    let (token, rank) = (Token(number), ticket(number).rank);
-    let acquire = Acquire { token, ttl: LEASE, label: "test".into(), rank, enqueue: true };
+    let (token, rank, take) = (Token(number), ticket(number).rank, Take::EXCLUSIVE);
+    let acquire = Acquire { token, ttl: LEASE, label: "test".into(), rank, enqueue: true, take };
     Op { keys: keys(letters), action: Action::Acquire(acquire) }
 }
 
@@ -52,7 +54,7 @@ pub(super) fn renew(letters: &str, token: Token) -> Op {
 }
 
 pub(super) fn refused(index: usize) -> Verdict {
-    Verdict::Refused { index, occupant: None, owns_some: false, is_first: true }
+    Verdict::Refused { index, occupant: None, usage: Usage::Free, owns_some: false, is_first: true }
 }
 
 pub(super) fn answer(op: Op, verdict: Verdict, sent: Instant) -> Answer {
@@ -86,15 +88,22 @@ pub(super) fn open_lease(
     now: Instant,
     cutoff: Option<Instant>,
 ) -> Token {
-    let token = leases.new_token();
-    let taken = Taken { token, keys: keys(letters), sent: now, ttl: LEASE, acquired_ms: 0 };
+    let token = leases.new_token(0);
+    let taken = Taken {
+        token,
+        keys: keys(letters),
+        mode: Mode::Exclusive,
+        sent: now,
+        ttl: LEASE,
+        acquired_ms: 0,
+    };
     leases.open(RequestId(taker), taken, &options(), cutoff);
     token
 }
 
 impl FromIterator<RequestId> for Ancestors {
     fn from_iter<I: IntoIterator<Item = RequestId>>(outermost_first: I) -> Self {
-        outermost_first.into_iter().fold(Self::default(), Self::with)
+        outermost_first.into_iter().fold(Self::default(), |outer, id| outer.with(id, None))
     }
 }
 

@@ -21,6 +21,14 @@ pub(super) struct Ticket {
 impl Ticket {
     pub(super) const FIRST: Self = Self { rank: Rank(i64::MIN), id: RequestId(0) };
 
+    /// Behind every waiter.
+    pub(super) const LAST_RANK: Rank = Rank(PASSING_OFFSET);
+
+    /// Ahead of every waiter, even those that pass the rest.
+    pub(super) fn foremost(id: RequestId) -> Self {
+        Self { rank: Rank(-PASSING_OFFSET), id }
+    }
+
     /// The ticket that passes every waiter but the older ones of its kind.
     pub(super) fn passing(self) -> Self {
         Self { rank: Rank(self.rank.0 + HEAD_START.as_micros() as i64 - PASSING_OFFSET), ..self }

@@ -8,8 +8,37 @@ use crate::{Error, Result};
 
 /// A key as the user wrote it, without the prefix.
 pub(crate) type Key = Arc<str>;
-/// Distinct keys in sorted order.
+/// Distinct keys. Only the candidates of `lock_any` are not in sorted order.
 pub(crate) type Keys = Arc<[Key]>;
+
+/// A value for each of some keys. It is cheap to clone, and costs nothing while it is empty.
+#[derive(Clone, Debug)]
+pub(crate) struct KeyMap<T>(Option<Arc<[(Key, T)]>>);
+
+impl<T> KeyMap<T> {
+    pub(crate) const EMPTY: Self = Self(None);
+
+    /// `pairs` are in order of key.
+    pub(crate) fn new(pairs: Vec<(Key, T)>) -> Self {
+        Self((!pairs.is_empty()).then(|| pairs.into()))
+    }
+
+    pub(crate) fn position(&self, key: &Key) -> Option<usize> {
+        self.0.as_ref()?.binary_search_by(|(other, _)| other.cmp(key)).ok()
+    }
+
+    pub(crate) fn get(&self, key: &Key) -> Option<&T> {
+        self.position(key).map(|position| &self.pairs()[position].1)
+    }
+
+    pub(crate) fn pairs(&self) -> &[(Key, T)] {
+        self.0.as_deref().unwrap_or_default()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.pairs().len()
+    }
+}
 
 /// Repeats do not count against `max_keys`, but an endless run of them has to stop somewhere.
 const MAX_REPEATS: usize = 250_000;
@@ -18,6 +47,7 @@ const MAX_REPEATS: usize = 250_000;
 pub(crate) struct Batch {
     keys: Vec<Key>,
     max_keys: usize,
+    keeps_order: bool,
     repeats: usize,
     scratch: String,
     /// The first bad input. It is reported when the batch is used.
@@ -26,7 +56,19 @@ pub(crate) struct Batch {
 
 impl Batch {
     pub(crate) fn new(max_keys: usize) -> Self {
-        Self { keys: Vec::new(), max_keys, repeats: 0, scratch: String::new(), error: None }
+        let (keys, scratch) = Default::default();
+        Self { keys, max_keys, keeps_order: false, repeats: 0, scratch, error: None }
+    }
+
+    /// One whose keys stay in the order in which each first came.
+    pub(crate) fn in_order(max_keys: usize, keys: impl IntoIterator<Item: Display>) -> Self {
+        let mut batch = Self { keeps_order: true, ..Self::new(max_keys) };
+        batch.extend(keys);
+        batch
+    }
+
+    pub(crate) fn max_keys(&self) -> usize {
+        self.max_keys
     }
 
     pub(crate) fn of(max_keys: usize, keys: impl IntoIterator<Item: Display>) -> Self {
@@ -66,15 +108,16 @@ impl Batch {
 
     fn collapse(&mut self) -> Result<()> {
         let before = self.keys.len();
-        self.keys.sort_unstable();
-        self.keys.dedup();
+        if self.keeps_order {
+            let mut seen = foldhash::HashSet::default();
+            self.keys.retain(|key| seen.insert(key.clone()));
+        } else {
+            self.keys.sort_unstable();
+            self.keys.dedup();
+        }
         self.repeats += before - self.keys.len();
         let max_keys = self.max_keys;
-        if self.keys.len() > max_keys {
-            return Err(Error::invalid(format_args!(
-                "the batch has more than {max_keys} keys; split it or raise max_keys"
-            )));
-        }
+        limits::check_key_count(self.keys.len(), max_keys)?;
         if self.repeats > MAX_REPEATS.max(max_keys) {
             return Err(Error::invalid(format_args!(
                 "the batch has over {MAX_REPEATS} repeats besides its {max_keys} allowed keys; \

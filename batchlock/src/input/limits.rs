@@ -5,9 +5,27 @@ use std::time::Duration;
 use crate::{Error, Result};
 
 pub(crate) const MAX_TEXT_BYTES: usize = 4096;
+/// Each permit is a row of one value, which every call on its key reads whole.
+const MAX_PERMITS: u32 = 1000;
 const MIN_LEASE: Duration = Duration::from_millis(100);
 /// Far beyond any real use, and small enough that adding it to a clock cannot overflow.
 pub(crate) const MAX_SPAN: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+pub(crate) fn check_permits(limit: u32) -> Result<()> {
+    if (1..=MAX_PERMITS).contains(&limit) {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!("limit is {limit}, but must be from 1 to {MAX_PERMITS}")))
+}
+
+pub(crate) fn check_key_count(count: usize, max_keys: usize) -> Result<()> {
+    if count <= max_keys {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!(
+        "the batch has more than {max_keys} keys; split it or raise max_keys"
+    )))
+}
 
 pub(crate) fn check_lease(lease: Duration) -> Result<()> {
     check_between("lease", lease, MIN_LEASE)

@@ -2,3 +2,5 @@
 
 pub(crate) mod keys;
 pub(crate) mod limits;
+pub(crate) mod voucher;
+pub(crate) mod wish;

@@ -1,10 +1,11 @@
-//! Adds what `keys = ...` names to a request, and refuses what would lock the wrong thing.
+//! Adds what `keys`, `shared` and `permit` name to a request, and refuses what would lock the wrong thing.
 
 use std::fmt::Display;
 use std::ops::Deref;
 use std::{option, result};
 
 use crate::Request;
+use crate::store::Way;
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a key, because it does not implement `Display`",
@@ -24,7 +25,34 @@ impl<T: Display + ?Sized> Key for T {
 }
 
 pub fn add_key<K: Key + ?Sized>(request: &mut Request, key: &K) {
-    request.batch.extend([key.text()]);
+    request.wish.extend([key.text()]);
+}
+
+/// What is added from now on is shared.
+pub fn turn_to_shared(request: &mut Request) {
+    request.wish.turn_to(Way::Shared);
+}
+
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a permit's key, because it does not implement `Display`",
+    label = "this must be one key, not a list",
+    note = "name one key, as in `permit = \"partner:{{name}}\"`",
+    note = "for a permit of each of several keys, call `Request::permit` for each"
+)]
+pub trait PermitKey {
+    fn text(&self) -> impl Display;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Display + ?Sized> PermitKey for T {
+    fn text(&self) -> impl Display {
+        self
+    }
+}
+
+pub fn add_permit<K: PermitKey + ?Sized>(request: &mut Request, key: &K, limit: u32) {
+    request.wish.turn_to(Way::Permit(limit));
+    request.wish.extend([key.text()]);
 }
 
 #[diagnostic::on_unimplemented(
@@ -65,7 +93,7 @@ impl<T: Display> Item for T {
 }
 
 pub fn add_keys<I: Iterator<Item = K>, K: Item>(request: &mut Request, keys: Listed<I>) {
-    request.batch.extend(keys.0.map(Item::into_text));
+    request.wish.extend(keys.0.map(Item::into_text));
 }
 
 /// A variable named as a list, which the body must still own afterwards.

@@ -12,7 +12,9 @@ pub use std::result::Result::{Err, Ok};
 pub use std::time::Duration;
 
 pub use self::gate::gate;
-pub use self::keys::{Allowed, Borrowing, Listed, Named, add_key, add_keys, iterate};
+pub use self::keys::{
+    Allowed, Borrowing, Listed, Named, add_key, add_keys, add_permit, iterate, turn_to_shared,
+};
 pub use self::returns::{FromLockError, on_error};
 pub use crate::global;
 use crate::{Locker, Request, Result};
@@ -24,7 +26,7 @@ pub fn given(locker: &Locker) -> Result<Locker> {
 /// An empty request, labelled with the path of the function that `marker` is declared in.
 pub fn request<Marker>(locker: Result<Locker>, _marker: Marker) -> Result<Request> {
     let locker = locker?;
-    let mut request = Request::new(locker.clone(), locker.batch([""; 0]));
+    let mut request = locker.lock([""; 0]);
     let mut path = std::any::type_name::<Marker>().strip_suffix("::__locked").unwrap_or_default();
     while let Some(outer) = path.strip_suffix("::{{closure}}") {
         path = outer;

@@ -71,7 +71,7 @@ pub(crate) enum Fault {
 /// What a store reports unasked.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Signal {
-    /// The key is free, and this locker heads its queue with this rank.
+    /// The key is free or has rows, and this locker heads its queue with this rank.
     Wake(Key, Rank),
     /// Wake-ups have started or stopped arriving from a server.
     Listening(ServerId, bool),
@@ -126,7 +126,12 @@ impl Call {
             ops.len() - 1
         }
         match (self, action) {
-            (Self::Lock { releases, .. }, Action::Release(action)) => push(releases, keys, action),
+            // Shares go last, so that the script can read the other keys in one command.
+            (Self::Lock { releases, .. }, Action::Release(action)) => {
+                let position = releases.partition_point(|op| op.action.is_share <= action.is_share);
+                releases.insert(position, Op { keys, action });
+                position
+            }
             (Self::Lock { releases, rows, .. }, Action::SetRow(action)) => {
                 releases.len() + push(rows, keys, action)
             }

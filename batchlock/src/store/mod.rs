@@ -6,15 +6,17 @@ mod op;
 pub(crate) mod record;
 pub(crate) mod redis;
 mod slot;
+mod way;
 
 use std::time::{Duration, SystemTime};
 
 pub(crate) use self::call::{Call, CallKind, Fault, Reply, Route, Signal};
 pub(crate) use self::op::{
-    Acquire, Action, Admin, Beat, Label, Occupant, Op, Rank, Renew, SetRow, Sighting, Token,
-    Verdict,
+    Acquire, Action, Admin, Beat, Label, Occupant, Op, Rank, Renew, SetRow, Share, Sighting, Take,
+    Token, Verdict,
 };
 pub(crate) use self::slot::{ServerId, Slot, slot_of};
+pub(crate) use self::way::{Usage, Way, Ways};
 
 pub(crate) type Signals = tokio::sync::mpsc::UnboundedSender<Signal>;
 

@@ -1,15 +1,25 @@
 //! The operations that a store runs, and what it says of each.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::input::keys::{Key, Keys};
+use super::way::{Usage, Way};
+use crate::Mode;
+use crate::input::keys::{Key, KeyMap, Keys};
 
 pub(crate) type Label = Cow<'static, str>;
 
 /// Names a lease, and marks its keys in the store. A locker never issues one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Token(pub(crate) u64);
+
+impl Token {
+    /// A request reserves the tokens after its own, one for each key that is not exclusive.
+    pub(crate) fn of_share(self, position: usize) -> Self {
+        Self(self.0 + 1 + position as u64)
+    }
+}
 
 /// A waiter's position in any queue. The lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,6 +45,8 @@ pub(crate) enum Action {
 #[derive(Clone, Debug)]
 pub(crate) struct Release {
     pub(crate) token: Token,
+    /// The token is on a row of one shared or permit key.
+    pub(crate) is_share: bool,
 }
 
 /// Changes this locker's row in one key's queue.
@@ -49,7 +61,7 @@ pub(crate) enum SetRow {
     },
 }
 
-/// Takes every key or none. Keys that already bear `token` count as free.
+/// Takes keys. Those that an earlier copy of it took count as free.
 #[derive(Clone, Debug)]
 pub(crate) struct Acquire {
     pub(crate) token: Token,
@@ -58,9 +70,30 @@ pub(crate) struct Acquire {
     pub(crate) rank: Rank,
     /// Whether a refusal sets this locker's row in the queue of the key that refused.
     pub(crate) enqueue: bool,
+    pub(crate) take: Take,
 }
 
-/// Extends the keys that bear `token`.
+#[derive(Clone, Debug)]
+pub(crate) enum Take {
+    /// Every key or none. Those with no share are exclusive.
+    All(KeyMap<Share>),
+    /// The first keys that are free and promised to nobody, up to this many.
+    Any(usize),
+    /// Every key or none, if each bears the token of this owner. It passes the queues.
+    From(Arc<str>),
+}
+
+/// How an acquire takes a key that is not exclusive.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Share {
+    pub(crate) way: Way,
+    /// Each row is a lease of its own, so that its users depend on no other key.
+    pub(crate) token: Token,
+    /// The locker has the row already. It is only confirmed, and never made.
+    pub(crate) is_join: bool,
+}
+
+/// Extends the keys that bear `token`. It never makes a row, or shortens one.
 #[derive(Clone, Debug)]
 pub(crate) struct Renew {
     pub(crate) token: Token,
@@ -70,9 +103,9 @@ pub(crate) struct Renew {
 /// Keeps all this locker's rows in a slot alive, and looks for free keys among its own.
 #[derive(Clone, Debug)]
 pub(crate) struct Beat {
-    /// How many of the first keys are also asked for their TTL.
-    pub(crate) timed: usize,
-    /// The queue of a timed key is read if it expires within this.
+    /// How each of the first keys is wanted. Only those are asked for their usage and TTL.
+    pub(crate) timed: Vec<Way>,
+    /// The queue of a timed key is read if it has room, or may have within this.
     pub(crate) near: Duration,
 }
 
@@ -81,7 +114,8 @@ pub(crate) struct Beat {
 pub(crate) enum Admin {
     /// Reports who holds each key.
     Inspect,
-    /// Frees one key if it still has this value (`None`: if it is still not a string).
+    /// Frees one key if it still has this value (`None`: if it is still not a string). Of a key
+    /// with rows, it removes those whose owners the value names.
     Evict(Option<Vec<u8>>),
     /// Sets one key if it is free.
     Mark { value: String, ttl: Duration },
@@ -91,13 +125,17 @@ pub(crate) enum Admin {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Verdict {
     Done,
-    /// The positions of the keys that were not as a release, renewal or eviction expected.
+    /// The positions of the keys that did not have the token or value that was expected.
     Missing(Vec<usize>),
+    /// The positions of the keys that [`Take::Any`] took.
+    Picked(Vec<usize>),
     Refused {
         /// The position of the key that refused an acquire or a mark.
         index: usize,
-        /// `None` if the key is free, but someone is ahead in its queue.
+        /// Of a key with rows, only the one that expires first.
         occupant: Option<Occupant>,
+        /// If this leaves room, someone is ahead in the key's queue.
+        usage: Usage,
         /// An earlier copy of the acquire took keys. The store leaves them for the engine to roll
         /// back, since this copy may be a late one, and the keys in use.
         owns_some: bool,
@@ -117,9 +155,10 @@ pub(crate) enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Sighting {
     pub(crate) index: usize,
-    /// `None` if it is free.
+    pub(crate) usage: Usage,
+    /// Until an expiry may make room. `None` if there is room.
     pub(crate) ttl: Option<Duration>,
-    /// It is free or expires soon, and no other locker heads its queue.
+    /// It has room or soon may, and no other locker heads its queue.
     pub(crate) is_next: bool,
 }
 
@@ -136,8 +175,21 @@ impl Op {
         Self { keys: [key].into(), action }
     }
 
-    pub(crate) fn release(keys: Keys, token: Token) -> Self {
-        Self { keys, action: Action::Release(Release { token }) }
+    pub(crate) fn release(keys: Keys, token: Token, mode: Mode) -> Self {
+        Self { keys, action: Action::Release(Release { token, is_share: mode != Mode::Exclusive }) }
+    }
+}
+
+impl Take {
+    #[cfg(test)]
+    pub(crate) const EXCLUSIVE: Self = Self::All(KeyMap::EMPTY);
+
+    pub(crate) fn share(&self, key: &Key) -> Option<&Share> {
+        if let Self::All(shares) = self { shares.get(key) } else { None }
+    }
+
+    pub(crate) fn has_shares(&self) -> bool {
+        matches!(self, Self::All(shares) if shares.len() > 0)
     }
 }
 

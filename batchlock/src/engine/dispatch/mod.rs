@@ -38,7 +38,7 @@ use super::request::RequestId;
 use super::slots::Slots;
 use super::timers::{Timers, earliest};
 use crate::input::keys::Keys;
-use crate::store::{Fault, Op, Reply, ServerId, Verdict};
+use crate::store::{Fault, Op, Reply, ServerId};
 use crate::{Error, Result};
 
 /// No more goes to a server while this many keys are in flight. One batch may still be larger.
@@ -186,9 +186,7 @@ impl<Purpose> Dispatch<Purpose> {
     pub(super) fn record(&mut self, id: PendingId, answer: Answer, now: Instant) {
         let Some(pending) = self.pending.get_mut(&id) else { return };
         pending.unanswered_keys -= answer.op.keys.len();
-        if matches!(answer.verdict, Verdict::Refused { .. }) {
-            pending.stages = None;
-        }
+        pending.stages.take_if(|stages| !stages.note(&answer.verdict));
         if pending.unanswered_keys > 0 || pending.send_next_stage(&mut self.outbox, now) {
             return pending.answers.push(answer);
         }

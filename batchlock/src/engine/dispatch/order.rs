@@ -63,7 +63,7 @@ impl Order {
     }
 
     /// This turn's part has joined the call `number`. Gives up each part that now waits for nothing
-    /// outside that call, and `fits` in it.
+    /// outside that call, and `fits` behind each of those that it waits for.
     pub(super) fn take_followers(
         &mut self,
         id: TurnId,
@@ -73,9 +73,12 @@ impl Order {
         let (Turn { parts, followers, .. }, mut taken) = (self.turn(id), Vec::new());
         for follower in if *parts == 1 { followers.clone() } else { SmallVec::new() } {
             let Turn { waits, waits_in_call, held_back, parts, .. } = self.turn(follower);
+            if *parts != 1 || !held_back.iter().all(&fits) {
+                continue;
+            }
             let so_far = if waits_in_call.0 == number { waits_in_call.1 } else { 0 };
             *waits_in_call = (number, so_far + 1);
-            if so_far + 1 == *waits && *parts == 1 && held_back.iter().all(&fits) {
+            if so_far + 1 == *waits {
                 taken.append(held_back);
             }
         }

@@ -228,7 +228,7 @@ impl Outbox {
     }
 
     /// Adds a part to a call, with what waits only for that. So a release and the next acquire of
-    /// its key share a call. Acquires run last there, so nothing can follow one.
+    /// its key share a call. Acquires run last there, so only a key's readers follow one another.
     fn load_call(
         &mut self,
         first: Part,
@@ -238,11 +238,14 @@ impl Outbox {
     ) {
         let (mut next, mut followers) = (Some(first), Vec::new());
         while let Some(part) = next.take().or_else(|| followers.pop()) {
-            let leader = part.tag.turn.filter(|_| !matches!(part.op.action, Action::Acquire(_)));
+            let is_acquire = matches!(part.op.action, Action::Acquire(_));
+            let leader = part.tag.turn.filter(|_| !is_acquire || part.takes_shares());
             self.lane(lane_of(&part)).note_sent(part.op.keys.len());
             call.add(part);
             if let Some(turn) = leader.filter(|_| call.tags().len() < KEYS_PER_CALL) {
-                let fits = |part: &Part| call.accepts(part) && is_wanted(part);
+                let fits = |part: &Part| {
+                    call.accepts(part) && is_wanted(part) && (!is_acquire || part.takes_shares())
+                };
                 followers.append(&mut self.order.take_followers(turn, number, fits));
             }
         }

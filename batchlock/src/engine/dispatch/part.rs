@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::engine::slots::Slots;
 use crate::input::keys::Keys;
-use crate::store::{Call, CallKind, Op, Route, ServerId, Slot};
+use crate::store::{Action, Call, CallKind, Op, Route, ServerId, Slot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(in crate::engine) struct PendingId(pub(super) u64);
@@ -67,6 +67,10 @@ impl Part {
 
     pub(super) fn kind(&self) -> CallKind {
         CallKind::of(&self.op.action)
+    }
+
+    pub(super) fn takes_shares(&self) -> bool {
+        matches!(&self.op.action, Action::Acquire(acquire) if acquire.take.has_shares())
     }
 
     pub(super) fn with_keys(&self, keys: Keys, tag: Tag) -> Self {

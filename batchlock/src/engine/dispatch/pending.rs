@@ -64,8 +64,8 @@ impl<Purpose> Pending<Purpose> {
 
     /// Returns whether there was one.
     pub(super) fn send_next_stage(&mut self, outbox: &mut Outbox, now: Instant) -> bool {
-        let parts = Vec::from_iter(self.stages.iter_mut().flat_map(|stages| stages.next()));
-        parts.into_iter().map(|part| self.send(part, outbox, now)).count() > 0
+        let parts = self.stages.as_mut().map(|stages| stages.next(outbox.slots()));
+        parts.into_iter().flatten().map(|part| self.send(part, outbox, now)).count() > 0
     }
 }
 

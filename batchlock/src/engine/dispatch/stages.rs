@@ -1,10 +1,12 @@
-//! Asks for a batch's slots a few at a time, so that one which will be refused takes little.
+//! Asks for a batch a part at a time, so that it takes little that it will not keep.
 
 use std::collections::VecDeque;
 
+use super::outbox::KEYS_PER_CALL;
 use super::part::Part;
 use crate::engine::slots::Slots;
 use crate::input::keys::Key;
+use crate::store::{Acquire, Action, Take, Verdict};
 
 /// After the slot that it starts with, a batch of up to this many asks for all the rest at once.
 const SECOND_STAGE: usize = 32;
@@ -21,15 +23,27 @@ pub(in crate::engine) enum Sequence {
     InSlotOrder,
 }
 
-pub(super) struct Stages {
-    unasked: VecDeque<Part>,
-    asked: usize,
-    is_one_by_one: bool,
+pub(super) enum Stages {
+    Slots {
+        unasked: VecDeque<Part>,
+        asked: usize,
+        is_one_by_one: bool,
+    },
+    /// For [`Take::Any`], which stops once it has the keys that it `wanted`.
+    Candidates {
+        whole: Part,
+        asked: usize,
+        wanted: usize,
+    },
 }
 
 impl Stages {
     /// `None` if it all goes at once.
     pub(super) fn new(whole: &Part, sequence: Sequence, slots: &Slots) -> Option<Box<Self>> {
+        if let Action::Acquire(Acquire { take: Take::Any(wanted), .. }) = whole.op.action {
+            let whole = whole.with_keys(whole.op.keys.clone(), whole.tag);
+            return Some(Box::new(Self::Candidates { whole, asked: 0, wanted }));
+        }
         if sequence == Sequence::Together || !slots.is_split() {
             return None;
         }
@@ -39,17 +53,45 @@ impl Stages {
             parts.sort_by_key(|part| part.tag.slot != first);
         }
         let is_one_by_one = sequence == Sequence::InSlotOrder;
-        Some(Box::new(Self { unasked: parts.into(), asked: 0, is_one_by_one }))
+        Some(Box::new(Self::Slots { unasked: parts.into(), asked: 0, is_one_by_one }))
     }
 
-    /// Stages grow, so that thousands of slots take tens of round trips.
-    pub(super) fn next(&mut self) -> impl Iterator<Item = Part> {
-        let size = match self.asked {
-            0 => 1,
-            asked if self.is_one_by_one => (asked / 8).max(1),
-            asked => asked.max(SECOND_STAGE),
-        };
-        self.asked += size;
-        self.unasked.drain(..size.min(self.unasked.len()))
+    /// Returns whether there is any use in going on.
+    pub(super) fn note(&mut self, verdict: &Verdict) -> bool {
+        match (self, verdict) {
+            (Self::Candidates { wanted, .. }, Verdict::Picked(picked)) => {
+                *wanted = wanted.saturating_sub(picked.len());
+                *wanted > 0
+            }
+            _ => *verdict == Verdict::Done,
+        }
+    }
+
+    pub(super) fn next(&mut self, slots: &Slots) -> Vec<Part> {
+        match self {
+            // Stages grow, so that thousands of slots take tens of round trips.
+            Self::Slots { unasked, asked, is_one_by_one } => {
+                let size = match *asked {
+                    0 => 1,
+                    asked if *is_one_by_one => (asked / 8).max(1),
+                    asked => asked.max(SECOND_STAGE),
+                };
+                *asked += size;
+                unasked.drain(..size.min(unasked.len())).collect()
+            }
+            // Only one script can choose among more keys than are wanted, and keep to their order.
+            Self::Candidates { whole, asked, wanted } => {
+                let rest = &whole.op.keys[*asked..];
+                let Some(slot) = rest.first().map(|key| slots.slot(key)) else { return Vec::new() };
+                let run = rest.iter().take(KEYS_PER_CALL).take_while(|key| slots.slot(key) == slot);
+                let keys = &rest[..run.count().max(*wanted).min(rest.len())];
+                *asked += keys.len();
+                let mut part = whole.with_keys(keys.into(), whole.tag);
+                if let Action::Acquire(acquire) = &mut part.op.action {
+                    acquire.take = Take::Any(*wanted);
+                }
+                vec![part]
+            }
+        }
     }
 }

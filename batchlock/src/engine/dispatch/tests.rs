@@ -2,6 +2,7 @@ use super::admission::STALL;
 use super::outbox::KEYS_PER_LOCK_CALL;
 use super::*;
 use crate::ErrorKind;
+use crate::Mode;
 use crate::engine::testing::{
     LEASE, MS, acquire, key, keys, one_server, refused, renew, two_owners,
 };
@@ -39,7 +40,7 @@ impl Rig {
     /// Sends a window's worth of keys to the server of `letter`.
     fn fill(&mut self, letter: &str) -> SentCall {
         let keys = (0..WINDOW).map(|number| format!("{{{letter}}}{number}").into()).collect();
-        self.submit(0, Op::release(keys, Token(1)));
+        self.submit(0, Op::release(keys, Token(1), Mode::Exclusive));
         self.dispatch.poll_calls(self.now).pop().unwrap()
     }
 
@@ -82,7 +83,7 @@ impl Rig {
 }
 
 fn release(letters: &str) -> Op {
-    Op::release(keys(letters), Token(1))
+    Op::release(keys(letters), Token(1), Mode::Exclusive)
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Granted requests, and their loss.
 //!
-//! **Invariant.** A hold lives exactly as long as its guard. It is safe no longer than its own
+//! **Invariant.** A hold lives exactly as long as its guard, or the last guard split from it. It is safe no longer than its own
 //! `max_hold`, any lease that it uses, or any hold that it borrows from, and is lost with each.
 //! Loss is final. Just after its `max_hold` it gives up its keys, whatever its holder does.
 
@@ -8,6 +8,7 @@
 mod tests;
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -17,7 +18,7 @@ use super::leases::Leases;
 use super::request::{Options, Request, RequestId};
 use super::timers::{Timer, Timers, earliest};
 use crate::Error;
-use crate::input::keys::Keys;
+use crate::input::keys::{self, Key, Keys};
 use crate::store::{Label, Token};
 
 /// From a hold's cutoff until its keys are freed. Its body is cancelled meanwhile.
@@ -29,10 +30,14 @@ pub(super) struct Holds {
     cutoffs: Timers<RequestId>,
     /// How many are lost. While none is, no request need look at its ancestors.
     lost: usize,
+    /// Those whose basis has changed. One with thousands of leases is looked at once for them all.
+    unsettled: BTreeSet<RequestId>,
 }
 
 struct Hold {
     keys: Keys,
+    /// The keys whose own guards have ended. They are only noted, so that each costs little.
+    released: BTreeSet<Key>,
     label: Label,
     lease_length: Duration,
     basis: Basis,
@@ -51,6 +56,18 @@ enum Stage {
     Overstaying,
     /// It has no claims left, and uses no lease.
     Stripped,
+}
+
+impl Hold {
+    fn has(&self, key: &Key) -> bool {
+        self.keys.binary_search(key).is_ok() && !self.released.contains(key)
+    }
+
+    fn claimed(&self, keys: &Keys) -> Claimed {
+        let is_claimed = |key: &Key| self.stage != Stage::Stripped && !self.released.contains(key);
+        let (label, lease_length) = (self.label.clone(), self.lease_length);
+        Claimed { keys: keys::filter(keys, is_claimed), label, lease_length }
+    }
 }
 
 pub(super) enum Overdue {
@@ -82,12 +99,10 @@ pub(super) struct Lost {
     pub(super) label: Label,
 }
 
-/// A hold has just ended.
+/// A guard has just ended.
 pub(super) struct Ended {
     pub(super) claimed: Claimed,
     pub(super) loss: Option<Error>,
-    /// They go on without it.
-    pub(super) borrowers: BTreeSet<RequestId>,
 }
 
 impl Holds {
@@ -110,6 +125,7 @@ impl Holds {
         let (borrowers, stage) = (BTreeSet::new(), Stage::Holding);
         let hold = Hold {
             keys,
+            released: BTreeSet::new(),
             label,
             lease_length,
             basis,
@@ -123,10 +139,18 @@ impl Holds {
         (safe_until, loss)
     }
 
-    /// Ends a hold. Its borrowers then rest on its lenders.
-    pub(super) fn end(&mut self, id: RequestId) -> Ended {
-        let Hold { keys, label, lease_length, basis, borrowers, loss, stage, mut timer, .. } =
-            *self.live.remove(&id).expect(LIVE);
+    /// Ends the guard of one key, or with none given, of all. The hold ends with its last key, and its
+    /// borrowers then rest on its lenders.
+    pub(super) fn end(&mut self, id: RequestId, part: Option<&Key>) -> Ended {
+        let Entry::Occupied(mut slot) = self.live.entry(id) else { panic!("{LIVE}") };
+        let hold = slot.get_mut();
+        if let Some(key) = part.filter(|_| hold.released.len() + 1 < hold.keys.len()) {
+            let claimed = hold.claimed(&[key.clone()].into());
+            hold.released.insert(key.clone());
+            return Ended { claimed, loss: hold.loss.clone() };
+        }
+        let claimed = hold.claimed(&hold.keys);
+        let Hold { basis, borrowers, loss, mut timer, .. } = *slot.remove();
         self.cutoffs.set(&id, &mut timer, None);
         self.lost -= usize::from(loss.is_some());
         for lender in &basis.lenders {
@@ -139,8 +163,14 @@ impl Holds {
             theirs.retain(|lender| *lender != id && !basis.lenders.contains(lender));
             theirs.extend_from_slice(&basis.lenders);
         }
-        let keys = if stage == Stage::Stripped { Keys::default() } else { keys };
-        Ended { claimed: Claimed { keys, label, lease_length }, loss, borrowers }
+        self.unsettled.extend(borrowers);
+        Ended { claimed, loss }
+    }
+
+    /// A split hold, which may have ended, has given up its last key under `token`.
+    pub(super) fn forget_lease(&mut self, id: RequestId, token: Token) {
+        self.live.entry(id).and_modify(|hold| hold.basis.leases.retain(|other| *other != token));
+        self.unsettled.insert(id);
     }
 
     /// Loses a hold and all that borrow from it. Returns those that were not lost already.
@@ -152,40 +182,40 @@ impl Holds {
                 hold.loss = Some(error.clone());
                 self.lost += 1;
                 next.extend(&hold.borrowers);
-                lost.push(Lost { id, keys: hold.keys.clone(), label: hold.label.clone() });
+                let Claimed { keys, label, .. } = hold.claimed(&hold.keys);
+                lost.push(Lost { id, keys, label });
             }
         }
         lost
     }
 
-    /// Works out anew how long these holds and their borrowers are safe. Returns what has changed.
-    pub(super) fn extend(
-        &mut self,
-        mut next: BTreeSet<RequestId>,
-        leases: &Leases,
-    ) -> Vec<(RequestId, Option<Instant>)> {
-        let mut changed = Vec::new();
+    /// A lease with these users is safe until another time. Some may be attempts.
+    pub(super) fn unsettle(&mut self, users: Vec<RequestId>) {
+        self.unsettled.extend(users);
+    }
+
+    /// A hold that is now safe until another time.
+    pub(super) fn pop_extended(&mut self, leases: &Leases) -> Option<(RequestId, Option<Instant>)> {
         // A lender is older than its borrowers, so each hold is visited once.
-        while let Some(id) = next.pop_first() {
-            let safe_until = self.safe_until(&self.live[&id].basis, leases);
-            let hold = self.hold_mut(id);
-            if hold.loss.is_none() && hold.safe_until != safe_until {
-                hold.safe_until = safe_until;
-                next.extend(&hold.borrowers);
-                changed.push((id, safe_until));
+        while let Some(id) = self.unsettled.pop_first() {
+            let Some(hold) = self.live.get(&id).filter(|it| it.loss.is_none()) else { continue };
+            let safe_until = self.safe_until(&hold.basis, leases);
+            if hold.safe_until != safe_until {
+                self.unsettled.extend(&hold.borrowers);
+                self.hold_mut(id).safe_until = safe_until;
+                return Some((id, safe_until));
             }
         }
-        changed
+        None
     }
 
     /// The loss of an enclosing hold that `request` would have borrowed from. An ancestor may have
     /// ended since the request was made.
     pub(super) fn lost_ancestor(&self, request: &Request) -> Option<Error> {
-        let ancestors = request.ancestors.iter().take_while(|_| self.lost > 0);
-        ancestors.filter_map(|id| self.live.get(&id)).find_map(|hold| {
-            let loss = hold.loss.as_ref()?;
-            let is_needed = request.keys.iter().any(|key| hold.keys.binary_search(key).is_ok());
-            is_needed.then(|| loss.clone())
+        request.lenders().iter().take_while(|_| self.lost > 0).find_map(|(id, only)| {
+            let hold = self.live.get(&id)?;
+            let is_lent = |key: &Key| hold.has(key) && only.is_none_or(|only| only == key);
+            hold.loss.as_ref().filter(|_| request.keys.iter().any(is_lent)).cloned()
         })
     }
 
@@ -198,11 +228,10 @@ impl Holds {
             self.cutoffs.set(&id, &mut hold.timer, Some(now + GRACE));
             return Some(Overdue::Cutoff(id, Error::ran_out(&hold.keys)));
         }
+        let claimed = hold.claimed(&hold.keys);
         hold.stage = Stage::Stripped;
         hold.basis.leases.clear();
         self.cutoffs.set(&id, &mut hold.timer, None);
-        let (keys, label, lease_length) =
-            (hold.keys.clone(), hold.label.clone(), hold.lease_length);
         for id in hold.borrowers.clone() {
             let borrower = self.live.get_mut(&id).expect(LIVE);
             if borrower.stage != Stage::Stripped {
@@ -210,7 +239,7 @@ impl Holds {
                 self.cutoffs.set(&id, &mut borrower.timer, Some(now));
             }
         }
-        Some(Overdue::Stripped(id, Claimed { keys, label, lease_length }))
+        Some(Overdue::Stripped(id, claimed))
     }
 
     pub(super) fn contains(&self, id: RequestId) -> bool {

@@ -31,8 +31,8 @@ impl Family {
         lost.into_iter().map(|lost| lost.id.0).collect()
     }
 
-    fn extend(&mut self, ids: BTreeSet<RequestId>) -> Vec<(u64, Option<Instant>)> {
-        let changed = self.holds.extend(ids, &self.leases);
+    fn extended(&mut self) -> Vec<(u64, Option<Instant>)> {
+        let changed = Vec::from_iter(std::iter::from_fn(|| self.holds.pop_extended(&self.leases)));
         self.holds.check(&self.leases, self.now);
         changed.into_iter().map(|(id, until)| (id.0, until)).collect()
     }
@@ -57,7 +57,7 @@ fn a_loss_reaches_borrowers_but_not_lenders_and_is_reported_once() {
     family.begin(3, &[2], None);
     assert_eq!(family.lose(2), [2, 3]);
     assert_eq!(family.lose(1), [1]);
-    assert!(family.holds.end(RequestId(3)).loss.is_some());
+    assert!(family.holds.end(RequestId(3), None).loss.is_some());
 }
 
 #[test]
@@ -66,8 +66,8 @@ fn a_borrower_whose_lender_ends_rests_on_that_ones_lender() {
     let (lease_end, _) = family.begin(1, &[], None);
     family.begin(2, &[1], Some(family.now + 100 * MS));
     family.begin(3, &[2], None);
-    let ended = family.holds.end(RequestId(2));
-    assert_eq!(family.extend(ended.borrowers), [(3, lease_end)]);
+    family.holds.end(RequestId(2), None);
+    assert_eq!(family.extended(), [(3, lease_end)]);
     assert_eq!(family.holds.deadline(), None);
     assert_eq!(family.lose(1), [1, 3]);
 }
@@ -84,7 +84,8 @@ fn a_renewal_extends_borrowers_too_but_not_the_lost() {
     let renewed = family.leases.finish_renewal(id, true, at);
     let until = Some(family.leases.safe_until(family.token));
     assert!(until > Some(family.now + LEASE));
-    assert_eq!(family.extend(renewed.into_iter().collect()), [(1, until), (2, until)]);
+    family.holds.unsettle(renewed);
+    assert_eq!(family.extended(), [(1, until), (2, until)]);
 }
 
 #[test]
@@ -103,7 +104,10 @@ fn a_hold_is_lost_at_its_cutoff_and_then_stripped_with_its_borrowers() {
         Overdue::Cutoff(..) => panic!("a second cutoff"),
     });
     assert_eq!(Vec::from_iter(stripped), [(2, 2), (3, 2)]);
-    assert!(family.holds.end(RequestId(2)).claimed.keys.is_empty(), "they would be freed twice");
+    assert!(
+        family.holds.end(RequestId(2), None).claimed.keys.is_empty(),
+        "they would be freed twice"
+    );
 }
 
 #[test]

@@ -6,20 +6,21 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::renewal::{Renewal, Schedule};
-use crate::Error;
 use crate::engine::request::Options;
 use crate::engine::slots::Slots;
 use crate::engine::timers::earliest;
 use crate::engine::ttl::ttl_for;
 use crate::input::keys::{self, Key, Keys};
-use crate::store::record::Identity;
+use crate::store::record::{Identity, Shares};
 use crate::store::{Action, Label, Occupant, Op, Renew, ServerId, Token};
+use crate::{Error, Mode};
 
-/// Keys that bear one token in the store.
+/// Keys that bear one token in the store: a batch's exclusive keys, or the row of one other key.
 #[derive(Debug)]
 pub(in crate::engine) struct Taken {
     pub(in crate::engine) token: Token,
     pub(in crate::engine) keys: Keys,
+    pub(in crate::engine) mode: Mode,
     /// They are known to last for `ttl` from `sent`.
     pub(in crate::engine) sent: Instant,
     pub(in crate::engine) ttl: Duration,
@@ -28,6 +29,7 @@ pub(in crate::engine) struct Taken {
 
 pub(super) struct Lease {
     token: Token,
+    mode: Mode,
     /// As they were taken. Those that go before the rest are only noted, so that each costs little.
     keys: Keys,
     released: BTreeSet<Key>,
@@ -42,9 +44,10 @@ pub(super) struct Lease {
 
 impl Lease {
     pub(super) fn new(taken: Taken, options: &Options, schedule: Schedule) -> Self {
-        let Taken { token, keys, sent, ttl, acquired_ms } = taken;
+        let Taken { token, keys, mode, sent, ttl, acquired_ms } = taken;
         Self {
             token,
+            mode,
             renewals: [Renewal::new(keys.clone(), sent, ttl, schedule)].into(),
             keys,
             released: BTreeSet::new(),
@@ -65,9 +68,32 @@ impl Lease {
     }
 
     pub(super) fn occupant(&self, key: &Key, identity: &Identity, now: Instant) -> Occupant {
-        let value = Some(identity.record(self.token, self.acquired_ms, &self.label));
         let renewal = self.renewals.iter().find(|it| it.keys.binary_search(key).is_ok());
-        Occupant { value, ttl: renewal.map(|renewal| renewal.expires() - now) }
+        let ttl = renewal.map(|renewal| renewal.expires() - now);
+        let Self { token, acquired_ms, ref label, .. } = *self;
+        let value = if self.mode == Mode::Exclusive {
+            identity.record(token, acquired_ms, label)
+        } else {
+            let (owner, who) = (identity.owner(token), identity.who_in_a_row(acquired_ms, label));
+            let expiry = Duration::from_millis(acquired_ms) + ttl.unwrap_or_default();
+            Shares::write(self.mode, [(&*owner, &*who, expiry)].into_iter()).into()
+        };
+        Occupant { value: Some(value), ttl }
+    }
+
+    pub(super) fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// Sets the length of its next renewals. A longer one takes effect at once.
+    pub(super) fn set_length(&mut self, length: Duration, now: Instant) {
+        if std::mem::replace(&mut self.length, length) < length {
+            self.renewals.iter_mut().for_each(|renewal| renewal.hasten(now));
+        }
+    }
+
+    pub(super) fn length(&self) -> Duration {
+        self.length
     }
 
     pub(super) fn safe_until(&self) -> Instant {

@@ -1,17 +1,18 @@
 //! Tokens, and the keys that bear them in the store. A lease belongs to the locker, and requests
-//! use it: first the one that took it, and then any that borrow its keys.
+//! use it: first the one that took it, and then any that borrow its keys or join its readers.
 //!
-//! **Invariant.** A lease is renewed until its taker's `max_hold` is up, and ends with its last
-//! user. A token that has been released is never used again.
+//! **Invariant.** A lease ends with its last user. Unless it is shared, it is renewed only until
+//! its taker's `max_hold` is up. A token that has been released is never used again.
 
 mod lease;
 mod renewal;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
@@ -25,15 +26,22 @@ use super::timers::{Timer, Timers};
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
 use crate::store::{Action, Admin, Op, ServerId, Token, Verdict};
-use crate::{Error, Holder};
+use crate::{Error, Holder, Mode};
 
 pub(super) struct Leases {
     live: HashMap<Token, Box<(Lease, Timer)>>,
-    users: BTreeSet<(Token, RequestId)>,
+    users: BTreeMap<(Token, RequestId), User>,
     timers: Timers<Token>,
     tokens_issued: u64,
     identity: Arc<Identity>,
     epoch: Instant,
+}
+
+#[derive(Default)]
+struct User {
+    claims: usize,
+    /// The lease that it asked for, unless it borrows. A shared one lasts for its readers' longest.
+    length: Option<Duration>,
 }
 
 pub(super) enum Due {
@@ -61,13 +69,20 @@ impl Leases {
         Self { live, users, timers, tokens_issued: 0, identity, epoch }
     }
 
-    pub(super) fn new_token(&mut self) -> Token {
-        self.tokens_issued += 1;
-        Token(self.tokens_issued)
+    /// It reserves one more for each of a request's `shares`.
+    pub(super) fn new_token(&mut self, shares: usize) -> Token {
+        let token = Token(self.tokens_issued + 1);
+        self.tokens_issued = token.of_share(shares).0 - 1;
+        token
+    }
+
+    /// How a record names `token`.
+    pub(super) fn owner(&self, token: Token) -> String {
+        self.identity.owner(token)
     }
 
     /// Starts the lease on keys that the store has granted to `taker`, its first user. The taker's
-    /// `cutoff` binds every later user too.
+    /// `cutoff` binds its borrowers too, but not the readers who join it.
     pub(super) fn open(
         &mut self,
         taker: RequestId,
@@ -75,27 +90,51 @@ impl Leases {
         options: &Options,
         cutoff: Option<Instant>,
     ) {
-        let (token, schedule) = (taken.token, Schedule { epoch: self.epoch, cutoff });
+        let (token, cutoff) = (taken.token, cutoff.filter(|_| taken.mode != Mode::Shared));
+        let user = User { claims: taken.keys.len(), length: Some(options.lease) };
+        let schedule = Schedule { epoch: self.epoch, cutoff };
         let (lease, mut timer) = (Lease::new(taken, options, schedule), Timer::default());
         self.timers.set(&token, &mut timer, lease.deadline());
         self.live.insert(token, Box::new((lease, timer)));
-        self.join(token, taker);
+        self.users.insert((token, taker), user);
     }
 
-    /// Adds a user, whose attempt has claimed some of the lease's keys.
-    pub(super) fn join(&mut self, token: Token, user: RequestId) {
-        self.users.insert((token, user));
+    /// Adds a user, whose attempt has claimed this many of the lease's keys.
+    pub(super) fn join(&mut self, token: Token, user: RequestId, claims: usize) {
+        self.users.entry((token, user)).or_default().claims += claims;
     }
 
-    /// Removes a user, and returns the release of the keys that it leaves `unused`.
-    pub(super) fn leave(&mut self, token: Token, user: RequestId, unused: Keys) -> Option<Op> {
-        self.users.remove(&(token, user));
-        if self.users(token).next().is_some() {
+    /// A reader that joined has been granted, and asked for a lease of this `length`.
+    pub(super) fn admit(&mut self, token: Token, user: RequestId, length: Duration, now: Instant) {
+        self.users.entry((token, user)).and_modify(|user| user.length = Some(length));
+        self.change(token, |lease| lease.set_length(length.max(lease.length()), now));
+    }
+
+    /// Notes that a request has dropped claims, and returns the release of the keys left `unused`.
+    /// The token of an attempt that was not granted has no lease.
+    pub(super) fn leave(
+        &mut self,
+        token: Token,
+        user: RequestId,
+        claims: usize,
+        unused: Keys,
+    ) -> Option<Op> {
+        let Entry::Occupied(mut user) = self.users.entry((token, user)) else { return None };
+        user.get_mut().claims -= claims;
+        (user.get().claims == 0).then(|| user.remove());
+        let mode = if self.users(token).next().is_some() {
             self.change(token, |lease| lease.release(&unused));
+            self.live[&token].0.mode()
         } else {
-            self.timers.set(&token, &mut self.live.remove(&token).expect(LIVE).1, None);
-        }
-        (!unused.is_empty()).then(|| Op::release(unused, token))
+            let (lease, timer) = &mut *self.live.remove(&token).expect(LIVE);
+            self.timers.set(&token, timer, None);
+            lease.mode()
+        };
+        (!unused.is_empty()).then(|| Op::release(unused, token, mode))
+    }
+
+    pub(super) fn is_used_by(&self, token: Token, user: RequestId) -> bool {
+        self.users.contains_key(&(token, user))
     }
 
     /// When the lease is lost unless it is renewed.
@@ -108,28 +147,37 @@ impl Leases {
     }
 
     /// What the store would say of one of the lease's keys.
-    pub(super) fn holder(&self, token: Token, key: &Key, now: Instant) -> Holder {
-        Holder::new(key.clone(), &self.live[&token].0.occupant(key, &self.identity, now))
+    pub(super) fn holder(&self, token: Token, key: &Key, now: Instant) -> Option<Holder> {
+        Holder::all(key, &self.live[&token].0.occupant(key, &self.identity, now)).pop()
     }
 
-    /// Looks for a loss in any answer. The lease that it speaks of may have ended since.
-    pub(super) fn note(&mut self, answer: &Answer) -> Option<Loss> {
-        // A key released while the call was in flight is gone, but not lost.
-        let has = |token, key| self.live.get(&token).is_some_and(|live| live.0.has(key));
-        let (token, error) = match (&answer.op.action, &answer.verdict) {
-            (Action::Renew(renew), _) => {
-                let key = answer.missing_keys().find(|key| has(renew.token, key))?;
-                (renew.token, Error::taken_away(key))
+    /// Looks for losses in any answer. The leases that it speaks of may have ended since.
+    pub(super) fn note(&mut self, answer: &Answer) -> Vec<Loss> {
+        let (missing, mut gone) = (answer.missing_keys(), Vec::new());
+        match (&answer.op.action, &answer.verdict) {
+            (Action::Renew(renew), _) => gone.extend(missing.map(|key| (renew.token, key))),
+            (Action::Acquire(acquire), _) => {
+                gone.extend(missing.filter_map(|key| Some((acquire.take.share(key)?.token, key))));
             }
             // A key forced free by this locker need not wait for a renewal to find that out.
             (Action::Admin(Admin::Evict(Some(value))), Verdict::Done) => {
-                let key = &answer.op.keys[0];
-                let token = self.identity.token_in(value).filter(|token| has(*token, key))?;
-                (token, Error::lost(key, "was freed by force_release"))
+                let tokens = self.identity.tokens_in(value).into_iter();
+                gone.extend(tokens.map(|token| (token, &answer.op.keys[0])));
             }
-            _ => return None,
+            _ => {}
+        }
+        let lose = |(token, key): (Token, &Key)| {
+            // A key released while the call was in flight is gone, but not lost.
+            self.live.get(&token).filter(|live| live.0.loss().is_none() && live.0.has(key))?;
+            self.lose(
+                token,
+                match answer.verdict {
+                    Verdict::Done => Error::lost(key, "was freed by force_release"),
+                    _ => Error::taken_away(key),
+                },
+            )
         };
-        self.lose(token, error)
+        gone.into_iter().filter_map(lose).collect()
     }
 
     /// Ends a renewal, and returns the users that are now safe for longer. The lease may have ended
@@ -162,7 +210,12 @@ impl Leases {
             if let Some(error) = self.live[&token].0.expiry(now) {
                 return self.lose(token, error).map(Due::Loss);
             }
-            match self.change_safety(token, |lease| lease.start_renewal(slots, now)) {
+            let longest = self.users.range(all_of(token)).filter_map(|(_, it)| it.length).max();
+            let start = |lease: &mut Lease| {
+                longest.inspect(|length| lease.set_length(*length, now));
+                lease.start_renewal(slots, now)
+            };
+            match self.change_safety(token, start) {
                 (Some((position, op)), _) => {
                     return Some(Due::Renewal(RenewalId(token, position), op));
                 }
@@ -183,8 +236,7 @@ impl Leases {
     }
 
     fn users(&self, token: Token) -> impl Iterator<Item = RequestId> {
-        let range = (token, RequestId(0))..=(token, RequestId(u64::MAX));
-        self.users.range(range).map(|(_, user)| *user)
+        self.users.range(all_of(token)).map(|((_, user), _)| *user)
     }
 
     /// Also returns the lease's users, if the change has moved the time until which it is safe.
@@ -210,16 +262,25 @@ impl Leases {
 #[cfg(test)]
 impl Leases {
     /// Checks the invariant. The lock table's `uses` must name exactly each lease's users and keys.
-    pub(super) fn check(&self, uses: &BTreeSet<(Token, RequestId, Key)>, now: Instant) {
-        let mut keys = BTreeSet::new();
+    pub(super) fn check(
+        &self,
+        uses: &std::collections::BTreeSet<(Token, RequestId, Key)>,
+        now: Instant,
+    ) {
+        let mut keys = std::collections::BTreeSet::new();
         for (token, live) in &self.live {
             live.0.check(now);
             keys.extend(live.0.keys().iter().map(|key| (*token, key.clone())));
         }
-        assert_eq!(self.users, uses.iter().map(|(token, user, _)| (*token, *user)).collect());
+        let claims = self.users.iter().flat_map(|(id, user)| std::iter::repeat_n(*id, user.claims));
+        assert!(claims.eq(uses.iter().map(|(token, user, _)| (*token, *user))), "users differ");
         assert_eq!(keys, uses.iter().map(|(token, _, key)| (*token, key.clone())).collect());
         self.timers.check(self.live.iter().map(|(token, live)| (token, &live.1)));
     }
+}
+
+fn all_of(token: Token) -> std::ops::RangeInclusive<(Token, RequestId)> {
+    (token, RequestId(0))..=(token, RequestId(u64::MAX))
 }
 
 const LIVE: &str = "a lease outlives its users";

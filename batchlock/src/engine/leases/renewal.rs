@@ -71,7 +71,10 @@ impl Renewal {
         };
         let was_failing = std::mem::replace(&mut self.is_failing, !is_confirmed);
         self.phase = if is_confirmed {
-            (self.sent, self.ttl) = (sent, ttl);
+            // A shared lease gets shorter when a reader leaves, but its row never does.
+            if sent + ttl >= self.expires() {
+                (self.sent, self.ttl) = (sent, ttl);
+            }
             schedule.after(sent, ttl)
         } else if was_failing {
             let pause = (ttl / 12).min(MAX_RETRY_PAUSE);

@@ -90,11 +90,11 @@ fn a_lease_that_runs_out_is_lost_once_and_a_late_answer_does_not_undo_that() {
 #[test]
 fn a_lease_outlives_its_taker_with_only_the_keys_in_use() {
     let (mut leases, token, _) = one_lease(None);
-    leases.join(token, RequestId(2));
-    assert_eq!(leases.leave(token, RequestId(1), keys("a")).unwrap().keys, keys("a"));
+    leases.join(token, RequestId(2), 1);
+    assert_eq!(leases.leave(token, RequestId(1), 2, keys("a")).unwrap().keys, keys("a"));
     let (sent, renewed, _) = leases.next_renewal();
     assert_eq!(renewed, keys("b"));
-    assert_eq!(leases.leave(token, RequestId(2), keys("b")).unwrap().keys, keys("b"));
+    assert_eq!(leases.leave(token, RequestId(2), 1, keys("b")).unwrap().keys, keys("b"));
     assert_eq!(leases.finish_renewal(RenewalId(token, 0), true, sent), []);
     assert_eq!(leases.deadline(), None);
 }
@@ -102,8 +102,8 @@ fn a_lease_outlives_its_taker_with_only_the_keys_in_use() {
 #[test]
 fn a_borrower_that_leaves_releases_nothing() {
     let (mut leases, token, _) = one_lease(None);
-    leases.join(token, RequestId(2));
-    assert!(leases.leave(token, RequestId(2), keys("")).is_none());
+    leases.join(token, RequestId(2), 1);
+    assert!(leases.leave(token, RequestId(2), 1, keys("")).is_none());
     assert_eq!(leases.next_renewal().1, keys("ab"));
 }
 
@@ -142,19 +142,19 @@ fn each_servers_keys_are_renewed_by_themselves() {
 #[test]
 fn a_borrower_cannot_stretch_the_takers_max_hold() {
     let (mut leases, token, start) = one_lease(Some(2 * LEASE));
-    leases.join(token, RequestId(2));
-    leases.leave(token, RequestId(1), keys("a"));
+    leases.join(token, RequestId(2), 1);
+    leases.leave(token, RequestId(1), 2, keys("a"));
     assert_eq!(leases.renew_until_lost(token, start + 9 * LEASE), start + 2 * LEASE);
 }
 
 #[test]
 fn a_missing_key_is_a_loss_unless_it_was_released_meanwhile() {
     let (mut leases, token, now) = one_lease(None);
-    leases.join(token, RequestId(2));
-    leases.leave(token, RequestId(1), keys("a"));
+    leases.join(token, RequestId(2), 1);
+    leases.leave(token, RequestId(1), 2, keys("a"));
     let missing = |position| answer(renew("ab", token), Verdict::Missing(vec![position]), now);
-    assert!(leases.note(&missing(0)).is_none());
-    assert_eq!(leases.note(&missing(1)).unwrap().keys, keys("b"));
+    assert!(leases.note(&missing(0)).is_empty());
+    assert_eq!(leases.note(&missing(1))[0].keys, keys("b"));
 }
 
 #[test]
@@ -164,6 +164,6 @@ fn an_eviction_loses_only_the_lease_whose_record_it_removed() {
         let evict = Action::Admin(Admin::Evict(Some(who.record(token, 0, ""))));
         answer(Op::on(key("a"), evict), Verdict::Done, now)
     };
-    assert!(leases.note(&evicted(&Identity::new([8; 12]))).is_none());
-    assert_eq!(leases.note(&evicted(&identity())).unwrap().token, token);
+    assert!(leases.note(&evicted(&Identity::new([8; 12]))).is_empty());
+    assert_eq!(leases.note(&evicted(&identity()))[0].token, token);
 }

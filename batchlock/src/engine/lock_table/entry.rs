@@ -1,73 +1,50 @@
 //! What the table knows of one key.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use smallvec::SmallVec;
-
+use super::Head;
+use super::claims::Claims;
 use super::queue::{Queue, Refusal};
-use crate::engine::request::{Ancestors, RequestId};
+use crate::Mode;
+use crate::engine::request::RequestId;
 use crate::engine::ticket::Ticket;
-use crate::store::Token;
+use crate::store::Way;
 
 #[derive(Default)]
 pub(super) struct Entry {
-    /// The last claim uses the key. Under it lie its lenders', and under those, lost ones.
-    pub(super) claims: SmallVec<[Claim; 1]>,
+    pub(super) claims: Claims,
     /// Boxed, because most keys never have one.
     pub(super) queue: Option<Box<Queue>>,
-    /// A wake-up has come since the latest attempt on this key began.
+    /// A wake-up has come since the attempts on this key began.
     pub(super) is_woken: bool,
 }
 
-/// One request's use of one key, from the start of its attempt to the end of its hold.
-#[derive(Clone, Copy)]
-pub(super) struct Claim {
-    pub(super) request: RequestId,
-    /// The token on the key: the request's own, unless it borrows.
-    pub(super) token: Token,
-    pub(super) fence: u64,
-    pub(super) is_granted: bool,
-    pub(super) is_lost: bool,
-}
-
 impl Entry {
-    /// The live claim that uses the key now.
-    pub(super) fn user(&self) -> Option<Claim> {
-        self.claims.last().copied().filter(|claim| !claim.is_lost)
+    /// The first of those who would have the key from `lender` or the store, if no claim is in its
+    /// way.
+    pub(super) fn next(&self, lender: Option<RequestId>) -> Option<Ticket> {
+        let (ticket, way) = self.queue.as_ref()?.first(lender)?;
+        self.claims.rival(lender, way).is_none().then_some(ticket)
     }
 
-    pub(super) fn position(&self, request: RequestId) -> usize {
-        let lost = || self.claims.iter().position(|claim| claim.request == request);
-        self.live_position(request)
-            .or_else(lost)
-            .expect("a request has a claim on each of its keys")
-    }
-
-    /// Removes a claim. Returns its token, and whether another claim is left under that.
-    pub(super) fn unclaim(&mut self, request: RequestId) -> (Token, bool) {
-        let position = self.position(request);
-        let Claim { token, .. } = self.claims.remove(position);
-        // Each claim under a token was put right on top of another.
-        let mut neighbours = self.claims.iter().skip(position.saturating_sub(1)).take(2);
-        (token, neighbours.any(|claim| claim.token == token))
-    }
-
-    /// The one that a request would borrow the key from: its innermost ancestor with a claim.
-    pub(super) fn lender(&self, ancestors: &Ancestors) -> Option<RequestId> {
-        self.user()?;
-        ancestors.iter().filter(|id| self.live_position(*id).is_some()).max()
-    }
-
-    /// The first in the queue, or for a key in use, the first that may borrow it.
-    pub(super) fn next(&self) -> Option<Ticket> {
+    pub(super) fn head(&self) -> Option<Head> {
         let queue = self.queue.as_ref()?;
-        self.user().map_or_else(|| queue.first(), |user| queue.first_borrower_from(user.request))
+        let (Ticket { rank, .. }, way) = queue.first(None)?;
+        // An exclusive key's release and the next attempt share a call, and an attempt is soon over.
+        // But other lockers could go on entering a key that has rows.
+        let rival = self.claims.rival(None, way);
+        let needs_row = rival.is_none_or(|it| it.is_granted && it.stored != Mode::Exclusive);
+        let wants_usage =
+            way != Way::Exclusive || queue.may_pass().any(|it| it.0 != Way::Exclusive);
+        Some(Head { rank, way, needs_row, is_refused: queue.refusal.is_some(), wants_usage })
     }
 
-    /// Whether someone has the key, here or elsewhere, as far as we know.
-    pub(super) fn is_held(&self) -> bool {
-        self.claims.iter().rev().take(2).any(|claim| claim.is_granted && !claim.is_lost)
-            || self.refusal().is_some_and(|refusal| !refusal.is_key_free)
+    /// The nested waiters that only the queue keeps from the key, as far as we know, by way.
+    pub(super) fn held_back(&self) -> impl Iterator<Item = &BTreeSet<(Duration, Ticket)>> {
+        let usages = [self.claims.usage(), self.refusal().map(|it| it.usage).unwrap_or_default()];
+        let by_way = self.queue.iter().flat_map(|queue| queue.may_pass());
+        by_way.filter(move |(way, _)| usages.iter().all(|it| way.fits(*it))).map(|(_, all)| all)
     }
 
     pub(super) fn queue_mut(&mut self) -> &mut Queue {
@@ -82,11 +59,5 @@ impl Entry {
         if let Some(queue) = &mut self.queue {
             ready.extend(std::mem::take(&mut queue.watchers));
         }
-    }
-
-    /// A borrower is younger than its lender, so the live claims are in order.
-    fn live_position(&self, request: RequestId) -> Option<usize> {
-        let order = |claim: &Claim| (!claim.is_lost).then_some(claim.request).cmp(&Some(request));
-        self.claims.binary_search_by(order).ok()
     }
 }

@@ -6,82 +6,122 @@ use std::time::{Duration, Instant};
 use crate::engine::request::RequestId;
 use crate::engine::ticket::Ticket;
 use crate::engine::timers::Timer;
-use crate::store::Rank;
+use crate::store::{Rank, Usage, Way};
 use crate::{Error, Holder};
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// Each with the hold that it would borrow the key from.
-    waiters: BTreeMap<Ticket, Option<RequestId>>,
-    by_lender: BTreeSet<(RequestId, Ticket)>,
-    /// The nested waiters that may yet pass the rest, and how long an idle key may hold each back.
-    may_pass: BTreeSet<(Duration, Ticket)>,
-    /// Those whose answer or warning is due, and depends on the attempt on this key.
+    /// Each with the hold that it would borrow the key from. Those with the same one, or with
+    /// none, go in order.
+    lenders: BTreeMap<Ticket, Option<RequestId>>,
+    by_lender: BTreeMap<(Option<RequestId>, Ticket), Way>,
+    /// The lenders whose first borrower may be able to move.
+    pub(super) stirred: Vec<RequestId>,
+    /// The nested waiters that may yet pass the rest, and how long mere waiters may hold each back.
+    may_pass: BTreeMap<Way, BTreeSet<(Duration, Ticket)>>,
+    /// Those whose answer or warning is due, and depends on an attempt on this key.
     pub(super) watchers: BTreeSet<Ticket>,
     pub(super) refusal: Option<Refusal>,
     /// The last refusal ran out with no wake-up, so the next attempt is only a poll.
     pub(super) has_lapsed: bool,
-    /// At some time the key had a holder, here or elsewhere, or the store refused it.
-    pub(super) has_met_a_holder: bool,
+    /// The holders that it has met, here or elsewhere. A refusal counts as an exclusive one.
+    met: Usage,
     pub(super) retry: Timer,
     pub(super) idle: Timer,
 }
 
-/// The store's latest no. It answers for the whole queue, so many waiters cost no more than one.
+/// The store's latest no. It answers for all who want the key in the same way, so many waiters cost
+/// no more than one.
 pub(in crate::engine) struct Refusal {
     pub(in crate::engine) rank: Rank,
+    pub(in crate::engine) way: Way,
     pub(in crate::engine) holder: Option<Holder>,
-    /// At the latest look, only another locker's row was in the way.
-    pub(in crate::engine) is_key_free: bool,
+    /// At the latest look. If it leaves room, only another locker's row was in the way.
+    pub(in crate::engine) usage: Usage,
     pub(in crate::engine) asked_at: Instant,
     /// The store said nothing, for this reason, so its last no is taken to stand.
     pub(in crate::engine) outage: Option<Error>,
 }
 
+/// Where a waiter stands in one key's queue.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub(super) ticket: Ticket,
+    pub(super) way: Way,
+    pub(super) patience: Option<Duration>,
+}
+
 impl Queue {
-    pub(super) fn add(&mut self, ticket: Ticket, patience: Option<Duration>) {
-        self.waiters.insert(ticket, None);
-        self.may_pass.extend(patience.map(|patience| (patience, ticket)));
+    pub(super) fn add(
+        &mut self,
+        Place { ticket, way, patience }: Place,
+        lender: Option<RequestId>,
+    ) {
+        self.lenders.insert(ticket, lender);
+        self.by_lender.insert((lender, ticket), way);
+        patience.inspect(|it| _ = self.may_pass.entry(way).or_default().insert((*it, ticket)));
     }
 
-    pub(super) fn remove(&mut self, ticket: Ticket, patience: Option<Duration>) {
-        self.set_lender(ticket, None);
-        self.waiters.remove(&ticket);
+    /// Returns whether it was the first of those with its lender.
+    pub(super) fn remove(&mut self, Place { ticket, way, patience }: Place) -> bool {
+        let lender = self.lenders.remove(&ticket).flatten();
+        self.by_lender.remove(&(lender, ticket));
+        self.stirred.extend(lender);
         self.watchers.remove(&ticket);
-        patience.inspect(|patience| _ = self.may_pass.remove(&(*patience, ticket)));
+        if let Some((patience, nested)) = patience.zip(self.may_pass.get_mut(&way)) {
+            nested.remove(&(patience, ticket));
+            nested.is_empty().then(|| self.may_pass.remove(&way));
+        }
+        self.first(lender).is_none_or(|(next, _)| ticket < next)
     }
 
     pub(super) fn set_lender(&mut self, ticket: Ticket, lender: Option<RequestId>) {
-        if let Some(old) = self.waiters.insert(ticket, lender).flatten() {
-            self.by_lender.remove(&(old, ticket));
-        }
-        self.by_lender.extend(lender.map(|lender| (lender, ticket)));
+        let old = self.lenders.insert(ticket, lender).flatten();
+        let way = self.by_lender.remove(&(old, ticket));
+        self.by_lender.extend(way.map(|way| ((lender, ticket), way)));
+        self.stirred.extend(lender);
     }
 
-    pub(super) fn first(&self) -> Option<Ticket> {
-        self.waiters.keys().next().copied()
+    pub(super) fn is_empty(&self) -> bool {
+        self.lenders.is_empty()
     }
 
-    pub(super) fn first_borrower_from(&self, lender: RequestId) -> Option<Ticket> {
-        self.borrowers_from(lender).next()
+    pub(super) fn first(&self, lender: Option<RequestId>) -> Option<(Ticket, Way)> {
+        self.with_lender(lender).next()
     }
 
     pub(super) fn borrowers_from(&self, lender: RequestId) -> impl Iterator<Item = Ticket> {
-        let from_lender = self.by_lender.range((lender, Ticket::FIRST)..);
-        from_lender.take_while(move |(it, _)| *it == lender).map(|(_, ticket)| *ticket)
+        self.with_lender(Some(lender)).map(|(ticket, _)| ticket)
     }
 
-    /// The least patient first.
-    pub(super) fn may_pass(&self) -> impl Iterator<Item = (Duration, Ticket)> {
-        self.may_pass.iter().copied()
+    /// For each way, the least patient first.
+    pub(super) fn may_pass(&self) -> impl Iterator<Item = (Way, &BTreeSet<(Duration, Ticket)>)> {
+        self.may_pass.iter().map(|(way, nested)| (*way, nested))
+    }
+
+    pub(super) fn meet(&mut self, usage: Usage) {
+        self.met = match (self.met, usage) {
+            (one, Usage::Free) | (Usage::Free, one) => one,
+            (one, other) if one == other => one,
+            _ => Usage::Exclusive,
+        };
+    }
+
+    pub(super) fn has_met_a_holder(&self, way: Way) -> bool {
+        !way.fits(self.met)
+    }
+
+    fn with_lender(&self, lender: Option<RequestId>) -> impl Iterator<Item = (Ticket, Way)> {
+        let from_lender = self.by_lender.range((lender, Ticket::FIRST)..);
+        from_lender.take_while(move |(it, _)| it.0 == lender).map(|(it, way)| (it.1, *way))
     }
 
     #[cfg(test)]
     pub(super) fn check(&self) -> impl Iterator<Item = (Ticket, Option<RequestId>)> {
-        let borrowers = self.waiters.iter().filter_map(|(ticket, it)| Some(((*it)?, *ticket)));
-        assert_eq!(self.by_lender, borrowers.collect());
-        let mut others = self.watchers.iter().chain(self.may_pass.iter().map(|(_, it)| it));
-        assert!(others.all(|ticket| self.waiters.contains_key(ticket)));
-        self.waiters.iter().map(|(ticket, lender)| (*ticket, *lender))
+        let places = BTreeSet::from_iter(self.lenders.iter().map(|(ticket, it)| (*it, *ticket)));
+        assert!(self.by_lender.keys().eq(&places));
+        let nested = self.may_pass.values().flatten().map(|(_, ticket)| ticket);
+        assert!(self.watchers.iter().chain(nested).all(|it| self.lenders.contains_key(it)));
+        self.lenders.iter().map(|(ticket, lender)| (*ticket, *lender))
     }
 }

@@ -1,5 +1,7 @@
+use super::claiming::Lenders;
 use super::*;
-use crate::engine::testing::{MS, key, keys, ticket};
+use crate::engine::testing::{MS, key, keys, request, ticket};
+use crate::store::Token;
 
 fn nested(number: u64) -> Ticket {
     Ticket { rank: Rank(number as i64 - 1000), id: RequestId(number) }
@@ -7,27 +9,36 @@ fn nested(number: u64) -> Ticket {
 
 impl LockTable {
     fn blocks(&self, letter: &str, ticket: Ticket, ancestors: &[u64]) -> Option<Blocker> {
-        let ancestors = &Ancestors::from_iter(ancestors.iter().copied().map(RequestId));
-        self.blocker(
-            &key(letter),
-            &Applicant { ticket, ancestors, patience: None, needs_refusal_since: None },
-        )
+        let request = &request(letter, ancestors);
+        let applicant = Applicant { ticket, request, patience: None, needs_refusal_since: None };
+        self.blocker(&key(letter), &applicant)
     }
 
-    /// Claims and grants. The request's number is also its token, and the fence of its fresh keys.
+    /// The request's number is also its token. It is inside all older requests that hold its keys.
+    fn try_for(&mut self, number: u64, letters: &str) -> Request {
+        let request = request(letters, &Vec::from_iter(0..number));
+        self.claim(RequestId(number), &request, Token(number));
+        request
+    }
+
+    /// Claims and grants. The request's number is also the fence of its fresh keys.
     fn hold(&mut self, number: u64, letters: &str) -> (Vec<u64>, Lenders) {
-        let (id, keys, mut fences) =
-            (RequestId(number), keys(letters), vec![number; letters.len()]);
-        self.claim(id, &keys, Token(number));
-        let (_, lenders) = self.grant(id, &keys, Token(number), &mut fences);
+        let (request, mut fences) = (self.try_for(number, letters), vec![number; letters.len()]);
+        let (_, lenders) = self.grant(RequestId(number), &request, &mut fences);
         self.check();
         (fences, lenders)
     }
 
+    /// Drops claims, and returns the keys that are left unused under each token.
+    fn end(&mut self, number: u64, letters: &str) -> Vec<(Token, Keys)> {
+        let dropped = self.unclaim(RequestId(number), &keys(letters));
+        dropped.into_iter().map(|it| (it.token, it.unused)).collect()
+    }
+
     fn wait(&mut self, ticket: Ticket, letters: &str, ancestors: &[u64]) {
-        let ancestors = &Ancestors::from_iter(ancestors.iter().copied().map(RequestId));
-        let patience = (!ancestors.is_empty()).then_some(1000 * MS);
-        let applicant = Applicant { ticket, ancestors, patience, needs_refusal_since: None };
+        let (request, patience) =
+            (&request(letters, ancestors), ancestors.first().map(|_| 1000 * MS));
+        let applicant = Applicant { ticket, request, patience, needs_refusal_since: None };
         self.enqueue(&applicant, &keys(letters));
         self.check();
     }
@@ -37,7 +48,8 @@ impl LockTable {
         let refusal = Refusal {
             rank: ticket(number).rank,
             holder: None,
-            is_key_free: false,
+            way: Way::Exclusive,
+            usage: Usage::Exclusive,
             asked_at,
             outage: None,
         };
@@ -54,12 +66,10 @@ impl LockTable {
 #[test]
 fn a_claim_blocks_first_as_an_attempt_and_then_as_a_holder() {
     let mut table = LockTable::default();
-    table.claim(RequestId(1), &keys("a"), Token(1));
+    table.try_for(1, "a");
     assert_eq!(table.blocks("a", ticket(2), &[]), Some(Blocker::Attempt(RequestId(1))));
-    assert_eq!(table.lease_on(&key("a")), None);
-    table.grant(RequestId(1), &keys("a"), Token(1), &mut [9]);
+    table.grant(RequestId(1), &request("a", &[]), &mut [9]);
     assert_eq!(table.blocks("a", ticket(2), &[]), Some(Blocker::Holder(RequestId(1))));
-    assert_eq!(table.lease_on(&key("a")), Some(Token(1)));
     assert_eq!(table.blocks("b", ticket(2), &[]), None);
 }
 
@@ -78,8 +88,8 @@ fn a_key_is_unused_only_when_its_last_claim_goes() {
     let mut table = LockTable::default();
     table.hold(1, "ab");
     table.hold(2, "bc");
-    assert_eq!(table.unclaim(RequestId(1), &keys("ab"))[..], [(Token(1), keys("a"))]);
-    let rest = table.unclaim(RequestId(2), &keys("bc"));
+    assert_eq!(table.end(1, "ab")[..], [(Token(1), keys("a"))]);
+    let rest = table.end(2, "bc");
     assert_eq!(rest[..], [(Token(1), keys("b")), (Token(2), keys("c"))]);
     assert!(table.is_empty());
 }
@@ -90,7 +100,7 @@ fn a_freed_key_goes_to_its_oldest_waiter() {
     table.hold(1, "a");
     [3, 2, 4].into_iter().for_each(|number| table.wait(ticket(number), "a", &[]));
     assert_eq!(table.all_ready(Instant::now()), []);
-    table.unclaim(RequestId(1), &keys("a"));
+    table.end(1, "a");
     assert_eq!(table.all_ready(Instant::now()), [2]);
     assert_eq!(table.blocks("a", ticket(2), &[]), None);
     assert_eq!(table.blocks("a", ticket(3), &[]), Some(Blocker::Waiter(RequestId(2))));
@@ -103,7 +113,7 @@ fn a_returned_key_goes_to_a_borrower_and_not_to_a_stranger() {
     table.hold(2, "a");
     table.wait(nested(3), "a", &[9]);
     table.wait(nested(4), "a", &[1]);
-    table.unclaim(RequestId(2), &keys("a"));
+    table.end(2, "a");
     assert_eq!(table.all_ready(Instant::now()), [4]);
 }
 
@@ -114,21 +124,21 @@ fn a_lost_claim_keeps_nobody_out_and_still_owes_its_release() {
     table.mark_lost(Token(1), &keys("a"));
     assert_eq!(table.blocks("a", ticket(2), &[]), None);
     assert_eq!(table.hold(2, "a"), (vec![2], Lenders::new()));
-    assert_eq!(table.unclaim(RequestId(1), &keys("a"))[..], [(Token(1), keys("a"))]);
-    assert_eq!(table.lease_on(&key("a")), Some(Token(2)));
+    assert_eq!(table.end(1, "a")[..], [(Token(1), keys("a"))]);
+    assert_eq!(table.lease_of(RequestId(2), &key("a")), Token(2));
 }
 
 #[test]
 fn a_refusal_answers_for_younger_waiters_until_it_lapses() {
     let (mut table, now) = (LockTable::default(), Instant::now());
-    table.claim(RequestId(2), &keys("a"), Token(2));
+    table.try_for(2, "a");
     table.be_refused(2, now, now + 100 * MS);
     table.all_ready(now);
     assert_eq!(table.blocks("a", ticket(2), &[]), Some(Blocker::Store));
     assert_eq!(table.blocks("a", ticket(1), &[]), None, "an older ticket may fare better");
     let overdue = Applicant {
         ticket: ticket(2),
-        ancestors: &Ancestors::default(),
+        request: &request("a", &[]),
         patience: None,
         needs_refusal_since: Some(now + MS),
     };
@@ -143,7 +153,7 @@ fn a_refusal_answers_for_younger_waiters_until_it_lapses() {
 fn a_wake_up_lifts_a_refusal_even_if_it_comes_first() {
     for is_early in [false, true] {
         let (mut table, now) = (LockTable::default(), Instant::now());
-        table.claim(RequestId(1), &keys("a"), Token(1));
+        table.try_for(1, "a");
         is_early.then(|| table.wake(&key("a")));
         table.be_refused(1, now, now + 100 * MS);
         (!is_early).then(|| table.wake(&key("a")));
@@ -155,10 +165,10 @@ fn a_wake_up_lifts_a_refusal_even_if_it_comes_first() {
 #[test]
 fn a_watcher_is_ready_once_the_attempt_is_decided() {
     let mut table = LockTable::default();
-    table.claim(RequestId(1), &keys("a"), Token(1));
+    table.try_for(1, "a");
     [2, 3].into_iter().for_each(|number| table.wait(ticket(number), "a", &[]));
     table.watch(&key("a"), ticket(3));
-    table.grant(RequestId(1), &keys("a"), Token(1), &mut [1]);
+    table.grant(RequestId(1), &request("a", &[]), &mut [1]);
     assert_eq!(table.all_ready(Instant::now()), [3]);
 }
 
@@ -166,7 +176,13 @@ fn a_watcher_is_ready_once_the_attempt_is_decided() {
 fn each_new_head_is_reported_and_an_empty_queue_is_forgotten() {
     let mut table = LockTable::default();
     table.wait(ticket(5), "a", &[]);
-    let head = Head { rank: Rank(5), is_key_claimed: false, is_refused: false };
+    let head = Head {
+        rank: Rank(5),
+        way: Way::Exclusive,
+        needs_row: true,
+        is_refused: false,
+        wants_usage: false,
+    };
     assert_eq!([table.pop_touched(), table.pop_touched()], [Some((key("a"), Some(head))), None]);
     table.dequeue(ticket(5));
     table.all_ready(Instant::now());
@@ -179,18 +195,18 @@ fn a_waiter_whose_lender_ends_borrows_from_the_next_ancestor() {
     let mut table = LockTable::default();
     [1, 2, 3].into_iter().for_each(|number| drop(table.hold(number, "a")));
     table.wait(nested(4), "a", &[1, 2]);
-    [2, 3].into_iter().for_each(|number| drop(table.unclaim(RequestId(number), &keys("a"))));
+    [2, 3].into_iter().for_each(|number| drop(table.end(number, "a")));
     assert_eq!(table.all_ready(Instant::now()), [4]);
 }
 
 #[test]
 fn a_nested_waiter_is_held_back_only_while_nobody_has_its_key() {
     let (mut table, now) = (LockTable::default(), Instant::now());
-    table.claim(RequestId(1), &keys("a"), Token(1));
+    table.try_for(1, "a");
     table.be_refused(1, now, now + 9000 * MS);
     table.wait(ticket(2), "a", &[7]);
     let mut after = |is_free, ms: u32| {
-        table.update_refusal(&key("a"), is_free, None);
+        table.update_refusal(&key("a"), if is_free { Usage::Free } else { Usage::Exclusive }, None);
         table.all_ready(now + ms * MS);
         table.pop_held_back(now + ms * MS)
     };

@@ -18,7 +18,7 @@ use super::dispatch::KEYS_PER_CALL;
 use super::lock_table::Head;
 use super::slots::Slots;
 use crate::input::keys::Key;
-use crate::store::{Acquire, Action, Beat, Call, Op, Rank, ServerId, SetRow, Slot, Verdict};
+use crate::store::{Acquire, Action, Beat, Call, Op, Rank, ServerId, SetRow, Slot, Verdict, Way};
 
 /// How often a locker that waits beats, and so the cost of a lost wake-up.
 pub(crate) const BEAT: Duration = Duration::from_millis(600);
@@ -63,9 +63,8 @@ struct Posted {
 }
 
 impl Row {
-    /// A key in use here needs no new row: its release and the next attempt share a call.
     fn wanted(&self) -> Option<Rank> {
-        self.head.filter(|head| !head.is_key_claimed || self.posted.is_some()).map(|head| head.rank)
+        self.head.filter(|head| head.needs_row || self.posted.is_some()).map(|head| head.rank)
     }
 
     fn posted_rank(&self) -> Option<Rank> {
@@ -275,28 +274,30 @@ impl Queues {
 #[derive(Default)]
 struct Questions {
     rows: Vec<Key>,
-    /// Those whose holder must have renewed by now, or else is about to expire.
-    timed: Vec<Key>,
+    /// Those whose holder must have renewed by now, or else is about to expire, and those that may
+    /// have room while they exist.
+    timed: Vec<(Key, Way)>,
     untimed: Vec<Key>,
 }
 
 impl Questions {
     fn add(&mut self, key: &Key, row: &mut Row, now: Instant) {
         self.rows.push(key.clone());
-        if row.head.is_some_and(|head| head.is_refused) {
-            let is_timed = row.holder_expires.take_if(|at| *at <= now + NEAR).is_some();
-            if is_timed { &mut self.timed } else { &mut self.untimed }.push(key.clone());
+        let Some(head) = row.head.filter(|head| head.is_refused) else { return };
+        match row.holder_expires.take_if(|at| *at <= now + NEAR).is_some() || head.wants_usage {
+            true => self.timed.push((key.clone(), head.way)),
+            false => self.untimed.push(key.clone()),
         }
     }
 
     /// The rows, and the operations. An operation needs a key to show its slot.
     fn finish(self) -> (Vec<Key>, Vec<Op>) {
-        let (mut timed, mut keys) = (self.timed.len(), self.timed);
+        let (mut keys, ways): (Vec<_>, Vec<_>) = self.timed.into_iter().unzip();
+        let mut ways = ways.chunks(KEYS_PER_CALL);
         keys.extend(self.untimed);
         let keys = if keys.is_empty() { &self.rows[..1] } else { &keys };
         let op = |keys: &[Key]| {
-            let beat = Beat { timed: timed.min(keys.len()), near: NEAR };
-            timed -= beat.timed;
+            let beat = Beat { timed: ways.next().unwrap_or_default().into(), near: NEAR };
             Op { keys: keys.into(), action: Action::Beat(beat) }
         };
         let ops = keys.chunks(KEYS_PER_CALL).map(op).collect();

@@ -1,5 +1,6 @@
 use super::*;
 use crate::engine::testing::{LEASE, MS, acquire, answer, key, one_server, refused, two_servers};
+use crate::store::Usage;
 use crate::store::{CallKind, Occupant};
 
 struct Rig {
@@ -22,7 +23,13 @@ impl Rig {
     }
 
     fn lead(&mut self, letter: &str, rank: i64, is_key_claimed: bool) {
-        let head = Head { rank: Rank(rank), is_key_claimed, is_refused: !is_key_claimed };
+        let head = Head {
+            rank: Rank(rank),
+            way: Way::Exclusive,
+            needs_row: !is_key_claimed,
+            is_refused: !is_key_claimed,
+            wants_usage: false,
+        };
         self.queues.set_head(&key(letter), Some(head));
     }
 
@@ -33,7 +40,13 @@ impl Rig {
     /// The store refuses "a" to the request 4, whose holder has this long left.
     fn be_refused(&mut self, ttl: Duration) {
         let occupant = Some(Occupant { value: None, ttl: Some(ttl) });
-        let verdict = Verdict::Refused { index: 1, occupant, owns_some: false, is_first: true };
+        let verdict = Verdict::Refused {
+            index: 1,
+            occupant,
+            usage: Usage::Exclusive,
+            owns_some: false,
+            is_first: true,
+        };
         self.queues.note(&answer(acquire("Xa", 4), verdict, self.now), &self.slots, self.now);
         self.lead("a", 4, false);
     }
@@ -53,8 +66,8 @@ impl Rig {
         let mut asked = Vec::new();
         for (slot, mut ops) in self.queues.poll_beats(Duration::ZERO, self.now) {
             let op = ops.pop().unwrap();
-            let Action::Beat(Beat { timed, .. }) = op.action else { panic!("{op:?}") };
-            asked.push((op.keys.concat(), timed));
+            let Action::Beat(Beat { timed, .. }) = &op.action else { panic!("{op:?}") };
+            asked.push((op.keys.concat(), timed.len()));
             let verdict =
                 was_beating.map(|it| Verdict::Beaten { was_beating: it, sightings: vec![] });
             let answers = verdict.map(|verdict| [answer(op, verdict, self.now)]);

@@ -1,52 +1,110 @@
 //! A request's way from its grant to its release or its loss.
 
-use std::collections::BTreeSet;
-
 use super::Engine;
 use super::Purpose;
+use super::detaching::Detachment;
 use super::waiting::Then;
-use crate::Error;
-use crate::engine::answer::{self, Answer};
-use crate::engine::dispatch::Patience;
+use crate::engine::answer::{self, Answer, Answers};
+use crate::engine::dispatch::{Failure, Patience};
 use crate::engine::holds::{Basis, Claimed, Ended, Lost};
 use crate::engine::leases::{Loss, Taken};
+use crate::engine::lock_table::Dropped;
 use crate::engine::output::Output;
-use crate::engine::request::RequestId;
+use crate::engine::request::{Ending, RequestId};
 use crate::engine::waiter::Waiter;
 use crate::input::keys::Keys;
 use crate::input::limits::MAX_SPAN;
-use crate::store::{Op, Token};
+use crate::store::{Label, Op};
+use crate::{Error, Result};
 
 impl Engine {
-    /// Turns a waiter into a hold. It has `taken` no lease of its own if it only borrows.
-    pub(super) fn grant(&mut self, waiter: Box<Waiter>, taken: Option<Taken>, answers: &[Answer]) {
+    /// Turns a waiter into a hold. It has `taken` no lease of its own if it only borrows or joins.
+    pub(super) fn grant(
+        &mut self,
+        waiter: Box<Waiter>,
+        taken: impl IntoIterator<Item = Taken>,
+        answers: &[Answer],
+    ) {
         self.table.dequeue(waiter.ticket());
-        let (id, token, request) = (waiter.id(), waiter.token(), waiter.into_request());
+        let (id, request) = (waiter.id(), waiter.into_request());
         let cutoff = request.options.max_hold.map(|max_hold| self.now + max_hold.min(MAX_SPAN));
         let (keys, mut fences) = (request.keys.clone(), answer::fences(&request.keys, answers));
-        let (leases, lenders) = self.table.grant(id, &keys, token, &mut fences);
-        if let Some(taken) = taken {
-            self.leases.open(id, taken, &request.options, cutoff);
-        }
+        let (leases, lenders) = self.table.grant(id, &request, &mut fences);
+        taken.into_iter().for_each(|taken| self.leases.open(id, taken, &request.options, cutoff));
         let basis = Basis { cutoff, leases, lenders };
         let (safe_until, loss) = self.holds.begin(id, request, basis, &self.leases);
         self.outputs.push_back((id, Output::Granted { keys, fences, safe_until }));
         loss.inspect(|error| self.lose_hold(id, error));
     }
 
-    /// Ends a hold, and frees the keys that nothing else in this process is using.
-    pub(super) fn release(&mut self, id: RequestId) {
-        let Ended { claimed: Claimed { keys, label, lease_length }, loss, borrowers } =
-            self.holds.end(id);
-        let releases = self.unclaim(id, &keys, None);
-        self.extend_holds(borrowers);
-        let patience = Patience::Persist(self.now, lease_length);
-        self.dispatch.submit(Purpose::Release { id, label, loss }, releases, patience, self.now);
+    /// Frees or detaches the keys of a guard that nothing else in this process is using.
+    pub(super) fn end_guard(&mut self, hold: RequestId, ending: Ending) {
+        let (id, Ending { loss, part, detach }) = (ending.result_id(hold), ending);
+        loss.inspect(|error| self.lose_hold(hold, error));
+        let part = part.map(|(key, _)| key);
+        let Ended { claimed, loss } = self.holds.end(hold, part.as_ref());
+        let error = loss.or_else(|| detach.and_then(|_| self.why_not_detach(hold, &claimed.keys)));
+        let lease = part.and(claimed.keys.first()).map(|key| self.table.lease_of(hold, key));
+        let releases = self.unclaim(hold, &claimed.keys);
+        if let Some(token) = lease.filter(|token| !self.leases.is_used_by(*token, hold)) {
+            self.holds.forget_lease(hold, token);
+        }
+        match detach.filter(|_| error.is_none()) {
+            Some((token, ttl)) => {
+                self.detach(Detachment { hold, id, claimed, releases, token }, ttl)
+            }
+            None => self.release(hold, id, claimed, releases, error),
+        }
+    }
+
+    pub(super) fn release(
+        &mut self,
+        hold: RequestId,
+        id: RequestId,
+        Claimed { label, lease_length, .. }: Claimed,
+        releases: Vec<Op>,
+        error: Option<Error>,
+    ) {
+        let purpose = Purpose::Release { hold, id, label, error };
+        self.dispatch.submit(
+            purpose,
+            releases,
+            Patience::Persist(self.now, lease_length),
+            self.now,
+        );
+    }
+
+    /// What a guard is told of its release.
+    pub(super) fn finish_release(
+        &mut self,
+        hold: RequestId,
+        label: Label,
+        known: Option<Error>,
+        result: Result<Answers, Failure>,
+    ) -> Result<()> {
+        match (known, result) {
+            (None, Ok(answers)) => answer::check_release(&answers)
+                .inspect_err(|error| self.note_late_loss(hold, label, error)),
+            (Some(error), Ok(_)) => Err(error),
+            (known, Err(Failure { error, .. })) => {
+                let reported = known.unwrap_or_else(|| error.clone());
+                self.outputs.push_back((hold, Output::ReleaseFailed { label, error }));
+                Err(reported)
+            }
+        }
+    }
+
+    /// The end of a guard has shown that a key was gone. The other guards of its hold are lost too.
+    pub(super) fn note_late_loss(&mut self, hold: RequestId, label: Label, error: &Error) {
+        match self.holds.contains(hold) {
+            true => self.lose_hold(hold, error),
+            false => self.outputs.push_back((hold, Output::Lost { label, error: error.clone() })),
+        }
     }
 
     /// Frees the keys of a hold that has outstayed its `max_hold`, though its guard lives on.
     pub(super) fn strip(&mut self, id: RequestId, Claimed { keys, label, lease_length }: Claimed) {
-        let releases = self.unclaim(id, &keys, None);
+        let releases = self.unclaim(id, &keys);
         let purpose = Purpose::Rollback { id, label, then: Then::Nothing };
         self.dispatch.submit(
             purpose,
@@ -57,21 +115,16 @@ impl Engine {
     }
 
     /// Drops a request's claims, and returns releases for the leased keys that it leaves unused.
-    /// The token of an attempt that was not granted has no lease.
-    pub(super) fn unclaim(
-        &mut self,
-        id: RequestId,
-        keys: &Keys,
-        ungranted: Option<Token>,
-    ) -> Vec<Op> {
-        let claims = self.table.unclaim(id, keys).into_iter();
-        let leased = claims.filter(|(token, _)| Some(*token) != ungranted);
-        leased.filter_map(|(token, unused)| self.leases.leave(token, id, unused)).collect()
+    pub(super) fn unclaim(&mut self, id: RequestId, keys: &Keys) -> Vec<Op> {
+        let leave = |Dropped { token, count, unused }| self.leases.leave(token, id, count, unused);
+        self.table.unclaim(id, keys).into_iter().filter_map(leave).collect()
     }
 
-    pub(super) fn lose_lease(&mut self, Loss { token, keys, users, error }: Loss) {
+    /// A lease's users that are not holds are attempts, which find out when they end.
+    pub(super) fn lose_lease(&mut self, Loss { token, keys, mut users, error }: Loss) {
         self.table.mark_lost(token, &keys);
-        self.holds_among(users).into_iter().for_each(|id| self.lose_hold(id, &error));
+        users.retain(|id| self.holds.contains(*id));
+        users.into_iter().for_each(|id| self.lose_hold(id, &error));
     }
 
     pub(super) fn lose_hold(&mut self, id: RequestId, error: &Error) {
@@ -79,16 +132,5 @@ impl Engine {
             self.table.recheck_borrowers(id, &keys);
             self.outputs.push_back((id, Output::Lost { label, error: error.clone() }));
         }
-    }
-
-    pub(super) fn extend_holds(&mut self, holds: BTreeSet<RequestId>) {
-        for (id, safe_until) in self.holds.extend(holds, &self.leases) {
-            self.outputs.push_back((id, Output::Extended { safe_until }));
-        }
-    }
-
-    /// A lease's other users are attempts that would borrow from it.
-    pub(super) fn holds_among(&self, users: Vec<RequestId>) -> BTreeSet<RequestId> {
-        users.into_iter().filter(|id| self.holds.contains(*id)).collect()
     }
 }

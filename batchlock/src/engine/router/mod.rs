@@ -3,7 +3,9 @@
 //! **Invariant.** Between inputs it is settled: no timer is due, no result is unread, and no waiter
 //! could move.
 
+mod detaching;
 mod holding;
+mod picking;
 #[cfg(test)]
 mod tests;
 mod waiting;
@@ -11,17 +13,18 @@ mod waiting;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::detaching::Detachment;
 use self::waiting::{Room, Then};
-use super::answer::{self, Answers};
+use super::answer::Answers;
 use super::dispatch::{Dispatch, Failure, Patience, SentCall};
 use super::holds::{Holds, Overdue};
 use super::leases::{Due, Leases, RenewalId};
 use super::lock_table::LockTable;
 use super::output::{Output, Outputs};
 use super::queues::{Queues, REPOST};
-use super::request::{Request, RequestId};
+use super::request::{Ending, Goal, Request, RequestId};
 use super::slots::Slots;
-use super::ticket::Tickets;
+use super::ticket::{Ticket, Tickets};
 use super::timers::earliest;
 use super::waiter::{Phase, Retry, Waiter, Waiters};
 use crate::store::record::Identity;
@@ -66,10 +69,14 @@ enum Purpose {
         then: Then,
     },
     Release {
+        hold: RequestId,
+        /// That of the hold, unless it was split.
         id: RequestId,
         label: Label,
-        loss: Option<Error>,
+        /// What its guard is told, even if the release succeeds.
+        error: Option<Error>,
     },
+    Detach(Box<Detachment>),
     Renewal(RenewalId),
     Beat(Option<Slot>),
     /// Pending only so that closing waits for withdrawals.
@@ -110,21 +117,27 @@ impl Engine {
         if self.is_closing && !is_nested {
             return self.outputs.push_back((id, Output::Failed(ErrorKind::Closed.into())));
         }
-        let ticket = self.tickets.issue(id, is_nested, self.now);
-        let waiter = Waiter::new(request, ticket, self.leases.new_token(), self.now);
-        self.consider(waiter, Room::Unknown);
+        if let Some(error) = self.table.misuse(&request) {
+            return self.outputs.push_back((id, Output::Failed(error)));
+        }
+        let ticket = match request.goal {
+            Goal::Resume(_) => Ticket::foremost(id),
+            _ => self.tickets.issue(id, !request.lenders().is_empty(), self.now),
+        };
+        let token = self.leases.new_token(request.ways.len());
+        self.consider(Waiter::new(request, ticket, token, self.now), Room::Unknown);
         self.settle();
     }
 
-    /// Ends a request, whatever state it is in. Its holder may have seen a `loss` before we did.
-    pub(crate) fn end(&mut self, id: RequestId, loss: Option<Error>) {
+    /// Ends a request, whatever state it is in, or one guard of it. Returns whether it is over.
+    pub(crate) fn end(&mut self, id: RequestId, ending: Ending) -> bool {
         if self.holds.contains(id) {
-            loss.inspect(|error| self.lose_hold(id, error));
-            self.release(id);
+            self.end_guard(id, ending);
         } else if let Some(waiter) = self.waiters.try_take(id) {
             self.abort(waiter, None);
         }
         self.settle();
+        !self.holds.contains(id)
     }
 
     /// Runs operations that take no lock, in order with those that do.
@@ -154,7 +167,7 @@ impl Engine {
                 for (pending, answer) in self.dispatch.handle_reply(sent, reply, now) {
                     self.queues.note(&answer, self.dispatch.slots(), now);
                     self.note_sightings(&answer);
-                    if let Some(loss) = self.leases.note(&answer) {
+                    for loss in self.leases.note(&answer) {
                         self.lose_lease(loss);
                     }
                     self.dispatch.record(pending, answer, now);
@@ -235,7 +248,7 @@ impl Engine {
             if let Some(due) = self.leases.pop_due(self.dispatch.slots(), now) {
                 match due {
                     Due::Loss(loss) => self.lose_lease(loss),
-                    Due::Extension(users) => self.extend_holds(self.holds_among(users)),
+                    Due::Extension(users) => self.holds.unsettle(users),
                     Due::Renewal(id, op) => {
                         self.dispatch.submit(Purpose::Renewal(id), [op], Patience::OneTry, now);
                     }
@@ -247,6 +260,8 @@ impl Engine {
                 }
             } else if let Some((purpose, result)) = self.dispatch.poll_result(now) {
                 self.route_result(purpose, result);
+            } else if let Some((id, safe_until)) = self.holds.pop_extended(&self.leases) {
+                self.outputs.push_back((id, Output::Extended { safe_until }));
             } else if let Some((id, result)) = self.dispatch.poll_admitted(now) {
                 self.admit(id, result);
             } else if let Some(waiter) = self.waiters.take_due(now) {
@@ -288,25 +303,16 @@ impl Engine {
                     }
                 }
             }
-            Purpose::Release { id, label, loss } => {
-                let result = match (loss, result) {
-                    (None, Ok(answers)) => answer::check_release(&answers).inspect_err(|error| {
-                        self.outputs.push_back((id, Output::Lost { label, error: error.clone() }));
-                    }),
-                    (Some(loss), Ok(_)) => Err(loss),
-                    (loss, Err(Failure { error, .. })) => {
-                        let reported = loss.unwrap_or_else(|| error.clone());
-                        self.outputs.push_back((id, Output::ReleaseFailed { label, error }));
-                        Err(reported)
-                    }
-                };
+            Purpose::Release { hold, id, label, error } => {
+                let result = self.finish_release(hold, label, error, result);
                 self.outputs.push_back((id, Output::Released(result)));
             }
+            Purpose::Detach(detachment) => self.finish_detach(*detachment, result),
             Purpose::Renewal(id) => {
                 let is_confirmed =
                     result.is_ok_and(|all| all.iter().all(|it| it.replication.is_ok()));
                 let users = self.leases.finish_renewal(id, is_confirmed, self.now);
-                self.extend_holds(self.holds_among(users));
+                self.holds.unsettle(users);
             }
             // With no beat, nothing makes up for a lost wake-up. So the waiters poll.
             Purpose::Beat(slot) => {

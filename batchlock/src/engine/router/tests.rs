@@ -4,10 +4,12 @@ use super::*;
 use crate::engine::dispatch::WINDOW;
 use crate::engine::queues::BEAT;
 use crate::engine::request::Ancestors;
-use crate::engine::testing::{MS, STEPS, identity, options};
+use crate::engine::testing::{MS, STEPS, identity, request};
 use crate::input::keys::Keys;
 use crate::store::memory::{Lifetimes, Memory};
-use crate::store::{Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Token};
+use crate::store::{
+    Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Take, Token,
+};
 
 struct Rig {
     engine: Engine,
@@ -39,8 +41,7 @@ impl Rig {
     fn lock(&mut self, keys: impl IntoIterator<Item = usize>, ancestors: &Ancestors) -> RequestId {
         let keys: Keys = keys.into_iter().map(|key| format!("{key:09}").into()).collect();
         self.made += 1;
-        let request =
-            Request { keys, options: options(), ancestors: ancestors.clone(), is_verbose: false };
+        let request = Request { keys, ancestors: ancestors.clone(), ..request("", &[]) };
         self.engine.request(RequestId(self.made), request);
         self.serve();
         RequestId(self.made)
@@ -49,12 +50,12 @@ impl Rig {
     /// Takes the keys `0..count`, and returns their hold and the ancestors of what is inside it.
     fn lender(&mut self, count: usize) -> (RequestId, Ancestors) {
         let id = self.lock(0..count, &Ancestors::default());
-        (id, Ancestors::default().with(id))
+        (id, Ancestors::default().with(id, None))
     }
 
     fn end_all(&mut self, ids: impl IntoIterator<Item = RequestId>) {
         for id in ids {
-            self.engine.end(id, None);
+            self.engine.end(id, Ending::default());
             self.serve();
         }
     }
@@ -120,8 +121,9 @@ fn nested_waiters_on_one_key() {
 fn nested_waiters_from_many_bodies_on_one_key() {
     assert_linear(|rig, size| {
         let outer = Vec::from_iter((1..=size).map(|key| rig.lock([key], &Ancestors::default())));
-        let inner =
-            Vec::from_iter(outer.iter().map(|id| rig.lock([0], &Ancestors::default().with(*id))));
+        let inner = Vec::from_iter(
+            outer.iter().map(|id| rig.lock([0], &Ancestors::default().with(*id, None))),
+        );
         rig.end_all(inner.into_iter().chain(outer));
     });
 }
@@ -145,7 +147,7 @@ fn a_recursion_that_ends_from_the_inside_or_the_outside() {
             let (mut ids, mut inside) = (Vec::new(), Ancestors::default());
             for _ in 0..depth {
                 ids.push(rig.lock([0], &inside));
-                inside = inside.with(RequestId(rig.made));
+                inside = inside.with(RequestId(rig.made), None);
             }
             is_from_inside.then(|| ids.reverse());
             rig.end_all(ids);
@@ -160,7 +162,14 @@ fn whoever_is_first_by_then_notices_an_expiry_at_once() {
         let (token, rank) = (Token(1), Rank(-1));
         rig.elsewhere(
             1,
-            Action::Acquire(Acquire { token, ttl, label: "".into(), rank, enqueue: false }),
+            Action::Acquire(Acquire {
+                token,
+                ttl,
+                label: "".into(),
+                rank,
+                enqueue: false,
+                take: Take::EXCLUSIVE,
+            }),
         );
         if ttl > 3000 * MS {
             rig.elsewhere(2, Action::SetRow(SetRow::Post(rank)));
@@ -180,7 +189,7 @@ fn dead_waiters_hold_a_free_key_for_under_two_seconds() {
         for time in [died_at / 3, died_at * 2 / 3, died_at] {
             rig.wait_until(time);
             (1..100).for_each(|dead| {
-                rig.elsewhere(100 + dead, Action::Beat(Beat { timed: 0, near: MS }))
+                rig.elsewhere(100 + dead, Action::Beat(Beat { timed: vec![], near: MS }))
             });
         }
         assert_eq!(rig.granted, 0, "they were passed while alive");

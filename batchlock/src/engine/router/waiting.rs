@@ -11,7 +11,7 @@ use crate::engine::output::Output;
 use crate::engine::request::{Request, RequestId};
 use crate::engine::waiter::{Attempt, Conclusion, MAX_PAUSE, Phase, Retry, Waiter};
 use crate::input::keys::Key;
-use crate::store::{Op, Verdict};
+use crate::store::{Op, Sighting, Usage, Verdict};
 use crate::{Error, ErrorKind, Holder, Result};
 
 /// Between a waiter's attempts during an outage. Others can claim its keys meanwhile.
@@ -38,10 +38,14 @@ impl Engine {
         if waiter.awaits_the_store() {
             return self.park(waiter);
         }
+        if waiter.is_picking() {
+            return self.consider_picking(waiter, room);
+        }
         if let Some(error) = self.holds.lost_ancestor(waiter.request()) {
             return self.abort(waiter, Some(error));
         }
-        if waiter.blocked_by().is_some_and(|key| self.table.has_met_a_holder(key)) {
+        if waiter.blocked_by().is_some_and(|key| self.table.has_met_a_holder(key, waiter.way(key)))
+        {
             waiter.note_holder();
         }
         let (now, is_overdue) = (self.now, waiter.is_overdue(self.now));
@@ -58,6 +62,11 @@ impl Engine {
         match blocker {
             // During an attempt nobody knows who has the key, so there is nothing to report yet.
             Blocker::Attempt(_) => {}
+            // Only another of its kind is ever ahead, and that will soon be decided.
+            Blocker::Waiter(_) if waiter.is_resuming() => {}
+            Blocker::Holder(_) if waiter.is_resuming() => {
+                return self.abort(waiter, Some(Error::stale_ticket(&key)));
+            }
             Blocker::Waiter(id)
                 if is_overdue && room != Room::Given && self.waiters.is_awaiting_room(id) =>
             {
@@ -68,11 +77,13 @@ impl Engine {
             }
             _ => {
                 let is_new = waiter.is_news(&key, now);
-                self.report_refusal(&mut waiter, &key, is_new);
+                matches!(blocker, Blocker::Holder(_)).then(|| waiter.note_holder());
+                self.report_refusal(&mut waiter, &key, blocker, is_new);
                 if is_overdue {
                     let outage =
                         self.table.outage(&key).filter(|_| !matches!(blocker, Blocker::Holder(_)));
-                    let error = outage.unwrap_or_else(|| Error::busy(&key, self.holder(&key)));
+                    let busy = || Error::busy(&key, self.holder(&waiter, &key, blocker));
+                    let error = outage.unwrap_or_else(busy);
                     return self.abort(waiter, Some(error));
                 }
             }
@@ -139,34 +150,33 @@ impl Engine {
         let Verdict::Beaten { sightings, .. } = verdict else { return };
         let mut sightings = sightings.iter().peekable();
         for (index, key) in op.keys.iter().enumerate() {
-            match sightings.next_if(|it| it.index == index).map(|it| (it.ttl, it.is_next)) {
-                Some((None, true)) => self.table.wake(key),
-                Some((None, false)) => self.table.update_refusal(key, true, None),
-                Some((ttl, true)) => {
-                    let expiry = Retry::until_expiry(ttl).map(|pause| self.now + pause);
-                    self.table.update_refusal(key, false, expiry);
+            match sightings.next_if(|it| it.index == index) {
+                Some(Sighting { ttl: None, is_next: true, .. }) => self.table.wake(key),
+                Some(&Sighting { usage, ttl, is_next, .. }) => {
+                    let pause = Retry::until_expiry(ttl).filter(|_| is_next);
+                    self.table.update_refusal(key, usage, pause.map(|pause| self.now + pause));
                 }
-                _ => self.table.update_refusal(key, false, None),
+                None => self.table.update_refusal(key, Usage::Exclusive, None),
             }
         }
     }
 
     /// Claims all the waiter's keys, and asks the store for those that it cannot borrow.
-    fn attempt(&mut self, mut waiter: Box<Waiter>, room: Room) {
-        let (id, keys, now) = (waiter.id(), &waiter.request().keys, self.now);
+    pub(super) fn attempt(&mut self, mut waiter: Box<Waiter>, room: Room) {
+        let (id, now) = (waiter.id(), self.now);
         let is_poll = !waiter.is_overdue(now)
             && waiter.blocked_by().is_some_and(|it| self.table.has_lapsed(it));
-        let only_borrows = || keys.iter().all(|key| self.table.lease_on(key).is_some());
+        let only_borrows = || self.table.only_borrows(waiter.request());
         if room != Room::Given && !self.dispatch.has_room() && !only_borrows() {
             return self.await_room(waiter, is_poll);
         }
         self.stop_asking(&mut waiter, false);
-        let (fresh, borrowed) = self.table.claim(id, &waiter.request().keys, waiter.token());
-        borrowed.into_iter().for_each(|token| self.leases.join(token, id));
-        if fresh.is_empty() {
-            return self.grant(waiter, None, &[]);
+        let asked = self.table.claim(id, waiter.request(), waiter.token());
+        asked.leases.iter().for_each(|(token, claims)| self.leases.join(*token, id, *claims));
+        if asked.keys.is_empty() {
+            return self.grant(waiter, [], &[]);
         }
-        let (attempt, acquire) = waiter.plan_attempt(fresh, is_poll, now);
+        let (attempt, acquire) = waiter.plan_attempt(asked, is_poll, now);
         let since = waiter.patient_since();
         let pending = self.dispatch.submit_acquire(Purpose::Attempt(id), acquire, since, now);
         waiter.enter(Phase::Attempting(attempt, pending));
@@ -184,9 +194,29 @@ impl Engine {
     }
 
     fn conclude(&mut self, mut waiter: Box<Waiter>, attempt: &Attempt, answers: &[Answer]) {
-        let (rollback, timeout) = (|| attempt.rollback(answers), self.dispatch.response_timeout());
+        let (rollback, timeout) =
+            (|| attempt.rollback(answers, &[]), self.dispatch.response_timeout());
         let (key, occupant, is_first, refusal) = match attempt.conclude(answers, self.now) {
-            Conclusion::Granted(taken) => return self.grant(waiter, Some(taken), answers),
+            Conclusion::Granted(taken)
+                if attempt.joins().all(|it| self.leases.loss(it).is_none()) =>
+            {
+                if waiter.is_picking() {
+                    let kept = taken.first().map(|taken| taken.keys.clone()).unwrap_or_default();
+                    self.keep_picked(&mut waiter, kept, attempt, answers);
+                }
+                let (id, length) = (waiter.id(), waiter.request().options.lease);
+                attempt.joins().for_each(|token| self.leases.admit(token, id, length, self.now));
+                return self.grant(waiter, taken, answers);
+            }
+            Conclusion::Missing(key) if waiter.is_resuming() => {
+                self.roll_back(&mut waiter, rollback(), Then::Fail(Error::stale_ticket(key)));
+                return self.table.dequeue(waiter.ticket());
+            }
+            // The readers that it was to join are lost, so it needs a row of its own.
+            Conclusion::Granted(_) | Conclusion::Missing(_) => {
+                self.roll_back(&mut waiter, rollback(), Then::Nothing);
+                return self.park_for_recheck(waiter);
+            }
             Conclusion::Unconfirmed(error, waited) => {
                 self.roll_back(&mut waiter, rollback(), Then::Nothing);
                 return match waiter.note_untrusted(waited, self.now) < timeout {
@@ -217,9 +247,9 @@ impl Engine {
         let server = self.dispatch.slots().server(key);
         let pause = self.retry.pause(server, waiter.refusals(), occupant, is_first);
         self.table.refuse(key, refusal, pause.map(|pause| self.now + pause));
-        self.report_refusal(&mut waiter, key, true);
+        self.report_refusal(&mut waiter, key, Blocker::Store, true);
         if is_overdue {
-            let busy = Error::busy(key, self.holder(key));
+            let busy = Error::busy(key, self.holder(&waiter, key, Blocker::Store));
             self.roll_back(&mut waiter, rollback(), Then::Fail(busy));
             return self.table.dequeue(waiter.ticket());
         }
@@ -235,15 +265,15 @@ impl Engine {
         let Some(key) = waiter.note_outage(self.dispatch.response_timeout(), now) else {
             return self.abort(waiter, Some(outage));
         };
-        let outage = Some(outage);
-        let refusal = Refusal { rank, holder: None, is_key_free: false, asked_at: now, outage };
+        let (way, usage, outage) = (waiter.way(&key), Usage::Exclusive, Some(outage));
+        let refusal = Refusal { rank, way, holder: None, usage, asked_at: now, outage };
         self.table.refuse(&key, refusal, Some(now + OUTAGE_PAUSE));
         waiter.wait_for(&key, self.least_stay, now);
         self.park(waiter);
     }
 
     /// Ends its attempt, or its wait for room.
-    fn stop_asking(&mut self, waiter: &mut Waiter, has_given_up: bool) {
+    pub(super) fn stop_asking(&mut self, waiter: &mut Waiter, has_given_up: bool) {
         match waiter.enter(Phase::Idle) {
             Phase::Attempting(attempt, pending) => {
                 let may_have_run = self.dispatch.cancel(pending);
@@ -257,16 +287,16 @@ impl Engine {
     /// Drops an attempt's claims, and sends the `releases` of what it took.
     fn roll_back(&mut self, waiter: &mut Waiter, releases: Vec<Op>, then: Then) {
         let (id, Request { keys, options, .. }) = (waiter.id(), waiter.request());
-        let borrowed = self.unclaim(id, keys, Some(waiter.token()));
+        let borrowed = self.unclaim(id, keys);
         let purpose = Purpose::Rollback { id, label: options.label.clone(), then };
         let patience = Patience::Persist(self.now, options.lease);
         if !releases.is_empty() {
-            waiter.replace_token(self.leases.new_token());
+            waiter.replace_token(self.leases.new_token(waiter.request().ways.len()));
         }
         self.dispatch.submit(purpose, borrowed.into_iter().chain(releases), patience, self.now);
     }
 
-    fn park(&mut self, waiter: Box<Waiter>) {
+    pub(super) fn park(&mut self, waiter: Box<Waiter>) {
         match waiter.queues() {
             Some(keys) => self.table.enqueue(&waiter.applicant(self.now), keys),
             None => self.table.dequeue(waiter.ticket()),
@@ -274,18 +304,18 @@ impl Engine {
         self.waiters.park(waiter, self.now);
     }
 
-    fn report_refusal(&mut self, waiter: &mut Waiter, key: &Key, is_new: bool) {
+    fn report_refusal(&mut self, waiter: &mut Waiter, key: &Key, by: Blocker, is_new: bool) {
         for report in waiter.note_refusal(is_new, self.now) {
-            let blocked = Output::Blocked { key: key.clone(), holder: self.holder(key), report };
-            self.outputs.push_back((waiter.id(), blocked));
+            let (key, holder) = (key.clone(), self.holder(waiter, key, by));
+            self.outputs.push_back((waiter.id(), Output::Blocked { key, holder, report }));
         }
     }
 
-    /// Who holds `key`, as far as this locker knows.
-    fn holder(&self, key: &Key) -> Option<Holder> {
-        match self.table.lease_on(key) {
-            Some(token) => Some(self.leases.holder(token, key, self.now)),
-            None => self.table.holder_elsewhere(key),
+    /// A holder that leaves `waiter` no room on `key`, as far as this locker knows.
+    fn holder(&self, waiter: &Waiter, key: &Key, blocker: Blocker) -> Option<Holder> {
+        match blocker {
+            Blocker::Holder(id) => self.leases.holder(self.table.lease_of(id, key), key, self.now),
+            _ => self.table.holder_elsewhere(key, waiter.way(key)),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Several real engines against the memory store, on a simulated network and clock.
 
+mod bodies;
+mod checker;
 mod network;
 mod workload;
 
@@ -7,10 +9,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::workload::{Id, Requests};
+use self::checker::{Id, Requests, Tally};
+use self::workload::Origin;
 use super::testing::two_owners;
 use super::{BEAT, Engine, SentCall, Settings, WINDOW};
 use crate::Backoff;
+use crate::input::keys::Key;
 use crate::store::memory::{Lifetimes, Memory};
 use crate::store::record::Identity;
 use crate::store::{Call, Fault, Reply, Route, ServerId, Signal};
@@ -19,16 +23,15 @@ const MS: Duration = Duration::from_millis(1);
 /// For a timer that is off. A run that needs one takes too long, and fails.
 const NEVER: Duration = Duration::from_secs(1_000_000);
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
+/// Whoever has not had its turn by then is starving.
+const STREAMS_LIMIT: Duration = Duration::from_secs(20);
 const SERVER_EPOCH: Duration = Duration::from_secs(1_800_000_000);
 const NODES: usize = 3;
 
 enum Step {
-    Start {
-        node: usize,
-        parent: Option<Id>,
-    },
-    /// The body has done its own work.
-    Finish(Id),
+    Start(usize, Origin),
+    /// The body has done its own work, or that on one key if it was split.
+    Finish(Id, Option<Key>),
     Cancel(Id),
     /// A call reaches the server.
     Serve(usize, SentCall),
@@ -42,7 +45,7 @@ enum Step {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+enum Run {
     Faults,
     /// Nothing fails, and nobody beats or polls. Only wake-ups move the waiters.
     NoBeats,
@@ -50,11 +53,13 @@ enum Mode {
     /// can keep it from deadlock. They have one key each here: an older nested batch in all its
     /// queues cannot be passed, and must step back.
     NoSteppingBack,
+    /// Nothing fails, and readers and permit holders overlap without a gap until all others have ended.
+    Streams,
 }
 
 struct World {
     rng: fastrand::Rng,
-    mode: Mode,
+    run: Run,
     has_faults: bool,
     slots: u8,
     started: Instant,
@@ -66,34 +71,50 @@ struct World {
     /// `None` after a crash.
     engines: Vec<Option<Engine>>,
     cut_off_until: [Instant; NODES],
+    /// In quarters, how much of the work is not plain exclusive batches.
+    mixing: u32,
+    requests_made: u64,
     requests: Requests,
+    /// The lowest key that each request's descendants may take.
+    floors: BTreeMap<Id, u8>,
+    streams: BTreeMap<Id, u8>,
+    /// Guards that have ended and are yet to hear the result, with what follows if they detached.
+    releasing: BTreeMap<Id, Option<Origin>>,
 }
 
 impl World {
-    fn new(seed: u64, mode: Mode) -> Self {
-        let has_faults = mode == Mode::Faults;
+    fn new(seed: u64, run: Run) -> Self {
+        let has_faults = run == Run::Faults;
         let lasting = Lifetimes { row: NEVER, heartbeat: NEVER };
         let (mut rng, now) = (fastrand::Rng::with_seed(seed), Instant::now());
         let mut world = Self {
             slots: [1, 1, 2, 5][rng.usize(..4)],
+            mixing: rng.u32(..4),
             rng,
-            mode,
+            run,
             has_faults,
             started: now,
             now,
             steps: BTreeMap::new(),
             steps_planned: 0,
-            store: Memory::new(if mode == Mode::NoBeats { lasting } else { Lifetimes::REAL }),
+            store: Memory::new(if run == Run::NoBeats { lasting } else { Lifetimes::REAL }),
             identities: (0..NODES).map(|node| Arc::new(Identity::new([node as u8; 12]))).collect(),
             engines: Vec::new(),
             cut_off_until: [now; NODES],
+            requests_made: 0,
             requests: Requests::default(),
+            floors: BTreeMap::new(),
+            streams: BTreeMap::new(),
+            releasing: BTreeMap::new(),
         };
         (0..NODES).for_each(|node| world.add_engine(node));
         let spread = if has_faults { 3000 * MS } else { 60 * MS };
-        for _ in 0..40 {
+        for index in (0..24).take_while(|_| run == Run::Streams) {
+            world.plan_within(MS, Step::Start(index % NODES, Origin::Stream(index as u8 % 2)));
+        }
+        for _ in 0..if run == Run::Streams { 15 } else { 40 } {
             let node = world.rng.usize(..NODES);
-            world.plan_within(spread, Step::Start { node, parent: None });
+            world.plan_within(spread, Step::Start(node, Origin::Once));
         }
         if has_faults && world.rng.bool() {
             world.plan_within(spread, Step::Crash(0));
@@ -110,8 +131,8 @@ impl World {
             prefix: String::new(),
             response_timeout: 500 * MS,
             window: [1, 3, 10, WINDOW][self.rng.usize(..4)],
-            beat: if self.mode == Mode::NoBeats { NEVER } else { BEAT },
-            least_stay: if self.mode == Mode::NoSteppingBack { NEVER } else { BEAT },
+            beat: if self.run == Run::NoBeats { NEVER } else { BEAT },
+            least_stay: if self.run == Run::NoSteppingBack { NEVER } else { BEAT },
             backoff: if self.has_faults { Backoff::default() } else { Backoff::fixed(NEVER) },
             server_time: SERVER_EPOCH + self.rng.u32(..20) * MS,
             seed: self.rng.u64(..),
@@ -148,7 +169,10 @@ impl World {
         Some(value)
     }
 
-    fn run(mut self) -> Requests {
+    fn run(mut self) -> Tally {
+        let limit = if self.run == Run::Streams { STREAMS_LIMIT } else { TIME_LIMIT };
+        let have_ended =
+            |world: &Self| world.requests.live.is_empty() && world.releasing.is_empty();
         loop {
             let deadlines = self.engines.iter().flatten().filter_map(Engine::deadline);
             let Some(next) = deadlines.chain(self.steps.keys().next().map(|(at, _)| *at)).min()
@@ -157,13 +181,10 @@ impl World {
             };
             // Time always moves, or a timer that keeps firing would hang the test.
             self.now = next.max(self.now + Duration::from_micros(1));
-            if self.now - self.started > TIME_LIMIT
-                && self.steps.is_empty()
-                && self.requests.have_ended()
-            {
+            if self.now - self.started > limit && self.steps.is_empty() && have_ended(&self) {
                 break;
             }
-            assert!(self.now - self.started < TIME_LIMIT, "these never ended: {}", self.requests);
+            assert!(self.now - self.started < limit, "these never ended: {}", self.requests);
             while let Some(step) = self.steps.first_entry().filter(|step| step.key().0 <= self.now)
             {
                 let step = step.remove();
@@ -185,18 +206,18 @@ impl World {
             engine.close();
             assert!(engine.is_finished() && engine.poll_output().is_none());
         }
-        self.requests.check_all_ended();
+        assert!(have_ended(&self), "a caller never heard: {}", self.requests);
         // After a fault a stray acquire can leave a key, but only for one lease.
         let grace = if self.has_faults { workload::LEASE } else { Duration::ZERO };
         assert!(self.store.scan("", 1, self.server_time() + grace).is_empty(), "a key was left");
-        self.requests
+        self.requests.tally
     }
 
     fn take(&mut self, step: Step) {
         match step {
-            Step::Start { node, parent } => self.start(node, parent),
-            Step::Finish(id) => self.finish(id),
-            Step::Cancel(id) => self.end(id),
+            Step::Start(node, origin) => self.start(node, origin),
+            Step::Finish(id, part) => self.finish(id, part),
+            Step::Cancel(id) => self.end(id, None),
             Step::Serve(node, sent) => self.serve(node, sent),
             Step::ServeCopy(node, call, route) => drop(self.run_call(node, &call, route)),
             Step::Reply(node, sent, reply) => {
@@ -205,7 +226,8 @@ impl World {
             Step::Signal(node, signal) => _ = self.tell(node, |it| it.handle_signal(signal)),
             Step::Crash(node) => {
                 self.engines[node] = None;
-                self.requests.forget(node);
+                self.requests.live.retain(|id, _| id.0 != node);
+                self.releasing.retain(|id, _| id.0 != node);
             }
             Step::Outage(node) => self.cut_off_until[node] = self.now + 2000 * MS,
         }
@@ -216,29 +238,39 @@ impl World {
     }
 }
 
+/// Runs so many seeds, and returns how often each thing happened in them.
+fn simulate(run: Run, seeds: u64) -> Tally {
+    let (mut total, mut runs) = (Tally::new(), 0);
+    for seed in testkit::seeds(seeds) {
+        let tally = World::new(seed.0, run).run();
+        assert!(run == Run::Faults || !tally.contains_key("a failure"));
+        tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+        runs += 1;
+    }
+    let company = ["a borrower", "a second reader here", "a reader elsewhere", "a second permit"];
+    let workers = ["a pick", "a split key", "a resume", "a stale ticket"];
+    let missed = company.into_iter().chain(workers).find(|what| !total.contains_key(what));
+    assert!(runs < seeds || missed.is_none(), "no run had {missed:?}");
+    total
+}
+
 #[test]
 fn locks_are_safe_and_every_request_ends_under_faults() {
-    let (mut granted, mut failed) = (0, 0);
-    for seed in testkit::seeds(300) {
-        let requests = World::new(seed.0, Mode::Faults).run();
-        granted += requests.granted;
-        failed += requests.failed;
-    }
-    assert!(granted > failed, "{granted} grants and {failed} failures test too little");
+    let total = simulate(Run::Faults, 300);
+    assert!(total.get("a grant") > total.get("a failure"), "{total:?} tests too little");
 }
 
 #[test]
 fn without_faults_no_beat_or_poll_is_needed_to_grant_everything() {
-    for seed in testkit::seeds(300) {
-        let requests = World::new(seed.0, Mode::NoBeats).run();
-        assert!(requests.granted > 0 && requests.failed == 0);
-    }
+    simulate(Run::NoBeats, 300);
 }
 
 #[test]
 fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
-    for seed in testkit::seeds(100) {
-        let requests = World::new(seed.0, Mode::NoSteppingBack).run();
-        assert!(requests.granted > 0 && requests.failed == 0);
-    }
+    simulate(Run::NoSteppingBack, 100);
+}
+
+#[test]
+fn nobody_starves_among_endless_readers_and_permit_holders() {
+    simulate(Run::Streams, 60);
 }

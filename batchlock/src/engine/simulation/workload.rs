@@ -1,123 +1,128 @@
-//! Random trees of requests, and the checks on what they are granted.
+//! Random trees of requests, in every mode.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use super::{MS, Mode, NEVER, NODES, Step, World};
-use crate::engine::{self, Engine, Options, Output, RequestId};
+use super::checker::{Id, Request};
+use super::{MS, NEVER, Run, Step, World};
+use crate::engine::{self, Ancestors, Goal, Options, RequestId};
 use crate::input::keys::{Key, Keys};
-use crate::store::{Admin, Call, Op, Route, Verdict};
-use crate::{Error, ErrorKind};
+use crate::store::{Way, Ways};
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);
 const KEYS: u8 = 8;
 
-/// A node, and one of its requests.
-pub(super) type Id = (usize, RequestId);
-
-#[derive(Default)]
-pub(super) struct Requests {
-    live: BTreeMap<Id, Request>,
-    /// Holds that have ended, and are yet to hear of their release.
-    releasing: BTreeSet<Id>,
-    made: u64,
-    fences: BTreeMap<Key, u64>,
-    pub(super) granted: usize,
-    pub(super) failed: usize,
-}
-
-struct Request {
-    keys: Vec<u8>,
-    /// Descendants take new keys only above this one, so that nesting cannot deadlock.
-    ceiling: u8,
-    ancestors: Vec<Id>,
-    waits_for_ever: bool,
-    has_met_a_holder: bool,
-    grant: Option<Grant>,
-}
-
-/// What a holder has been told.
-struct Grant {
-    keys: Keys,
-    fences: Box<[u64]>,
-    safe_until: Option<Instant>,
-    is_lost: bool,
-}
-
-impl Request {
-    fn valid_grant(&self, now: Instant) -> Option<&Grant> {
-        let is_valid = |it: &&Grant| !it.is_lost && it.safe_until.is_none_or(|until| now < until);
-        self.grant.as_ref().filter(is_valid)
-    }
-
-    fn check_failure(&self, error: &Error) {
-        assert!(self.grant.is_none());
-        let is_outage = error.kind() == ErrorKind::Unavailable
-            && !error.to_string().contains("raise the lease");
-        assert!(!(is_outage && self.waits_for_ever && self.has_met_a_holder), "it lost its place");
-    }
-}
-
-impl Requests {
-    pub(super) fn forget(&mut self, crashed: usize) {
-        self.live.retain(|(node, _), _| *node != crashed);
-        self.releasing.retain(|(node, _)| *node != crashed);
-    }
-
-    pub(super) fn have_ended(&self) -> bool {
-        self.live.is_empty() && self.releasing.is_empty()
-    }
-
-    pub(super) fn check_all_ended(&self) {
-        assert_eq!(self.live.keys().chain(&self.releasing).next(), None, "a caller never heard");
-    }
-
-    fn grant_mut(&mut self, id: Id) -> Option<&mut Grant> {
-        Some(self.live.get_mut(&id)?.grant.as_mut().expect("only a hold is extended or lost"))
-    }
-}
-
-impl fmt::Display for Requests {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.live.iter().try_for_each(|(id, Request { keys, ancestors, grant, .. })| {
-            let state = if grant.is_some() { "holds" } else { "wants" };
-            write!(f, "\n{id:?} {state} {keys:?} inside {ancestors:?}")
-        })
-    }
+/// What a request is made for.
+#[derive(Clone)]
+pub(super) enum Origin {
+    Once,
+    /// It is made again whenever it ends, until all others have.
+    Stream(u8),
+    /// In the body of a hold, which lends one key if it was split.
+    Inside(Id, Option<Key>),
+    Resume(Keys, String),
 }
 
 impl World {
-    pub(super) fn start(&mut self, node: usize, parent_id: Option<Id>) {
-        let parent = parent_id.and_then(|id| self.requests.live.get(&id));
-        let (choices, ceiling, mut ancestors) = match parent {
-            Some(parent) => {
-                let choices = parent.keys.iter().copied().chain(parent.ceiling + 1..KEYS).collect();
-                (choices, parent.ceiling, parent.ancestors.clone())
+    pub(super) fn start(&mut self, node: usize, origin: Origin) {
+        let (mut ancestors, mut options) = (Vec::new(), self.options());
+        let (wants, goal) = match &origin {
+            Origin::Once => self.random_batch(&BTreeMap::new(), None),
+            Origin::Stream(key) => {
+                options.wait = [Duration::ZERO, Duration::MAX][self.rng.usize(..2)];
+                (BTreeMap::from([(self.key(*key), self.usual_way(*key))]), Goal::All)
             }
-            None => (Vec::from_iter(0..KEYS), 0, Vec::new()),
+            Origin::Resume(keys, owner) => {
+                let wants = keys.iter().map(|key| (key.clone(), Way::Exclusive));
+                (wants.collect(), Goal::Resume(owner.as_str().into()))
+            }
+            Origin::Inside(id, only) => {
+                let Some(parent) = self.requests.live.get(id) else { return };
+                ancestors = [&parent.ancestors[..], &[(*id, only.clone())]].concat();
+                let (held, mut lent) =
+                    (&parent.grant.as_ref().unwrap().fences, parent.wants.clone());
+                lent.retain(|key, _| {
+                    held.contains_key(key) && only.as_ref().is_none_or(|it| it == key)
+                });
+                self.random_batch(&lent, Some(self.floors[id]))
+            }
         };
-        ancestors.extend(parent.and(parent_id));
-        let is_single = self.mode == Mode::NoSteppingBack && !ancestors.is_empty();
-        let size = if is_single { 1 } else { [1, 1, 1, 2, 2, 3, 8][self.rng.usize(..7)] };
-        let keys = Vec::from_iter(BTreeSet::from_iter(self.rng.choose_multiple(choices, size)));
+        let mut ways = Vec::from_iter(wants.iter().map(|(key, way)| (key.clone(), *way)));
+        ways.retain(|(_, way)| *way != Way::Exclusive);
+        let within =
+            |outer: Ancestors, (id, only): &(Id, Option<Key>)| outer.with(id.1, only.clone());
         let request = engine::Request {
-            keys: keys.iter().map(|key| format!("{key}{{{}}}", key % self.slots).into()).collect(),
-            options: self.options(),
-            ancestors: ancestors.iter().map(|(_, id)| *id).collect(),
+            keys: wants.keys().cloned().collect(),
+            ways: Ways::new(ways),
+            goal: goal.clone(),
+            ancestors: ancestors.iter().fold(Ancestors::default(), within),
             is_verbose: self.rng.bool(),
+            options,
         };
-        let waits_for_ever = request.options.wait == Duration::MAX;
-        self.requests.made += 1;
-        let id = (node, RequestId(self.requests.made));
+        let waits_for_ever = request.options.wait == Duration::MAX && matches!(goal, Goal::All);
+        let id = (node, self.new_id());
         let Some(()) = self.tell(node, |engine| engine.request(id.1, request)) else { return };
-        let ceiling = keys.iter().copied().fold(ceiling, u8::max);
-        let (has_met_a_holder, grant) = Default::default();
-        let request = Request { keys, ceiling, ancestors, waits_for_ever, has_met_a_holder, grant };
-        self.requests.live.insert(id, request);
-        if self.rng.u8(..6) == 0 {
+        let floor = ancestors.last().map_or(0, |(parent, _)| self.floors[parent]);
+        self.floors.insert(id, wants.keys().map(|key| number(key) + 1).fold(floor, u8::max));
+        // With no faults nothing expires, so a ticket must be used.
+        if self.rng.u8(..6) == 0 && (self.has_faults || !matches!(goal, Goal::Resume(_))) {
             self.plan_within(40 * MS, Step::Cancel(id));
         }
+        if let Origin::Stream(key) = origin {
+            self.streams.insert(id, key);
+        }
+        let (started, has_met_a_holder, grant) = (self.now, false, None);
+        let request =
+            Request { wants, goal, ancestors, started, waits_for_ever, has_met_a_holder, grant };
+        self.requests.live.insert(id, request);
+    }
+
+    pub(super) fn new_id(&mut self) -> RequestId {
+        self.requests_made += 1;
+        RequestId(self.requests_made)
+    }
+
+    /// Of the keys that are `lent`, and those from `floor` on, so that nesting cannot deadlock.
+    fn random_batch(
+        &mut self,
+        lent: &BTreeMap<Key, Way>,
+        floor: Option<u8>,
+    ) -> (BTreeMap<Key, Way>, Goal) {
+        let is_single = self.run == Run::NoSteppingBack && floor.is_some();
+        let size = if is_single { 1 } else { [1, 1, 1, 2, 2, 3, 8][self.rng.usize(..7)] };
+        if self.is_mixed(8) {
+            let mut numbers = self.rng.choose_multiple(0..KEYS, 2 * size);
+            self.rng.shuffle(&mut numbers);
+            let order: Keys = numbers.into_iter().map(|number| self.key(number)).collect();
+            let wants = order.iter().map(|key| (key.clone(), Way::Exclusive)).collect();
+            return (wants, Goal::Any { order, at_most: self.rng.usize(1..4) });
+        }
+        let choices = lent.keys().map(number).chain(floor.unwrap_or(0)..KEYS);
+        let mut wants = BTreeMap::new();
+        for number in self.rng.choose_multiple(choices, size) {
+            let key = self.key(number);
+            let way = match lent.get(&key) {
+                Some(way) if *way != Way::Exclusive => *way,
+                _ if self.is_mixed(8) => self.usual_way(number + 1),
+                _ if self.is_mixed(1) => self.usual_way(number),
+                _ => Way::Exclusive,
+            };
+            wants.insert(key, way);
+        }
+        (wants, Goal::All)
+    }
+
+    /// Whether to do what only a run that mixes the modes does, one time in so many of those.
+    pub(super) fn is_mixed(&mut self, one_in: u32) -> bool {
+        self.rng.u32(..4 * one_in) < self.mixing
+    }
+
+    fn usual_way(&mut self, key: u8) -> Way {
+        if key.is_multiple_of(2) { Way::Shared } else { Way::Permit(self.rng.u32(2..4)) }
+    }
+
+    fn key(&self, number: u8) -> Key {
+        format!("{number}{{{}}}", number % self.slots).into()
     }
 
     fn options(&mut self) -> Options {
@@ -126,127 +131,11 @@ impl World {
         }
         let waits = [Duration::ZERO, 50 * MS, 5000 * MS, Duration::MAX, Duration::MAX];
         let max_hold = (self.rng.u8(..4) == 0).then(|| [300 * MS, 2 * LEASE][self.rng.usize(..2)]);
-        Options { wait: waits[self.rng.usize(..5)], lease: LEASE, max_hold, label: "".into() }
+        let lease = if self.is_mixed(4) { LEASE / 2 } else { LEASE };
+        Options { wait: waits[self.rng.usize(..5)], lease, max_hold, label: "".into() }
     }
+}
 
-    /// A body waits for its nested requests. A cancelled one does not, so they outlive it.
-    pub(super) fn finish(&mut self, id: Id) {
-        if self.requests.live.values().any(|request| request.ancestors.last() == Some(&id)) {
-            self.plan_within(100 * MS, Step::Finish(id));
-        } else {
-            self.end(id);
-        }
-    }
-
-    pub(super) fn end(&mut self, id: Id) {
-        // The time that has passed may have granted it.
-        self.tell(id.0, |_| ());
-        self.collect_outputs();
-        if let Some(request) = self.requests.live.remove(&id) {
-            self.requests.releasing.extend(request.grant.map(|_| id));
-            self.tell(id.0, |engine| engine.end(id.1, None));
-        }
-    }
-
-    /// An engine's outputs are taken together, as the driver takes them, before any body starts.
-    pub(super) fn collect_outputs(&mut self) {
-        let mut granted = Vec::new();
-        for node in 0..NODES {
-            while let Some((id, output)) = self.engines[node].as_mut().and_then(Engine::poll_output)
-            {
-                granted.extend(matches!(output, Output::Granted { .. }).then_some((node, id)));
-                self.note((node, id), output);
-            }
-        }
-        for (index, id) in granted.iter().enumerate() {
-            match self.requests.live[id].valid_grant(self.now) {
-                Some(_) => self.begin_body(*id, &granted[index..]),
-                None => {
-                    self.requests.failed += 1;
-                    self.plan_within(Duration::ZERO, Step::Cancel(*id));
-                }
-            }
-        }
-    }
-
-    fn note(&mut self, id: Id, output: Output) {
-        let requests = &mut self.requests;
-        match output {
-            Output::Granted { keys, fences, safe_until } => {
-                let grant = Grant { keys, fences, safe_until, is_lost: false };
-                assert!(requests.live.get_mut(&id).unwrap().grant.replace(grant).is_none());
-            }
-            // It may have been cancelled while its rollback was in flight.
-            Output::Failed(error) => {
-                requests.live.remove(&id).inspect(|request| request.check_failure(&error));
-                requests.failed += 1;
-            }
-            Output::Extended { safe_until } => {
-                requests.grant_mut(id).unwrap().safe_until = safe_until
-            }
-            Output::Lost { .. } => match requests.grant_mut(id) {
-                Some(grant) => assert!(!std::mem::replace(&mut grant.is_lost, true)),
-                None => assert!(requests.releasing.contains(&id)),
-            },
-            Output::Released(_) => assert!(requests.releasing.remove(&id)),
-            Output::Blocked { holder, .. } => {
-                let request = requests.live.get_mut(&id).unwrap();
-                request.has_met_a_holder |= holder.is_some();
-                assert!(request.grant.is_none());
-            }
-            Output::ReleaseFailed { .. } => assert!(self.has_faults),
-            Output::AdminDone(_) => unreachable!(),
-        }
-    }
-
-    fn begin_body(&mut self, id: Id, not_begun: &[Id]) {
-        let Requests { live, fences, granted, .. } = &mut self.requests;
-        let Request { ancestors, grant: Some(grant), .. } = &live[&id] else { unreachable!() };
-        for (key, &fence) in grant.keys.iter().zip(&grant.fences) {
-            for (other, request) in live.iter().filter(|(other, _)| !not_begun.contains(other)) {
-                let valid = request.valid_grant(self.now);
-                if let Some(theirs) =
-                    valid.and_then(|it| Some(it.fences[it.keys.binary_search(key).ok()?]))
-                {
-                    assert!(ancestors.contains(other), "{id:?} and {other:?} both hold {key}");
-                    assert_eq!(fence, theirs, "borrowing changed a fence");
-                }
-            }
-            let last = fences.insert(key.clone(), fence).unwrap_or(0);
-            assert!(
-                fence > last || fence == last && !ancestors.is_empty(),
-                "the fence of {key} did not grow"
-            );
-        }
-        *granted += 1;
-        // Only a nested request that comes a second after a batch is behind it.
-        let is_slow = self.mode == Mode::NoSteppingBack;
-        let (before_nesting, work) = if is_slow { (500 * MS, 1000 * MS) } else { (MS, 5 * MS) };
-        for _ in 0..[0, 0, 0, 1, 3][self.rng.usize(..5)] * usize::from(ancestors.len() < 2) {
-            self.plan_within(before_nesting, Step::Start { node: id.0, parent: Some(id) });
-        }
-        let work = if self.has_faults && self.rng.u8(..8) == 0 { 3 * LEASE } else { work };
-        self.plan_within(work, Step::Finish(id));
-        if self.has_faults && self.rng.u8(..5) == 0 {
-            self.plan_within(3 * MS, Step::Cancel(id));
-        }
-    }
-
-    /// While a holder believes in its lock, the store agrees with it.
-    pub(super) fn check_holders_own_their_keys(&mut self) {
-        let now = self.server_time();
-        for (id, request) in &self.requests.live {
-            let Some(grant) = request.valid_grant(self.now) else { continue };
-            let who = &self.identities[id.0];
-            let call = Call::Admin(vec![Op { keys: grant.keys.clone(), action: Admin::Inspect }]);
-            let (reply, _) = self.store.run(who, &call, Route::default(), now);
-            let [Verdict::Found(found)] = &reply.verdicts[..] else { unreachable!() };
-            let is_ours = |value: &Vec<u8>| String::from_utf8_lossy(value).contains(&who.id);
-            let mut values = found.iter().map(|occupant| occupant.as_ref()?.value.as_ref());
-            assert!(
-                values.all(|value| value.is_some_and(is_ours)),
-                "{id:?} has lost a key unawares"
-            );
-        }
-    }
+fn number(key: &Key) -> u8 {
+    key.as_bytes()[0] - b'0'
 }

@@ -64,6 +64,10 @@ impl Waiters {
         matches!(self.parked[&id].0.phase(), Phase::AwaitingRoom(_))
     }
 
+    pub(super) fn is_picking(&self, id: RequestId) -> bool {
+        self.parked[&id].0.is_picking()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.parked.is_empty()
     }

@@ -4,12 +4,14 @@ use super::waiter::{LONG_WAIT, MOVES_BEFORE_ALL_QUEUES};
 use super::*;
 use crate::Backoff;
 use crate::engine::dispatch::Sequence;
+use crate::engine::lock_table::Asked;
 use crate::engine::output::Report;
 use crate::engine::queues::{BEAT, NEAR};
 use crate::engine::testing::{
     LEASE, MS, acquire, answer, identity, key, keys, refused, request, ticket,
 };
-use crate::store::{Action, Occupant, Op, Rank, ServerId, Token, Verdict};
+use crate::input::keys::KeyMap;
+use crate::store::{Action, Occupant, Op, ServerId, Token, Usage, Verdict};
 
 fn waiter(wait: Duration, now: Instant) -> Box<Waiter> {
     let mut request = request("abc", &[]);
@@ -18,7 +20,11 @@ fn waiter(wait: Duration, now: Instant) -> Box<Waiter> {
 }
 
 fn attempt(now: Instant) -> Attempt {
-    Attempt::new(Token(1), Rank(1), keys("abc"), LEASE, now)
+    waiter(LEASE, now).plan_attempt(asked(), false, now).0
+}
+
+fn asked() -> Asked {
+    Asked { keys: keys("abc"), shares: KeyMap::EMPTY, leases: Default::default() }
 }
 
 fn released(ops: Vec<Op>) -> Vec<String> {
@@ -31,7 +37,7 @@ fn released(ops: Vec<Op>) -> Vec<String> {
 fn a_second_attempt_is_a_bug() {
     let mut waiter = waiter(LEASE, Instant::now());
     waiter.enter(Phase::RollingBack);
-    waiter.plan_attempt(keys("abc"), false, Instant::now());
+    waiter.plan_attempt(asked(), false, Instant::now());
 }
 
 #[test]
@@ -44,7 +50,7 @@ fn a_batch_that_keeps_moving_joins_all_its_queues_for_a_while() {
         assert_eq!(waiter.queues(), Some(&keys(letter)));
     }
     waiter.wait_for(&key("c"), BEAT, now);
-    waiter.plan_attempt(keys("abc"), false, now);
+    waiter.plan_attempt(asked(), false, now);
     assert_eq!(waiter.queues(), Some(&keys("abc")));
 
     waiters.park(waiter, now);
@@ -58,7 +64,7 @@ fn a_batch_that_keeps_moving_joins_all_its_queues_for_a_while() {
 fn an_attempt_asks_for_a_row_only_while_there_is_time_to_wait() {
     let now = Instant::now();
     for (wait, wants_row) in [(Duration::ZERO, false), (MS, true), (Duration::MAX, true)] {
-        let (_, (op, _)) = waiter(wait, now).plan_attempt(keys("abc"), false, now);
+        let (_, (op, _)) = waiter(wait, now).plan_attempt(asked(), false, now);
         assert!(matches!(op.action, Action::Acquire(acquire) if acquire.enqueue == wants_row));
     }
 }
@@ -69,7 +75,7 @@ fn an_attempt_uses_up_its_turn_in_a_queue_and_a_poll_does_not() {
     for (is_poll, queues) in [(false, None), (true, Some(keys("b")))] {
         let mut waiter = waiter(LEASE, now);
         waiter.wait_for(&key("b"), BEAT, now);
-        waiter.plan_attempt(keys("abc"), is_poll, now);
+        waiter.plan_attempt(asked(), is_poll, now);
         assert_eq!(waiter.queues(), queues.as_ref());
     }
 }
@@ -77,7 +83,7 @@ fn an_attempt_uses_up_its_turn_in_a_queue_and_a_poll_does_not() {
 #[test]
 fn a_refused_batch_starts_with_its_refuser_and_a_try_goes_once_more_in_order() {
     let now = Instant::now();
-    let sequence = |waiter: &mut Waiter| waiter.plan_attempt(keys("abc"), false, now).1.1;
+    let sequence = |waiter: &mut Waiter| waiter.plan_attempt(asked(), false, now).1.1;
     let (mut patient, mut hasty) = (waiter(LEASE, now), waiter(Duration::ZERO, now));
     assert_eq!(sequence(&mut patient), Sequence::Together);
     assert!(!patient.note_store_refusal(true, now));
@@ -108,7 +114,7 @@ fn a_lease_counts_from_the_first_part_that_was_sent() {
     let Conclusion::Granted(taken) = attempt(now).conclude(&answers, now + 10 * MS) else {
         panic!("it was not granted")
     };
-    assert_eq!((taken.keys, taken.sent), (keys("abc"), now + 2 * MS));
+    assert_eq!((taken[0].keys.clone(), taken[0].sent), (keys("abc"), now + 2 * MS));
 }
 
 #[test]
@@ -118,19 +124,24 @@ fn a_grant_that_is_late_or_not_replicated_is_not_trusted() {
     assert!(matches!(attempt(now).conclude(&answers, now + LEASE), Conclusion::TooLate(_)));
     answers[0].replication = Err(crate::Error::unreplicated());
     assert!(matches!(attempt(now).conclude(&answers, now), Conclusion::Unconfirmed(..)));
-    assert_eq!(released(attempt(now).rollback(&answers)), ["abc"]);
+    assert_eq!(released(attempt(now).rollback(&answers, &[])), ["abc"]);
 }
 
 #[test]
 fn a_refusal_rolls_back_only_the_parts_that_may_have_keys() {
     let now = Instant::now();
-    let after_a_copy =
-        Verdict::Refused { index: 0, occupant: None, owns_some: true, is_first: true };
+    let after_a_copy = Verdict::Refused {
+        index: 0,
+        occupant: None,
+        usage: Usage::Free,
+        owns_some: true,
+        is_first: true,
+    };
     let parts = [("a", Verdict::Done), ("b", refused(0)), ("c", after_a_copy)];
     let answers = parts.map(|(letters, verdict)| answer(acquire(letters, 1), verdict, now));
     let conclusion = attempt(now).conclude(&answers, now);
     assert!(matches!(conclusion, Conclusion::Refused { key, .. } if **key == *"b"));
-    assert_eq!(released(attempt(now).rollback(&answers)), ["a", "c"]);
+    assert_eq!(released(attempt(now).rollback(&answers, &[])), ["a", "c"]);
     assert_eq!(released(attempt(now).abort(true)), ["abc"]);
     assert!(attempt(now).abort(false).is_empty());
 }

@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use super::attempt::Attempt;
 use crate::engine::dispatch::{PendingId, Place, Sequence};
-use crate::engine::lock_table::Applicant;
+use crate::engine::lock_table::{Applicant, Asked};
 use crate::engine::output::Report;
-use crate::engine::request::{Request, RequestId};
+use crate::engine::request::{Goal, Request, RequestId};
 use crate::engine::ticket::{HEAD_START, Ticket};
 use crate::engine::timers::earliest;
 use crate::engine::ttl::ttl_for;
-use crate::input::keys::{Key, Keys};
+use crate::input::keys::{self, Key, Keys};
 use crate::input::limits::MAX_SPAN;
-use crate::store::{Acquire, Action, Op, Token};
+use crate::store::{Acquire, Action, Op, Take, Token, Way};
 
 /// A batch joins all its queues after moving between them this often. Sooner idles keys that others
 /// could use; never starves wide batches.
@@ -70,18 +70,20 @@ impl Waiter {
         token: Token,
         now: Instant,
     ) -> Box<Self> {
-        let patience = HEAD_START.min(request.options.wait / 2);
+        let wait =
+            if matches!(request.goal, Goal::All) { request.options.wait } else { Duration::ZERO };
+        let patience = HEAD_START.min(wait / 2);
         Box::new(Self {
             ticket,
             token,
-            patience: (!request.ancestors.is_empty()).then_some(patience),
+            patience: (!request.lenders().is_empty()).then_some(patience),
             phase: Phase::Idle,
             queued: Queued::Nowhere,
             blocked_by: None,
             moves: 0,
             refusals: 0,
             started: now,
-            give_up_at: now + request.options.wait.min(MAX_SPAN),
+            give_up_at: now + wait.min(MAX_SPAN),
             warn_at: Some(now + LONG_WAIT),
             untrusted_since: None,
             has_met_a_holder: false,
@@ -110,6 +112,27 @@ impl Waiter {
 
     pub(in crate::engine) fn into_request(self) -> Request {
         self.request
+    }
+
+    pub(in crate::engine) fn way(&self, key: &Key) -> Way {
+        self.request.ways.of(key)
+    }
+
+    pub(in crate::engine) fn is_picking(&self) -> bool {
+        matches!(self.request.goal, Goal::Any { .. })
+    }
+
+    pub(in crate::engine) fn is_resuming(&self) -> bool {
+        matches!(self.request.goal, Goal::Resume(_))
+    }
+
+    /// Leaves a request for any of its keys with only these.
+    pub(in crate::engine) fn narrow(&mut self, keys: Keys) {
+        self.request.keys = keys;
+    }
+
+    pub(in crate::engine) fn has_moved_often(&self) -> bool {
+        self.moves >= MOVES_BEFORE_ALL_QUEUES
     }
 
     pub(in crate::engine) fn refusals(&self) -> u32 {
@@ -168,7 +191,7 @@ impl Waiter {
     pub(in crate::engine) fn applicant(&self, now: Instant) -> Applicant<'_> {
         Applicant {
             ticket: self.ticket,
-            ancestors: &self.request.ancestors,
+            request: &self.request,
             patience: self.patience,
             needs_refusal_since: self.is_overdue(now).then_some(self.started),
         }
@@ -214,7 +237,7 @@ impl Waiter {
         }
         self.queued = match self.queued {
             Queued::All { .. } => return,
-            _ if self.moves < MOVES_BEFORE_ALL_QUEUES => Queued::One([key.clone()].into()),
+            _ if !self.has_moved_often() || self.is_picking() => Queued::One([key.clone()].into()),
             _ => Queued::All { until: now + (now - self.started).max(least_stay) },
         };
     }
@@ -227,10 +250,10 @@ impl Waiter {
         }
     }
 
-    /// Plans an attempt for the `fresh` keys, which it does not borrow.
+    /// Plans an attempt for the keys that it does not borrow.
     pub(in crate::engine) fn plan_attempt(
         &mut self,
-        fresh: Keys,
+        Asked { keys, shares, .. }: Asked,
         is_poll: bool,
         now: Instant,
     ) -> (Attempt, (Op, Sequence)) {
@@ -240,7 +263,15 @@ impl Waiter {
         if matches!(self.queued, Queued::One(_)) && !is_poll {
             self.queued = Queued::Nowhere;
         }
-        let (options, token, rank) = (&self.request.options, self.token, self.ticket.rank);
+        let (keys, take, rank) = match &self.request.goal {
+            Goal::All => (keys, Take::All(shares), self.ticket.rank),
+            Goal::Resume(owner) => (keys, Take::From(owner.clone()), self.ticket.rank),
+            Goal::Any { order, at_most } => {
+                let candidates = keys::filter(order, |key| keys.binary_search(key).is_ok());
+                (candidates, Take::Any(*at_most), Ticket::LAST_RANK)
+            }
+        };
+        let (options, token) = (&self.request.options, self.token);
         let (ttl, label) = (ttl_for(options.lease, options.max_hold), options.label.clone());
         let sequence = match &self.blocked_by {
             _ if self.is_trying_in_order => Sequence::InSlotOrder,
@@ -249,8 +280,9 @@ impl Waiter {
             _ => Sequence::Together,
         };
         let enqueue = !self.is_overdue(now);
-        let action = Action::Acquire(Acquire { token, ttl, label, rank, enqueue });
-        (Attempt::new(token, rank, fresh.clone(), ttl, now), (Op { keys: fresh, action }, sequence))
+        let acquire = Acquire { token, ttl, label, rank, enqueue, take };
+        let attempt = Attempt::new(keys.clone(), &acquire, now);
+        (attempt, (Op { keys, action: Action::Acquire(acquire) }, sequence))
     }
 
     /// Notes a refusal by the store. Returns whether it earns one more go before `Busy`, because it

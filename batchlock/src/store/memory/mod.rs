@@ -1,18 +1,20 @@
 //! The model of Redis and its scripts, with no I/O and no clock. It backs the memory store and
 //! the simulation, and a test holds it to the same replies as the real scripts.
 
+mod acquire;
 mod queues;
+mod value;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::queues::{Lifetimes, Wake};
 use self::queues::{Open, Queues};
+use self::value::Value;
 use super::record::Identity;
 use super::{
-    Acquire, Admin, Beat, Call, Occupant, Op, Rank, Renew, Reply, Route, SetRow, Sighting, Slot,
-    Token, Verdict,
+    Admin, Beat, Call, Occupant, Op, Renew, Reply, Route, SetRow, Sighting, Slot, Token, Usage,
+    Verdict, Way,
 };
 use crate::input::keys::Key;
 
@@ -23,12 +25,6 @@ pub(crate) struct Memory {
     fences: BTreeMap<Option<Slot>, u64>,
     /// Expired values are swept out when there are this many.
     sweep_at: usize,
-}
-
-#[derive(Debug)]
-struct Value {
-    bytes: Arc<[u8]>,
-    expires: Duration,
 }
 
 impl Memory {
@@ -46,7 +42,7 @@ impl Memory {
         now: Duration,
     ) -> (Reply, Vec<Wake>) {
         if self.values.len() >= self.sweep_at {
-            self.values.retain(|_, value| value.expires > now);
+            self.values.retain(|_, value| value.expires() > now);
             self.sweep_at = 2 * self.values.len() + 64;
         }
         let queues = self.queues.open(&who.id, route.slot, now);
@@ -62,12 +58,14 @@ impl Memory {
         };
         let verdicts = step.run(call);
         let (fence, mut wakes) = (step.fence, step.queues.save());
-        wakes.retain(|wake| self.values.get(&wake.key).is_none_or(|value| value.expires <= now));
+        wakes.retain(|it| {
+            self.values.get(&it.key).is_none_or(|it| it.usage(now) != Usage::Exclusive)
+        });
         (Reply { verdicts, fence, clock: Some(now.as_micros() as u64), replication: Ok(()) }, wakes)
     }
 
     pub(crate) fn scan(&self, prefix: &str, limit: usize, now: Duration) -> Vec<Key> {
-        let live = self.values.iter().filter(|(_, value)| value.expires > now);
+        let live = self.values.iter().filter(|(_, value)| value.expires() > now);
         live.map(|(key, _)| key)
             .filter(|key| key.starts_with(prefix))
             .take(limit)
@@ -93,7 +91,7 @@ impl Step<'_> {
         match call {
             Call::Lock { releases, rows, acquires } => {
                 for Op { keys, action } in releases {
-                    verdicts.push(self.each_owned(keys, action.token, Self::free));
+                    verdicts.push(self.each_owned(keys, action.token, Self::release));
                 }
                 for Op { keys, action } in rows {
                     self.set_row(&keys[0], *action);
@@ -118,24 +116,6 @@ impl Step<'_> {
         verdicts
     }
 
-    fn acquire(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
-        let Acquire { token, ttl, label, rank, enqueue } = acquire;
-        let stamp = self.who.stamp(*token);
-        if let Some(index) = self.first_refusal(keys, &stamp, *rank) {
-            let is_first = !self.queues.has_someone_ahead(&keys[index], Some(*rank));
-            if *enqueue {
-                self.queues.post(&keys[index], *rank, false);
-            }
-            let owns_some = keys.iter().any(|key| self.owns(key, &stamp));
-            let occupant = self.occupant(&keys[index]);
-            return Verdict::Refused { index, occupant, owns_some, is_first };
-        }
-        self.take_fence();
-        let record: Arc<[u8]> = self.who.record(*token, self.now.as_millis() as u64, label).into();
-        keys.iter().for_each(|key| self.set(key, record.clone(), *ttl));
-        Verdict::Done
-    }
-
     fn set_row(&mut self, key: &Key, change: SetRow) {
         match change {
             SetRow::Post(rank) => self.queues.post(key, rank, true),
@@ -147,86 +127,97 @@ impl Step<'_> {
     }
 
     fn look_at(&mut self, keys: &[Key], index: usize, beat: &Beat) -> Option<Sighting> {
-        let ttl = self.get(&keys[index]).map(|value| value.expires - self.now);
-        if ttl.is_some() && index >= beat.timed {
+        let (key, way) = (&keys[index], beat.timed.get(index));
+        let usage = self.usage(key);
+        if usage != Usage::Free && way.is_none() {
             return None;
         }
+        let in_the_way = self.get(key).filter(|_| !way.unwrap_or(&Way::Exclusive).fits(usage));
+        let ttl = in_the_way.map(|value| value.next_change(self.now) - self.now);
         let is_near = ttl.is_none_or(|ttl| ttl <= beat.near);
-        let is_next = is_near && !self.queues.has_someone_ahead(&keys[index], None);
-        Some(Sighting { index, ttl, is_next })
+        let is_next = is_near && !self.queues.has_someone_ahead(key, None);
+        Some(Sighting { index, usage, ttl, is_next })
+    }
+
+    fn release(&mut self, key: &Key, owner: &str) {
+        if self.values.get_mut(key).is_some_and(|value| !value.remove_row(owner)) {
+            self.values.remove(key);
+        }
+        self.note_freed(key);
     }
 
     fn renew(&mut self, keys: &[Key], Renew { token, ttl }: &Renew) -> Verdict {
-        self.each_owned(keys, *token, |step, key| {
-            step.values.entry(key.clone()).and_modify(|it| it.expires = step.now + *ttl);
+        self.each_owned(keys, *token, |step, key, owner| {
+            step.values.entry(key.clone()).and_modify(|it| it.extend(owner, step.now + *ttl));
         })
     }
 
     fn admin(&mut self, keys: &[Key], admin: &Admin) -> Verdict {
+        let (key, now) = (&keys[0], self.now);
         match admin {
-            Admin::Inspect => Verdict::Found(keys.iter().map(|key| self.occupant(key)).collect()),
-            Admin::Evict(expected) => match self.occupant(&keys[0]) {
-                Some(occupant) if occupant.value == *expected => {
-                    self.free(&keys[0]);
-                    Verdict::Done
+            Admin::Inspect => {
+                Verdict::Found(keys.iter().map(|key| Some(self.get(key)?.whole(now))).collect())
+            }
+            Admin::Evict(expected) => {
+                let value = self.values.get_mut(key);
+                if !value.zip(expected.as_ref()).is_some_and(|(it, seen)| it.evict(seen, now)) {
+                    return Verdict::Missing(vec![0]);
                 }
-                _ => Verdict::Missing(vec![0]),
-            },
-            Admin::Mark { value, ttl } => match self.occupant(&keys[0]) {
-                occupant @ Some(_) => {
-                    Verdict::Refused { index: 0, occupant, owns_some: false, is_first: false }
-                }
+                self.note_freed(key);
+                Verdict::Done
+            }
+            Admin::Mark { value, ttl } => match self.one_occupant(key) {
                 None => {
-                    self.set(&keys[0], value.as_bytes().into(), *ttl);
+                    self.values
+                        .insert(key.clone(), Value::plain(value.as_bytes().into(), now + *ttl));
                     Verdict::Done
+                }
+                occupant => {
+                    let usage = self.usage(key);
+                    Verdict::Refused {
+                        index: 0,
+                        occupant,
+                        usage,
+                        owns_some: false,
+                        is_first: false,
+                    }
                 }
             },
         }
     }
 
     fn get(&self, key: &Key) -> Option<&Value> {
-        self.values.get(key).filter(|value| value.expires > self.now)
+        self.values.get(key).filter(|value| value.expires() > self.now)
     }
 
-    fn owns(&self, key: &Key, stamp: &str) -> bool {
-        self.get(key).is_some_and(|value| value.bytes.starts_with(stamp.as_bytes()))
+    fn usage(&self, key: &Key) -> Usage {
+        self.values.get(key).map_or(Usage::Free, |value| value.usage(self.now))
     }
 
-    fn occupant(&self, key: &Key) -> Option<Occupant> {
-        let value = self.get(key)?;
-        Some(Occupant { value: Some(value.bytes.to_vec()), ttl: Some(value.expires - self.now) })
+    fn one_occupant(&self, key: &Key) -> Option<Occupant> {
+        self.get(key).map(|value| value.one_occupant(self.now))
     }
 
-    fn set(&mut self, key: &Key, bytes: Arc<[u8]>, ttl: Duration) {
-        self.values.insert(key.clone(), Value { bytes, expires: self.now + ttl });
+    fn owns(&self, key: &Key, owner: &str) -> bool {
+        self.values.get(key).is_some_and(|value| value.has(owner, self.now))
     }
 
-    fn free(&mut self, key: &Key) {
-        self.values.remove(key);
+    fn note_freed(&mut self, key: &Key) {
         if self.has_helpers {
             self.queues.note_freed(key);
         }
     }
 
-    fn each_owned(&mut self, keys: &[Key], token: Token, act: impl Fn(&mut Self, &Key)) -> Verdict {
-        let (stamp, mut missing) = (self.who.stamp(token), Vec::new());
+    fn each_owned(
+        &mut self,
+        keys: &[Key],
+        token: Token,
+        act: impl Fn(&mut Self, &Key, &str),
+    ) -> Verdict {
+        let (owner, mut missing) = (self.who.owner(token), Vec::new());
         for (index, key) in keys.iter().enumerate() {
-            if self.owns(key, &stamp) { act(self, key) } else { missing.push(index) }
+            if self.owns(key, &owner) { act(self, key, &owner) } else { missing.push(index) }
         }
         Verdict::missing(missing)
-    }
-
-    fn first_refusal(&mut self, keys: &[Key], stamp: &str, rank: Rank) -> Option<usize> {
-        keys.iter().position(|key| match self.get(key) {
-            Some(_) => !self.owns(key, stamp),
-            None => self.queues.has_someone_ahead(key, Some(rank)),
-        })
-    }
-
-    fn take_fence(&mut self) {
-        if self.fence == 0 {
-            *self.counter = (*self.counter + 1).max(self.now.as_micros() as u64);
-            self.fence = *self.counter;
-        }
     }
 }

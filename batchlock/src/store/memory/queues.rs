@@ -34,7 +34,7 @@ struct Row {
     written: Duration,
 }
 
-/// A message for the locker at the head of a free key's queue.
+/// A message for the locker at the head of the queue of a key that is free or has rows.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Wake {
     pub(crate) locker: String,

@@ -16,7 +16,7 @@ impl Redis {
         let mut short = ops.to_vec();
         for Op { keys, action } in &mut short {
             // One key stays, to show the slot.
-            let (kept, untimed) = keys.split_at(action.timed.clamp(1, keys.len()));
+            let (kept, untimed) = keys.split_at(action.timed.len().clamp(1, keys.len()));
             if untimed.len() < MANY_KEYS {
                 continue;
             }

@@ -3,10 +3,11 @@
 -- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
 -- ARGV   the locker's id, and how many keys the operations have; then for each
 --          "inspect"  and a key count
---          "evict"    whether its key should be a string, and the value that it should have
+--          "evict"    whether its key should be a string, and the value that it should have. If that
+--                     has rows, those of its owners are removed instead
 --          "mark"     the value, and a TTL in ms
 -- Reply  notes: { position, { ttl, value } } for each key that an inspection found, { position }
---        for an eviction that missed, and { position, { ttl, value }, 0, 0 } for a refused mark
+--        for an eviction that missed, and { position, { ttl, value }, 0, 0, usage } for a refused mark
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 
@@ -25,6 +26,24 @@ local function occupant(key)
   return ttl ~= -2 and { ttl, call('MGET', key)[1] }
 end
 
+local shares = open_shares()
+
+---@param key string
+---@param expected string|false
+---@return boolean
+local function evict(key, expected)
+  local share, was_held = shares.read(key), false
+  if share then
+    for owner in (expected and expected:match('^batchlock/2 .*') or ''):gmatch('\n(%S+) ') do
+      was_held = shares.remove(share, owner) or was_held
+    end
+    shares.save()
+    return was_held
+  end
+  local found = occupant(key)
+  return found and found[2] == expected and call('DEL', key) == 1
+end
+
 local notes, at, first = {}, 3, 1
 while first <= last_key do
   local name, key = ARGV[at], KEYS[first]
@@ -36,25 +55,22 @@ while first <= last_key do
     end
     first, at = last + 1, at + 2
   elseif name == 'evict' then
-    local found, expected = occupant(key), ARGV[at + 1] == '1' and ARGV[at + 2]
-    if found and found[2] == expected then
-      call('DEL', key)
-      if queues then
-        queues.note_freed(key)
-      end
-    else
+    if not evict(key, ARGV[at + 1] == '1' and ARGV[at + 2]) then
       notes[#notes + 1] = { first }
+    elseif queues then
+      queues.note_freed(key)
     end
     first, at = first + 1, at + 3
   else
     if not call('SET', key, ARGV[at + 1], 'NX', 'PX', ARGV[at + 2]) then
-      notes[#notes + 1] = { first, occupant(key), 0, 0 }
+      local found, usage = shares.one_occupant(key)
+      notes[#notes + 1] = { first, found, 0, 0, usage }
     end
     first, at = first + 1, at + 3
   end
 end
 
 if queues then
-  queues.save(false)
+  queues.save(false, shares)
 end
 return notes

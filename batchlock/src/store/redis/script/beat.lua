@@ -1,25 +1,26 @@
 -- Sets this locker's heartbeat, and looks at the keys that it waits for.
 --
 -- KEYS   each operation's keys in turn; then the queues and the fence counter
--- ARGV   the locker's id, and its "<pid> <host>"; then for each operation: a key count, how many of
---        its first keys are timed, and how soon an expiry counts as near, in ms
--- Reply  { whether the last heartbeat was still good, notes }. A note is { position, TTL, whether
---        nobody is ahead }, for each key that is free (TTL -2) or is timed and has a TTL. The last
---        is 0 unless the key is free or its expiry is near, since only then is the queue read.
+-- ARGV   the locker's id, and its "<pid> <host>"; then for each operation: a key count, the way in
+--        which each of its first keys is wanted, and how soon an expiry counts as near, in ms
+-- Reply  { whether the last heartbeat was still good, notes }. A note is { position, usage, TTL,
+--        whether nobody is ahead }, for each key that is free, or has a way and a TTL. The TTL is -2
+--        if there is room. The last is 0 unless it is near, since only then is the queue read.
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 -- `unpack` fails at 8,000 values.
 local CHUNK = 1000
 
-local hash, notes, near_keys, near_notes = KEYS[#KEYS - 1], {}, {}, {}
+local hash, shares, notes, near_keys, near_notes = KEYS[#KEYS - 1], open_shares(), {}, {}, {}
 
 ---@param index integer
+---@param way number
 ---@param near integer
-local function look_at(index, near)
-  local ttl = call('PTTL', KEYS[index])
+local function look_at(index, way, near)
+  local usage, has_room, ttl = shares.look(KEYS[index], way)
   if ttl ~= -1 then
-    notes[#notes + 1] = { index, ttl, 0 }
-    if ttl <= near then
+    notes[#notes + 1] = { index, usage, has_room and -2 or ttl, 0 }
+    if has_room or ttl <= near then
       near_keys[#near_keys + 1], near_notes[#near_notes + 1] = KEYS[index], notes[#notes]
     end
   end
@@ -27,16 +28,17 @@ end
 
 local first = 1
 for at = 3, #ARGV, 3 do
-  local last, last_timed = first + ARGV[at] - 1, first + ARGV[at + 1] - 1
-  for index = first, last_timed do
-    look_at(index, ARGV[at + 2] + 0)
+  local last, last_timed = first + ARGV[at] - 1, first - 1
+  for way in ARGV[at + 1]:gmatch('%S+') do
+    last_timed = last_timed + 1
+    look_at(last_timed, way + 0, ARGV[at + 2] + 0)
   end
   for from = last_timed + 1, last, CHUNK do
     local to = math.min(from + CHUNK - 1, last)
     if call('EXISTS', unpack(KEYS, from, to)) <= to - from then
       for index = from, to do
         if call('EXISTS', KEYS[index]) == 0 then
-          look_at(index, 0)
+          look_at(index, -1, 0)
         end
       end
     end
@@ -52,7 +54,7 @@ local texts = read_queues(hash, near_keys, #near_keys) or {}
 local queues = open_queues(hash, texts, time[1] * 1000000 + time[2], ARGV[1])
 local was_beating = queues.beat(ARGV[2])
 for index, key in ipairs(near_keys) do
-  near_notes[index][3] = queues.has_someone_ahead(key) and 0 or 1
+  near_notes[index][4] = queues.has_someone_ahead(key) and 0 or 1
 end
-queues.save(true)
+queues.save(true, shares)
 return { was_beating and 1 or 0, notes }

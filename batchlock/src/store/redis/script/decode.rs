@@ -7,7 +7,7 @@ use redis::Value;
 
 use super::Scripts;
 use crate::Result;
-use crate::store::{Admin, Call, Occupant, Op, Reply, Sighting, Verdict};
+use crate::store::{Admin, Call, Occupant, Op, Reply, Sighting, Take, Usage, Verdict};
 
 impl Scripts {
     /// `None` unless `value` is a reply that the script could have given to `call`.
@@ -40,8 +40,7 @@ impl Scripts {
                     verdicts.push(notes.on(op).is_empty().then_some(Verdict::Done)?);
                 }
                 for op in acquires {
-                    let verdict = refusal(&notes.on(op));
-                    verdicts.push(verdict.filter(|it| *it != Verdict::Done || fence != 0)?);
+                    verdicts.push(acquired(&op.action.take, &notes.on(op), fence)?);
                 }
             }
             Call::Renew(ops) => verdicts.extend(ops.iter().map(|op| missing(&notes.on(op)))),
@@ -90,16 +89,37 @@ impl<'a> Notes<'a> {
     }
 }
 
+fn positions(notes: &[Note]) -> Vec<usize> {
+    notes.iter().map(|(index, _)| *index).collect()
+}
+
 fn missing(notes: &[Note]) -> Verdict {
-    Verdict::missing(notes.iter().map(|(index, _)| *index).collect())
+    Verdict::missing(positions(notes))
+}
+
+/// Nothing is granted without a fence.
+fn acquired(take: &Take, notes: &[Note], fence: u64) -> Option<Verdict> {
+    match (take, notes) {
+        (Take::Any(_), _) => {
+            let is_sound = notes.iter().all(|(_, details)| details.is_empty() && fence != 0)
+                && notes.is_sorted_by(|a, b| a.0 < b.0);
+            is_sound.then(|| Verdict::Picked(positions(notes)))
+        }
+        (_, []) => (fence != 0).then_some(Verdict::Done),
+        (Take::From(_), [(_, [])]) => Some(missing(notes)),
+        (Take::All(_), [(_, [])]) => take.has_shares().then(|| missing(notes)),
+        (Take::All(_), _) => refusal(notes),
+        (Take::From(_), _) => None,
+    }
 }
 
 fn refusal(notes: &[Note]) -> Option<Verdict> {
     match notes {
         [] => Some(Verdict::Done),
-        [(index, [found, owned, is_first])] => Some(Verdict::Refused {
+        [(index, [found, owned, is_first, used])] => Some(Verdict::Refused {
             index: *index,
             occupant: occupant(found),
+            usage: usage(used)?,
             owns_some: number::<u64>(owned)? > 0,
             is_first: number::<u8>(is_first)? == 1,
         }),
@@ -108,9 +128,19 @@ fn refusal(notes: &[Note]) -> Option<Verdict> {
 }
 
 fn sighting(&(index, details): &Note) -> Option<Sighting> {
-    let [ttl, is_next] = details else { return None };
+    let [used, ttl, is_next] = details else { return None };
     let ttl = u64::try_from(number::<i64>(ttl)?).ok().map(Duration::from_millis);
-    Some(Sighting { index, ttl, is_next: number::<u8>(is_next)? == 1 })
+    Some(Sighting { index, usage: usage(used)?, ttl, is_next: number::<u8>(is_next)? == 1 })
+}
+
+/// As `shares.lua` numbers them.
+fn usage(value: &Value) -> Option<Usage> {
+    match number::<i64>(value)? {
+        0 => Some(Usage::Free),
+        -1 => Some(Usage::Exclusive),
+        -2 => Some(Usage::Shared),
+        _ => number(value).map(Usage::Permits),
+    }
 }
 
 fn found(notes: &[Note], key_count: usize) -> Option<Verdict> {
@@ -160,15 +190,17 @@ mod tests {
             label: "".into(),
             rank: Rank(1),
             enqueue: true,
+            take: Take::EXCLUSIVE,
         });
         let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
         assert_eq!(decode(acquire, ":7\r\n").unwrap(), [Verdict::Done]);
-        assert!(decode(acquire, &with_note("*4\r\n:1\r\n$-1\r\n:0\r\n:0\r\n")).is_some());
+        assert!(decode(acquire, &with_note("*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:0\r\n")).is_some());
         let notes = [
             "*0\r\n",
             "*1\r\n:1\r\n",
-            "*4\r\n:0\r\n$-1\r\n:0\r\n:0\r\n",
-            "*4\r\n:2\r\n$-1\r\n:0\r\n:0\r\n",
+            "*5\r\n:0\r\n$-1\r\n:0\r\n:0\r\n:0\r\n",
+            "*5\r\n:2\r\n$-1\r\n:0\r\n:0\r\n:0\r\n",
+            "*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:-3\r\n",
         ]
         .map(with_note);
         for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":-1\r\n"]

@@ -1,5 +1,6 @@
 //! Writes a call as its script's keys and arguments.
 
+use std::fmt::Write;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -7,14 +8,15 @@ use once_cell::sync::Lazy;
 use redis::{Cmd, Script};
 
 use super::{Form, Scripts, source};
-use crate::store::{Acquire, Admin, Call, CallKind, Op, Route, SetRow, since_1970};
+use crate::input::keys::Key;
+use crate::store::{Acquire, Admin, Call, CallKind, Op, Route, SetRow, Take, Way, since_1970};
 
 static HASHED: Lazy<[Script; 4]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
 
 impl Scripts {
     pub(in crate::store::redis) fn encode(&self, call: &Call, route: Route, form: Form) -> Cmd {
         let key_count = call.keys().count();
-        let most_args = 10 + 5 * key_count.min(64) + key_count;
+        let most_args = 11 + 5 * key_count.min(64) + key_count;
         let mut cmd = Cmd::with_capacity(most_args, 32 * most_args);
         match form {
             Form::Hash => cmd.arg("EVALSHA").arg(HASHED[call.kind() as usize].get_hash()),
@@ -32,11 +34,18 @@ impl Scripts {
         }
         match call {
             Call::Lock { releases, rows, acquires } => {
+                let (releases, shares) =
+                    releases.split_at(releases.partition_point(|op| !op.action.is_share));
                 let last_released: usize = releases.iter().map(|op| op.keys.len()).sum();
+                let is_plain = |op: &Op<Acquire>| matches!(&op.action.take, Take::All(shares) if shares.len() == 0);
                 cmd.arg((&self.identity.id, self.use_msetex.load(Ordering::Relaxed)));
-                cmd.arg((last_released, last_released + rows.len(), key_count));
+                cmd.arg((last_released, last_released + shares.len() + rows.len(), key_count));
+                cmd.arg(acquires.iter().all(is_plain));
                 for Op { keys, action } in releases {
                     cmd.arg((keys.len(), self.identity.stamp(action.token)));
+                }
+                for Op { action, .. } in shares {
+                    cmd.arg(("leave", self.identity.owner(action.token)));
                 }
                 for Op { action, .. } in rows {
                     match *action {
@@ -46,11 +55,13 @@ impl Scripts {
                     };
                 }
                 let now_ms = millis(since_1970());
-                for Op { keys, action: Acquire { token, ttl, label, rank, enqueue } } in acquires {
+                for Op { keys, action } in acquires {
+                    let Acquire { token, ttl, label, rank, enqueue, take } = action;
                     // As one argument, since each costs Redis time even where it is not read.
                     text.clear();
                     text.push_str(itoa::Buffer::new().format(rank.0));
                     text.push_str(if *enqueue { " true" } else { " false" });
+                    self.write_take(&mut text, keys, take);
                     let record = self.identity.record(*token, now_ms, label);
                     cmd.arg((keys.len(), record, millis(*ttl), &text));
                 }
@@ -63,7 +74,9 @@ impl Scripts {
             Call::Beat(ops) => {
                 cmd.arg((&self.identity.id, &self.identity.process));
                 for Op { keys, action } in ops {
-                    cmd.arg((keys.len(), action.timed.min(keys.len()), millis(action.near)));
+                    let ways = action.timed.iter().take(keys.len());
+                    let ways = String::from_iter(ways.map(|way| format!("{} ", number(*way))));
+                    cmd.arg((keys.len(), ways, millis(action.near)));
                 }
             }
             Call::Admin(ops) => {
@@ -79,6 +92,29 @@ impl Scripts {
             }
         }
         cmd
+    }
+
+    fn write_take(&self, text: &mut String, keys: &[Key], take: &Take) {
+        match take {
+            Take::Any(count) => _ = write!(text, " any {count}"),
+            Take::From(owner) => text.extend([" from ", owner]),
+            Take::All(_) => text.push_str(" all"),
+        }
+        for (position, key) in keys.iter().enumerate().take_while(|_| take.has_shares()) {
+            if let Some(share) = take.share(key) {
+                let (way, owner) = (number(share.way), self.identity.owner(share.token));
+                let _ = write!(text, " {position} {way} {owner} {}", share.is_join);
+            }
+        }
+    }
+}
+
+/// As `shares.lua` numbers them.
+fn number(way: Way) -> i64 {
+    match way {
+        Way::Exclusive => -1,
+        Way::Shared => -2,
+        Way::Permit(limit) => limit.into(),
     }
 }
 

@@ -1,13 +1,16 @@
--- Releases keys, sets this locker's rows in the queues, and acquires keys, in that order.
+-- Releases keys and shares, sets this locker's rows in the queues, and acquires keys, in that order.
 --
 -- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
--- ARGV   the five values read just below; then for each
+-- ARGV   the six values read just below; then for each
 --          release  a key count, and the stamp: its record up to the end of the token
+--          share    "leave", and its owner
 --          row      "post", "withdraw" or "last" (to withdraw, and stop beating), and a rank
---          acquire  a key count, the record, a TTL in ms, and "<rank> <whether to enqueue>"
--- Reply  { clock, fence, whether MSETEX works, notes }. A note is { position } for a key that a
---        release missed, or for a refusal { position, { ttl, value } or nil, keys already owned,
---        whether nobody is ahead }.
+--          acquire  a key count, the record, a TTL in ms, and "<rank> <whether to enqueue> <take>"
+--        A take is "any <count>", or "from <owner>", or "all" and then, for each key that is not
+--        exclusive, " <position in the batch> <way> <owner> <whether its row should exist>".
+-- Reply  { clock, fence, whether MSETEX works, notes }. A note is { position } for a key that was
+--        missed or that "any" took, or for a refusal { position, { ttl, value } or nil, keys
+--        already owned, whether nobody is ahead, usage }.
 --        If there is nothing more to say: one number, which is both the clock and the fence, or 0.
 --
 -- Redis does not roll a script back, so each operation checks everything before it writes.
@@ -17,11 +20,13 @@ local call, unpack, sub, KEYS, ARGV = redis.call, unpack, string.sub, KEYS, ARGV
 local CHUNK = 1000
 
 local me, use_msetex = ARGV[1], ARGV[2] == '1'
--- Where the keys of the releases, the rows and the acquires end in KEYS.
+-- Where the keys of the releases, the shares and rows, and the acquires end in KEYS.
 local last_released, last_row, last_key = ARGV[3] + 0, ARGV[4] + 0, ARGV[5] + 0
+-- Whether each acquire takes all its keys, exclusively.
+local is_plain = ARGV[6] == '1'
 local queues_key, fence_key = KEYS[last_key + 1], KEYS[last_key + 2]
 -- The next argument to read.
-local at = 6
+local at = 7
 local notes = {}
 
 -- Runs DEL or EXISTS on KEYS[first..last].
@@ -74,115 +79,218 @@ local found, texts = queues_key and count('EXISTS', last_row + 1, last_key + 1) 
 if found > 0 and (last_key == last_row or call('EXISTS', queues_key) == 1) then
   found, texts = found - 1, read_queues(queues_key, KEYS, last_key)
 end
-local is_flat = last_row == last_released and found == 0 and not texts
+local is_flat = is_plain and last_row == last_released and found == 0 and not texts
 if is_flat and last_key == last_row and not notes[1] then
   return 0
 end
 
 local time = call('TIME')
 local clock, fence = time[1] * 1000000 + time[2], 0
-local queues, find_refusal = nil, nil
 
-if not is_flat then
-  queues = open_queues(queues_key, texts or {}, clock, me)
+-- Gives KEYS[first..last] the record. With no keys, it only takes a fence.
+---@param first integer
+---@param last integer
+---@param record string?
+---@param ttl string?
+local function grant(first, last, record, ttl)
+  -- Every grant of one call shares a fence, since no key is granted twice unless it is shared.
+  if fence == 0 then
+    fence = clock
+    local latest = tonumber(call('SET', fence_key, string.format('%d', fence), 'GET')) or 0
+    if latest >= fence then
+      fence = latest + 1
+      call('SET', fence_key, string.format('%d', fence))
+    end
+  end
+  -- Each command sets the TTL with the value, so no failure can leave a lock without one.
+  while use_msetex and first < last do
+    local args, size, to = {}, 0, math.min(first + CHUNK - 1, last)
+    for index = first, to do
+      args[size + 1], args[size + 2], size = KEYS[index], record, size + 2
+    end
+    args[size + 1], args[size + 2] = 'PX', ttl
+    use_msetex = redis.pcall('MSETEX', string.format('%d', size / 2), unpack(args)) == 1
+    first = use_msetex and to + 1 or first
+  end
+  for index = first, last do
+    call('SET', KEYS[index], record, 'PX', ttl)
+  end
+end
+
+local first = last_row + 1
+if is_flat then
+  while first <= last_key do
+    local last = first + ARGV[at] - 1
+    grant(first, last, ARGV[at + 1], ARGV[at + 2])
+    first, at = last + 1, at + 4
+  end
+else
+  -- 3. Leave the shares, and set the rows.
+
+  local queues, shares = open_queues(queues_key, texts or {}, clock, me), open_shares()
+  -- A demoted primary would go on answering "busy", or a ping, if those wrote nothing.
+  local must_write = false
   for index = 1, last_released do
     if not is_missing[index] then
       queues.note_freed(KEYS[index])
     end
   end
   for index = last_released + 1, last_row do
-    if ARGV[at] == 'post' then
-      queues.post(KEYS[index], ARGV[at + 1], true)
+    local key, change, value = KEYS[index], ARGV[at], ARGV[at + 1]
+    if change == 'leave' and shares.remove(shares.read(key), value) then
+      queues.note_freed(key)
+    elseif change == 'leave' then
+      notes[#notes + 1] = { index }
+    elseif change == 'post' then
+      queues.post(key, value, true)
     else
-      queues.withdraw(KEYS[index], ARGV[at + 1])
+      queues.withdraw(key, value)
     end
-    if ARGV[at] == 'last' then
+    if change == 'last' then
       queues.stop_beating()
     end
-    at = at + 2
+    must_write, at = must_write or change ~= 'leave', at + 2
   end
+  shares.save()
 
-  -- The position of the first key that is someone else's or promised to someone else, and how
-  -- many keys an earlier copy of this same acquire took. Those count as free.
-  ---@param first integer
-  ---@param last integer
-  ---@param record string
-  ---@param rank string
-  ---@return integer?
-  ---@return integer
-  function find_refusal(first, last, record, rank)
-    local has_holders = found > 0 and count('EXISTS', first, last) > 0
-    local own_stamp, refusal, owned = record:match('^%S+ %S+ '), nil, 0
-    for from = first, last, CHUNK do
-      local to = math.min(from + CHUNK - 1, last)
-      local values = has_holders and call('MGET', unpack(KEYS, from, to)) or {}
-      for index = from, to do
-        local key, value = KEYS[index], values[index - from + 1]
-        if value and sub(value, 1, #own_stamp) == own_stamp then
-          owned = owned + 1
-        elseif not refusal then
-          -- MGET does not see a key of another type.
-          local is_held = value or has_holders and call('EXISTS', key) == 1
-          refusal = (is_held or queues.has_someone_ahead(key, rank)) and index or nil
+  -- 4. Acquire. Keys and rows that an earlier copy of the same acquire took count as free.
+
+  ---@alias Batch { first: integer, last: integer, record: string, ttl: string, rank: string,
+  ---  enqueue: boolean }
+
+  -- The owner of each key of the batch that exists, by position, or true if that is no batchlock.
+  -- It passes over the keys in `ways` that have rows, whose values may be large.
+  ---@param batch Batch
+  ---@param ways table<integer, table>
+  ---@return table<integer, string|true>
+  local function read_owners(batch, ways)
+    local owners = {}
+    local unread = (found > 0 or not is_plain) and count('EXISTS', batch.first, batch.last) or 0
+    for index in pairs(ways) do
+      unread = unread - (unread > 0 and shares.read(KEYS[index]) and 1 or 0)
+    end
+    for from = batch.first, unread > 0 and batch.last or 0, CHUNK do
+      local to = math.min(from + CHUNK - 1, batch.last)
+      for offset, value in ipairs(call('MGET', unpack(KEYS, from, to))) do
+        local index = from + offset - 1
+        if value and not (ways[index] and shares.read(KEYS[index], value)) then
+          owners[index], unread = value:match('^batchlock/1 (%S+) ') or true, unread - 1
         end
       end
     end
-    return refusal, owned
-  end
-end
-
--- 3. Acquire each batch whole, or not at all.
-
-local first, has_refused = last_row + 1, false
-while first <= last_key do
-  local last, record, ttl = first + ARGV[at] - 1, ARGV[at + 1], ARGV[at + 2]
-  local refusal, owned, rank, enqueue = nil, nil, nil, nil
-  if not is_flat then
-    rank, enqueue = ARGV[at + 3]:match('(%S+) (%S+)')
-    refusal, owned = find_refusal(first, last, record, rank)
-  end
-
-  if refusal then
-    local key = KEYS[refusal]
-    local ttl_left, is_first = call('PTTL', key), queues.has_someone_ahead(key, rank) and 0 or 1
-    local occupant = ttl_left ~= -2 and { ttl_left, call('MGET', key)[1] }
-    notes[#notes + 1], has_refused = { refusal, occupant, owned, is_first }, true
-    if enqueue == 'true' then
-      queues.post(key, rank, false)
-    end
-  else
-    -- Every grant of one call shares a fence, since no key is granted twice.
-    if fence == 0 then
-      fence = clock
-      local latest = tonumber(call('SET', fence_key, string.format('%d', fence), 'GET')) or 0
-      if latest >= fence then
-        fence = latest + 1
-        call('SET', fence_key, string.format('%d', fence))
+    -- MGET does not see a key of another type.
+    for index = batch.first, unread > 0 and batch.last or 0 do
+      if not owners[index] and not (ways[index] and shares.read(KEYS[index])) then
+        owners[index] = call('EXISTS', KEYS[index]) == 1 or nil
       end
     end
-    -- Each command sets the TTL with the value, so no failure can leave a lock without one.
-    while use_msetex and first < last do
-      local args, size, to = {}, 0, math.min(first + CHUNK - 1, last)
-      for index = first, to do
-        args[size + 1], args[size + 2], size = KEYS[index], record, size + 2
-      end
-      args[size + 1], args[size + 2] = 'PX', ttl
-      use_msetex = redis.pcall('MSETEX', string.format('%d', size / 2), unpack(args)) == 1
-      first = use_msetex and to + 1 or first
-    end
-    for index = first, last do
-      call('SET', KEYS[index], record, 'PX', ttl)
-    end
+    return owners
   end
-  first, at = last + 1, at + 4
+
+  -- The one rule for granting: a key must have room for the way that it is asked for, and nobody
+  -- may be ahead in its queue.
+  ---@param batch Batch
+  ---@param own string
+  ---@param terms string
+  local function take_all(batch, own, terms)
+    local ways = {}
+    for position, way, owner, is_join in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
+      ways[batch.first + position] = { way = way + 0, owner = owner, is_join = is_join == 'true' }
+    end
+    local owners, refusal, owned = read_owners(batch, ways), nil, 0
+    for index = batch.first, batch.last do
+      local key, share = KEYS[index], ways[index]
+      local row = share and not owners[index] and shares.find(shares.read(key), share.owner)
+      if share and share.is_join and not row then
+        notes[#notes + 1] = { index }
+        return
+      elseif not share and owners[index] == own or row and not share.is_join then
+        owned = owned + 1
+      elseif not refusal then
+        local has_room = not owners[index] and (not share or select(2, shares.look(key, share.way)))
+        refusal = (not has_room or queues.has_someone_ahead(key, batch.rank)) and index or nil
+      end
+    end
+
+    if refusal then
+      local key = KEYS[refusal]
+      local is_first = queues.has_someone_ahead(key, batch.rank) and 0 or 1
+      local occupant, usage = shares.one_occupant(key)
+      notes[#notes + 1], must_write = { refusal, occupant, owned, is_first, usage }, true
+      return batch.enqueue and queues.post(key, batch.rank, false)
+    end
+    local from = batch.first
+    for index = batch.first, next(ways) and batch.last or 0 do
+      local share = ways[index]
+      if share then
+        grant(from, index - 1, batch.record, batch.ttl)
+        from = index + 1
+      end
+      if share and not share.is_join then
+        local mode, who = share.way > 0 and 'permit' or 'shared', batch.record:match('^%S+ %S+ (.*)')
+        shares.add(KEYS[index], mode, share.owner, who, batch.ttl, clock)
+      end
+    end
+    grant(from, batch.last, batch.record, batch.ttl)
+  end
+
+  -- Takes the first `room` keys that the rule allows, and frees none.
+  ---@param batch Batch
+  ---@param own string
+  ---@param room number
+  local function take_any(batch, own, room)
+    local owners = read_owners(batch, {})
+    for _, owner in pairs(owners) do
+      room = room - (owner == own and 1 or 0)
+    end
+    for index = batch.first, batch.last do
+      local is_new = room > 0 and not owners[index]
+        and not queues.has_someone_ahead(KEYS[index], batch.rank)
+      if is_new or owners[index] == own then
+        grant(index, index, batch.record, batch.ttl)
+        notes[#notes + 1], room = { index }, room - (is_new and 1 or 0)
+      end
+    end
+    must_write = must_write or fence == 0
+  end
+
+  -- Takes over keys that all bear the `old` owner's token. A free one may have had other holders.
+  ---@param batch Batch
+  ---@param own string
+  ---@param old string
+  local function take_from(batch, own, old)
+    local owners = read_owners(batch, {})
+    for index = batch.first, batch.last do
+      if owners[index] ~= old and owners[index] ~= own then
+        notes[#notes + 1], must_write = { index }, true
+        return
+      end
+    end
+    grant(batch.first, batch.last, batch.record, batch.ttl)
+  end
+
+  while first <= last_key do
+    local rank, enqueue, take, terms = ARGV[at + 3]:match('^(%S+) (%S+) (%S+) ?(.*)')
+    local batch = {
+      first = first, last = first + ARGV[at] - 1, record = ARGV[at + 1], ttl = ARGV[at + 2],
+      rank = rank, enqueue = enqueue == 'true',
+    }
+    local own = batch.record:match(' (%S+)')
+    if take == 'all' then
+      take_all(batch, own, terms)
+    elseif take == 'any' then
+      take_any(batch, own, terms + 0)
+    else
+      take_from(batch, own, terms)
+    end
+    first, at = batch.last + 1, at + 4
+  end
+
+  queues.save(must_write, shares)
 end
 
--- 4. Save the queues, and reply.
+-- 5. Reply.
 
-if not is_flat then
-  -- A demoted primary would go on answering "busy", or a ping, if those wrote nothing.
-  queues.save(has_refused or last_row > last_released)
-end
 if notes[1] or fence ~= clock or use_msetex ~= (ARGV[2] == '1') then
   return { clock, fence, use_msetex and 1 or 0, notes }
 end

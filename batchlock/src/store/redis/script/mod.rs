@@ -33,10 +33,13 @@ impl Scripts {
 }
 
 fn source(kind: CallKind) -> &'static str {
+    macro_rules! joined {
+        ($($file:literal),*) => { concat!($(include_str!($file)),*) };
+    }
     match kind {
-        CallKind::Lock => concat!(include_str!("queues.lua"), include_str!("lock.lua")),
-        CallKind::Renew => include_str!("renew.lua"),
-        CallKind::Beat => concat!(include_str!("queues.lua"), include_str!("beat.lua")),
-        CallKind::Admin => concat!(include_str!("queues.lua"), include_str!("admin.lua")),
+        CallKind::Lock => joined!("shares.lua", "queues.lua", "lock.lua"),
+        CallKind::Renew => joined!("shares.lua", "renew.lua"),
+        CallKind::Beat => joined!("shares.lua", "queues.lua", "beat.lua"),
+        CallKind::Admin => joined!("shares.lua", "queues.lua", "admin.lua"),
     }
 }

@@ -126,7 +126,7 @@ local function open_queues(hash, texts, now, me)
   local function open(key, needed)
     if not by_key[key] and (texts[key] or needed) then
       local text = texts[key] or ''
-      -- `settled` is the head that needs no wake-up, unless the key is freed.
+      -- `settled` is the head that needs no wake-up, unless the key or a row of it is freed.
       by_key[key] = { key = key, text = text, stored = text, settled = match(text, '^%S+ %S+') }
       opened[#opened + 1] = by_key[key]
     end
@@ -211,9 +211,11 @@ local function open_queues(hash, texts, now, me)
     call('HDEL', hash, '\255' .. me)
   end
 
-  -- Writes the queues that changed, and wakes the head of each free key that is newly its turn.
+  -- Writes the queues that changed, and wakes each head whose turn it may newly be. Only the head
+  -- knows whether a key that has rows has room for it.
   ---@param must_write boolean write something even if no queue changed
-  function queues.save(must_write)
+  ---@param shares table
+  function queues.save(must_write, shares)
     for _, queue in ipairs(opened) do
       local _, rank, locker = head(queue)
       if queue.text ~= queue.stored then
@@ -224,7 +226,8 @@ local function open_queues(hash, texts, now, me)
           call('HDEL', hash, queue.key)
         end
       end
-      if rank and rank .. ' ' .. locker ~= queue.settled and call('EXISTS', queue.key) == 0 then
+      if rank and rank .. ' ' .. locker ~= queue.settled
+        and (call('EXISTS', queue.key) == 0 or shares.read(queue.key)) then
         -- Without channel rights this fails, and the waiter polls instead.
         local channel = match(hash, '^[^\255]*') .. 'wake:' .. locker
         redis.pcall('PUBLISH', channel, rank .. ' ' .. queue.key)

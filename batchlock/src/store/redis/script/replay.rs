@@ -1,5 +1,5 @@
 //! Holds the memory store to the scripts: the same random calls must get the same replies and
-//! send the same wake-ups. The test sets the time for both, so rows and heartbeats expire too.
+//! send the same wake-ups. The test sets the time for both, so keys, rows and heartbeats expire too.
 
 use std::mem::discriminant;
 use std::sync::Arc;
@@ -9,55 +9,115 @@ use fastrand::Rng;
 use testkit::Server;
 
 use super::{Form, Scripts, source};
-use crate::input::keys::Keys;
+use crate::input::keys::{Key, KeyMap, Keys};
 use crate::store::memory::{Lifetimes, Memory};
-use crate::store::op::Release;
-use crate::store::record::{Identity, Record};
+use crate::store::record::{Identity, Shares};
 use crate::store::{
-    Acquire, Action, Admin, Beat, Call, CallKind, Occupant, Op, Rank, Renew, Route, SetRow, Token,
-    Verdict, since_1970,
+    Acquire, Action, Admin, Beat, Call, CallKind, Occupant, Op, Rank, Renew, Route, SetRow, Share,
+    Take, Token, Verdict, Way,
 };
+use crate::{Holder, Mode};
 
 const HOUR: Duration = Duration::from_secs(3600);
+const LOCKERS: u8 = 5;
+/// One tries to forge a row. Repeated, each makes a value that a renewal edits in place.
+const LABELS: [&str; 3] = ["a b", "\n0-1 forged \\n\\ 9999999999999\n", "é"];
 
-fn random_op(rng: &mut Rng) -> Op {
-    let (token, rank) = (Token(rng.u64(..2)), Rank(rng.i64(-3..6) * 1_000_000_000_000_001));
-    let (action, most_keys) = match rng.u8(..23) {
-        0..=3 => {
-            let (label, enqueue) = ("a b".into(), rng.bool());
-            (Action::Acquire(Acquire { token, ttl: HOUR, label, rank, enqueue }), 3)
-        }
-        4..=8 => (Action::Release(Release { token }), 5),
-        9 => (Action::Renew(Renew { token, ttl: HOUR }), 5),
-        10..=12 => {
-            let withdraw = SetRow::Withdraw { rank, is_last: rng.u8(..4) == 0 };
-            (Action::SetRow(if rng.u8(..3) > 0 { SetRow::Post(rank) } else { withdraw }), 1)
-        }
-        19.. => {
-            let near = if rng.bool() { 2 * HOUR } else { Duration::ZERO };
-            (Action::Beat(Beat { timed: rng.usize(..3), near }), 5)
-        }
-        13 => (Action::Admin(Admin::Inspect), 5),
-        14..=17 => (Action::Admin(Admin::Evict(Some(b"mark".into()))), 1),
-        18 => (Action::Admin(Admin::Mark { value: "mark".into(), ttl: HOUR }), 1),
-    };
-    let count = rng.usize(1..=most_keys);
-    let keys: Keys = rng
-        .choose_multiple(["a", "b", "c", "d d", "é"], count)
-        .into_iter()
-        .map(Into::into)
-        .collect();
-    Op { keys, action }
+fn random_way(rng: &mut Rng) -> Way {
+    [Way::Exclusive, Way::Shared, Way::Shared, Way::Permit(rng.u32(1..4))][rng.usize(..4)]
 }
 
-/// A call as the engine packs them, with no key released or acquired twice.
-fn random_call(rng: &mut Rng) -> (Call, Route) {
-    let mut ops = vec![random_op(rng)];
+/// As in the engine, no token is used for two modes.
+fn random_token(rng: &mut Rng, mode: Mode) -> Token {
+    Token(10 * mode as u64 + rng.u64(..if mode == Mode::Shared { 1 } else { 2 }))
+}
+
+fn random_take(rng: &mut Rng, keys: &[Key]) -> Take {
+    match rng.u8(..8) {
+        0 => Take::Any(rng.usize(1..3)),
+        1 => {
+            let locker = Identity::new([rng.u8(..LOCKERS); 12]);
+            Take::From(locker.owner(random_token(rng, Mode::Exclusive)).into())
+        }
+        2 | 3 => Take::EXCLUSIVE,
+        _ => {
+            let mut share = |key: &Key| {
+                // Each key has a usual way, or few would ever have several rows.
+                let usual = if **key < *"c" { Way::Shared } else { Way::Permit(rng.u32(2..4)) };
+                let way = if rng.u8(..3) == 0 { random_way(rng) } else { usual };
+                let token = random_token(rng, way.mode());
+                let share = Share { way, token, is_join: way == Way::Shared && rng.u8(..4) == 0 };
+                (way != Way::Exclusive).then(|| (key.clone(), share))
+            };
+            let mut shares = Vec::from_iter(keys.iter().filter_map(&mut share));
+            shares.sort_by(|a, b| a.0.cmp(&b.0));
+            Take::All(KeyMap::new(shares))
+        }
+    }
+}
+
+/// `seen` has values that earlier inspections found.
+fn random_op(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> Op {
+    let (mode, rank) = (random_way(rng).mode(), Rank(rng.i64(-3..6) * 1_000_000_000_000_001));
+    let (token, ttl) = (random_token(rng, mode), rng.u32(1..60) * Duration::from_millis(100));
+    let pick = |rng: &mut Rng, most: usize| -> Keys {
+        let count = rng.usize(1..=most);
+        rng.choose_multiple(["a", "b", "c", "d d", "é"], count)
+            .into_iter()
+            .map(Into::into)
+            .collect()
+    };
+    let (action, most_keys) = match rng.u8(..30) {
+        0..=8 => {
+            let keys = pick(rng, 3);
+            let (take, token) = (random_take(rng, &keys), random_token(rng, Mode::Exclusive));
+            let label = LABELS[rng.usize(..3)].repeat([1, 1, 1000][rng.usize(..3)]).into();
+            let acquire = Acquire { token, ttl, label, rank, enqueue: rng.u8(..3) == 0, take };
+            return Op { keys, action: Action::Acquire(acquire) };
+        }
+        9..=13 => {
+            return Op::release(
+                pick(rng, if mode == Mode::Exclusive { 5 } else { 1 }),
+                token,
+                mode,
+            );
+        }
+        14..=17 => (Action::Renew(Renew { token, ttl }), 5),
+        18..=20 => {
+            let withdraw = SetRow::Withdraw { rank, is_last: rng.u8(..4) == 0 };
+            (Action::SetRow(if rng.bool() { SetRow::Post(rank) } else { withdraw }), 1)
+        }
+        21 | 22 => (Action::Admin(Admin::Inspect), 5),
+        23 | 24 => match seen.iter().rev().nth(rng.usize(..4)) {
+            Some((key, value)) => {
+                return Op::on(key.clone(), Action::Admin(Admin::Evict(Some(value.clone()))));
+            }
+            None => (Action::Admin(Admin::Evict(None)), 1),
+        },
+        25 => (Action::Admin(Admin::Mark { value: "mark".into(), ttl }), 1),
+        26.. => {
+            let near = [Duration::ZERO, ttl, HOUR][rng.usize(..3)];
+            let timed = (0..rng.u8(..4)).map(|_| random_way(rng)).collect();
+            (Action::Beat(Beat { timed, near }), 5)
+        }
+    };
+    Op { keys: pick(rng, most_keys), action }
+}
+
+/// A call as the engine packs them. Only operations on rows name a key twice.
+fn random_call(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> (Call, Route) {
+    let is_on_rows = |op: &Op| match &op.action {
+        Action::Release(release) => release.is_share,
+        Action::Acquire(acquire) => acquire.take.has_shares(),
+        action => matches!(action, Action::Renew(_)),
+    };
+    let mut ops = vec![random_op(rng, seen)];
     let kind = CallKind::of(&ops[0].action);
-    for op in (0..rng.u8(..6)).map(|_| random_op(rng)) {
+    for op in (0..rng.u8(..6)).map(|_| random_op(rng, seen)) {
         let overlaps = |other: &Op| {
             discriminant(&other.action) == discriminant(&op.action)
                 && other.keys.iter().any(|key| op.keys.contains(key))
+                && !(is_on_rows(other) && is_on_rows(&op))
         };
         if CallKind::of(&op.action) == kind && !ops.iter().any(overlaps) {
             ops.push(op);
@@ -71,24 +131,30 @@ fn random_call(rng: &mut Rng) -> (Call, Route) {
     (call, route)
 }
 
-fn without_times(mut verdicts: Vec<Verdict>) -> Vec<Verdict> {
-    let blank = |occupant: &mut Occupant| {
-        occupant.ttl = occupant.ttl.map(|_| HOUR);
-        let value = String::from_utf8(occupant.value.take().unwrap()).unwrap();
-        let time = Record::parse(&value).map_or(0, |record| record.acquired_ms);
-        occupant.value = Some(value.replace(&format!(" {time} "), " ").into());
+/// Leaves of each value what its holders show. The script may keep rows that have expired.
+fn as_holders(mut verdicts: Vec<Verdict>) -> Vec<Verdict> {
+    let reduce = |occupant: &mut Occupant| {
+        occupant.value = Some(format!("{:?}", Holder::all(&"".into(), occupant)).into());
     };
     for verdict in &mut verdicts {
         match verdict {
-            Verdict::Refused { occupant, .. } => occupant.iter_mut().for_each(blank),
-            Verdict::Found(occupants) => occupants.iter_mut().flatten().for_each(blank),
-            Verdict::Beaten { sightings, .. } => {
-                sightings.iter_mut().for_each(|it| it.ttl = it.ttl.map(|_| HOUR));
-            }
-            Verdict::Done | Verdict::Missing(_) => {}
+            Verdict::Refused { occupant, .. } => occupant.iter_mut().for_each(reduce),
+            Verdict::Found(occupants) => occupants.iter_mut().flatten().for_each(reduce),
+            _ => {}
         }
     }
     verdicts
+}
+
+/// A new record has the client's time in it, which must be the test's too.
+fn at_time(argument: &[u8], now: Duration) -> Option<String> {
+    let text = String::from_utf8_lossy(argument);
+    match text.splitn(4, ' ').collect::<Vec<_>>()[..] {
+        ["batchlock/1", owner, _, rest] => {
+            Some(format!("batchlock/1 {owner} {} {rest}", now.as_millis()))
+        }
+        _ => None,
+    }
 }
 
 #[test]
@@ -98,38 +164,48 @@ fn the_memory_store_and_the_script_agree() {
     let (mut connection, mut listener) = (connect(), connect());
     let mut listener = listener.as_pubsub();
     listener.psubscribe("*").unwrap();
-    let scripts = [1, 2, 3, 4, 5].map(|id| Scripts::new("p:", Arc::new(Identity::new([id; 12]))));
+    let scripts = Vec::from_iter(
+        (0..LOCKERS).map(|id| Scripts::new("p:", Arc::new(Identity::new([id; 12])))),
+    );
 
-    // The scripts get the test's clock, and neither their hash's TTL nor their random sweep drops
-    // anything. Those two only ever drop what is dead.
+    // Neither their hash's TTL nor their random sweep drops anything. Those only drop what is dead.
     let hashes: [String; 4] = CallKind::ALL.map(|kind| {
-        let tamed = source(kind)
-            .replace("call('TIME')", "{ 0, call('GET', 'clock') + 0 }")
+        let tamed = (include_str!("replay.lua").to_owned() + source(kind))
             .replace("'1300'", "'3600000'")
             .replace("hash, '2', 'WITHVALUES'", "hash, '0', 'WITHVALUES'");
         server.get(("SCRIPT", "LOAD", tamed))
     });
 
-    let mut wakes_seen = 0;
+    let (mut wakes_seen, mut most_rows) = (0, 0);
     for seed in testkit::seeds(40) {
         server.run("FLUSHALL");
         let (mut rng, mut memory, mut last_fence) =
             (Rng::with_seed(seed.0), Memory::new(Lifetimes::REAL), 0);
-        let (mut now, most_steps) = (since_1970(), [1, 3, 8][rng.usize(..3)]);
+        let (mut now, most_steps) = (Duration::from_secs(1_800_000_000), [1, 3, 8][rng.usize(..3)]);
+        let mut seen = Vec::new();
         for _ in 0..200 {
             now += rng.u32(..=most_steps) * Duration::from_millis(100);
             redis::cmd("SET").arg(("clock", now.as_micros() as u64)).exec(&mut connection).unwrap();
             let script = &scripts[rng.usize(..scripts.len())];
-            let (call, route) = random_call(&mut rng);
+            let (call, route) = random_call(&mut rng, &seen);
             let mut command = redis::cmd("EVALSHA").arg(&hashes[call.kind() as usize]).take();
             for argument in script.encode(&call, route, Form::Hash).args_iter().skip(2) {
                 let redis::Arg::Simple(bytes) = argument else { unreachable!() };
-                command.arg(bytes);
+                let record = at_time(bytes, now).filter(|_| call.kind() == CallKind::Lock);
+                command.arg(record.as_ref().map_or(bytes, String::as_bytes));
             }
             let real =
                 script.decode(&call, &command.query(&mut connection).unwrap(), Ok(())).unwrap();
             let (model, wakes) = memory.run(&script.identity, &call, route, now);
-            assert_eq!(without_times(real.verdicts), without_times(model.verdicts), "{call:?}");
+            if let (Some(Verdict::Found(found)), Some(key)) =
+                (real.verdicts.first(), call.keys().next())
+            {
+                let value = found[0].clone().and_then(|it| it.value).unwrap_or_default();
+                let text = String::from_utf8_lossy(&value);
+                most_rows = most_rows.max(Shares::parse(&text).map_or(0, |it| it.owners().count()));
+                seen.push((key.clone(), value));
+            }
+            assert_eq!(as_holders(real.verdicts), as_holders(model.verdicts), "{call:?}");
             assert!(if model.fence == 0 { real.fence == 0 } else { real.fence > last_fence });
             last_fence = last_fence.max(real.fence);
 
@@ -149,5 +225,5 @@ fn the_memory_store_and_the_script_agree() {
             wakes_seen += wakes.len();
         }
     }
-    assert!(wakes_seen > 0);
+    assert!(wakes_seen > 0 && most_rows > 1);
 }

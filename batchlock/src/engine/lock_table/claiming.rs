@@ -1,0 +1,275 @@
+//! The rule for granting, and the life of a claim.
+
+use std::collections::{BTreeMap, hash_map};
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::claims::Claim;
+use super::entry::Entry;
+use crate::engine::lock_table::{Applicant, LockTable, Member};
+use crate::engine::request::{Request, RequestId};
+use crate::engine::ticket::Ticket;
+use crate::input::keys::{self, Key, KeyMap, Keys};
+use crate::store::{Share, Token};
+use crate::{Error, Mode};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::engine) enum Blocker {
+    Holder(RequestId),
+    /// This request's attempt is in flight, so the key may yet turn out to have room.
+    Attempt(RequestId),
+    /// An earlier waiter.
+    Waiter(RequestId),
+    /// The store has refused the key, and not woken this locker since.
+    Store,
+}
+
+/// What an attempt has claimed.
+pub(in crate::engine) struct Asked {
+    /// What the store must grant. The rest of the batch is borrowed.
+    pub(in crate::engine) keys: Keys,
+    pub(in crate::engine) shares: KeyMap<Share>,
+    /// The leases that it borrows from or joins, and how many of its claims are under each.
+    pub(in crate::engine) leases: SmallVec<[(Token, usize); 1]>,
+}
+
+/// The claims under one token that a request has dropped.
+#[derive(Debug, PartialEq)]
+pub(in crate::engine) struct Dropped {
+    pub(in crate::engine) token: Token,
+    pub(in crate::engine) count: usize,
+    /// The keys on which no claim is left under it.
+    pub(in crate::engine) unused: Keys,
+}
+
+pub(in crate::engine) type Tokens = SmallVec<[Token; 1]>;
+pub(in crate::engine) type Lenders = SmallVec<[RequestId; 1]>;
+
+impl LockTable {
+    /// Who keeps `applicant` from claiming `key`.
+    pub(in crate::engine) fn blocker(&self, key: &Key, applicant: &Applicant) -> Option<Blocker> {
+        let Applicant { ticket, request, needs_refusal_since, .. } = *applicant;
+        let (entry, way) = (self.entries.get(key)?, request.ways.of(key));
+        let lender = entry.claims.lender(key, request.lenders());
+        // What waits for a reader to end must not hold up the rest of that reader.
+        if lender.is_some_and(|lender| lender.mode == Mode::Shared) {
+            return None;
+        }
+        let lender = lender.map(|lender| lender.request);
+        if let Some(claim) = entry.claims.rival(lender, way) {
+            let blocker = if claim.is_granted { Blocker::Holder } else { Blocker::Attempt };
+            return Some(blocker(claim.request));
+        }
+        let first = entry.queue.as_ref()?.first(lender);
+        if let Some((first, _)) = first.filter(|(first, _)| *first < ticket) {
+            return Some(Blocker::Waiter(first.id));
+        }
+        let refusal = entry.refusal().filter(|it| lender.is_none() && it.way == way)?;
+        let is_recent = needs_refusal_since.is_none_or(|since| since <= refusal.asked_at);
+        (is_recent && refusal.rank <= ticket.rank).then_some(Blocker::Store)
+    }
+
+    /// The error for a request that wants a key in a way that its lender cannot give.
+    pub(in crate::engine) fn misuse(&self, request: &Request) -> Option<Error> {
+        request.keys.iter().take_while(|_| !request.lenders().is_empty()).find_map(|key| {
+            let held = self.entries.get(key)?.claims.lender(key, request.lenders())?.mode;
+            let wanted = request.ways.of(key).mode();
+            (held != Mode::Exclusive && held != wanted).then(|| Error::upgrade(key, held, wanted))
+        })
+    }
+
+    pub(in crate::engine) fn only_borrows(&self, request: &Request) -> bool {
+        let lender = |key| self.entries.get(key)?.claims.lender(key, request.lenders());
+        request.keys.iter().all(|key| lender(key).is_some())
+    }
+
+    /// Claims keys that nothing blocks, for an attempt under `token` and those after it.
+    pub(in crate::engine) fn claim(
+        &mut self,
+        id: RequestId,
+        request: &Request,
+        token: Token,
+    ) -> Asked {
+        let (mut shares, mut leases) = (Vec::new(), SmallVec::<[(Token, usize); 1]>::new());
+        let keys = keys::filter(&request.keys, |key| {
+            let (entry, way) = (self.entries.entry(key.clone()).or_default(), request.ways.of(key));
+            let (lender, mode) = (entry.claims.lender(key, request.lenders()), way.mode());
+            let leased = lender.or(entry.claims.leased().filter(|_| mode == Mode::Shared)).copied();
+            let own = request.ways.position(key).map_or(token, |it| token.of_share(it));
+            let claim = Claim {
+                request: id,
+                token: leased.map_or(own, |it| it.token),
+                fence: leased.map_or(0, |it| it.fence),
+                mode,
+                stored: leased.map_or(mode, |it| it.stored),
+                is_borrowed: lender.is_some(),
+                is_granted: false,
+                is_lost: false,
+            };
+            match leases.last_mut() {
+                Some((token, count)) if *token == claim.token => *count += 1,
+                _ => leases.extend(leased.map(|it| (it.token, 1))),
+            }
+            if !claim.is_borrowed {
+                let share = Share { way, token: claim.token, is_join: leased.is_some() };
+                shares.extend((mode != Mode::Exclusive).then(|| (key.clone(), share)));
+                entry.is_woken &= entry.claims.has_attempts();
+            }
+            entry.claims.add(claim);
+            if let Some(queue) = &mut entry.queue {
+                queue.has_lapsed = false;
+                self.touched.insert(key.clone());
+            }
+            !claim.is_borrowed
+        });
+        Asked { keys, shares: KeyMap::new(shares), leases }
+    }
+
+    /// Grants a request's claims. `fences` has those of the keys that it took, and gains the rest.
+    /// Returns every lease that it uses, and the requests that it borrows from.
+    pub(in crate::engine) fn grant(
+        &mut self,
+        id: RequestId,
+        request: &Request,
+        fences: &mut [u64],
+    ) -> (Tokens, Lenders) {
+        let (mut leases, mut lenders) = (Tokens::new(), Lenders::new());
+        for (key, fence) in request.keys.iter().zip(fences) {
+            let entry = self.entries.get_mut(key).expect(CLAIMED);
+            let claim = entry.claims.grant(id, *fence);
+            let lender = match claim.mode {
+                _ if !claim.is_borrowed => None,
+                Mode::Shared => entry.claims.lender(key, request.lenders()),
+                _ => entry.claims.before(id),
+            };
+            push_new(&mut lenders, lender.map(|lender| lender.request));
+            push_new(&mut leases, Some(claim.token));
+            *fence = claim.fence;
+            if let Some(queue) = &mut entry.queue {
+                queue.meet(entry.claims.usage());
+                entry.release_watchers(&mut self.ready);
+                self.changed.insert(key.clone());
+                (!claim.is_borrowed).then(|| self.lift_refusal(key, false));
+            }
+        }
+        (distinct(leases), distinct(lenders))
+    }
+
+    /// Drops a request's claims on `keys`.
+    pub(in crate::engine) fn unclaim(
+        &mut self,
+        id: RequestId,
+        keys: &Keys,
+    ) -> SmallVec<[Dropped; 1]> {
+        let dropped =
+            SmallVec::<[_; 16]>::from_iter(keys.iter().map(|it| self.unclaim_key(id, it)));
+        let Some(&(token, _)) = dropped.first() else { return SmallVec::new() };
+        if dropped.iter().all(|it| it.0 == token) {
+            let mut are_unused = dropped.iter().map(|(_, is_unused)| *is_unused);
+            let unused = keys::filter(keys, |_| are_unused.next() == Some(true));
+            return [Dropped { token, count: keys.len(), unused }].into();
+        }
+        let mut by_token = BTreeMap::<Token, (usize, Vec<Key>)>::new();
+        for (key, (token, is_unused)) in keys.iter().zip(dropped) {
+            let (count, unused) = by_token.entry(token).or_default();
+            *count += 1;
+            unused.extend(is_unused.then(|| key.clone()));
+        }
+        let groups = by_token.into_iter();
+        groups.map(|(token, (count, it))| Dropped { token, count, unused: it.into() }).collect()
+    }
+
+    /// A lost lease keeps nobody out here. The store decides whether it still has the keys, just as
+    /// it does for other processes.
+    pub(in crate::engine) fn mark_lost(&mut self, token: Token, keys: &[Key]) {
+        for key in keys {
+            let entry = self.entries.get_mut(key).expect(CLAIMED);
+            let lost = entry.claims.lose(token);
+            if entry.queue.is_some() {
+                for id in lost {
+                    self.ready.extend(replace_lender(entry, key, id, &self.members));
+                }
+                entry.release_watchers(&mut self.ready);
+                self.changed.insert(key.clone());
+            }
+        }
+    }
+
+    /// Makes the waiters ready that would have borrowed any of `keys` from a hold that is lost.
+    pub(in crate::engine) fn recheck_borrowers(&mut self, lender: RequestId, keys: &[Key]) {
+        let queues = keys.iter().flat_map(|key| &self.entries.get(key).expect(CLAIMED).queue);
+        self.ready.extend(queues.flat_map(|queue| queue.borrowers_from(lender)));
+    }
+
+    /// The lease under which a request has `key`.
+    pub(in crate::engine) fn lease_of(&self, id: RequestId, key: &Key) -> Token {
+        self.entries.get(key).expect(CLAIMED).claims.get(id).token
+    }
+
+    /// Why a hold cannot detach `key`.
+    pub(in crate::engine) fn tie(&self, id: RequestId, key: &Key) -> Option<&'static str> {
+        let claims = &self.entries.get(key).expect(CLAIMED).claims;
+        match claims.get(id) {
+            Claim { is_borrowed: true, .. } => Some("is borrowed; detach its lender instead"),
+            Claim { mode: Mode::Shared | Mode::Permit, .. } => {
+                Some("is not exclusive; take it with a guard of its own")
+            }
+            _ => claims.has_company(id).then_some("is lent; end its borrowers first"),
+        }
+    }
+
+    /// Returns the claim's token, and whether no other claim on the key is left under that.
+    fn unclaim_key(&mut self, id: RequestId, key: &Key) -> (Token, bool) {
+        let hash_map::Entry::Occupied(mut slot) = self.entries.entry(key.clone()) else {
+            panic!("{CLAIMED}")
+        };
+        let entry = slot.get_mut();
+        if let Some(queue) = &mut entry.queue {
+            queue.stirred.extend(entry.claims.before(id).map(|claim| claim.request));
+        }
+        let (is_unused, claim) = (!entry.claims.has_company(id), entry.claims.remove(id));
+        if entry.queue.is_some() {
+            replace_lender(entry, key, id, &self.members);
+            entry.release_watchers(&mut self.ready);
+            self.changed.insert(key.clone());
+            // The next attempt can share a call with the release.
+            (is_unused && claim.is_granted && !claim.is_lost)
+                .then(|| self.lift_refusal(key, false));
+        } else if entry.claims.is_empty() {
+            slot.remove();
+        }
+        (claim.token, is_unused)
+    }
+}
+
+const CLAIMED: &str = "a claimed key has an entry";
+
+/// Gives those who would have borrowed from `gone` their next lender, if any, and returns them.
+fn replace_lender(
+    entry: &mut Entry,
+    key: &Key,
+    gone: RequestId,
+    members: &HashMap<RequestId, Member>,
+) -> Vec<Ticket> {
+    let borrowers = Vec::from_iter(entry.queue_mut().borrowers_from(gone));
+    for ticket in &borrowers {
+        let lender = entry.claims.lender(key, &members[&ticket.id].ancestors);
+        let lender = lender.map(|lender| lender.request);
+        entry.queue_mut().set_lender(*ticket, lender);
+    }
+    borrowers
+}
+
+/// Leaves out only a repeat of the last, which costs nothing in the usual case.
+fn push_new<T: PartialEq>(items: &mut SmallVec<[T; 1]>, item: Option<T>) {
+    if items.last() != item.as_ref() {
+        items.extend(item);
+    }
+}
+
+fn distinct<T: Ord>(mut items: SmallVec<[T; 1]>) -> SmallVec<[T; 1]> {
+    items.sort_unstable();
+    items.dedup();
+    items
+}

@@ -1,0 +1,169 @@
+//! The callers: they hear the engines' outputs, run bodies, and end, split or detach their guards.
+
+use std::time::Duration;
+
+use super::checker::{Grant, Id};
+use super::workload::{LEASE, Origin};
+use super::{MS, NEVER, NODES, Run, Step, World};
+use crate::engine::{Ending, Engine, Goal, Output};
+use crate::input::keys::{Key, Keys};
+use crate::store::Token;
+use crate::{Error, ErrorKind};
+
+impl World {
+    /// A body waits for its nested requests. A cancelled one does not, so they outlive it.
+    pub(super) fn finish(&mut self, id: Id, part: Option<Key>) {
+        let is_child = |(parent, _): &(Id, _)| *parent == id;
+        if self.requests.live.values().any(|it| it.ancestors.last().is_some_and(is_child)) {
+            self.plan_within(100 * MS, Step::Finish(id, part));
+        } else {
+            self.end(id, part);
+        }
+    }
+
+    /// Ends the guard of one key, or of all that are left.
+    pub(super) fn end(&mut self, id: Id, part: Option<Key>) {
+        // The time that has passed may have granted it.
+        self.tell(id.0, |_| ());
+        self.collect_outputs();
+        let Some(request) = self.requests.live.get_mut(&id) else { return };
+        let mut ending = Ending::default();
+        let is_over = request.grant.as_mut().zip(part.as_ref()).is_none_or(|(grant, key)| {
+            grant.fences.remove(key);
+            grant.fences.is_empty()
+        });
+        if let Some(grant) = &request.grant {
+            let keys: Keys = part
+                .iter()
+                .chain(grant.fences.keys().filter(|_| part.is_none()))
+                .cloned()
+                .collect();
+            ending.part = part.map(|key| (key, self.new_id()));
+            let result = ending.result_id(id.1);
+            let (token, ttl) =
+                (Token(u64::MAX - result.0), if self.has_faults { LEASE } else { NEVER });
+            ending.detach = self.is_mixed(3).then_some((token, ttl));
+            let resume = Origin::Resume(keys, self.identities[id.0].owner(token));
+            self.releasing.insert((id.0, result), ending.detach.map(|_| resume));
+        }
+        is_over.then(|| self.forget(id));
+        assert_eq!(self.tell(id.0, |engine| engine.end(id.1, ending)), Some(is_over));
+    }
+
+    /// An engine's outputs are taken together, as the driver takes them, before any body starts.
+    pub(super) fn collect_outputs(&mut self) {
+        let mut granted = Vec::new();
+        for node in 0..NODES {
+            while let Some((id, output)) = self.engines[node].as_mut().and_then(Engine::poll_output)
+            {
+                granted.extend(matches!(output, Output::Granted { .. }).then_some((node, id)));
+                self.note((node, id), output);
+            }
+        }
+        for id in granted {
+            if self.requests.live[&id].valid_grant(self.now).is_some() {
+                self.begin_body(id);
+            } else {
+                self.requests.count("a failure");
+                self.plan_within(Duration::ZERO, Step::Cancel(id));
+            }
+        }
+    }
+
+    fn note(&mut self, id: Id, output: Output) {
+        let request = self.requests.live.get_mut(&id);
+        match output {
+            Output::Granted { keys, fences, safe_until } => {
+                let fences = keys.iter().cloned().zip(fences).collect();
+                let grant = Grant { fences, safe_until, is_lost: false, has_begun: false };
+                assert!(request.unwrap().grant.replace(grant).is_none());
+            }
+            Output::Failed(error) => self.note_failure(id, &error),
+            Output::Extended { safe_until } => {
+                request.unwrap().grant.as_mut().unwrap().safe_until = safe_until;
+            }
+            Output::Lost { .. } => {
+                assert!(self.has_faults, "{id:?} was lost");
+                let grant = request.map(|request| request.grant.as_mut().unwrap());
+                assert!(grant.is_none_or(|grant| !std::mem::replace(&mut grant.is_lost, true)));
+            }
+            Output::Released(result) => match (self.releasing.remove(&id).unwrap(), result) {
+                (Some(resume), Ok(())) => {
+                    for _ in 0..self.rng.u8(u8::from(!self.has_faults)..3) {
+                        let node = self.rng.usize(..NODES);
+                        self.plan_within(20 * MS, Step::Start(node, resume.clone()));
+                    }
+                }
+                (Some(_), Err(error)) if error.kind() == ErrorKind::InvalidInput => {}
+                (_, result) => assert!(result.is_ok() || self.has_faults),
+            },
+            Output::Blocked { holder, .. } => {
+                let request = request.unwrap();
+                request.has_met_a_holder |= holder.is_some();
+                assert!(request.grant.is_none() && matches!(request.goal, Goal::All));
+            }
+            Output::ReleaseFailed { .. } => assert!(self.has_faults),
+            Output::AdminDone(_) => unreachable!(),
+        }
+    }
+
+    fn note_failure(&mut self, id: Id, error: &Error) {
+        // It may have been cancelled while its rollback was in flight.
+        let Some(request) = self.requests.live.get(&id) else { return };
+        request.check_failure(error);
+        let what = match (&request.goal, error.kind()) {
+            (Goal::Resume(_), ErrorKind::Lost) => "a stale ticket",
+            (_, ErrorKind::Busy) if !self.has_faults => "a busy try",
+            _ => "a failure",
+        };
+        self.requests.count(what);
+        self.forget(id);
+    }
+
+    fn forget(&mut self, id: Id) {
+        self.requests.live.remove(&id);
+        let Some(key) = self.streams.remove(&id) else { return };
+        let is_to_come = |step: &Step| matches!(step, Step::Start(_, Origin::Once));
+        let is_anyone_left = self.requests.live.keys().any(|id| !self.streams.contains_key(id));
+        if is_anyone_left || self.steps.values().any(is_to_come) {
+            self.plan_within(MS, Step::Start(id.0, Origin::Stream(key)));
+        }
+    }
+
+    fn begin_body(&mut self, id: Id) {
+        self.requests.check_grant(id, self.now);
+        if !self.has_faults {
+            self.requests.check_order(id);
+        }
+        let request = self.requests.live.get_mut(&id).unwrap();
+        let (depth, grant) = (request.ancestors.len(), request.grant.as_mut().unwrap());
+        let keys = Vec::from_iter(grant.fences.keys().cloned().map(Some));
+        grant.has_begun = true;
+        let what = match request.goal {
+            Goal::All => "a grant",
+            Goal::Any { .. } => "a pick",
+            Goal::Resume(_) => "a resume",
+        };
+        self.requests.count(what);
+        if self.streams.contains_key(&id) {
+            return self.plan_within(30 * MS, Step::Finish(id, None));
+        }
+        let is_split = !keys.is_empty() && self.is_mixed(3);
+        let guards = if is_split { keys } else { vec![None] };
+        // Only a nested request that comes a second after a batch is behind it.
+        let is_slow = self.run == Run::NoSteppingBack;
+        let (before_nesting, work) = if is_slow { (500 * MS, 1000 * MS) } else { (MS, 5 * MS) };
+        for _ in 0..[0, 0, 0, 1, 3][self.rng.usize(..5)] * usize::from(depth < 2) {
+            let only = guards[self.rng.usize(..guards.len())].clone();
+            self.plan_within(before_nesting, Step::Start(id.0, Origin::Inside(id, only)));
+        }
+        let work = if self.has_faults && self.rng.u8(..8) == 0 { 3 * LEASE } else { work };
+        for part in guards {
+            part.as_ref().inspect(|_| self.requests.count("a split key"));
+            self.plan_within(work, Step::Finish(id, part));
+        }
+        if self.has_faults && self.rng.u8(..5) == 0 {
+            self.plan_within(3 * MS, Step::Cancel(id));
+        }
+    }
+}

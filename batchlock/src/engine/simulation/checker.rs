@@ -1,0 +1,201 @@
+//! What each caller has been told, and the promises that this must keep.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::{MS, World};
+use crate::engine::{Goal, RequestId};
+use crate::input::keys::Key;
+use crate::store::{Admin, Call, Op, Route, Verdict, Way};
+use crate::{Error, ErrorKind, Holder, Mode};
+
+/// More than the nodes' clocks differ by, and than it takes a waiter to post its row.
+const SLACK: Duration = MS.saturating_mul(150);
+
+/// A node, and one of its requests.
+pub(super) type Id = (usize, RequestId);
+
+#[derive(Default)]
+pub(super) struct Requests {
+    pub(super) live: BTreeMap<Id, Request>,
+    keys: BTreeMap<Key, History>,
+    resumed: BTreeSet<String>,
+    pub(super) tally: Tally,
+}
+
+/// How often each thing has happened, to show that a run tested it.
+pub(super) type Tally = BTreeMap<&'static str, usize>;
+
+pub(super) struct Request {
+    pub(super) wants: BTreeMap<Key, Way>,
+    pub(super) goal: Goal,
+    /// Innermost last, each with the one key that it lends if it was split.
+    pub(super) ancestors: Vec<(Id, Option<Key>)>,
+    pub(super) started: Instant,
+    pub(super) waits_for_ever: bool,
+    pub(super) has_met_a_holder: bool,
+    pub(super) grant: Option<Grant>,
+}
+
+/// What a holder has been told.
+pub(super) struct Grant {
+    /// Of the keys whose guards have not ended.
+    pub(super) fences: BTreeMap<Key, u64>,
+    pub(super) safe_until: Option<Instant>,
+    pub(super) is_lost: bool,
+    pub(super) has_begun: bool,
+}
+
+#[derive(Default)]
+struct History {
+    /// The mode of each lease in the store. Its fence names it.
+    leases: BTreeMap<u64, Mode>,
+    last_exclusive: u64,
+}
+
+impl Request {
+    pub(super) fn valid_grant(&self, now: Instant) -> Option<&Grant> {
+        let is_valid = |it: &&Grant| !it.is_lost && it.safe_until.is_none_or(|until| now < until);
+        self.grant.as_ref().filter(is_valid)
+    }
+
+    pub(super) fn check_failure(&self, error: &Error) {
+        assert!(self.grant.is_none());
+        let is_outage = error.kind() == ErrorKind::Unavailable
+            && !error.to_string().contains("raise the lease");
+        assert!(!(is_outage && self.waits_for_ever && self.has_met_a_holder), "it lost its place");
+        let may_be_busy = matches!(self.goal, Goal::All) && !self.waits_for_ever;
+        assert!(may_be_busy || error.kind() != ErrorKind::Busy);
+    }
+
+    fn is_inside(&self, other: Id, key: &Key) -> bool {
+        let mut ancestors = self.ancestors.iter();
+        ancestors.any(|(id, only)| *id == other && only.as_ref().is_none_or(|only| only == key))
+    }
+}
+
+impl Requests {
+    pub(super) fn count(&mut self, what: &'static str) {
+        *self.tally.entry(what).or_default() += 1;
+    }
+
+    /// Checks a body that is about to begin against all that are running, and all that have.
+    pub(super) fn check_grant(&mut self, id: Id, now: Instant) {
+        let request = &self.live[&id];
+        let fences = request.grant.as_ref().unwrap().fences.clone();
+        assert!(fences.keys().all(|key| request.wants.contains_key(key)));
+        match &request.goal {
+            Goal::Any { at_most, .. } => assert!(fences.len() <= *at_most, "it picked too many"),
+            Goal::All => assert_eq!(fences.len(), request.wants.len()),
+            Goal::Resume(owner) => {
+                assert!(
+                    self.resumed.insert(owner.to_string()) || fences.is_empty(),
+                    "a ticket worked twice"
+                );
+            }
+        }
+        for (key, fence) in fences {
+            let is_new = self.check_fence(id, &key, fence);
+            self.check_company(id, &key, (fence, is_new), now);
+        }
+    }
+
+    /// Nobody passes a much older waiter for one key, unless both might have entered together.
+    pub(super) fn check_order(&self, id: Id) {
+        let request = &self.live[&id];
+        let may_pass = !request.ancestors.is_empty() || matches!(request.goal, Goal::Resume(_));
+        for (other, older) in self.live.iter().filter(|_| !may_pass) {
+            let is_plain = older.ancestors.is_empty() && older.waits_for_ever;
+            let is_older = older.grant.is_none() && older.started + SLACK < request.started;
+            if let (true, [(key, way)]) = (is_plain && is_older, &Vec::from_iter(&older.wants)[..])
+            {
+                let has_it = request.grant.as_ref().unwrap().fences.contains_key(*key);
+                let is_passed =
+                    has_it && (**way == Way::Exclusive || way.mode() != request.wants[*key].mode());
+                assert!(!is_passed, "{id:?} passed {other:?} for {key}");
+            }
+        }
+    }
+
+    /// Returns whether its lease is new.
+    fn check_fence(&mut self, id: Id, key: &Key, fence: u64) -> bool {
+        let (request, history) = (&self.live[&id], self.keys.entry(key.clone()).or_default());
+        let (mode, highest) = (request.wants[key].mode(), history.leases.keys().last().copied());
+        assert!(fence >= history.last_exclusive, "the fence of {key} is below a writer's");
+        if let Some(stored) = history.leases.get(&fence) {
+            let may_reuse = !request.ancestors.is_empty() || *stored == Mode::Shared;
+            assert!(may_reuse && [mode, Mode::Exclusive].contains(stored), "{key} reused a fence");
+            return false;
+        }
+        history.leases.insert(fence, mode);
+        if mode == Mode::Exclusive {
+            assert!(highest < Some(fence), "the fence of {key} did not grow");
+            history.last_exclusive = fence;
+        }
+        true
+    }
+
+    fn check_company(&mut self, id: Id, key: &Key, (fence, is_new): (u64, bool), now: Instant) {
+        let (request, leases) = (&self.live[&id], &self.keys[key].leases);
+        let (way, mut earlier_permits, mut seen) =
+            (request.wants[key], BTreeSet::new(), Vec::new());
+        for (other, theirs) in &self.live {
+            let running = theirs.valid_grant(now).filter(|grant| grant.has_begun);
+            let Some(&their_fence) = running.and_then(|grant| grant.fences.get(key)) else {
+                continue;
+            };
+            let are_readers = (way, theirs.wants[key]) == (Way::Shared, Way::Shared);
+            seen.push(match (leases[&fence], leases[&their_fence]) {
+                _ if request.is_inside(*other, key) && matches!(request.goal, Goal::All) => {
+                    assert_eq!(fence, their_fence, "borrowing changed a fence");
+                    "a borrower"
+                }
+                _ if fence == their_fence && are_readers && id.0 == other.0 => {
+                    "a second reader here"
+                }
+                (Mode::Shared, Mode::Shared) if fence != their_fence => "a reader elsewhere",
+                (Mode::Permit, Mode::Permit) if fence != their_fence => {
+                    earlier_permits.extend(Some(their_fence).filter(|theirs| *theirs < fence));
+                    "a second permit"
+                }
+                _ => panic!("{id:?} and {other:?} both hold {key}"),
+            });
+        }
+        if let (Way::Permit(limit), true) = (way, is_new) {
+            assert!(earlier_permits.len() < limit as usize, "{id:?} passed its limit on {key}");
+        }
+        seen.into_iter().for_each(|what| self.count(what));
+    }
+}
+
+impl fmt::Display for Requests {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.live.iter().try_for_each(|(id, Request { wants, goal, ancestors, grant, .. })| {
+            let state = if grant.is_some() { "holds" } else { "wants" };
+            write!(f, "\n{id:?} {state} {goal:?} of {wants:?} inside {ancestors:?}")
+        })
+    }
+}
+
+impl World {
+    /// While a holder believes in its lock, the store agrees with it.
+    pub(super) fn check_holders_own_their_keys(&mut self) {
+        let now = self.server_time();
+        for (id, request) in &self.requests.live {
+            let Some(grant) = request.valid_grant(self.now) else { continue };
+            let who = &self.identities[id.0];
+            for (key, fence) in &grant.fences {
+                let call =
+                    Call::Admin(vec![Op { keys: [key.clone()].into(), action: Admin::Inspect }]);
+                let (reply, _) = self.store.run(who, &call, Route::default(), now);
+                let [Verdict::Found(found)] = &reply.verdicts[..] else { unreachable!() };
+                let stored = self.requests.keys[key].leases[fence];
+                let is_ours =
+                    |it: Holder| it.mode() == stored && it.value().unwrap().contains(&who.id);
+                let mut holders = found.iter().flatten().flat_map(|it| Holder::all(key, it));
+                assert!(holders.any(is_ours), "{id:?} has lost {key} unawares");
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+-- For replay.rs, which puts it in front of a script. TIME and every TTL then follow the test's
+-- clock, which is the key "clock". The expiries are in the hash "expiries".
+
+local real = redis
+local clock = real.call('GET', 'clock') + 0
+local now = clock / 1000
+
+local expiries = real.call('HGETALL', 'expiries')
+for index = 1, #expiries, 2 do
+  if expiries[index + 1] + 0 <= now then
+    real.call('DEL', expiries[index])
+    real.call('HDEL', 'expiries', expiries[index])
+  end
+end
+
+---@param call function
+---@return function
+local function on_the_clock(call)
+  return function(command, ...)
+    local args = { ... }
+    local ttl = (command == 'PEXPIRE' or args[#args - 1] == 'PX') and args[#args]
+    if command == 'TIME' then
+      return { 0, clock }
+    elseif command == 'PTTL' and call('PTTL', args[1]) >= 0 then
+      return call('HGET', 'expiries', args[1]) - now
+    end
+    args[#args] = ttl and '3600000' or args[#args]
+    local reply = call(command, unpack(args))
+    if ttl and (reply == 1 or type(reply) == 'table' and reply.ok) then
+      local is_many = command == 'MSETEX'
+      for index = is_many and 2 or 1, is_many and #args - 2 or 1, 2 do
+        call('HSET', 'expiries', args[index], string.format('%d', now + ttl))
+      end
+    end
+    return reply
+  end
+end
+
+local redis = {
+  call = on_the_clock(real.call),
+  pcall = on_the_clock(real.pcall),
+  acl_check_cmd = real.acl_check_cmd,
+}
+

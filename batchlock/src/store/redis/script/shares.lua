@@ -1,0 +1,258 @@
+-- Shared keys and permits. This file is put in front of each script, and gives it one name:
+-- open_shares.
+--
+-- Such a key is still one string with a TTL. Its first line is "batchlock/2 <mode> <expiry>", and
+-- then comes a row for each lease: "<owner> <who> <expiry>". Each expiry is 13 digits of ms, and the
+-- first line has the latest. "Now" is that less the key's TTL, so rows age with the key even if it
+-- moves to a server with another clock. A row that has expired is absent.
+--
+-- A way to hold a key, and its usage, are numbers: 0 is free, -1 exclusive, -2 shared, and any other
+-- a limit or a count of permits.
+--
+-- A key may have a thousand rows, and Lua hashes every string that it makes. So edits are collected,
+-- and the value is put together once.
+
+---@alias Row { first: integer, last: integer, expiry: number }
+---@alias Share { key: string, text: string, mode: string, expiry: number, now: number,
+---  edits: Row[], edit_at: table<integer, Row>, is_cut: boolean?, new_row: string?,
+---  new_expiry: number? }
+
+local function open_shares()
+  local HEADER_SIZE, DIGITS = 33, 13
+  -- From this size on, a renewal writes only the digits that change, if its user may.
+  local LARGE = 4096
+  local call, find, format, sub = redis.call, string.find, string.format, string.sub
+
+  ---@type table<string, Share>, Share[]
+  local by_key, edited = {}, {}
+
+  ---@param key string
+  ---@param text string
+  ---@param now number?
+  ---@return Share?
+  local function open(key, text, now)
+    local mode, expiry = text:match('^batchlock/2 (%l+) (%d+)\n')
+    local is_ours = (mode == 'shared' or mode == 'permit') and #expiry == DIGITS
+    local left = is_ours and (now and expiry - now or call('PTTL', key)) or 0
+    by_key[key] = left > 0 and {
+      key = key, text = text, mode = mode, expiry = expiry + 0, now = expiry - left,
+      edits = {}, edit_at = {},
+    } or nil
+    return by_key[key]
+  end
+
+  -- The row that starts at `first`, as edited so far.
+  ---@param share Share
+  ---@param first integer
+  ---@return Row?
+  local function row_at(share, first)
+    local last = find(share.text, '\n', first, true)
+    local expiry = last and tonumber(sub(share.text, last - DIGITS, last - 1)) or 0
+    return share.edit_at[first] or last and { first = first, last = last, expiry = expiry }
+  end
+
+  ---@param share Share
+  ---@param row Row
+  ---@param expiry number
+  local function edit(share, row, expiry)
+    if not share.edits[1] and not share.new_row then
+      edited[#edited + 1] = share
+    end
+    if not share.edit_at[row.first] then
+      share.edits[#share.edits + 1], share.edit_at[row.first] = row, row
+    end
+    row.expiry = expiry
+  end
+
+  -- How many rows are live, where the first to expire starts, the latest expiry, and where each of
+  -- the expired rows starts.
+  ---@param share Share
+  ---@return integer, integer?, number, integer[]
+  local function survey(share)
+    local text, now, edit_at = share.text, share.now, share.edit_at
+    local count, soonest, soonest_expiry, latest, expired = 0, nil, math.huge, 0, {}
+    local first, last = HEADER_SIZE + 1, find(text, '\n', HEADER_SIZE + 1, true)
+    while last do
+      local expiry = edit_at[first] and edit_at[first].expiry
+        or tonumber(sub(text, last - DIGITS, last - 1)) or 0
+      if expiry <= now then
+        expired[#expired + 1] = first
+      else
+        count, latest = count + 1, expiry > latest and expiry or latest
+        if expiry < soonest_expiry then
+          soonest, soonest_expiry = first, expiry
+        end
+      end
+      first, last = last + 1, find(text, '\n', last + 1, true)
+    end
+    return count, soonest, latest, expired
+  end
+
+  ---@param mode string
+  ---@param expiry number
+  ---@return string
+  local function header(mode, expiry)
+    return format('batchlock/2 %s %013d\n', mode, expiry)
+  end
+
+  ---@param share Share
+  local function save(share)
+    local key, text, edits, latest = share.key, share.text, share.edits, share.expiry
+    local is_renewal = not share.is_cut and not share.new_row
+    if not is_renewal then
+      local expired
+      latest, expired = select(3, survey(share))
+      for _, first in ipairs(expired) do
+        edit(share, row_at(share, first), 0)
+      end
+    end
+    latest = math.max(latest, share.new_expiry or 0)
+    by_key[key] = nil
+    if latest == 0 then
+      return call('DEL', key)
+    end
+    -- The TTL is read again, or each script's running time would slow the rows' clock. And unlike
+    -- the writes below, this may be a script's first when memory is full.
+    call('PEXPIRE', key, format('%d', math.max(latest - share.expiry + call('PTTL', key), 1)))
+
+    if is_renewal and #text >= LARGE and redis.acl_check_cmd
+      and redis.acl_check_cmd('SETRANGE', key, '0', '') then
+      for _, row in ipairs(edits) do
+        call('SETRANGE', key, format('%d', row.last - DIGITS - 1), format('%013d', row.expiry))
+      end
+      return call('SETRANGE', key, '0', header(share.mode, latest))
+    end
+    table.sort(edits, function(a, b) return a.first < b.first end)
+    local pieces, from = { header(share.mode, latest) }, HEADER_SIZE + 1
+    for _, row in ipairs(edits) do
+      local is_kept = row.expiry > 0
+      pieces[#pieces + 1] = sub(text, from, (is_kept and row.last - DIGITS or row.first) - 1)
+      pieces[#pieces + 1] = is_kept and format('%013d\n', row.expiry) or nil
+      from = row.last + 1
+    end
+    pieces[#pieces + 1] = sub(text, from)
+    pieces[#pieces + 1] = share.new_row
+    text = table.concat(pieces)
+    call('SET', key, text, 'XX', 'KEEPTTL')
+    open(key, text, share.now)
+  end
+
+  local shares = {}
+
+  -- The key's rows, if it has any. Its `value` is read unless it is given.
+  ---@param key string
+  ---@param value string?
+  ---@return Share?
+  function shares.read(key, value)
+    return by_key[key] or open(key, value or call('MGET', key)[1] or '')
+  end
+
+  -- The owner's row, if it is live.
+  ---@param share Share?
+  ---@param owner string
+  ---@return Row?
+  function shares.find(share, owner)
+    local before = share and find(share.text, '\n' .. owner .. ' ', 1, true)
+    local row = before and row_at(share, before + 1)
+    return row and row.expiry > share.now and row or nil
+  end
+
+  -- Makes the owner's row last for at least `ttl`, and returns whether it has one.
+  ---@param share Share?
+  ---@param owner string
+  ---@param ttl string
+  ---@return boolean
+  function shares.extend(share, owner, ttl)
+    local row = shares.find(share, owner)
+    if row then
+      edit(share, row, math.max(row.expiry, share.now + ttl))
+      share.new_expiry = math.max(share.new_expiry or 0, row.expiry)
+    end
+    return row ~= nil
+  end
+
+  -- Removes the owner's row, and returns whether it had one.
+  ---@param share Share?
+  ---@param owner string
+  ---@return boolean
+  function shares.remove(share, owner)
+    local row = shares.find(share, owner)
+    if row then
+      edit(share, row, 0)
+      share.is_cut = true
+    end
+    return row ~= nil
+  end
+
+  -- Gives the owner a row on a key that is free or has rows of this mode, and saves the key.
+  ---@param key string
+  ---@param mode string
+  ---@param owner string
+  ---@param who string
+  ---@param ttl string
+  ---@param clock integer the server's time in µs
+  function shares.add(key, mode, owner, who, ttl, clock)
+    local share = shares.read(key)
+    if not shares.extend(share, owner, ttl) then
+      local expiry = (share and share.now or math.floor(clock / 1000)) + ttl
+      -- A newline in a label would forge a row.
+      local escaped = who:gsub('[\\\n]', { ['\\'] = '\\\\', ['\n'] = '\\n' })
+      local row = owner .. ' ' .. escaped .. format(' %013d\n', expiry)
+      if not share then
+        return call('SET', key, header(mode, expiry) .. row, 'PX', ttl)
+      end
+      edited[#edited + 1], share.new_row, share.new_expiry = share, row, expiry
+    end
+    shares.save()
+  end
+
+  -- The key's usage, whether that leaves room for `way`, and in how many ms an expiry will change it.
+  ---@param key string
+  ---@param way number
+  ---@return number, boolean, number
+  function shares.look(key, way)
+    local ttl = call('PTTL', key)
+    local share = ttl ~= -2 and shares.read(key)
+    if not share then
+      return ttl == -2 and 0 or -1, ttl == -2, ttl
+    elseif share.mode == 'shared' then
+      return -2, way == -2, ttl
+    end
+    local count, soonest = survey(share)
+    count = math.max(count, 1)
+    return count, count < way, soonest and row_at(share, soonest).expiry - share.now or ttl
+  end
+
+  -- { ttl, value } if the key exists, and its usage. The value is false unless the key is a string.
+  -- Of a key with rows it shows only the one that expires first.
+  ---@param key string
+  ---@return table|false, number
+  function shares.one_occupant(key)
+    local ttl = call('PTTL', key)
+    if ttl == -2 then
+      return false, 0
+    end
+    local value = by_key[key] and by_key[key].text or call('MGET', key)[1]
+    local share, count, soonest = shares.read(key, value or ''), nil, nil
+    if share then
+      count, soonest = survey(share)
+    end
+    if not soonest then
+      return { ttl, value }, -1
+    end
+    local row = row_at(share, soonest)
+    local text = header(share.mode, row.expiry) .. sub(share.text, row.first, row.last)
+    return { row.expiry - share.now, text }, share.mode == 'shared' and -2 or count
+  end
+
+  -- Writes the keys that were edited.
+  function shares.save()
+    for _, share in ipairs(edited) do
+      save(share)
+    end
+    edited = {}
+  end
+
+  return shares
+end
+

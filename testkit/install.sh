@@ -46,5 +46,9 @@ export PATH="$PATH:/usr/sbin:/sbin"
     { has apt-get && install_package libnss-wrapper; } ||
     echo "nss_wrapper is missing, so one test will fail: install it" >&2
 
+# Another sets a process's clock.
+has faketime || install_package faketime libfaketime ||
+    echo "faketime is missing, so one test will fail: install it" >&2
+
 # Most tests wait on servers and timers, so more threads than cores is faster.
 export RUST_TEST_THREADS="${RUST_TEST_THREADS:-8}"

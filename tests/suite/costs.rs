@@ -1,6 +1,6 @@
 //! What locks cost Redis, from the server's own command counts.
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use testkit::{Server, eventually};
 
 use crate::support::*;
@@ -19,6 +19,36 @@ async fn acquire_and_release_are_one_call_each_at_any_size() {
     }
     assert_eq!((server.calls("publish"), server.calls("subscribe")), (0, 0));
     assert_eq!(server.calls("hmget"), queue_reads);
+}
+
+#[tokio::test]
+async fn every_other_kind_of_batch_is_one_call_each_way_too() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let mixed = || locker.lock(["a", "b"]).shared(["c", "d"]).permit("e", 2);
+    for request in [mixed(), locker.lock_shared(numbered(100)), locker.lock_any(numbered(100), 9)] {
+        let before = server.script_calls();
+        let guard = request.await.unwrap();
+        assert_eq!(server.script_calls() - before, 1);
+        guard.release().await.unwrap();
+        assert_eq!(server.script_calls() - before, 2);
+    }
+    let guard = mixed().await.unwrap();
+    let before = server.script_calls();
+    let parts = guard.split();
+    assert_eq!((server.script_calls() - before, parts.len()), (0, 5));
+}
+
+#[tokio::test]
+async fn readers_share_calls_and_one_row() {
+    let server = Server::start();
+    let locker =
+        builder().runtime(tokio::runtime::Handle::current()).connect(server.url()).await.unwrap();
+    let before = server.script_calls();
+    let order = |sku| locker.lock([sku]).shared(["tenant"]).into_future();
+    let _guards = try_join_all(numbered(1000).map(order)).await.unwrap();
+    assert!(server.script_calls() - before <= 50, "{} calls", server.script_calls() - before);
+    assert_eq!(locker.holders(["tenant"]).await.unwrap().len(), 1);
 }
 
 #[tokio::test]

@@ -107,3 +107,42 @@ async fn nobody_notices_a_script_flush() {
     guard.release().await.unwrap();
     assert!(server.keys().is_empty());
 }
+
+#[tokio::test]
+async fn a_permit_that_is_taken_or_given_back_twice_counts_once() {
+    let (server, relay, locker) = relayed().await;
+    let other = connect(server.url()).await;
+    let (_kept, mut next) = (other.lock_permit("a", 2).await.unwrap(), None);
+    let count = || server.get::<String>(("GET", "lock:a")).lines().count() - 1;
+    let before = server.script_calls();
+    let request = locker.lock_permit("a", 2).wait(NO_WAIT);
+    let guard = resent(&relay, request, || count() == 2, async || ()).await.unwrap();
+    assert!(count() == 2 && server.script_calls() - before >= 2);
+
+    let take_it = async || next = other.lock_permit("a", 2).wait(NO_WAIT).await.ok();
+    resent(&relay, guard.release(), || count() == 1, take_it).await.unwrap();
+    assert_eq!(count(), 2);
+    next.unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_resent_lock_any_keeps_what_its_first_copy_took() {
+    let (server, relay, locker) = relayed().await;
+    server.run(("SET", "lock:a", "theirs"));
+    let free_a = async || server.run(("DEL", "lock:a"));
+    let request = locker.lock_any(["a", "b", "c", "d"], 2);
+    let guard = resent(&relay, request, || server.keys().len() == 3, free_a).await.unwrap();
+    assert!(guard.keys().eq(["b", "c"]));
+    assert_eq!(held_keys(&locker).await, ["b", "c"]);
+}
+
+#[tokio::test]
+async fn a_resent_detach_or_resume_succeeds() {
+    let (server, relay, locker) = relayed().await;
+    let is_detached = || server.get::<u64>(("TTL", "lock:a")) <= 600;
+    let detach = locker.lock(["a", "b"]).await.unwrap().detach(600 * SECOND);
+    let ticket = resent(&relay, detach, is_detached, async || ()).await.unwrap();
+    let resume = locker.lock(["a", "b"]).resume(ticket);
+    let guard = resent(&relay, resume, || !is_detached(), async || ()).await.unwrap();
+    guard.release().await.unwrap();
+}

@@ -1,9 +1,10 @@
-//! Version 1 of what is stored in Redis, which every later release must read, and how it meets
+//! What is stored in Redis, which every later release must read, and how it meets
 //! other clients' keys.
 
 use std::time::{Duration, SystemTime};
 
 use batchlock::ErrorKind::Busy;
+use batchlock::Mode;
 use testkit::{Server, eventually};
 
 use crate::support::*;
@@ -39,6 +40,77 @@ async fn records_are_read_and_written() {
     };
     assert_eq!((version, token.find('-'), time.len()), ("batchlock/1", Some(24), 13));
     assert_eq!((pid.parse(), label), (Ok(std::process::id()), "a label"));
+}
+
+/// As written by a server whose clock is years from this one's. The first row has expired.
+const SHARES: &str = "batchlock/2 permit 1500000600000
+00112233445566778899aabb-7 1499999000123 70 web-0 shop::dead 1499999999999
+00112233445566778899aabb-9 1500000000123 71 web-1 two\\nlines and a \\\\n 1500000600000
+ffeeddccbbaa998877665544-2 1500000000456 72 web-2  1500000300000
+";
+
+#[tokio::test]
+async fn shared_and_permit_records_are_read() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    for (name, mode) in [("permit", Mode::Permit), ("shared", Mode::Shared)] {
+        server.run(("SET", "lock:a", SHARES.replace("permit", name), "PX", 600_000));
+        let [one, two] = &locker.holders(["a"]).await.unwrap()[..] else { panic!() };
+        assert_eq!(
+            [one, two].map(|it| (it.mode(), it.host(), it.pid(), it.label())),
+            [
+                (mode, Some("web-1"), Some(71), Some("two\nlines and a \\n")),
+                (mode, Some("web-2"), Some(72), None)
+            ]
+        );
+        let acquired = SystemTime::UNIX_EPOCH + Duration::from_millis(1_500_000_000_456);
+        assert_eq!(two.acquired_at(), Some(acquired));
+        assert!((250 * SECOND..=300 * SECOND).contains(&two.ttl().unwrap()));
+
+        assert_fails(locker.try_lock(["a"]).await, Busy, "pid 72 on web-2");
+        assert_eq!(kind(locker.lock_permit("a", 2).wait(NO_WAIT).await), Busy);
+        let third = if mode == Mode::Shared {
+            locker.lock_shared(["a"])
+        } else {
+            locker.lock_permit("a", 3)
+        };
+        let third = third.wait(NO_WAIT).await.unwrap();
+        assert_eq!(locker.holders(["a"]).await.unwrap().len(), 3);
+        third.release().await.unwrap();
+        let left: String = server.get(("GET", "lock:a"));
+        let live = SHARES.split_inclusive('\n').filter(|line| !line.contains("dead"));
+        assert_eq!(left, String::from_iter(live).replace("permit", name));
+        assert!((500_000..=601_000).contains(&server.get::<u64>(("PTTL", "lock:a"))));
+    }
+}
+
+#[tokio::test]
+async fn shared_and_permit_records_are_written() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let _guard = locker.lock_shared(["a"]).permit("b", 2).label("x\n\\").await.unwrap();
+    for (key, mode) in [("lock:a", "shared"), ("lock:b", "permit")] {
+        let value: String = server.get(("GET", key));
+        let words = Vec::from_iter(value.split_inclusive('\n').flat_map(|line| line.split(' ')));
+        let ["batchlock/2", name, latest, owner, time, pid, _host, r"x\n\\", expiry] = words[..]
+        else {
+            panic!("{value}")
+        };
+        assert_eq!((name, latest, owner.find('-'), time.len()), (mode, expiry, Some(24), 13));
+        assert_eq!((pid.parse(), expiry.len()), (Ok(std::process::id()), 14));
+    }
+}
+
+#[tokio::test]
+async fn a_detached_record_and_its_ticket_are_read() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let owner = "00112233445566778899aabb-12345678901234567890";
+    for key in ["lock:seat:1", "lock:seat:2"] {
+        server.run(("SET", key, format!("batchlock/1 {owner} 1800000000123 71 web-1 "), "EX", 600));
+    }
+    let request = locker.lock(["seat:1", "seat:2"]).resume(format!("{owner}-8aed7de62d2f66ca"));
+    request.await.unwrap().release().await.unwrap();
 }
 
 #[tokio::test]

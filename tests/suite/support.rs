@@ -4,15 +4,22 @@ use std::fmt::Debug;
 use std::process::Command;
 use std::time::Duration;
 
-use batchlock::{Builder, ErrorKind, Guard, Locker, Request, Result};
+use batchlock::{Builder, ErrorKind, Guard, Locker, Mode, Request, Result};
+use futures_util::future::join_all;
 use testkit::{PATIENCE, Process, Relay, Server, eventually};
 use tokio::task::JoinHandle;
 
 pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
+pub const NO_WAIT: Duration = Duration::ZERO;
+pub const FOR_EVER: Duration = Duration::MAX;
 /// Short enough to wait out, and long enough to be renewed in time on a busy machine.
 pub const SHORT_LEASE: Duration = Duration::from_millis(1500);
 pub const QUEUES: &[u8] = b"lock:\xfflines";
+
+pub const MODES: [Mode; 3] = [Mode::Exclusive, Mode::Shared, Mode::Permit];
+/// Of the permits that [`in_mode`] asks for.
+pub const LIMIT: u32 = 5;
 
 /// A locker whose lease outlasts any test, so that a key which comes free was released.
 pub fn builder() -> Builder {
@@ -21,6 +28,18 @@ pub fn builder() -> Builder {
 
 pub async fn connect(url: String) -> Locker {
     builder().connect(url).await.unwrap()
+}
+
+pub async fn lockers<const N: usize>(url: String) -> [Locker; N] {
+    join_all([(); N].map(|()| connect(url.clone()))).await.try_into().unwrap()
+}
+
+pub fn in_mode(locker: &Locker, key: &str, mode: Mode) -> Request {
+    match mode {
+        Mode::Shared => locker.lock_shared([key]),
+        Mode::Permit => locker.lock_permit(key, LIMIT),
+        _ => locker.lock([key]),
+    }
 }
 
 /// A locker that reaches its server through a relay.

@@ -3,6 +3,7 @@
 mod drops;
 mod keys;
 mod lints;
+mod modes;
 mod options;
 mod shapes;
 

@@ -34,6 +34,10 @@ macro_rules! on_every_store {
 }
 
 mod admin;
+mod detaching;
 mod leases;
 mod locking;
+mod modes;
+mod nested_modes;
 mod nesting;
+pub mod picking;

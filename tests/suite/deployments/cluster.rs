@@ -65,6 +65,23 @@ async fn a_hold_survives_the_migration_of_its_slot() {
     guard.release().await.unwrap();
 }
 
+#[tokio::test]
+async fn so_do_shared_keys_and_permits() {
+    let cluster = Cluster::start();
+    let locker = connect(cluster.url()).await;
+    let batch = || locker.lock_shared(["{t}a"]).permit("{t}b", 2).lease(2 * SHORT_LEASE);
+    let (guard, mut to_release) = (batch().await.unwrap(), vec![batch().await.unwrap()]);
+    let renewals = || cluster.nodes.iter().map(|node| node.calls("pexpire")).sum::<u64>();
+    cluster.migrate("{t}", || {
+        to_release.clear();
+        let before = renewals();
+        wait_until("both keys are renewed", || renewals() >= before + 3);
+    });
+    batch().wait(NO_WAIT).await.unwrap().release().await.unwrap();
+    guard.release().await.unwrap();
+    assert!(cluster.keys().is_empty());
+}
+
 /// A wake-up that had to cross from one node to another could come 40 ms late.
 #[tokio::test]
 async fn a_waiter_listens_to_every_primary_even_a_new_one() {

@@ -21,6 +21,25 @@ async fn a_locker_follows_a_failover_while_the_old_primary_is_up() {
 }
 
 #[tokio::test]
+async fn every_mode_and_a_ticket_survive_a_failover() {
+    let set = SentinelSet::start();
+    let locker = builder().min_replicas(1).connect(set.url()).await.unwrap();
+    let mixed = locker.lock(["a"]).shared(["b"]).permit("c", 1).await.unwrap();
+    let [d, e] =
+        locker.lock_any(["a", "d", "e", "f"], 2).await.unwrap().split().try_into().unwrap();
+    let ticket = d.detach(600 * SECOND).await.unwrap();
+    set.fail_over();
+    eventually("the locker moves", || set.servers[1].calls("mget") > 0).await;
+
+    let other = connect(set.url()).await;
+    let _reader = other.lock_shared(["b"]).wait(NO_WAIT).await.unwrap();
+    assert_eq!(kind(other.lock_permit("c", 1).wait(NO_WAIT).await), Busy);
+    other.lock(["d"]).resume(ticket).await.unwrap().release().await.unwrap();
+    mixed.release().await.and(e.release().await).unwrap();
+    assert_eq!(set.servers[1].keys(), ["lock:b"]);
+}
+
+#[tokio::test]
 async fn a_hold_that_the_replica_never_got_is_lost() {
     let set = SentinelSet::start();
     let locker = connect(set.url()).await;

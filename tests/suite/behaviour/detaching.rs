@@ -1,0 +1,129 @@
+//! `detach`, and `resume`.
+
+use std::time::Duration;
+
+use batchlock::ErrorKind::{Busy, InvalidInput, Lost};
+use batchlock::Locker;
+use futures_util::future::join_all;
+
+use crate::support::*;
+
+on_every_store! {
+    a_ticket_works_once_and_ahead_of_any_waiter,
+    of_those_who_race_with_one_ticket_one_wins,
+    detached_keys_last_for_their_ttl_and_not_their_lease,
+    a_ticket_is_lost_with_any_of_its_keys,
+    a_wrong_ticket_touches_nothing,
+    only_a_guards_own_exclusive_keys_detach,
+    one_key_of_a_split_detaches_by_itself,
+}
+
+const SEATS: [&str; 3] = ["seat:1", "seat:2", "seat:3"];
+const LONG: Duration = Duration::from_secs(600);
+
+async fn detach_seats(locker: &Locker, ttl: Duration) -> String {
+    locker.lock(SEATS).await.unwrap().detach(ttl).await.unwrap()
+}
+
+async fn a_ticket_works_once_and_ahead_of_any_waiter(locker: Locker) {
+    let guard = locker.lock(SEATS).label("checkout").await.unwrap();
+    let (before, waiter) = (guard.held(), enqueue(&locker, locker.lock(["seat:2"])).await);
+    let ticket = guard.detach(LONG).await.unwrap();
+    assert!(ticket.len() < 80 && ticket.chars().all(|it| it.is_ascii_alphanumeric() || it == '-'));
+    assert!(before.is_lost() && locker.stats().held() == 0);
+    assert_fails(locker.try_lock(["seat:1"]).await, Busy, "checkout");
+
+    let resume = || locker.lock(SEATS.iter().rev()).resume(&ticket);
+    let guard = resume().await.unwrap();
+    assert!(before.fences().all(|(key, fence)| guard.fence(key) > Some(fence)));
+    assert!(locker.holders(SEATS).await.unwrap().iter().all(|it| it.ttl() > Some(LONG)));
+    assert_fails(resume().await, Lost, "ticket");
+    assert_fails(guard.lend(resume()).await, Lost, "ticket");
+    assert!(!waiter.is_finished());
+
+    let next_ticket = guard.detach(LONG).await.unwrap();
+    assert_fails(resume().await, Lost, "ticket");
+    locker.lock(SEATS).resume(&next_ticket).run(async |_| ()).await.unwrap();
+    waiter.await.unwrap().unwrap().release().await.unwrap();
+    assert_fails(locker.lock(SEATS).resume(next_ticket).await, Lost, "ticket");
+    assert!(held_keys(&locker).await.is_empty());
+}
+
+async fn of_those_who_race_with_one_ticket_one_wins(locker: Locker) {
+    let ticket = detach_seats(&locker, LONG).await;
+    let results = join_all((0..9).map(|_| locker.lock(SEATS).resume(&ticket).into_future())).await;
+    let (won, lost): (Vec<_>, Vec<_>) = results.into_iter().partition(Result::is_ok);
+    assert_eq!((won.len(), Vec::from_iter(lost.into_iter().map(kind))), (1, vec![Lost; 8]));
+    assert_eq!(held_keys(&locker).await, SEATS);
+}
+
+async fn detached_keys_last_for_their_ttl_and_not_their_lease(locker: Locker) {
+    let expired = detach_seats(&locker, 200 * MS).await;
+    let guard = locker.lock(SEATS).lease(SHORT_LEASE).max_hold(SHORT_LEASE).await.unwrap();
+    let ticket = guard.detach(LONG).await.unwrap();
+    assert_eq!(kind(locker.lock(SEATS).resume(expired).await), Lost);
+    assert_eq!(kind(locker.lock(SEATS).wait(SHORT_LEASE * 3 / 2).await), Busy);
+    locker.lock(SEATS).resume(ticket).await.unwrap().release().await.unwrap();
+}
+
+async fn a_ticket_is_lost_with_any_of_its_keys(locker: Locker) {
+    for seat in SEATS {
+        let ticket = detach_seats(&locker, LONG).await;
+        locker.force_release([seat]).await.unwrap();
+        assert_fails(locker.lock(SEATS).resume(&ticket).await, Lost, seat);
+        let holders = locker.holders(SEATS).await.unwrap();
+        assert!(holders.iter().all(|it| it.key() != seat && it.ttl() <= Some(LONG)), "{holders:?}");
+        locker.force_release(SEATS).await.unwrap();
+    }
+}
+
+async fn a_wrong_ticket_touches_nothing(locker: Locker) {
+    let ticket = detach_seats(&locker, LONG).await;
+    let [owner, _, hash] = ticket.split('-').collect::<Vec<_>>()[..] else { panic!("{ticket}") };
+    let malformed =
+        ["", "ticket", &ticket[1..], &format!("{ticket} "), &format!("{owner}-1-{hash}"), "é-é-é"];
+    for text in malformed {
+        assert_fails(locker.lock(SEATS).resume(text).await, InvalidInput, "malformed");
+    }
+    for keys in [&SEATS[1..], &["seat:1seat:2", "seat:3"], &[]] {
+        assert_fails(locker.lock(keys).resume(&ticket).await, Lost, "ticket");
+    }
+    for request in
+        [locker.lock_any(SEATS, 3), locker.lock(SEATS).shared(["a"]), locker.lock_permit("a", 1)]
+    {
+        assert_fails(request.resume(&ticket).await, InvalidInput, "do not combine");
+    }
+    locker.lock(SEATS).resume(ticket).await.unwrap().release().await.unwrap();
+}
+
+async fn only_a_guards_own_exclusive_keys_detach(locker: Locker) {
+    for (request, ttl, cause) in [
+        (locker.lock(["a"]).shared(["b"]), LONG, "not exclusive"),
+        (locker.lock(["a"]).permit("b", 1), LONG, "not exclusive"),
+        (locker.lock(["a"]), Duration::ZERO, "at least 1 ms"),
+        (locker.lock(["a"]), FOR_EVER, "at most 10 years"),
+    ] {
+        assert_fails(request.await.unwrap().detach(ttl).await, InvalidInput, cause);
+        assert!(held_keys(&locker).await.is_empty());
+    }
+    let lender = locker.lock(["a", "b"]).await.unwrap();
+    let borrow = async || lender.lend(locker.lock(["b", "c"])).await.unwrap();
+    assert_fails(borrow().await.detach(LONG).await, InvalidInput, "is borrowed");
+    let borrower = borrow().await;
+    assert_fails(lender.detach(LONG).await, InvalidInput, "is lent");
+    assert_eq!(held_keys(&locker).await, ["b", "c"]);
+
+    locker.force_release(["c"]).await.unwrap();
+    assert_eq!(kind(borrower.detach(LONG).await), Lost);
+    assert!(held_keys(&locker).await.is_empty());
+}
+
+async fn one_key_of_a_split_detaches_by_itself(locker: Locker) {
+    let whole = locker.lock(["a", "b"]).shared(["c"]).await.unwrap();
+    let [a, b, c] = whole.split().try_into().unwrap();
+    let ticket = a.detach(LONG).await.unwrap();
+    let resumed = locker.lock(["a"]).resume(ticket).await.unwrap();
+    b.release().await.and(c.release().await).unwrap();
+    assert_eq!(held_keys(&locker).await, ["a"]);
+    resumed.release().await.unwrap();
+}

@@ -1,0 +1,253 @@
+//! Shared keys and permits between lockers and processes, which crash and disagree about the time.
+
+use std::cell::Cell;
+use std::process::Command;
+
+use batchlock::ErrorKind::{Busy, Lost};
+use batchlock::Guard;
+use batchlock::Mode::{Permit, Shared};
+use futures_util::future::{join_all, try_join_all};
+use testkit::{Process, Server, eventually, soon};
+
+use crate::support::*;
+
+fn holding(server: &Server, job: &str) -> Process {
+    let process = worker(&server.url(), job);
+    assert_eq!(process.line().unwrap(), "holding");
+    process
+}
+
+fn ttl_ms(server: &Server, key: &str) -> i64 {
+    server.get(("PTTL", format!("lock:{key}")))
+}
+
+#[tokio::test]
+async fn a_writer_enters_once_the_readers_then_inside_have_left() {
+    for mode in [Shared, Permit] {
+        let server = Server::start();
+        let [writer, readers @ ..] = lockers::<4>(server.url()).await;
+        let (mut inside, entries) = (Vec::new(), Cell::new(0));
+        for reader in &readers {
+            inside.push(in_mode(reader, "a", mode).await.unwrap());
+        }
+        let waiter = enqueue(&writer, writer.lock(["a"])).await;
+        eventually("the writer is in the queue", || rows(&server, "a") == 1).await;
+        // Each would overlap its own last hold, if it could.
+        let again = join_all(readers.iter().zip(inside).map(async |(reader, guard)| {
+            assert_eq!(kind(in_mode(reader, "a", mode).wait(NO_WAIT).await), Busy);
+            let next = enqueue(reader, in_mode(reader, "a", mode)).await;
+            guard.release().await.unwrap();
+            let _next = next.await.unwrap().unwrap();
+            entries.set(entries.get() + 1);
+        }));
+        let write = async {
+            let guard = waiter.await.unwrap().unwrap();
+            assert_eq!(entries.get(), 0);
+            guard.release().await.unwrap();
+        };
+        soon(async { tokio::join!(again, write) }).await;
+    }
+}
+
+#[tokio::test]
+async fn a_writer_beside_its_own_lockers_reader_keeps_other_readers_out() {
+    let server = Server::start();
+    let [locker, other] = lockers(server.url()).await;
+    let reader = locker.lock_shared(["a"]).await.unwrap();
+    let writer = enqueue(&locker, locker.lock(["a"])).await;
+    eventually("the writer is in the queue", || rows(&server, "a") == 1).await;
+    assert_fails(other.lock_shared(["a"]).wait(NO_WAIT).await, Busy, "earlier waiter");
+    drop(reader);
+    soon(writer).await.unwrap().unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn three_readers_in_three_processes_enter_together_after_a_writer() {
+    let server = Server::start();
+    let guard = connect(server.url()).await.lock(["shared"]).await.unwrap();
+    let readers = [(); 3].map(|()| worker(&server.url(), "read"));
+    eventually("all wait", || rows(&server, "shared") == 3).await;
+    guard.release().await.unwrap();
+    assert!(readers.iter().all(|reader| reader.line().unwrap() == "holding"));
+}
+
+#[tokio::test]
+async fn a_reader_with_a_short_lease_does_not_shorten_a_long_one() {
+    let server = Server::start();
+    let [long, other] = lockers(server.url()).await;
+    let guard = long.lock_shared(["a"]).await.unwrap();
+    for short in [&other, &long] {
+        let joined = short.lock_shared(["a"]).lease(SHORT_LEASE).await.unwrap();
+        assert_eq!(kind(other.lock(["a"]).wait(SHORT_LEASE / 2).await), Busy);
+        assert!(ttl_ms(&server, "a") > 3_000_000);
+        joined.release().await.unwrap();
+        assert!(ttl_ms(&server, "a") > 3_000_000);
+    }
+    guard.release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_reader_with_a_long_lease_lengthens_the_one_that_it_joins() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let short = locker.lock_shared(["a"]).lease(60 * SECOND).await.unwrap();
+    let long = locker.lock_shared(["a"]).await.unwrap();
+    eventually("it is renewed", || ttl_ms(&server, "a") > 3_000_000).await;
+    long.release().await.and(short.release().await).unwrap();
+}
+
+#[tokio::test]
+async fn a_dead_readers_share_ends_with_its_own_lease() {
+    let server = Server::start();
+    let [reader, writer] = lockers(server.url()).await;
+    let mut doomed = holding(&server, "read");
+    let guard = reader.lock_shared(["shared"]).lease(SHORT_LEASE).await.unwrap();
+    doomed.kill();
+    while writer.holders(["shared"]).await.unwrap().len() > 1 {
+        assert_eq!(kind(writer.lock(["shared"]).wait(50 * MS).await), Busy);
+    }
+    guard.release().await.unwrap();
+    writer.try_lock(["shared"]).await.unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn readers_enter_when_the_writer_that_they_wait_behind_dies() {
+    let server = Server::start();
+    let [long, other] = lockers(server.url()).await;
+    let _long = long.lock_shared(["shared"]).await.unwrap();
+    let mut writer = worker(&server.url(), "hold");
+    eventually("the writer waits", || rows(&server, "shared") == 1).await;
+    let behind = join_all([&long, &other].map(|it| enqueue(it, it.lock_shared(["shared"])))).await;
+    eventually("the readers wait", || rows(&server, "shared") == 3).await;
+    assert!(behind.iter().all(|reader| !reader.is_finished()));
+    writer.kill();
+    assert!(soon(try_join_all(behind)).await.unwrap().iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+async fn a_dead_holders_permit_returns_once() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let permit = || locker.lock_permit("shared", 2).lease(SHORT_LEASE);
+    let (mut doomed, renewed) = (holding(&server, "permit"), permit().await.unwrap());
+    let [first, second] = [enqueue(&locker, permit()).await, enqueue(&locker, permit()).await];
+    doomed.kill();
+    let _first = soon(first).await.unwrap().unwrap();
+    assert_eq!(kind(permit().wait(SHORT_LEASE).await), Busy);
+    assert!(!second.is_finished());
+    renewed.release().await.unwrap();
+    soon(second).await.unwrap().unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn processes_with_different_limits_are_each_held_to_their_own() {
+    let server = Server::start();
+    let [two, five] = lockers(server.url()).await;
+    let mut held = Vec::<Guard>::new();
+    for (locker, limit, total) in [(&two, 2, 2), (&five, 5, 5), (&two, 2, 5)] {
+        while let Ok(permit) = locker.lock_permit("a", limit).wait(NO_WAIT).await {
+            held.push(permit);
+        }
+        assert_eq!(held.len(), total);
+    }
+    let waiter = enqueue(&two, two.lock_permit("a", 2)).await;
+    try_join_all(held.drain(..3).map(Guard::release)).await.unwrap();
+    assert_eq!((two.holders(["a"]).await.unwrap().len(), waiter.is_finished()), (2, false));
+    held.pop();
+    soon(waiter).await.unwrap().unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn clients_whose_clocks_differ_by_an_hour_see_no_difference() {
+    let library = Command::new("faketime").args(["-f", "+0", "printenv", "LD_PRELOAD"]).output();
+    let library = String::from_utf8(library.expect("faketime is installed").stdout).unwrap();
+    for (offset, is_ahead) in [("+1h", true), ("-1h", false)] {
+        let server = Server::start();
+        let locker = connect(server.url()).await;
+        let mut command = Command::new(env!("CARGO_BIN_EXE_worker"));
+        command.args([&server.url(), "permit"]).env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+        let permit = || locker.lock_permit("shared", 2).lease(SHORT_LEASE);
+        let (kept, given_up) = (permit().await.unwrap(), permit().await.unwrap());
+        let mut skewed =
+            Process::spawn(command.env("LD_PRELOAD", library.trim()).env("FAKETIME", offset));
+        eventually("it waits", || rows(&server, "shared") == 1).await;
+        let row: String = server.get(("HGET", QUEUES, "lock:shared"));
+        let rank: u64 = row.split(' ').next().unwrap().parse().unwrap();
+        let (now, _): (u64, u64) = server.get("TIME");
+        assert!(now.abs_diff(rank / 1_000_000) < 600, "its place goes by its own clock");
+        given_up.release().await.unwrap();
+        assert_eq!(skewed.line().unwrap(), "holding");
+        let later = enqueue(&locker, permit()).await;
+
+        assert_eq!(kind(permit().wait(SHORT_LEASE * 3 / 2).await), Busy);
+        let [ours, theirs] = &locker.holders(["shared"]).await.unwrap()[..] else { panic!() };
+        let (a, b) = (ours.acquired_at().unwrap(), theirs.acquired_at().unwrap());
+        assert!(if is_ahead { a + 3000 * SECOND < b } else { b + 3000 * SECOND < a }, "no skew");
+        assert!(theirs.ttl() <= Some(SECOND) && !later.is_finished());
+        skewed.kill();
+        soon(later).await.unwrap().unwrap().release().await.and(kept.release().await).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_set_nx_client_gets_a_shared_key_when_the_last_reader_leaves() {
+    let server = Server::start();
+    let set_nx = || server.get::<bool>(("SET", "lock:a", "theirs", "NX", "PX", 600_000));
+    let [one, other] = lockers(server.url()).await;
+    for guard in [one.lock_shared(["a"]).await, other.lock_shared(["a"]).await] {
+        assert!(!set_nx());
+        guard.unwrap().release().await.unwrap();
+    }
+    assert!(set_nx());
+    for mode in [Shared, Permit] {
+        assert_fails(in_mode(&one, "a", mode).wait(NO_WAIT).await, Busy, "theirs");
+    }
+    server.run(("RPUSH", "lock:list", "item"));
+    assert_fails(one.lock_shared(["b", "list"]).wait(NO_WAIT).await, Busy, "not a string");
+}
+
+#[tokio::test]
+async fn a_reader_never_joins_a_row_that_is_gone() {
+    let server = Server::start();
+    let [locker, other] = lockers(server.url()).await;
+    let stale = locker.lock_shared(["a"]).await.unwrap();
+    other.force_release(["a"]).await.unwrap();
+    let between = other.lock(["a"]).run(async |held| held.fence("a")).await.unwrap();
+    let next = locker.lock_shared(["a"]).await.unwrap();
+    assert!(next.fence("a") > between && stale.is_lost());
+    assert_eq!(kind(stale.release().await), Lost);
+    next.release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_renewal_never_brings_an_evicted_row_back() {
+    let server = Server::start();
+    let [locker, other] = lockers(server.url()).await;
+    let evicted = locker.lock_permit("a", 2).lease(SHORT_LEASE).await.unwrap();
+    other.force_release(["a"]).await.unwrap();
+    let _next = other.lock_permit("a", 2).await.unwrap();
+    soon(evicted.lost()).await;
+    assert_eq!(other.holders(["a"]).await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_thousand_lockers_share_one_key() {
+    let server = Server::start();
+    let value = |count: usize| {
+        let row = |it| format!("{it:024x}-1 1800000000000 {it} web-1 reader 1800000600000\n");
+        String::from("batchlock/2 shared 1800000600000\n") + &String::from_iter((0..count).map(row))
+    };
+    // A test has too few sockets for a thousand real ones. The benchmarks have them.
+    server.run(("SET", "lock:a", value(998), "PX", 600_000));
+    server.add_user(false);
+    let least_rights = connect(testkit::as_user(&server.url())).await;
+    let [locker] = lockers(server.url()).await;
+    let readers = [&locker, &least_rights].map(|it| it.lock_shared(["a"]).lease(SHORT_LEASE));
+    let readers = try_join_all(readers.map(IntoFuture::into_future)).await.unwrap();
+    assert_eq!(kind(locker.lock(["a"]).wait(SHORT_LEASE * 3 / 2).await), Busy);
+    assert_eq!(locker.holders(["a"]).await.unwrap().len(), 1000);
+    try_join_all(readers.into_iter().map(Guard::release)).await.unwrap();
+    assert_eq!(server.get::<String>(("GET", "lock:a")), value(998));
+    let can_ask = server.get::<bool>(("EVAL", "return redis.acl_check_cmd ~= nil", 0));
+    assert_eq!(server.calls("setrange") > 0, can_ask, "a large value is edited in place");
+}

@@ -4,13 +4,16 @@ use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use crate::LEASE;
-use crate::history::{Grant, Time};
+use crate::history::{Grant, Key, Time, Way};
 
 #[derive(Default)]
 pub struct Report {
     pub violations: Vec<String>,
     /// Overlaps between a lease from before the server lost data and one from after.
     pub excused: usize,
+    /// The overlaps that their modes allow.
+    pub of_readers: usize,
+    pub of_permits: usize,
 }
 
 /// Something that may rightly cost a holder its lock.
@@ -26,8 +29,8 @@ pub fn unexplained_losses(grants: &[Grant], excuses: &[Excuse]) -> Vec<String> {
     let lease = LEASE.as_micros() as Time;
     let is_excused = |grant: &Grant| {
         excuses.iter().any(|Excuse { during, keys }| {
-            let has_any =
-                |keys: &Vec<String>| grant.fences.iter().any(|(key, _)| keys.contains(key));
+            let batch = || grant.keys.iter().map(|key| &key.name).chain(&grant.siblings);
+            let has_any = |keys: &Vec<String>| batch().any(|name| keys.contains(name));
             (during.start().saturating_sub(lease)..=during.end() + lease).contains(&grant.until)
                 && keys.as_ref().is_none_or(has_any)
         })
@@ -38,56 +41,89 @@ pub fn unexplained_losses(grants: &[Grant], excuses: &[Excuse]) -> Vec<String> {
 
 /// Each of `data_losses` spans a restart or failover, from its start until the old data is gone.
 pub fn check(grants: &[Grant], data_losses: &[RangeInclusive<Time>]) -> Report {
-    let mut by_key = HashMap::<&str, Vec<(&Grant, u64)>>::new();
+    let mut by_key = HashMap::<&str, Vec<(&Grant, &Key)>>::new();
     for grant in grants {
-        grant
-            .fences
-            .iter()
-            .for_each(|(key, fence)| by_key.entry(key).or_default().push((grant, *fence)));
+        grant.keys.iter().for_each(|key| by_key.entry(&key.name).or_default().push((grant, key)));
     }
+    let straddle_a_loss = |earlier: &Grant, later: &Grant| {
+        // A holder may trust the old server for one lease after its last renewal there.
+        let lease = LEASE.as_micros() as Time;
+        data_losses.iter().any(|loss| {
+            earlier.asked.min(later.asked) <= *loss.end()
+                && (*loss.start()..=loss.end() + lease).contains(&later.from)
+        })
+    };
     let mut report = Report::default();
-    for (key, mut grants) in by_key {
+    for mut grants in by_key.into_values() {
         grants.sort_by_key(|(grant, _)| grant.from);
-        let straddle_a_loss = |earlier: &Grant, later: &Grant| {
-            // A holder may trust the old server for one lease after its last renewal there.
-            let lease = LEASE.as_micros() as Time;
-            data_losses.iter().any(|loss| {
-                earlier.asked.min(later.asked) <= *loss.end()
-                    && (*loss.start()..=loss.end() + lease).contains(&later.from)
-            })
-        };
-        let (mut live, mut fences) = (Vec::<&Grant>::new(), HashSet::new());
-        // The highest fence so far, after each grant.
-        let mut highest = Vec::<u64>::new();
-        for (index, &(grant, fence)) in grants.iter().enumerate() {
-            live.retain(|earlier| earlier.until >= grant.from);
-            for earlier in &live {
-                if straddle_a_loss(earlier, grant) {
-                    report.excused += 1;
-                } else {
-                    report
-                        .violations
-                        .push(format!("two valid leases on {key}: {earlier:?} and {grant:?}"));
-                }
-            }
-            // Where leases may overlap, only those held before this one was asked for surely came first.
-            let before = if straddle_a_loss(grant, grant)
-                || index > 0 && straddle_a_loss(grants[index - 1].0, grant)
-            {
-                grants[..index].partition_point(|(earlier, _)| earlier.from < grant.asked)
-            } else {
-                index
-            };
-            if !fences.insert(fence)
-                || highest[..before].last().is_some_and(|highest| fence <= *highest)
-            {
-                report.violations.push(format!("the fence of {key} did not grow: {grant:?}"));
-            }
-            highest.push(highest.last().map_or(fence, |highest| fence.max(*highest)));
-            live.push(grant);
-        }
+        report.check_overlaps(&grants, straddle_a_loss);
+        report.check_fences(&grants, straddle_a_loss);
     }
     report
+}
+
+impl Report {
+    /// `grants` are those of one key, in the order that they began.
+    fn check_overlaps(
+        &mut self,
+        grants: &[(&Grant, &Key)],
+        straddle: impl Fn(&Grant, &Grant) -> bool,
+    ) {
+        let mut live = Vec::<(&Grant, &Key)>::new();
+        for &(grant, key) in grants {
+            live.retain(|(earlier, _)| earlier.until >= grant.from);
+            let mut permits_before = 0;
+            for &(earlier, theirs) in &live {
+                match (theirs.way, key.way) {
+                    (Way::Shared, Way::Shared) => self.of_readers += 1,
+                    (Way::Permit(_), Way::Permit(_)) => {
+                        self.of_permits += 1;
+                        // One with a higher limit may have been granted later, and heard of sooner.
+                        permits_before +=
+                            u32::from(theirs.fence < key.fence && !straddle(earlier, grant));
+                    }
+                    _ if straddle(earlier, grant) => self.excused += 1,
+                    _ => self.violations.push(format!(
+                        "two valid leases on {}: {earlier:?} and {grant:?}",
+                        key.name
+                    )),
+                }
+            }
+            if matches!(key.way, Way::Permit(limit) if permits_before >= limit) {
+                self.violations.push(format!("the limit of {} was passed: {grant:?}", key.name));
+            }
+            live.push((grant, key));
+        }
+    }
+
+    /// A writer's fence is above all earlier ones, and any other is above all earlier writers'.
+    fn check_fences(
+        &mut self,
+        grants: &[(&Grant, &Key)],
+        straddle: impl Fn(&Grant, &Grant) -> bool,
+    ) {
+        // The highest fence so far, and the highest of a writer, before each grant.
+        let (mut highest, mut seen) = (vec![(0, 0)], HashSet::new());
+        for (index, &(grant, &Key { ref name, fence, way })) in grants.iter().enumerate() {
+            // Where leases may overlap, only those held before this one was asked for surely came
+            // first. A reader may even have joined a row that is older than its request.
+            let may_overlap =
+                straddle(grant, grant) || index > 0 && straddle(grants[index - 1].0, grant);
+            let before = match may_overlap {
+                true if way == Way::Shared => 0,
+                true => grants[..index].partition_point(|(earlier, _)| earlier.from < grant.asked),
+                false => index,
+            };
+            let ((any, writers), is_writer) = (highest[before], way == Way::Exclusive);
+            if !seen.insert(fence) && way != Way::Shared
+                || fence <= if is_writer { any } else { writers }
+            {
+                self.violations.push(format!("the fence of {name} did not grow: {grant:?}"));
+            }
+            let (any, writers) = highest[index];
+            highest.push((any.max(fence), writers.max(if is_writer { fence } else { 0 })));
+        }
+    }
 }
 
 #[cfg(test)]
@@ -97,12 +133,16 @@ mod tests {
     const SECOND: Time = 1_000_000;
 
     fn grant(from: Time, until: Time, fence: u64) -> Grant {
+        held(Way::Exclusive, from, until, fence)
+    }
+
+    fn held(way: Way, from: Time, until: Time, fence: u64) -> Grant {
         let (from, until) = (from * SECOND, until * SECOND);
         Grant {
             asked: from - 1,
             from,
             until,
-            fences: vec![("a".into(), fence)],
+            keys: vec![Key { name: "a".into(), fence, way }],
             ..Grant::default()
         }
     }
@@ -131,6 +171,28 @@ mod tests {
         };
         let faults = [(5, None), (5, Some("a")), (5, Some("b")), (4, None), (6, None)];
         assert_eq!(faults.map(unexplained), [0, 0, 1, 1, 1]);
+    }
+
+    #[test]
+    fn only_readers_overlap_or_permits_within_their_limit() {
+        let ways = [Way::Exclusive, Way::Shared, Way::Permit(2)];
+        for (one, other) in ways.into_iter().flat_map(|one| ways.map(|other| (one, other))) {
+            let is_allowed = one == other && one != Way::Exclusive;
+            let grants = [held(one, 1, 8, 1), held(other, 2, 3, 2)];
+            assert_eq!(found(&grants, 99).0, usize::from(!is_allowed));
+        }
+        let third =
+            |limit| [(2, 1), (2, 2), (limit, 3)].map(|(it, at)| held(Way::Permit(it), at, 8, at));
+        assert_eq!([2, 3].map(|limit| found(&third(limit), 99).0), [1, 0]);
+    }
+
+    #[test]
+    fn a_readers_fence_lies_between_the_writers() {
+        let run = |fences: [u64; 2]| {
+            let readers = [3, 5].map(|at| held(Way::Shared, at, at + 1, fences[at as usize / 5]));
+            found(&[&[grant(1, 2, 10)], &readers[..], &[grant(7, 8, 20)]].concat(), 99).0
+        };
+        assert_eq!([[15, 15], [15, 12], [15, 9], [21, 15]].map(run), [0, 0, 1, 1]);
     }
 
     #[test]

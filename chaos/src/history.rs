@@ -24,36 +24,74 @@ pub struct Grant {
     pub was_lost: bool,
     /// The ledger refused its write, having seen a higher fence.
     pub was_fenced_off: bool,
-    pub fences: Vec<(String, u64)>,
+    pub keys: Vec<Key>,
+    /// The other keys of the batch that it was split from, with which it is lost.
+    pub siblings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Key {
+    pub name: String,
+    pub fence: u64,
+    pub way: Way,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Exclusive,
+    Shared,
+    Permit(u32),
+}
+
+impl Key {
+    /// An exclusive key reads as the first release's workers write it.
+    fn to_word(&self) -> String {
+        let Self { name, fence, way } = self;
+        match way {
+            Way::Exclusive => format!("{name}={fence}"),
+            Way::Shared => format!("{name}={fence}=shared"),
+            Way::Permit(limit) => format!("{name}={fence}={limit}"),
+        }
+    }
+
+    fn from_word(word: &str) -> Option<Self> {
+        let mut fields = word.split('=');
+        let (name, fence) = (fields.next()?.into(), fields.next()?.parse().ok()?);
+        let way = match fields.next() {
+            None => Way::Exclusive,
+            Some("shared") => Way::Shared,
+            Some(limit) => Way::Permit(limit.parse().ok()?),
+        };
+        Some(Self { name, fence, way })
+    }
 }
 
 impl Grant {
     /// A later line with the same `id` replaces an earlier one.
     pub fn to_line(&self, id: u64) -> String {
-        let Self { asked, from, until, was_lost, was_fenced_off, fences } = self;
+        let Self { asked, from, until, was_lost, was_fenced_off, keys, siblings } = self;
         let mut line = format!("{id} {asked} {from} {until} {was_lost} {was_fenced_off}");
-        for (key, fence) in fences {
-            let _ = write!(line, " {key}={fence}");
+        for word in keys.iter().map(Key::to_word).chain(siblings.iter().cloned()) {
+            let _ = write!(line, " {word}");
         }
         line + "\n"
     }
 
     fn from_line(line: &str) -> Option<(u64, Self)> {
-        let [id, asked, from, until, was_lost, was_fenced_off, fences @ ..] =
+        let [id, asked, from, until, was_lost, was_fenced_off, words @ ..] =
             &line.split(' ').collect::<Vec<_>>()[..]
         else {
             return None;
         };
-        let fence = |pair: &&str| {
-            pair.split_once('=').and_then(|(key, fence)| Some((key.into(), fence.parse().ok()?)))
-        };
+        let (keys, siblings): (Vec<&str>, _) = words.iter().partition(|word| word.contains('='));
         let grant = Self {
             asked: asked.parse().ok()?,
             from: from.parse().ok()?,
             until: until.parse().ok()?,
             was_lost: was_lost.parse().ok()?,
             was_fenced_off: was_fenced_off.parse().ok()?,
-            fences: fences.iter().map(fence).collect::<Option<_>>()?,
+            keys: keys.into_iter().map(Key::from_word).collect::<Option<_>>()?,
+            siblings: siblings.into_iter().map(String::from).collect(),
         };
         Some((id.parse().ok()?, grant))
     }

@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use testkit::Server;
 
+use crate::check::Report;
 use crate::faults::{Arena, Build};
 
 const LEASE: Duration = Duration::from_millis(600);
@@ -87,7 +88,17 @@ fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) ->
         grants.iter().filter(|grant| grant.was_fenced_off).count(),
         report.excused,
     );
+    let Report { of_readers, of_permits, .. } = report;
+    println!("  readers overlapped {of_readers} times, and permits {of_permits} times");
     println!("  the machine itself stalled {stall_count} times");
+    let [picks, splits, resumes] =
+        worker::COUNTS.map(|name| ledger.get::<Option<u64>>(("GET", name)));
+    let (Some(picks), Some(splits), Some(resumes), 1.., 1..) =
+        (picks, splits, resumes, of_readers, of_permits)
+    else {
+        bail!("some mode or kind of batch was never tried")
+    };
+    println!("  {picks} batches came from lock_any, {splits} were split and {resumes} resumed");
     ensure!(left.is_empty(), "keys were left after one lease: {left:?}");
     if let Some(first) = report.violations.first() {
         bail!("{} violations, the first being {first}", report.violations.len());

@@ -1,5 +1,6 @@
 //! One process of the chaos run. It locks and records until it is killed, and makes load on order.
 
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
@@ -7,19 +8,27 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use batchlock::{ErrorKind, Guard, Locker};
+use batchlock::{ErrorKind, Guard, Locker, Request};
 use fastrand::Rng;
-use redis::{AsyncConnectionConfig, Script, aio::MultiplexedConnection};
+use redis::{AsyncCommands, AsyncConnectionConfig, Script, aio::MultiplexedConnection};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinSet;
 
 use crate::LEASE;
-use crate::history::{Grant, now};
+use crate::history::{Grant, Key, Way, now};
 
 const TASKS: u64 = 6;
 /// Of the keys that only a burst or its bystander takes.
 const LEASE_UNDER_LOAD: Duration = Duration::from_secs(2);
 pub const KEYS: usize = 40;
+const CROWDED_KEYS: usize = 6;
+
+/// Names in the ledger: a list that all workers draw on, and counts of what they did.
+const TICKETS: &str = "tickets";
+const PICKS: &str = "picks";
+const SPLITS: &str = "splits";
+const RESUMES: &str = "resumes";
+pub const COUNTS: [&str; 3] = [PICKS, SPLITS, RESUMES];
 
 /// A store that takes a write only if it has seen no higher fence for any of its keys.
 const FENCED_WRITE: &str = "
@@ -47,6 +56,18 @@ fn connect(url: &str) -> batchlock::Result<Locker> {
     Locker::builder().lease(LEASE).wait(3 * LEASE).response_timeout(2 * LEASE).connect_lazy(url)
 }
 
+#[derive(Default)]
+struct Ways {
+    /// Of those that are not exclusive.
+    of_keys: HashMap<String, Way>,
+    /// The count that its grant adds to.
+    origin: Option<&'static str>,
+}
+
+fn add(request: Request, key: usize, way: Way) -> Request {
+    if let Way::Permit(limit) = way { request.permit(key, limit) } else { request.shared([key]) }
+}
+
 #[derive(Clone)]
 struct Task {
     locker: Locker,
@@ -62,19 +83,77 @@ impl Task {
 
     async fn run(mut self) -> Result<()> {
         loop {
-            let size = [1, 1, 1, 2, 2, 3, 5][self.rng.usize(..7)];
-            let keys = self.rng.choose_multiple(0..KEYS, size);
+            let (request, ways) = self.random_request().await?;
             let patience = if self.rng.u8(..20) == 0 { Duration::ZERO } else { Duration::MAX };
             // Now and then a hold is long enough to need renewing, and to be caught by a fault.
             let steps = if self.rng.u16(..400) == 0 { self.rng.u32(..20) } else { 0 };
             let asked = now();
-            if let Ok(Ok(guard)) = tokio::time::timeout(patience, self.locker.lock(keys)).await {
-                self.hold(&guard, asked, steps).await?;
-                if self.rng.bool() {
-                    let _ = guard.release().await;
-                }
+            let Ok(Ok(guard)) = tokio::time::timeout(patience, request).await else { continue };
+            let batch = Vec::from_iter(guard.keys().map(String::from));
+            self.count(ways.origin).await?;
+            let is_split = self.rng.u8(..8) == 0;
+            self.count(is_split.then_some(SPLITS)).await?;
+            for guard in if is_split { guard.split() } else { vec![guard] } {
+                let siblings = if is_split { batch.clone() } else { Vec::new() };
+                let grant = Grant { asked, siblings, ..Grant::default() };
+                self.hold(&guard, &ways.of_keys, grant, steps).await?;
+                self.end(guard).await?;
             }
         }
+    }
+
+    async fn random_request(&mut self) -> Result<(Request, Ways)> {
+        let (size, kind) = ([1, 1, 1, 2, 2, 3, 5][self.rng.usize(..7)], self.rng.u8(..10));
+        let of = |origin| Ways { origin: Some(origin), ..Ways::default() };
+        if kind == 0 {
+            return Ok((
+                self.locker.lock_any(self.rng.choose_multiple(0..KEYS, 9), size),
+                of(PICKS),
+            ));
+        }
+        if kind == 1
+            && let Some(line) = self.ledger.lpop::<_, Option<String>>(TICKETS, None).await?
+            && let [ticket, keys @ ..] = &line.split(' ').collect::<Vec<_>>()[..]
+        {
+            return Ok((self.locker.lock(keys).resume(ticket), of(RESUMES)));
+        }
+        let keys = self.rng.choose_multiple(0..KEYS, size);
+        let (others, exclusive): (Vec<_>, _) = keys.into_iter().partition(|_| self.rng.bool());
+        let (mut request, mut ways) = (self.locker.lock(&exclusive), Ways::default());
+        // The other half crowd onto a few keys, or they would seldom meet.
+        for key in BTreeSet::from_iter(others.into_iter().map(|key| key % CROWDED_KEYS)) {
+            let way = self.random_way(key);
+            request = add(request, key, way);
+            ways.of_keys.extend((!exclusive.contains(&key)).then(|| (key.to_string(), way)));
+        }
+        Ok((request, ways))
+    }
+
+    fn random_way(&mut self, key: usize) -> Way {
+        let is_shared = key.is_multiple_of(2) != (self.rng.u8(..20) == 0);
+        if is_shared { Way::Shared } else { Way::Permit(self.rng.u32(2..4)) }
+    }
+
+    /// A guard that cannot be detached is released.
+    async fn end(&mut self, guard: Guard) -> Result<()> {
+        let keys = Vec::from_iter(guard.keys()).join(" ");
+        match self.rng.u8(..30) {
+            0 if !keys.is_empty() => {
+                if let Ok(ticket) = guard.detach(LEASE / 4).await {
+                    // Twice, so that two tasks race for it.
+                    let line = format!("{ticket} {keys}");
+                    self.ledger.lpush::<_, _, ()>(TICKETS, [&line, &line].as_slice()).await?;
+                }
+            }
+            ..15 => drop(guard.release().await),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn count(&mut self, name: Option<&str>) -> Result<()> {
+        let Some(name) = name else { return Ok(()) };
+        Ok(self.ledger.incr(name, 1).await?)
     }
 
     /// Makes the load that each line of input orders, for longer than a bystander's lease.
@@ -125,21 +204,38 @@ impl Task {
             let mut task =
                 Self { locker: lockers[index % lockers.len()].clone(), ..self.sibling() };
             async move {
-                let asked = now();
-                let Ok(guard) = task.locker.lock([index % 3]).await else { return Ok(()) };
-                task.hold(&guard, asked, 0).await
+                let (asked, key, way) = (now(), index % 3, task.random_way(index % 3));
+                let (request, ways) = match task.rng.bool() {
+                    true => (task.locker.lock([key]), HashMap::new()),
+                    false => {
+                        (add(task.locker.lock([""; 0]), key, way), [(key.to_string(), way)].into())
+                    }
+                };
+                let Ok(guard) = request.await else { return Ok(()) };
+                task.hold(&guard, &ways, Grant { asked, ..Grant::default() }, 0).await
             }
         };
         Ok((0..300).map(waiter).collect())
     }
 
-    async fn hold(&mut self, guard: &Guard, asked: u64, steps: u32) -> Result<()> {
+    async fn hold(
+        &mut self,
+        guard: &Guard,
+        ways: &HashMap<String, Way>,
+        grant: Grant,
+        steps: u32,
+    ) -> Result<()> {
         let (id, from) = (self.rng.u64(..), now());
         if guard.is_lost() {
             return Ok(());
         }
-        let fences = guard.fences().map(|(key, fence)| (key.to_owned(), fence)).collect();
-        let mut grant = Grant { asked, from, until: from, fences, ..Grant::default() };
+        let key = |(name, fence): (&str, _)| Key {
+            name: name.into(),
+            fence,
+            way: ways.get(name).copied().unwrap_or(Way::Exclusive),
+        };
+        let mut grant =
+            Grant { from, until: from, keys: guard.fences().map(key).collect(), ..grant };
         self.record(id, &grant)?;
         for _ in 0..steps {
             tokio::time::sleep(LEASE / 12).await;
@@ -147,8 +243,8 @@ impl Task {
         }
         // It writes even when lost, as code that does not check would.
         let mut invocation = WRITE.prepare_invoke();
-        for (key, fence) in guard.fences() {
-            invocation.key(key).arg(fence);
+        for key in grant.keys.iter().filter(|key| key.way == Way::Exclusive) {
+            invocation.key(&key.name).arg(key.fence);
         }
         grant.was_fenced_off = !invocation.invoke_async::<bool>(&mut self.ledger).await?;
         note_if_valid(guard, &mut grant);

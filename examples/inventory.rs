@@ -1,7 +1,8 @@
 //! An axum service that reserves stock for orders. It listens on `PORT` (3000) until Ctrl-C.
 //!
 //! ```text
-//! curl localhost:3000/orders/7 --json '[{"sku": "tea", "count": 2}, {"sku": "jam", "count": 1}]'
+//! curl localhost:3000/acme/orders/7 --json '[{"sku": "tea", "count": 2}]'
+//! curl localhost:3000/acme/restock -X POST
 //! ```
 
 mod support;
@@ -24,8 +25,8 @@ struct Item {
     count: u32,
 }
 
-/// Stands in for a database that several instances share.
-type Stock = Arc<Mutex<HashMap<String, u32>>>;
+/// Stands in for a database that several instances share: each tenant's stock of each SKU.
+type Stock = Arc<Mutex<HashMap<String, HashMap<String, u32>>>>;
 
 enum Refusal {
     OutOfStock(String),
@@ -33,39 +34,52 @@ enum Refusal {
 }
 
 /// The order and all its SKUs are taken in one step, so two orders cannot deadlock. Checking and
-/// then taking is safe, since nobody else touches these SKUs in between.
+/// then taking is safe, since nobody else touches these SKUs in between. It only reads its tenant,
+/// so orders for other SKUs run beside it.
 #[locked(
-    keys = ["order:{order}", ..items.iter().map(|item| format!("sku:{}", item.sku))],
+    keys = ["order:{order}", ..items.iter().map(|item| format!("sku:{tenant}:{}", item.sku))],
+    shared = "tenant:{tenant}",
     wait = "2s",
     on_lost = finish
 )]
 async fn reserve(
     State(stock): State<Stock>,
-    Path(order): Path<u64>,
+    Path((tenant, order)): Path<(String, u64)>,
     Json(items): Json<Vec<Item>>,
 ) -> Result<String, Refusal> {
     let mut remaining = HashMap::new();
     for item in &items {
-        let level = remaining.entry(&item.sku).or_insert(level(&stock, &item.sku).await?);
+        let level = remaining.entry(&item.sku).or_insert(level(&stock, &tenant, &item.sku).await?);
         *level =
             level.checked_sub(item.count).ok_or_else(|| Refusal::OutOfStock(item.sku.clone()))?;
     }
     for (sku, level) in remaining {
-        set_level(&stock, sku, level).await?;
+        set_level(&stock, &tenant, sku, level).await?;
     }
     Ok(format!("order {order} is reserved"))
 }
 
-/// Safe to call alone. Called from `reserve`, it borrows the key without asking Redis.
-#[locked(keys = "sku:{sku}")]
-async fn level(stock: &Stock, sku: &str) -> Result<u32, Refusal> {
-    tokio::time::sleep(Duration::from_millis(1)).await;
-    Ok(stock.lock().await.get(sku).copied().unwrap_or(0))
+/// Writes the whole tenant. It waits for the orders in progress, and later ones wait for it.
+#[locked(keys = "tenant:{tenant}", wait = "2s")]
+async fn restock(State(stock): State<Stock>, Path(tenant): Path<String>) -> Result<(), Refusal> {
+    stock.lock().await.insert(tenant, full_shelves());
+    Ok(())
 }
 
-#[locked(keys = "sku:{sku}")]
-async fn set_level(stock: &Stock, sku: &str, level: u32) -> Result<(), Refusal> {
-    stock.lock().await.insert(sku.to_owned(), level);
+fn full_shelves() -> HashMap<String, u32> {
+    [("tea".into(), 10), ("jam".into(), 10)].into()
+}
+
+/// Safe to call alone. Called from `reserve`, it borrows both keys without asking Redis.
+#[locked(shared = ["sku:{tenant}:{sku}", "tenant:{tenant}"])]
+async fn level(stock: &Stock, tenant: &str, sku: &str) -> Result<u32, Refusal> {
+    tokio::time::sleep(Duration::from_millis(1)).await;
+    Ok(stock.lock().await.get(tenant).and_then(|levels| levels.get(sku)).copied().unwrap_or(0))
+}
+
+#[locked(keys = "sku:{tenant}:{sku}", shared = "tenant:{tenant}")]
+async fn set_level(stock: &Stock, tenant: &str, sku: &str, level: u32) -> Result<(), Refusal> {
+    stock.lock().await.entry(tenant.to_owned()).or_default().insert(sku.to_owned(), level);
     Ok(())
 }
 
@@ -97,8 +111,11 @@ impl IntoResponse for Refusal {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     batchlock::init(support::connect("batchlock-example:").await?)?;
-    let stock = Stock::new(Mutex::new([("tea".into(), 10), ("jam".into(), 10)].into()));
-    let app = Router::new().route("/orders/{order}", post(reserve)).with_state(stock);
+    let stock = Stock::new(Mutex::new([("acme".into(), full_shelves())].into()));
+    let app = Router::new()
+        .route("/{tenant}/orders/{order}", post(reserve))
+        .route("/{tenant}/restock", post(restock))
+        .with_state(stock);
 
     let port = std::env::var("PORT").map_or(Ok(3000), |port| port.parse())?;
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await?;

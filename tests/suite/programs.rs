@@ -66,6 +66,16 @@ fn fenced_writes() {
 }
 
 #[test]
+fn worker_pool() {
+    let server = on_both_stores("worker_pool", |text| {
+        assert!(text.contains("500 of 500 jobs were done, with 500 calls"), "{text}");
+        let most_at_once = text.split_whitespace().last().unwrap().parse().unwrap();
+        assert!((2..=5).contains(&most_at_once), "{text}");
+    });
+    assert!(server.keys().is_empty());
+}
+
+#[test]
 fn operator() {
     assert!(
         output(example("operator", None).args(["list", "sku"]))
@@ -81,12 +91,16 @@ fn operator() {
 }
 
 fn order(address: &str, id: u32, items: &str) -> u16 {
+    post(address, &format!("/acme/orders/{id}"), items)
+}
+
+fn post(address: &str, path: &str, items: &str) -> u16 {
     let mut stream = TcpStream::connect(address).unwrap();
     let headers = format!(
         "host: test\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {}",
         items.len()
     );
-    write!(stream, "POST /orders/{id} HTTP/1.1\r\n{headers}\r\n\r\n{items}").unwrap();
+    write!(stream, "POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{items}").unwrap();
     let mut response = String::new();
     stream.read_to_string(&mut response).unwrap();
     response.split(' ').nth(1).unwrap().parse().unwrap()
@@ -106,9 +120,13 @@ fn inventory() {
         });
         statuses.sort();
         assert_eq!(statuses, [200, 200, 200, 422, 422]);
+        assert_eq!((post(address, "/acme/restock", ""), order(address, 6, items)), (200, 200));
         if let Some(server) = server {
-            server.run(("SET", "batchlock-example:sku:jam", "another instance"));
-            assert_eq!(order(address, 6, items), 409);
+            let reader = "batchlock/2 shared 1800000600000\nother-1 1 1 web-2  1800000600000\n";
+            server.run(("SET", "batchlock-example:tenant:acme", reader, "EX", 600));
+            assert_eq!((order(address, 7, items), post(address, "/acme/restock", "")), (200, 409));
+            server.run(("SET", "batchlock-example:sku:acme:jam", "another instance"));
+            assert_eq!(order(address, 8, items), 409);
         }
         service.interrupt();
         assert_eq!(service.line().unwrap(), "Stopped with no key held.");

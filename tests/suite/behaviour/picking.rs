@@ -96,7 +96,7 @@ pub async fn drain_jobs(workers: [Locker; 8]) {
         }
     }))
     .await;
-    assert_eq!((begun.borrow().len(), held_keys(&workers[0]).await.len()), (JOBS, 0));
+    assert_eq!((begun.into_inner().len(), held_keys(&workers[0]).await.len()), (JOBS, 0));
     assert!(workers.iter().all(|locker| locker.stats().busy() == 0));
 }
 

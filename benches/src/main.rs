@@ -8,6 +8,7 @@ mod guards;
 mod load;
 mod local;
 mod sample;
+mod sharing;
 mod sizes;
 mod speed;
 mod usage;
@@ -15,7 +16,8 @@ mod usage;
 use anyhow::{Result, bail};
 
 /// `guards` goes first, because it measures how the process's memory grows.
-const PARTS: [&str; 7] = ["guards", "local", "sizes", "speed", "contention", "cluster", "load"];
+const PARTS: [&str; 8] =
+    ["guards", "local", "sizes", "speed", "contention", "cluster", "sharing", "load"];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -46,6 +48,7 @@ async fn main() -> Result<()> {
             "sizes" => sizes::on_one_server().await?,
             "speed" => speed::run(&server).await?,
             "contention" => contention::run().await?,
+            "sharing" => sharing::run().await?,
             "load" => load::run()?,
             _ => sizes::on_a_cluster().await?,
         }

@@ -7,7 +7,7 @@ use sha1_smol::Sha1;
 
 use super::keys::Key;
 use crate::store::Token;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Set in a detached token and no other, so that no voucher can name a lease that is in use.
 const DETACHED: u64 = 1 << 63;
@@ -34,9 +34,9 @@ pub(crate) fn read(voucher: &str, keys: &[Key]) -> Result<Arc<str>> {
         [locker, token, seen]
             if is_hex(locker, LOCKER_DIGITS) && is_detached(token) && is_hex(seen, HASH_DIGITS) =>
         {
-            let cause = "is not in exactly the batch that the ticket was given for";
+            let cause = "the ticket is for other keys; name exactly those that were detached";
             let owner = (seen == hash(keys)).then(|| format!("{locker}-{token}").into());
-            owner.ok_or_else(|| Error::lost_batch(keys, cause))
+            owner.ok_or_else(|| Error::new(ErrorKind::Lost, cause))
         }
         _ => Err(Error::invalid("the ticket is malformed; pass the text that detach gave, whole")),
     }

@@ -19,14 +19,14 @@ const JOBS: usize = 10_000;
 
 pub async fn run() -> Result<()> {
     println!(
-        "| Mode | Holders | Rights | µs an acquire | µs a release | µs a renewal | Redis's share of a core |\n|---|---|---|---|---|---|---|"
+        "| Mode | Holders | Rights | µs an acquire | µs a release | µs a renewal | Renewals' scripts, share of a core | All Redis's share |\n|---|---|---|---|---|---|---|---|"
     );
     for mode in [Mode::Shared, Mode::Permit] {
-        for (count, has_setrange) in [(10, true), (100, true), (1000, true), (1000, false)] {
-            let rights = if has_setrange { "all" } else { "no `setrange`" };
+        for (count, has_rights) in [(10, true), (100, true), (1000, true), (1000, false)] {
+            let rights = if has_rights { "all" } else { "least" };
             println!(
                 "| {mode:?} | {count} | {rights} | {} |",
-                crowd(mode, count, has_setrange).await?
+                crowd(mode, count, has_rights).await?
             );
         }
     }
@@ -51,10 +51,10 @@ fn take_script_time(server: &Server) -> (f64, f64) {
 }
 
 /// Each holder has a locker of its own, as a process would.
-async fn crowd(mode: Mode, count: usize, has_setrange: bool) -> Result<String> {
+async fn crowd(mode: Mode, count: usize, has_rights: bool) -> Result<String> {
     let server = Server::start();
-    server.add_user(true);
-    let url = if has_setrange { server.url() } else { as_user(&server.url()) };
+    server.add_user(false);
+    let url = if has_rights { server.url() } else { as_user(&server.url()) };
     let (last, mut guards) = (Locker::connect(&url).await?, Vec::new());
     for _ in 1..count {
         guards.push(request(&Locker::connect(&url).await?, mode).await?);
@@ -65,7 +65,8 @@ async fn crowd(mode: Mode, count: usize, has_setrange: bool) -> Result<String> {
     take_script_time(&server);
     let (before, start) = (cpu_micros(&server), Instant::now());
     sleep(WATCH).await;
-    let share = 100.0 * (cpu_micros(&server) - before) / start.elapsed().as_micros() as f64;
+    let (used, percent) =
+        (cpu_micros(&server) - before, start.elapsed().as_micros() as f64 / 100.0);
     let (time, renewals) = take_script_time(&server);
     guard.release().await?;
 
@@ -83,7 +84,8 @@ async fn crowd(mode: Mode, count: usize, has_setrange: bool) -> Result<String> {
         alone.map(|(time, _)| time).collect::<Sample>().median()
     });
     try_join_all(guards.into_iter().map(Guard::release)).await?;
-    Ok(format!("{acquire:.0} | {release:.0} | {:.0} | {share:.1}%", time / renewals))
+    let (renewal, scripts, all) = (time / renewals, time / percent, used / percent);
+    Ok(format!("{acquire:.0} | {release:.0} | {renewal:.0} | {scripts:.1}% | {all:.1}%"))
 }
 
 /// Eight lockers each take any ten of the oldest hundred jobs, and free each by itself.

@@ -231,6 +231,23 @@ async fn a_renewal_never_brings_an_evicted_row_back() {
 }
 
 #[tokio::test]
+async fn a_renewal_finds_its_row_wherever_that_lies_in_a_large_value() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    // The script reads 9,000 bytes at a time. The longest label doubles when it is escaped.
+    let mut guards = Vec::new();
+    for before in (8850..9010).step_by(3) {
+        let row = format!("other-1 1 1 web-1 {} 1800000600000\n", "x".repeat(before - 66));
+        let value = format!("batchlock/2 shared 1800000600000\n{row}");
+        server.run(("SET", format!("lock:{before}"), value, "PX", 600_000));
+        let request = locker.lock_shared([before]).lease(SHORT_LEASE).label("\n".repeat(4096));
+        guards.push(request.await.unwrap());
+    }
+    assert_eq!(kind(locker.lock([8850]).wait(SHORT_LEASE * 3 / 2).await), Busy);
+    try_join_all(guards.into_iter().map(Guard::release)).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_thousand_lockers_share_one_key() {
     let server = Server::start();
     let value = |count: usize| {
@@ -249,5 +266,5 @@ async fn a_thousand_lockers_share_one_key() {
     try_join_all(readers.into_iter().map(Guard::release)).await.unwrap();
     assert_eq!(server.get::<String>(("GET", "lock:a")), value(998));
     let can_ask = server.get::<bool>(("EVAL", "return redis.acl_check_cmd ~= nil", 0));
-    assert_eq!(server.calls("setrange") > 0, can_ask, "a large value is edited in place");
+    assert_eq!(server.calls("setrange") > 0, can_ask, "a renewal edits its row in place");
 }

@@ -50,7 +50,7 @@ pub(super) fn acquire(letters: &str, number: u64) -> Op {
 }
 
 pub(super) fn renew(letters: &str, token: Token) -> Op {
-    Op { keys: keys(letters), action: Action::Renew(Renew { token, ttl: LEASE }) }
+    Op { keys: keys(letters), action: Action::Renew(Renew { token, ttl: LEASE, is_share: false }) }
 }
 
 pub(super) fn refused(index: usize) -> Verdict {

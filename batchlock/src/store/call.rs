@@ -125,12 +125,15 @@ impl Call {
             ops.push(Op { keys, action });
             ops.len() - 1
         }
+        /// Shares go last, so that the script can read the other keys in one command.
+        fn insert<A>(ops: &mut Vec<Op<A>>, op: Op<A>, is_share: fn(&A) -> bool) -> usize {
+            let position = ops.partition_point(|it| is_share(&it.action) <= is_share(&op.action));
+            ops.insert(position, op);
+            position
+        }
         match (self, action) {
-            // Shares go last, so that the script can read the other keys in one command.
             (Self::Lock { releases, .. }, Action::Release(action)) => {
-                let position = releases.partition_point(|op| op.action.is_share <= action.is_share);
-                releases.insert(position, Op { keys, action });
-                position
+                insert(releases, Op { keys, action }, |release| release.is_share)
             }
             (Self::Lock { releases, rows, .. }, Action::SetRow(action)) => {
                 releases.len() + push(rows, keys, action)
@@ -138,7 +141,9 @@ impl Call {
             (Self::Lock { releases, rows, acquires }, Action::Acquire(action)) => {
                 releases.len() + rows.len() + push(acquires, keys, action)
             }
-            (Self::Renew(ops), Action::Renew(action)) => push(ops, keys, action),
+            (Self::Renew(ops), Action::Renew(action)) => {
+                insert(ops, Op { keys, action }, |renew| renew.is_share)
+            }
             (Self::Beat(ops), Action::Beat(action)) => push(ops, keys, action),
             (Self::Admin(ops), Action::Admin(action)) => push(ops, keys, action),
             (call, action) => unreachable!("{action:?} is not for a {:?} call", call.kind()),

@@ -98,6 +98,8 @@ pub(crate) struct Share {
 pub(crate) struct Renew {
     pub(crate) token: Token,
     pub(crate) ttl: Duration,
+    /// As for a [`Release`].
+    pub(crate) is_share: bool,
 }
 
 /// Keeps all this locker's rows in a slot alive, and looks for free keys among its own.

@@ -29,9 +29,7 @@ async fn use_everything(url: String) {
     let _guard = soon(waiter).await.unwrap().unwrap();
     assert!(one.try_set("marker", "x", 600 * SECOND).await.unwrap());
     assert_eq!(held_keys(&one).await.len(), 6);
-    let label = "long enough for a renewal to edit its row in place ".repeat(80);
-    let mixed =
-        one.lock_shared(["a"]).permit("b", 1).lease(SHORT_LEASE).label(label).await.unwrap();
+    let mixed = one.lock_shared(["a"]).permit("b", 1).lease(SHORT_LEASE).await.unwrap();
     assert!(other.lock_permit("b", 1).wait(SHORT_LEASE).await.is_err() && !mixed.is_lost());
     assert_eq!(one.force_release(["marker", "key:1", "a"]).await.unwrap(), 3);
 }

@@ -21,14 +21,17 @@ async fn without_eviction_acquires_are_rejected_while_holds_go_on() {
 #[tokio::test]
 async fn rows_are_renewed_and_removed_though_that_rewrites_their_key() {
     let server = Server::start();
-    let locker = connect(server.url()).await;
-    let permit = |label: &str| locker.lock_permit("a", 3).lease(SHORT_LEASE).label(label);
-    let (large, small) = (permit(&"x".repeat(4096)).await.unwrap(), permit("").await.unwrap());
+    // With the least rights a renewal rewrites the whole value, and with more only its own row.
+    server.add_user(false);
+    let (one, other) =
+        (connect(server.url()).await, connect(testkit::as_user(&server.url())).await);
+    let permit = |locker: &batchlock::Locker| locker.lock_permit("a", 3).lease(SHORT_LEASE);
+    let guards = [permit(&one).await.unwrap(), permit(&other).await.unwrap()];
     server.run(("CONFIG", "SET", "maxmemory", 1));
-    assert_fails(permit("").await, Rejected, "OOM");
-    for guard in [large, small] {
-        let renewals = server.calls("pexpire");
-        eventually("it outlasts its lease", || server.calls("pexpire") >= renewals + 4).await;
+    assert_fails(permit(&one).await, Rejected, "OOM");
+    let renewals = server.calls("pexpire");
+    eventually("they outlast their lease", || server.calls("pexpire") >= renewals + 8).await;
+    for guard in guards {
         guard.release().await.unwrap();
     }
     assert!(server.keys().is_empty());

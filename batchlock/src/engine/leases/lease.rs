@@ -136,7 +136,8 @@ impl Lease {
         }
         let ttl = ttl_for(self.length, cutoff.map(|cutoff| cutoff - now));
         renewal.start(ttl, now);
-        let action = Action::Renew(Renew { token: self.token, ttl });
+        let is_share = self.mode != Mode::Exclusive;
+        let action = Action::Renew(Renew { token: self.token, ttl, is_share });
         Some((position, Op { keys: renewal.keys.clone(), action }))
     }
 

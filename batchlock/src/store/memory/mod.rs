@@ -146,7 +146,7 @@ impl Step<'_> {
         self.note_freed(key);
     }
 
-    fn renew(&mut self, keys: &[Key], Renew { token, ttl }: &Renew) -> Verdict {
+    fn renew(&mut self, keys: &[Key], Renew { token, ttl, .. }: &Renew) -> Verdict {
         self.each_owned(keys, *token, |step, key, owner| {
             step.values.entry(key.clone()).and_modify(|it| it.extend(owner, step.now + *ttl));
         })

@@ -213,7 +213,7 @@ mod tests {
 
     #[test]
     fn nor_is_it_a_renewal() {
-        let renew = &Action::Renew(Renew { token: Token(1), ttl: Duration::MAX });
+        let renew = &Action::Renew(Renew { token: Token(1), ttl: Duration::MAX, is_share: false });
         assert_eq!(decode(renew, "*0\r\n").unwrap(), [Verdict::Done]);
         assert_eq!(decode(renew, "*1\r\n*1\r\n:1\r\n").unwrap(), [Verdict::Missing(vec![0])]);
         for reply in ["+OK\r\n", "$-1\r\n", ":0\r\n", "*1\r\n:1\r\n", "*1\r\n*1\r\n:2\r\n"] {

@@ -9,7 +9,9 @@ use redis::{Cmd, Script};
 
 use super::{Form, Scripts, source};
 use crate::input::keys::Key;
-use crate::store::{Acquire, Admin, Call, CallKind, Op, Route, SetRow, Take, Way, since_1970};
+use crate::store::{
+    Acquire, Admin, Call, CallKind, Op, Renew, Route, SetRow, Take, Way, since_1970,
+};
 
 static HASHED: Lazy<[Script; 4]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
 
@@ -67,8 +69,12 @@ impl Scripts {
                 }
             }
             Call::Renew(ops) => {
-                for Op { keys, action } in ops {
-                    cmd.arg((keys.len(), self.identity.stamp(action.token), millis(action.ttl)));
+                cmd.arg(key_count - ops.iter().filter(|op| op.action.is_share).count());
+                for Op { keys, action: Renew { token, ttl, is_share } } in ops {
+                    match is_share {
+                        true => cmd.arg((self.identity.owner(*token), millis(*ttl))),
+                        false => cmd.arg((keys.len(), self.identity.stamp(*token), millis(*ttl))),
+                    };
                 }
             }
             Call::Beat(ops) => {

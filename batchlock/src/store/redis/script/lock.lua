@@ -117,6 +117,14 @@ local function grant(first, last, record, ttl)
   end
 end
 
+---@return integer|table
+local function reply()
+  if notes[1] or fence ~= clock or use_msetex ~= (ARGV[2] == '1') then
+    return { clock, fence, use_msetex and 1 or 0, notes }
+  end
+  return fence
+end
+
 local first = last_row + 1
 if is_flat then
   while first <= last_key do
@@ -124,174 +132,169 @@ if is_flat then
     grant(first, last, ARGV[at + 1], ARGV[at + 2])
     first, at = last + 1, at + 4
   end
-else
-  -- 3. Leave the shares, and set the rows.
+  return reply()
+end
 
-  local queues, shares = open_queues(queues_key, texts or {}, clock, me), open_shares()
-  -- A demoted primary would go on answering "busy", or a ping, if those wrote nothing.
-  local must_write = false
-  for index = 1, last_released do
-    if not is_missing[index] then
-      queues.note_freed(KEYS[index])
+-- 3. Leave the shares, and set the rows.
+
+local queues, shares = open_queues(queues_key, texts or {}, clock, me), open_shares()
+-- A demoted primary would go on answering "busy", or a ping, if those wrote nothing.
+local must_write = false
+for index = 1, last_released do
+  if not is_missing[index] then
+    queues.note_freed(KEYS[index])
+  end
+end
+for index = last_released + 1, last_row do
+  local key, change, value = KEYS[index], ARGV[at], ARGV[at + 1]
+  if change == 'leave' and shares.remove(shares.read(key), value) then
+    queues.note_freed(key)
+  elseif change == 'leave' then
+    notes[#notes + 1] = { index }
+  elseif change == 'post' then
+    queues.post(key, value, true)
+  else
+    queues.withdraw(key, value)
+  end
+  if change == 'last' then
+    queues.stop_beating()
+  end
+  must_write, at = must_write or change ~= 'leave', at + 2
+end
+shares.save()
+
+-- 4. Acquire. Keys and rows that an earlier copy of the same acquire took count as free.
+
+---@alias Batch { first: integer, last: integer, record: string, ttl: string, rank: string,
+---  enqueue: boolean }
+
+-- The owner of each key of the batch that exists, by position, or true if that is no batchlock.
+-- It passes over the keys in `ways` that have rows, whose values may be large.
+---@param batch Batch
+---@param ways table<integer, table>
+---@return table<integer, string|true>
+local function read_owners(batch, ways)
+  local owners = {}
+  local unread = (found > 0 or not is_plain) and count('EXISTS', batch.first, batch.last) or 0
+  for index in pairs(ways) do
+    unread = unread - (unread > 0 and shares.read(KEYS[index]) and 1 or 0)
+  end
+  for from = batch.first, unread > 0 and batch.last or 0, CHUNK do
+    local to = math.min(from + CHUNK - 1, batch.last)
+    for offset, value in ipairs(call('MGET', unpack(KEYS, from, to))) do
+      local index = from + offset - 1
+      if value and not (ways[index] and shares.read(KEYS[index], value)) then
+        owners[index], unread = value:match('^batchlock/1 (%S+) ') or true, unread - 1
+      end
     end
   end
-  for index = last_released + 1, last_row do
-    local key, change, value = KEYS[index], ARGV[at], ARGV[at + 1]
-    if change == 'leave' and shares.remove(shares.read(key), value) then
-      queues.note_freed(key)
-    elseif change == 'leave' then
+  -- MGET does not see a key of another type.
+  for index = batch.first, unread > 0 and batch.last or 0 do
+    if not owners[index] and not (ways[index] and shares.read(KEYS[index])) then
+      owners[index] = call('EXISTS', KEYS[index]) == 1 or nil
+    end
+  end
+  return owners
+end
+
+-- The one rule for granting: a key must have room for the way that it is asked for, and nobody
+-- may be ahead in its queue.
+---@param batch Batch
+---@param own string
+---@param terms string
+local function take_all(batch, own, terms)
+  local ways = {}
+  for position, way, owner, is_join in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
+    ways[batch.first + position] = { way = way + 0, owner = owner, is_join = is_join == 'true' }
+  end
+  local owners, refusal, owned = read_owners(batch, ways), nil, 0
+  for index = batch.first, batch.last do
+    local key, share = KEYS[index], ways[index]
+    local row = share and not owners[index] and shares.find(shares.read(key), share.owner)
+    if share and share.is_join and not row then
       notes[#notes + 1] = { index }
-    elseif change == 'post' then
-      queues.post(key, value, true)
-    else
-      queues.withdraw(key, value)
+      return
+    elseif not share and owners[index] == own or row and not share.is_join then
+      owned = owned + 1
+    elseif not refusal then
+      local has_room = not owners[index] and (not share or select(2, shares.look(key, share.way)))
+      refusal = (not has_room or queues.has_someone_ahead(key, batch.rank)) and index or nil
     end
-    if change == 'last' then
-      queues.stop_beating()
-    end
-    must_write, at = must_write or change ~= 'leave', at + 2
-  end
-  shares.save()
-
-  -- 4. Acquire. Keys and rows that an earlier copy of the same acquire took count as free.
-
-  ---@alias Batch { first: integer, last: integer, record: string, ttl: string, rank: string,
-  ---  enqueue: boolean }
-
-  -- The owner of each key of the batch that exists, by position, or true if that is no batchlock.
-  -- It passes over the keys in `ways` that have rows, whose values may be large.
-  ---@param batch Batch
-  ---@param ways table<integer, table>
-  ---@return table<integer, string|true>
-  local function read_owners(batch, ways)
-    local owners = {}
-    local unread = (found > 0 or not is_plain) and count('EXISTS', batch.first, batch.last) or 0
-    for index in pairs(ways) do
-      unread = unread - (unread > 0 and shares.read(KEYS[index]) and 1 or 0)
-    end
-    for from = batch.first, unread > 0 and batch.last or 0, CHUNK do
-      local to = math.min(from + CHUNK - 1, batch.last)
-      for offset, value in ipairs(call('MGET', unpack(KEYS, from, to))) do
-        local index = from + offset - 1
-        if value and not (ways[index] and shares.read(KEYS[index], value)) then
-          owners[index], unread = value:match('^batchlock/1 (%S+) ') or true, unread - 1
-        end
-      end
-    end
-    -- MGET does not see a key of another type.
-    for index = batch.first, unread > 0 and batch.last or 0 do
-      if not owners[index] and not (ways[index] and shares.read(KEYS[index])) then
-        owners[index] = call('EXISTS', KEYS[index]) == 1 or nil
-      end
-    end
-    return owners
   end
 
-  -- The one rule for granting: a key must have room for the way that it is asked for, and nobody
-  -- may be ahead in its queue.
-  ---@param batch Batch
-  ---@param own string
-  ---@param terms string
-  local function take_all(batch, own, terms)
-    local ways = {}
-    for position, way, owner, is_join in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
-      ways[batch.first + position] = { way = way + 0, owner = owner, is_join = is_join == 'true' }
-    end
-    local owners, refusal, owned = read_owners(batch, ways), nil, 0
-    for index = batch.first, batch.last do
-      local key, share = KEYS[index], ways[index]
-      local row = share and not owners[index] and shares.find(shares.read(key), share.owner)
-      if share and share.is_join and not row then
-        notes[#notes + 1] = { index }
-        return
-      elseif not share and owners[index] == own or row and not share.is_join then
-        owned = owned + 1
-      elseif not refusal then
-        local has_room = not owners[index] and (not share or select(2, shares.look(key, share.way)))
-        refusal = (not has_room or queues.has_someone_ahead(key, batch.rank)) and index or nil
-      end
-    end
-
-    if refusal then
-      local key = KEYS[refusal]
-      local is_first = queues.has_someone_ahead(key, batch.rank) and 0 or 1
-      local occupant, usage = shares.one_occupant(key)
-      notes[#notes + 1], must_write = { refusal, occupant, owned, is_first, usage }, true
-      return batch.enqueue and queues.post(key, batch.rank, false)
-    end
-    local from = batch.first
-    for index = batch.first, next(ways) and batch.last or 0 do
-      local share = ways[index]
-      if share then
-        grant(from, index - 1, batch.record, batch.ttl)
-        from = index + 1
-      end
-      if share and not share.is_join then
-        local mode, who = share.way > 0 and 'permit' or 'shared', batch.record:match('^%S+ %S+ (.*)')
-        shares.add(KEYS[index], mode, share.owner, who, batch.ttl, clock)
-      end
-    end
-    grant(from, batch.last, batch.record, batch.ttl)
+  if refusal then
+    local key = KEYS[refusal]
+    local is_first = queues.has_someone_ahead(key, batch.rank) and 0 or 1
+    local occupant, usage = shares.one_occupant(key)
+    notes[#notes + 1], must_write = { refusal, occupant, owned, is_first, usage }, true
+    return batch.enqueue and queues.post(key, batch.rank, false)
   end
-
-  -- Takes the first `room` keys that the rule allows, and frees none.
-  ---@param batch Batch
-  ---@param own string
-  ---@param room number
-  local function take_any(batch, own, room)
-    local owners = read_owners(batch, {})
-    for _, owner in pairs(owners) do
-      room = room - (owner == own and 1 or 0)
+  local from = batch.first
+  for index = batch.first, next(ways) and batch.last or 0 do
+    local share = ways[index]
+    if share then
+      grant(from, index - 1, batch.record, batch.ttl)
+      from = index + 1
     end
-    for index = batch.first, batch.last do
-      local is_new = room > 0 and not owners[index]
-        and not queues.has_someone_ahead(KEYS[index], batch.rank)
-      if is_new or owners[index] == own then
-        grant(index, index, batch.record, batch.ttl)
-        notes[#notes + 1], room = { index }, room - (is_new and 1 or 0)
-      end
+    if share and not share.is_join then
+      local mode, who = share.way > 0 and 'permit' or 'shared', batch.record:match('^%S+ %S+ (.*)')
+      shares.add(KEYS[index], mode, share.owner, who, batch.ttl, clock)
     end
-    must_write = must_write or fence == 0
   end
-
-  -- Takes over keys that all bear the `old` owner's token. A free one may have had other holders.
-  ---@param batch Batch
-  ---@param own string
-  ---@param old string
-  local function take_from(batch, own, old)
-    local owners = read_owners(batch, {})
-    for index = batch.first, batch.last do
-      if owners[index] ~= old and owners[index] ~= own then
-        notes[#notes + 1], must_write = { index }, true
-        return
-      end
-    end
-    grant(batch.first, batch.last, batch.record, batch.ttl)
-  end
-
-  while first <= last_key do
-    local rank, enqueue, take, terms = ARGV[at + 3]:match('^(%S+) (%S+) (%S+) ?(.*)')
-    local batch = {
-      first = first, last = first + ARGV[at] - 1, record = ARGV[at + 1], ttl = ARGV[at + 2],
-      rank = rank, enqueue = enqueue == 'true',
-    }
-    local own = batch.record:match(' (%S+)')
-    if take == 'all' then
-      take_all(batch, own, terms)
-    elseif take == 'any' then
-      take_any(batch, own, terms + 0)
-    else
-      take_from(batch, own, terms)
-    end
-    first, at = batch.last + 1, at + 4
-  end
-
-  queues.save(must_write, shares)
+  grant(from, batch.last, batch.record, batch.ttl)
 end
 
--- 5. Reply.
-
-if notes[1] or fence ~= clock or use_msetex ~= (ARGV[2] == '1') then
-  return { clock, fence, use_msetex and 1 or 0, notes }
+-- Takes the first `room` keys that the rule allows, and frees none.
+---@param batch Batch
+---@param own string
+---@param room number
+local function take_any(batch, own, room)
+  local owners = read_owners(batch, {})
+  for _, owner in pairs(owners) do
+    room = room - (owner == own and 1 or 0)
+  end
+  for index = batch.first, batch.last do
+    local is_new = room > 0 and not owners[index]
+      and not queues.has_someone_ahead(KEYS[index], batch.rank)
+    if is_new or owners[index] == own then
+      grant(index, index, batch.record, batch.ttl)
+      notes[#notes + 1], room = { index }, room - (is_new and 1 or 0)
+    end
+  end
+  must_write = must_write or fence == 0
 end
-return fence
+
+-- Takes over keys that all bear the `old` owner's token. A free one may have had other holders.
+---@param batch Batch
+---@param own string
+---@param old string
+local function take_from(batch, own, old)
+  local owners = read_owners(batch, {})
+  for index = batch.first, batch.last do
+    if owners[index] ~= old and owners[index] ~= own then
+      notes[#notes + 1], must_write = { index }, true
+      return
+    end
+  end
+  grant(batch.first, batch.last, batch.record, batch.ttl)
+end
+
+while first <= last_key do
+  local rank, enqueue, take, terms = ARGV[at + 3]:match('^(%S+) (%S+) (%S+) ?(.*)')
+  local batch = {
+    first = first, last = first + ARGV[at] - 1, record = ARGV[at + 1], ttl = ARGV[at + 2],
+    rank = rank, enqueue = enqueue == 'true',
+  }
+  local own = batch.record:match(' (%S+)')
+  if take == 'all' then
+    take_all(batch, own, terms)
+  elseif take == 'any' then
+    take_any(batch, own, terms + 0)
+  else
+    take_from(batch, own, terms)
+  end
+  first, at = batch.last + 1, at + 4
+end
+
+queues.save(must_write, shares)
+return reply()

@@ -20,7 +20,7 @@ use crate::{Holder, Mode};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const LOCKERS: u8 = 5;
-/// One tries to forge a row. Repeated, each makes a value that a renewal edits in place.
+/// One tries to forge a row. Repeated, it makes values that a renewal reads in pieces.
 const LABELS: [&str; 3] = ["a b", "\n0-1 forged \\n\\ 9999999999999\n", "é"];
 
 fn random_way(rng: &mut Rng) -> Way {
@@ -67,22 +67,19 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> Op {
             .map(Into::into)
             .collect()
     };
+    let (is_share, lease_size) = if mode == Mode::Exclusive { (false, 5) } else { (true, 1) };
     let (action, most_keys) = match rng.u8(..30) {
         0..=8 => {
             let keys = pick(rng, 3);
             let (take, token) = (random_take(rng, &keys), random_token(rng, Mode::Exclusive));
-            let label = LABELS[rng.usize(..3)].repeat([1, 1, 1000][rng.usize(..3)]).into();
+            let label = LABELS[rng.usize(..3)]
+                .repeat([1, 1, 4096 / LABELS[1].len()][rng.usize(..3)])
+                .into();
             let acquire = Acquire { token, ttl, label, rank, enqueue: rng.u8(..3) == 0, take };
             return Op { keys, action: Action::Acquire(acquire) };
         }
-        9..=13 => {
-            return Op::release(
-                pick(rng, if mode == Mode::Exclusive { 5 } else { 1 }),
-                token,
-                mode,
-            );
-        }
-        14..=17 => (Action::Renew(Renew { token, ttl }), 5),
+        9..=13 => return Op::release(pick(rng, lease_size), token, mode),
+        14..=17 => (Action::Renew(Renew { token, ttl, is_share }), lease_size),
         18..=20 => {
             let withdraw = SetRow::Withdraw { rank, is_last: rng.u8(..4) == 0 };
             (Action::SetRow(if rng.bool() { SetRow::Post(rank) } else { withdraw }), 1)
@@ -109,7 +106,8 @@ fn random_call(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> (Call, Route) {
     let is_on_rows = |op: &Op| match &op.action {
         Action::Release(release) => release.is_share,
         Action::Acquire(acquire) => acquire.take.has_shares(),
-        action => matches!(action, Action::Renew(_)),
+        Action::Renew(renew) => renew.is_share,
+        _ => false,
     };
     let mut ops = vec![random_op(rng, seen)];
     let kind = CallKind::of(&ops[0].action);

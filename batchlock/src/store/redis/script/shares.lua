@@ -15,12 +15,13 @@
 ---@alias Row { first: integer, last: integer, expiry: number }
 ---@alias Share { key: string, text: string, mode: string, expiry: number, now: number,
 ---  edits: Row[], edit_at: table<integer, Row>, is_cut: boolean?, new_row: string?,
----  new_expiry: number? }
+---  new_expiry: number?, offset: integer? } With an offset, the text is only a piece of the value.
 
 local function open_shares()
   local HEADER_SIZE, DIGITS = 33, 13
-  -- From this size on, a renewal writes only the digits that change, if its user may.
-  local LARGE = 4096
+  -- A renewal reads a large value in pieces. They overlap by more than an owner's length, and one
+  -- that starts with a row has all of it.
+  local PIECE, OVERLAP = 9000, 64
   local call, find, format, sub = redis.call, string.find, string.format, string.sub
 
   ---@type table<string, Share>, Share[]
@@ -98,8 +99,7 @@ local function open_shares()
   ---@param share Share
   local function save(share)
     local key, text, edits, latest = share.key, share.text, share.edits, share.expiry
-    local is_renewal = not share.is_cut and not share.new_row
-    if not is_renewal then
+    if share.is_cut or share.new_row then
       local expired
       latest, expired = select(3, survey(share))
       for _, first in ipairs(expired) do
@@ -115,11 +115,9 @@ local function open_shares()
     -- the writes below, this may be a script's first when memory is full.
     call('PEXPIRE', key, format('%d', math.max(latest - share.expiry + call('PTTL', key), 1)))
 
-    if is_renewal and #text >= LARGE and redis.acl_check_cmd
-      and redis.acl_check_cmd('SETRANGE', key, '0', '') then
-      for _, row in ipairs(edits) do
-        call('SETRANGE', key, format('%d', row.last - DIGITS - 1), format('%013d', row.expiry))
-      end
+    if share.offset then
+      local at = share.offset + edits[1].last - DIGITS - 1
+      call('SETRANGE', key, format('%d', at), format('%013d', edits[1].expiry))
       return call('SETRANGE', key, '0', header(share.mode, latest))
     end
     table.sort(edits, function(a, b) return a.first < b.first end)
@@ -145,6 +143,35 @@ local function open_shares()
   ---@return Share?
   function shares.read(key, value)
     return by_key[key] or open(key, value or call('MGET', key)[1] or '')
+  end
+
+  -- Only as much of the key's rows as it takes to extend the owner's, which is then done in place.
+  -- Nil if the user may not do that.
+  ---@param key string
+  ---@param owner string
+  ---@return Share?
+  function shares.read_one_row(key, owner)
+    local may = redis.acl_check_cmd
+    if not (may and may('GETRANGE', key, '0', '0') and may('SETRANGE', key, '0', '')) then
+      return nil
+    end
+    local function piece_at(offset)
+      local last = format('%d', offset + PIECE - 1)
+      local piece = redis.pcall('GETRANGE', key, format('%d', offset), last)
+      return type(piece) == 'string' and piece or ''
+    end
+    local offset, piece, start = 0, piece_at(0), '\n' .. owner .. ' '
+    local share, before = open(key, piece), find(piece, start, 1, true)
+    while share and not before and #piece == PIECE do
+      offset = offset + PIECE - OVERLAP
+      piece = piece_at(offset)
+      before = find(piece, start, 1, true)
+    end
+    if share then
+      share.offset = offset + (before or 1) - 1
+      share.text = before and piece_at(share.offset) or ''
+    end
+    return share
   end
 
   -- The owner's row, if it is live.

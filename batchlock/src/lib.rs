@@ -23,14 +23,16 @@
 //!
 //! - [`macro@locked`] is the attribute, with all its options.
 //! - [`Locker`] takes locks without it, and inspects or frees them.
+//! - A batch can also have [shared keys](Request::shared) and [permits](Request::permit). Workers
+//!   can take [whichever keys are free](Locker::lock_any), and [hand them on](Guard::detach).
 //! - [`Builder`] has the settings, and [`Error`] the ways to fail.
 //!
 //! # What a lock in Redis cannot promise
 //!
-//! No two leases on a key overlap, as long as Redis keeps its data and clocks run at about the same
-//! rate. A restart, a failover or an eviction can lose a lock, and a frozen process can act after
-//! its lease has ended. Where a second writer would do harm, pass a [fence](Held::fence) with each
-//! write.
+//! No lease on a key overlaps an exclusive one, as long as Redis keeps its data and clocks run at
+//! about the same rate. A restart, a failover or an eviction can lose a lock, and a frozen process
+//! can act after its lease has ended. Where a second writer would do harm, pass a
+//! [fence](Held::fence) with each write.
 //!
 //! # Cargo features
 //!

@@ -5,7 +5,8 @@ use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Ident, Path, Result, Token};
 
-const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, on_lost, on_error, locker, held, release, crate";
+const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, on_lost, on_error, \
+                     locker, held, release, crate";
 
 pub(crate) struct Options {
     pub(crate) keys: Option<Expr>,

@@ -1,4 +1,5 @@
-//! Adds what `keys`, `shared` and `permit` name to a request, and refuses what would lock the wrong thing.
+//! Adds what `keys`, `shared` and `permit` name to a request, and refuses what would lock the
+//! wrong thing.
 
 use std::fmt::Display;
 use std::ops::Deref;

@@ -6,7 +6,7 @@ use crate::Mode;
 use crate::engine::testing::{
     LEASE, MS, acquire, key, keys, one_server, refused, renew, two_owners,
 };
-use crate::store::{Action, Admin, Token, Verdict};
+use crate::store::{Action, Admin, Take, Token, Verdict};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -352,6 +352,20 @@ fn a_later_stage_goes_only_if_the_last_was_granted() {
     rig.reply(lowest);
     let [next] = rig.expect(["b"]);
     rig.reply_with(next, &refused(0));
+    rig.expect([]);
+    assert_eq!(rig.results(), [(1, true)]);
+}
+
+#[test]
+fn candidates_are_asked_for_in_order_until_enough_are_picked() {
+    let (mut rig, mut op) = (Rig::on_two_servers(), acquire("dbaf", 1));
+    let Action::Acquire(acquire) = &mut op.action else { unreachable!() };
+    acquire.take = Take::Any(1);
+    rig.dispatch.submit_acquire(1, (op, Sequence::Together), rig.now, rig.now);
+    for (candidate, picked) in [("d", vec![]), ("b", vec![0])] {
+        let [sent] = rig.expect([candidate]);
+        rig.reply_with(sent, &Verdict::Picked(picked));
+    }
     rig.expect([]);
     assert_eq!(rig.results(), [(1, true)]);
 }

@@ -1,8 +1,9 @@
 //! Granted requests, and their loss.
 //!
-//! **Invariant.** A hold lives exactly as long as its guard, or the last guard split from it. It is safe no longer than its own
-//! `max_hold`, any lease that it uses, or any hold that it borrows from, and is lost with each.
-//! Loss is final. Just after its `max_hold` it gives up its keys, whatever its holder does.
+//! **Invariant.** A hold lives exactly as long as its guard, or the last guard split from it. It is
+//! safe no longer than its own `max_hold`, any lease that it uses, or any hold that it borrows
+//! from, and is lost with each. Loss is final. Just after its `max_hold` it gives up its keys,
+//! whatever its holder does.
 
 #[cfg(test)]
 mod tests;
@@ -139,8 +140,8 @@ impl Holds {
         (safe_until, loss)
     }
 
-    /// Ends the guard of one key, or with none given, of all. The hold ends with its last key, and its
-    /// borrowers then rest on its lenders.
+    /// Ends the guard of one key, or with none given, of all. The hold ends with its last key, and
+    /// its borrowers then rest on its lenders.
     pub(super) fn end(&mut self, id: RequestId, part: Option<&Key>) -> Ended {
         let Entry::Occupied(mut slot) = self.live.entry(id) else { panic!("{LIVE}") };
         let hold = slot.get_mut();

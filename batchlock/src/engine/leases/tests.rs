@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::*;
 use crate::ErrorKind;
 use crate::engine::testing::{
-    LEASE, MS, answer, identity, key, keys, one_server, open_lease, renew, two_servers,
+    LEASE, MS, answer, identity, key, keys, one_server, open_lease, options, renew, two_servers,
 };
 
 /// The request 1 holds "ab".
@@ -166,4 +166,24 @@ fn an_eviction_loses_only_the_lease_whose_record_it_removed() {
     };
     assert!(leases.note(&evicted(&Identity::new([8; 12]))).is_empty());
     assert_eq!(leases.note(&evicted(&identity()))[0].token, token);
+}
+
+#[test]
+fn a_shared_lease_lasts_for_its_longest_reader_whatever_the_takers_max_hold() {
+    let start = Instant::now();
+    let mut leases = Leases::new(identity(), start);
+    let (token, mode) = (leases.new_token(0), Mode::Shared);
+    let taken = Taken { token, keys: keys("a"), mode, sent: start, ttl: LEASE, acquired_ms: 0 };
+    leases.open(RequestId(1), taken, &options(), Some(start + MS));
+    let next_ttl = |leases: &mut Leases| {
+        let (sent, _, ttl) = leases.next_renewal();
+        leases.finish_renewal(RenewalId(token, 0), true, sent);
+        ttl
+    };
+    leases.join(token, RequestId(2), 1);
+    leases.admit(token, RequestId(2), 2 * LEASE, start);
+    assert!(leases.deadline() < Some(start + LEASE / 3), "a longer lease takes effect at once");
+    assert_eq!([next_ttl(&mut leases), next_ttl(&mut leases)], [2 * LEASE; 2]);
+    assert!(leases.leave(token, RequestId(2), 1, keys("")).is_none());
+    assert_eq!(next_ttl(&mut leases), LEASE);
 }

@@ -214,3 +214,58 @@ fn a_nested_waiter_is_held_back_only_while_nobody_has_its_key() {
     assert!(looks.into_iter().all(|(is_free, ms)| after(is_free, ms).is_none()));
     assert_eq!(after(true, 4000).unwrap(), [RequestId(2)]);
 }
+
+/// A request for "a" alone.
+fn wanting(way: Way) -> Request {
+    let ways = Vec::from_iter((way != Way::Exclusive).then(|| (key("a"), way)));
+    Request { ways: Ways::new(ways), ..request("a", &[]) }
+}
+
+impl LockTable {
+    /// Claims "a" unless it is blocked, and returns the token of its row, and whether that exists.
+    fn ask(&mut self, number: u64, way: Way) -> Result<(Token, bool), Blocker> {
+        let (ticket, request) = (ticket(number), &wanting(way));
+        let applicant = Applicant { ticket, request, patience: None, needs_refusal_since: None };
+        self.blocker(&key("a"), &applicant).map_or(Ok(()), Err)?;
+        let share = self.claim(ticket.id, request, Token(10 * number)).shares.pairs()[0].1;
+        self.check();
+        Ok((share.token, share.is_join))
+    }
+}
+
+#[test]
+fn readers_join_only_a_granted_row_and_the_last_frees_it() {
+    let mut table = LockTable::default();
+    let (row, is_join) = table.ask(1, Way::Shared).unwrap();
+    assert!(!is_join);
+    assert_eq!(table.ask(2, Way::Shared), Err(Blocker::Attempt(RequestId(1))));
+    table.grant(RequestId(1), &wanting(Way::Shared), &mut [9]);
+    assert_eq!([2, 3].map(|number| table.ask(number, Way::Shared)), [Ok((row, true)); 2]);
+    for other in [Way::Exclusive, Way::Permit(5)] {
+        assert_eq!(table.ask(4, other), Err(Blocker::Holder(RequestId(1))));
+    }
+    let unused = [1, 3, 2].map(|number| table.end(number, "a").remove(0));
+    assert_eq!(unused, [(row, keys("")), (row, keys("")), (row, keys("a"))]);
+}
+
+#[test]
+fn permits_are_asked_for_in_turn_and_only_the_store_counts_them() {
+    let (mut table, way) = (LockTable::default(), Way::Permit(1));
+    let (first, _) = table.ask(1, way).unwrap();
+    assert_eq!(table.ask(2, way), Err(Blocker::Attempt(RequestId(1))));
+    table.grant(RequestId(1), &wanting(way), &mut [9]);
+    let (second, is_join) = table.ask(2, way).unwrap();
+    assert!(second != first && !is_join);
+    assert_eq!(table.end(1, "a"), [(first, keys("a"))]);
+}
+
+#[test]
+fn a_writer_needs_a_row_behind_readers_but_not_behind_a_writer() {
+    for (way, needs_row) in [(Way::Shared, true), (Way::Permit(2), true), (Way::Exclusive, false)] {
+        let mut table = LockTable::default();
+        table.claim(RequestId(1), &wanting(way), Token(1));
+        table.grant(RequestId(1), &wanting(way), &mut [9]);
+        table.wait(ticket(2), "a", &[]);
+        assert_eq!(table.pop_touched().unwrap().1.unwrap().needs_row, needs_row, "{way:?}");
+    }
+}

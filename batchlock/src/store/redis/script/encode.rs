@@ -39,10 +39,10 @@ impl Scripts {
                 let (releases, shares) =
                     releases.split_at(releases.partition_point(|op| !op.action.is_share));
                 let last_released: usize = releases.iter().map(|op| op.keys.len()).sum();
-                let is_plain = |op: &Op<Acquire>| matches!(&op.action.take, Take::All(shares) if shares.len() == 0);
+                let is_plain = |take: &Take| matches!(take, Take::All(_)) && !take.has_shares();
                 cmd.arg((&self.identity.id, self.use_msetex.load(Ordering::Relaxed)));
                 cmd.arg((last_released, last_released + shares.len() + rows.len(), key_count));
-                cmd.arg(acquires.iter().all(is_plain));
+                cmd.arg(acquires.iter().all(|op| is_plain(&op.action.take)));
                 for Op { keys, action } in releases {
                     cmd.arg((keys.len(), self.identity.stamp(action.token)));
                 }

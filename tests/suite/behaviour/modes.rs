@@ -212,7 +212,7 @@ async fn every_holder_is_listed_and_evicted(locker: Locker) {
         assert_eq!((holder.label().unwrap_or(""), holder.pid()), (label, Some(std::process::id())));
         assert!((3000 * SECOND..=3600 * SECOND).contains(&holder.ttl().unwrap()));
     }
-    assert_eq!(locker.list("", 2).await.unwrap().len(), 4, "the limit counts keys");
+    assert_eq!(locker.list("a", 1).await.unwrap().len(), 3, "the limit counts keys");
     locker.lock_permit("a", 4).wait(NO_WAIT).await.unwrap().release().await.unwrap();
 
     assert_eq!(locker.force_release(["a", "b"]).await.unwrap(), 2);

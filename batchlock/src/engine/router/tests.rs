@@ -3,12 +3,12 @@
 use super::*;
 use crate::engine::dispatch::WINDOW;
 use crate::engine::queues::BEAT;
-use crate::engine::request::Ancestors;
-use crate::engine::testing::{MS, STEPS, identity, request};
+use crate::engine::request::{Ancestors, Options};
+use crate::engine::testing::{LEASE, MS, STEPS, identity, key, options, request};
 use crate::input::keys::Keys;
 use crate::store::memory::{Lifetimes, Memory};
 use crate::store::{
-    Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Take, Token,
+    Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Take, Token, Way, Ways,
 };
 
 struct Rig {
@@ -196,4 +196,24 @@ fn dead_waiters_hold_a_free_key_for_under_two_seconds() {
         rig.wait_until(died_at + 2000 * MS);
         assert_eq!(rig.granted, 1);
     }
+}
+
+#[test]
+fn a_reader_whose_company_is_lost_while_it_joins_takes_a_row_of_its_own() {
+    let mut rig = Rig::new();
+    let reader = |lease| {
+        let (ways, options) = (Ways::new(vec![(key("a"), Way::Shared)]), options());
+        Request { ways, options: Options { lease, ..options }, ..request("a", &[]) }
+    };
+    rig.engine.request(RequestId(1), reader(100 * MS));
+    rig.serve();
+    rig.engine.request(RequestId(2), reader(LEASE));
+    let join = rig.engine.poll_calls().remove(0);
+    let (reply, _) = rig.store.run(&identity(), join.call(), join.route(), rig.time());
+    rig.engine.advance(rig.started + 100 * MS);
+    rig.engine.handle_reply(join, Ok(reply));
+    rig.serve();
+    let [first, second] = [1, 2].map(|id| rig.engine.table.lease_of(RequestId(id), &key("a")));
+    assert!(rig.engine.leases.loss(first).is_some() && rig.engine.leases.loss(second).is_none());
+    assert_eq!(rig.granted, 2);
 }

@@ -95,7 +95,8 @@ impl LockTable {
         let keys = keys::filter(&request.keys, |key| {
             let (entry, way) = (self.entries.entry(key.clone()).or_default(), request.ways.of(key));
             let (lender, mode) = (entry.claims.lender(key, request.lenders()), way.mode());
-            let leased = lender.or(entry.claims.leased().filter(|_| mode == Mode::Shared)).copied();
+            let joined = if mode == Mode::Shared { entry.claims.leased() } else { None };
+            let leased = lender.or(joined).copied();
             let own = request.ways.position(key).map_or(token, |it| token.of_share(it));
             let claim = Claim {
                 request: id,
@@ -108,14 +109,15 @@ impl LockTable {
                 is_lost: false,
             };
             match leases.last_mut() {
+                _ if leased.is_none() => {}
                 Some((token, count)) if *token == claim.token => *count += 1,
-                _ => leases.extend(leased.map(|it| (it.token, 1))),
+                _ => leases.push((claim.token, 1)),
             }
-            if !claim.is_borrowed {
+            if !claim.is_borrowed && mode != Mode::Exclusive {
                 let share = Share { way, token: claim.token, is_join: leased.is_some() };
-                shares.extend((mode != Mode::Exclusive).then(|| (key.clone(), share)));
-                entry.is_woken &= entry.claims.has_attempts();
+                shares.push((key.clone(), share));
             }
+            entry.is_woken &= claim.is_borrowed || entry.claims.has_attempts();
             entry.claims.add(claim);
             if let Some(queue) = &mut entry.queue {
                 queue.has_lapsed = false;
@@ -263,8 +265,8 @@ fn replace_lender(
 
 /// Leaves out only a repeat of the last, which costs nothing in the usual case.
 fn push_new<T: PartialEq>(items: &mut SmallVec<[T; 1]>, item: Option<T>) {
-    if items.last() != item.as_ref() {
-        items.extend(item);
+    if let Some(item) = item.filter(|item| items.last() != Some(item)) {
+        items.push(item);
     }
 }
 

@@ -128,7 +128,7 @@ impl Claims {
     pub(super) fn has_company(&self, request: RequestId) -> bool {
         let (older, rest) = self.all.split_at(self.position(request));
         let mut others = older.last().into_iter().chain(&rest[1..]).chain(older);
-        others.any(|claim| claim.token == rest[0].token)
+        self.all.len() > 1 && others.any(|claim| claim.token == rest[0].token)
     }
 
     pub(super) fn remove(&mut self, request: RequestId) -> Claim {
@@ -150,6 +150,10 @@ impl Claims {
     }
 
     fn position(&self, request: RequestId) -> usize {
+        // Usually it is the only one.
+        if self.all.last().is_some_and(|claim| claim.request == request) {
+            return self.all.len() - 1;
+        }
         let (lost, live) = self.all.split_at(self.all.len() - self.live().len());
         let position = search(live, request).map(|position| lost.len() + position);
         position.or_else(|| search(lost, request)).expect("a request claims each of its keys")

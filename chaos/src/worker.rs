@@ -131,7 +131,7 @@ impl Task {
 
     fn random_way(&mut self, key: usize) -> Way {
         let is_shared = key.is_multiple_of(2) != (self.rng.u8(..20) == 0);
-        if is_shared { Way::Shared } else { Way::Permit(self.rng.u32(2..4)) }
+        if is_shared { Way::Shared } else { Way::Permit(self.rng.u32(1..4)) }
     }
 
     /// A guard that cannot be detached is released.

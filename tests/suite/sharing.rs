@@ -180,9 +180,10 @@ async fn clients_whose_clocks_differ_by_an_hour_see_no_difference() {
         let later = enqueue(&locker, permit()).await;
 
         assert_eq!(kind(permit().wait(SHORT_LEASE * 3 / 2).await), Busy);
-        let [ours, theirs] = &locker.holders(["shared"]).await.unwrap()[..] else { panic!() };
-        let (a, b) = (ours.acquired_at().unwrap(), theirs.acquired_at().unwrap());
-        assert!(if is_ahead { a + 3000 * SECOND < b } else { b + 3000 * SECOND < a }, "no skew");
+        let [one, two] = &locker.holders(["shared"]).await.unwrap()[..] else { panic!() };
+        let theirs = if is_ahead { two } else { one };
+        assert_ne!(theirs.pid(), Some(std::process::id()));
+        assert!(one.acquired_at().unwrap() + 3000 * SECOND < two.acquired_at().unwrap(), "no skew");
         assert!(theirs.ttl() <= Some(SECOND) && !later.is_finished());
         skewed.kill();
         soon(later).await.unwrap().unwrap().release().await.and(kept.release().await).unwrap();
@@ -234,24 +235,48 @@ async fn a_renewal_never_brings_an_evicted_row_back() {
 async fn a_renewal_finds_its_row_wherever_that_lies_in_a_large_value() {
     let server = Server::start();
     let locker = connect(server.url()).await;
-    // The script reads 9,000 bytes at a time. The longest label doubles when it is escaped.
+    // The script reads 2,048 bytes at the end of its search, which may cut the row anywhere.
     let mut guards = Vec::new();
-    for before in (8850..9010).step_by(3) {
-        let row = format!("other-1 1 1 web-1 {} 1800000600000\n", "x".repeat(before - 66));
+    for before in (1850..2060).step_by(3) {
+        let row = format!("00000000-1 1 1 web-1 {} 1800000600000\n", "x".repeat(before - 69));
         let value = format!("batchlock/2 shared 1800000600000\n{row}");
         server.run(("SET", format!("lock:{before}"), value, "PX", 600_000));
-        let request = locker.lock_shared([before]).lease(SHORT_LEASE).label("\n".repeat(4096));
-        guards.push(request.await.unwrap());
+        guards.push(locker.lock_shared([before]).lease(SHORT_LEASE).await.unwrap());
     }
-    assert_eq!(kind(locker.lock([8850]).wait(SHORT_LEASE * 3 / 2).await), Busy);
+    let longest_row = locker.lock_shared(["a"]).label("\n".repeat(4096));
+    guards.push(longest_row.lease(SHORT_LEASE).await.unwrap());
+    assert_eq!(kind(locker.lock([1850]).wait(SHORT_LEASE * 3 / 2).await), Busy);
     try_join_all(guards.into_iter().map(Guard::release)).await.unwrap();
+}
+
+#[tokio::test]
+async fn rows_are_kept_in_order_but_renewed_in_any() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let guard = locker.lock_shared(["a"]).lease(SHORT_LEASE).await.unwrap();
+    // Its row is now the last, and belongs before all these.
+    let others = "ffffffff-1 1 1 web-1 reader 9999999999999\n".repeat(200);
+    let script = "local text = redis.call('GET', KEYS[1]) \
+        redis.call('SET', KEYS[1], text:sub(1, 33) .. ARGV[1] .. text:sub(34), 'KEEPTTL')";
+    server.run(("EVAL", script, 1, "lock:a", others));
+    assert_eq!(kind(locker.lock(["a"]).wait(SHORT_LEASE * 3 / 2).await), Busy);
+    guard.release().await.unwrap();
+
+    let readers: [_; 40] = lockers(server.url()).await;
+    let readers = readers.each_ref().map(|it| it.lock_shared(["b"]).label("x".repeat(99)));
+    let _guards = try_join_all(readers.map(IntoFuture::into_future)).await.unwrap();
+    let value: String = server.get(("GET", "lock:b"));
+    assert!(value.lines().count() == 41 && value.lines().skip(1).is_sorted_by_key(|it| &it[..8]));
+    let holders = locker.holders(["b"]).await.unwrap();
+    assert!(holders.is_sorted_by_key(batchlock::Holder::acquired_at));
 }
 
 #[tokio::test]
 async fn a_thousand_lockers_share_one_key() {
     let server = Server::start();
     let value = |count: usize| {
-        let row = |it| format!("{it:024x}-1 1800000000000 {it} web-1 reader 1800000600000\n");
+        let id = |it| format!("{:08x}{it:016x}", it * (u32::MAX as usize / count));
+        let row = |it| format!("{}-1 1800000000000 {it} web-1 reader 1800000600000\n", id(it));
         String::from("batchlock/2 shared 1800000600000\n") + &String::from_iter((0..count).map(row))
     };
     // A test has too few sockets for a thousand real ones. The benchmarks have them.

@@ -14,7 +14,7 @@ const KEYS_PER_INSPECTION: usize = 1000;
 
 impl Locker {
     /// Who holds each of `keys`, in order of key. Free keys are left out, and a shared or permit
-    /// key may have several [holders](Holder).
+    /// key may have several [holders](Holder), in order of [`Holder::acquired_at`].
     ///
     /// # Errors
     ///

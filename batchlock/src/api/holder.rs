@@ -59,6 +59,7 @@ impl Holder {
         if let Some((shares, ttl)) = value.as_deref().and_then(Shares::parse).zip(*ttl) {
             let of_row = |it: LiveRow| holder(shares.mode, Some(it.value), Some(it.ttl), it.who);
             holders.extend(shares.live_rows(ttl).map(of_row));
+            holders.sort_by_key(Self::acquired_at);
         } else {
             let who = value.as_deref().and_then(Who::in_record);
             holders.push(holder(Mode::Exclusive, value.map(Into::into), *ttl, who));

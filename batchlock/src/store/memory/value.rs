@@ -66,7 +66,7 @@ impl Value {
         match self {
             Self::Rows(old_mode, rows) => {
                 rows.retain(|row| now < row.expires);
-                rows.push(row);
+                rows.insert(rows.partition_point(|it| it.owner[..8] <= row.owner[..8]), row);
                 *old_mode = mode;
             }
             Self::Plain { .. } => *self = Self::Rows(mode, vec![row]),

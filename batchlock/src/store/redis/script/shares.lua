@@ -10,18 +10,18 @@
 -- a limit or a count of permits.
 --
 -- A key may have a thousand rows, and Lua hashes every string that it makes. So edits are collected,
--- and the value is put together once.
+-- and the value is put together once. Rows are in order of their owners' first 8 digits, so that a
+-- renewal need not read them all. Only speed depends on that.
 
----@alias Row { first: integer, last: integer, expiry: number }
+---@alias Row { first: integer, last: integer, expiry: number, text: string? }
 ---@alias Share { key: string, text: string, mode: string, expiry: number, now: number,
 ---  edits: Row[], edit_at: table<integer, Row>, is_cut: boolean?, new_row: string?,
 ---  new_expiry: number?, offset: integer? } With an offset, the text is only a piece of the value.
 
 local function open_shares()
   local HEADER_SIZE, DIGITS = 33, 13
-  -- A renewal reads a large value in pieces. They overlap by more than an owner's length, and one
-  -- that starts with a row has all of it.
-  local PIECE, OVERLAP = 9000, 64
+  -- A search reads so many bytes at each step, and at its end. It may miss a row longer than a step.
+  local PROBE, PIECE = 512, 2048
   local call, find, format, sub = redis.call, string.find, string.format, string.sub
 
   ---@type table<string, Share>, Share[]
@@ -40,6 +40,39 @@ local function open_shares()
       edits = {}, edit_at = {},
     } or nil
     return by_key[key]
+  end
+
+  -- Where the first row that starts in `text` belongs in the order.
+  ---@param text string
+  ---@return number
+  local function place_of(text)
+    return tonumber(text:match('\n(%x%x%x%x%x%x%x%x)') or '', 16) or math.huge
+  end
+
+  -- An offset a little before the rows of this `place`, by binary search.
+  ---@param read fun(offset: integer, size: integer): string
+  ---@param place number
+  ---@return integer
+  local function seek(read, place)
+    local offset = 0
+    for power = 18, 10, -1 do
+      local further = offset + 2 ^ power
+      offset = place_of(read(further, PROBE)) < place and further or offset
+    end
+    return offset
+  end
+
+  -- The edit that puts the text of a new `row` after all others of its place.
+  ---@param text string
+  ---@param row string
+  ---@return Row
+  local function insertion(text, row)
+    local next_place = place_of('\n' .. row) + 1
+    local at = seek(function(from, size) return sub(text, from + 1, from + size) end, next_place)
+    repeat
+      at = find(text, '\n', at + 1, true) or #text
+    until place_of(sub(text, at, at + 8)) >= next_place
+    return { first = at + 1, last = at, expiry = 0, text = row }
   end
 
   -- The row that starts at `first`, as edited so far.
@@ -120,16 +153,16 @@ local function open_shares()
       call('SETRANGE', key, format('%d', at), format('%013d', edits[1].expiry))
       return call('SETRANGE', key, '0', header(share.mode, latest))
     end
-    table.sort(edits, function(a, b) return a.first < b.first end)
+    edits[#edits + 1] = share.new_row and insertion(text, share.new_row)
+    table.sort(edits, function(a, b) return a.first + a.last < b.first + b.last end)
     local pieces, from = { header(share.mode, latest) }, HEADER_SIZE + 1
     for _, row in ipairs(edits) do
       local is_kept = row.expiry > 0
       pieces[#pieces + 1] = sub(text, from, (is_kept and row.last - DIGITS or row.first) - 1)
-      pieces[#pieces + 1] = is_kept and format('%013d\n', row.expiry) or nil
+      pieces[#pieces + 1] = is_kept and format('%013d\n', row.expiry) or row.text
       from = row.last + 1
     end
     pieces[#pieces + 1] = sub(text, from)
-    pieces[#pieces + 1] = share.new_row
     text = table.concat(pieces)
     call('SET', key, text, 'XX', 'KEEPTTL')
     open(key, text, share.now)
@@ -146,7 +179,7 @@ local function open_shares()
   end
 
   -- Only as much of the key's rows as it takes to extend the owner's, which is then done in place.
-  -- Nil if the user may not do that.
+  -- Nil if the user may not do that, or the row is not all there where it belongs.
   ---@param key string
   ---@param owner string
   ---@return Share?
@@ -155,21 +188,18 @@ local function open_shares()
     if not (may and may('GETRANGE', key, '0', '0') and may('SETRANGE', key, '0', '')) then
       return nil
     end
-    local function piece_at(offset)
-      local last = format('%d', offset + PIECE - 1)
+    local function read(offset, size)
+      local last = format('%d', offset + size - 1)
       local piece = redis.pcall('GETRANGE', key, format('%d', offset), last)
       return type(piece) == 'string' and piece or ''
     end
-    local offset, piece, start = 0, piece_at(0), '\n' .. owner .. ' '
-    local share, before = open(key, piece), find(piece, start, 1, true)
-    while share and not before and #piece == PIECE do
-      offset = offset + PIECE - OVERLAP
-      piece = piece_at(offset)
-      before = find(piece, start, 1, true)
-    end
+    local start, head = '\n' .. owner .. ' ', read(0, PIECE)
+    local offset = #head == PIECE and seek(read, place_of(start)) or 0
+    local piece = offset > 0 and read(offset, PIECE) or head
+    local before = find(piece, start, 1, true)
+    local share = before and find(piece, '\n', before + 1, true) and open(key, head)
     if share then
-      share.offset = offset + (before or 1) - 1
-      share.text = before and piece_at(share.offset) or ''
+      share.offset, share.text = offset, piece
     end
     return share
   end

@@ -72,15 +72,16 @@ impl Report {
         let mut live = Vec::<(&Grant, &Key)>::new();
         for &(grant, key) in grants {
             live.retain(|(earlier, _)| earlier.until >= grant.from);
-            let mut permits_before = 0;
+            let mut permits = Vec::new();
             for &(earlier, theirs) in &live {
                 match (theirs.way, key.way) {
                     (Way::Shared, Way::Shared) => self.of_readers += 1,
-                    (Way::Permit(_), Way::Permit(_)) => {
+                    (Way::Permit(their_limit), Way::Permit(limit)) => {
                         self.of_permits += 1;
                         // One with a higher limit may have been granted later, and heard of sooner.
-                        permits_before +=
-                            u32::from(theirs.fence < key.fence && !straddle(earlier, grant));
+                        // Fences cannot tell, since an acquire that is repeated takes a new one.
+                        let counts = earlier.from < grant.asked || their_limit <= limit;
+                        permits.extend((counts && !straddle(earlier, grant)).then_some(earlier));
                     }
                     _ if straddle(earlier, grant) => self.excused += 1,
                     _ => self.violations.push(format!(
@@ -89,8 +90,9 @@ impl Report {
                     )),
                 }
             }
-            if matches!(key.way, Way::Permit(limit) if permits_before >= limit) {
-                self.violations.push(format!("the limit of {} was passed: {grant:?}", key.name));
+            if matches!(key.way, Way::Permit(limit) if permits.len() >= limit as usize) {
+                let name = &key.name;
+                self.violations.push(format!("{grant:?} passed its limit on {name}: {permits:?}"));
             }
             live.push((grant, key));
         }
@@ -184,6 +186,11 @@ mod tests {
         let third =
             |limit| [(2, 1), (2, 2), (limit, 3)].map(|(it, at)| held(Way::Permit(it), at, 8, at));
         assert_eq!([2, 3].map(|limit| found(&third(limit), 99).0), [1, 0]);
+        let beside = |limit, asked| {
+            let slow = Grant { asked: asked * SECOND, ..held(Way::Permit(1), 4, 8, 2) };
+            found(&[held(Way::Permit(limit), 2, 8, 1), slow], 99).0
+        };
+        assert_eq!([beside(3, 1), beside(3, 3), beside(1, 1)], [0, 1, 1]);
     }
 
     #[test]

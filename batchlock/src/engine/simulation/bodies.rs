@@ -75,7 +75,7 @@ impl World {
         match output {
             Output::Granted { keys, fences, safe_until } => {
                 let fences = keys.iter().cloned().zip(fences).collect();
-                let grant = Grant { fences, safe_until, is_lost: false, has_begun: false };
+                let grant = Grant { fences, safe_until, is_lost: false, began: None };
                 assert!(request.unwrap().grant.replace(grant).is_none());
             }
             Output::Failed(error) => self.note_failure(id, &error),
@@ -138,7 +138,7 @@ impl World {
         let request = self.requests.live.get_mut(&id).unwrap();
         let (depth, grant) = (request.ancestors.len(), request.grant.as_mut().unwrap());
         let keys = Vec::from_iter(grant.fences.keys().cloned().map(Some));
-        grant.has_begun = true;
+        grant.began = Some(self.now);
         let what = match request.goal {
             Goal::All => "a grant",
             Goal::Any { .. } => "a pick",

@@ -44,7 +44,8 @@ pub(super) struct Grant {
     pub(super) fences: BTreeMap<Key, u64>,
     pub(super) safe_until: Option<Instant>,
     pub(super) is_lost: bool,
-    pub(super) has_begun: bool,
+    /// When its body began.
+    pub(super) began: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -141,10 +142,8 @@ impl Requests {
         let (way, mut earlier_permits, mut seen) =
             (request.wants[key], BTreeSet::new(), Vec::new());
         for (other, theirs) in &self.live {
-            let running = theirs.valid_grant(now).filter(|grant| grant.has_begun);
-            let Some(&their_fence) = running.and_then(|grant| grant.fences.get(key)) else {
-                continue;
-            };
+            let running = theirs.valid_grant(now).and_then(|it| it.began.zip(it.fences.get(key)));
+            let Some((began, &their_fence)) = running else { continue };
             let are_readers = (way, theirs.wants[key]) == (Way::Shared, Way::Shared);
             seen.push(match (leases[&fence], leases[&their_fence]) {
                 _ if request.is_inside(*other, key) && matches!(request.goal, Goal::All) => {
@@ -156,7 +155,9 @@ impl Requests {
                 }
                 (Mode::Shared, Mode::Shared) if fence != their_fence => "a reader elsewhere",
                 (Mode::Permit, Mode::Permit) if fence != their_fence => {
-                    earlier_permits.extend(Some(their_fence).filter(|theirs| *theirs < fence));
+                    // One with a higher limit may have been granted later, and heard of sooner.
+                    let counts = began < request.started || theirs.wants[key] <= way;
+                    earlier_permits.extend(counts.then_some(their_fence));
                     "a second permit"
                 }
                 _ => panic!("{id:?} and {other:?} both hold {key}"),

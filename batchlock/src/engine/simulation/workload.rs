@@ -118,7 +118,7 @@ impl World {
     }
 
     fn usual_way(&mut self, key: u8) -> Way {
-        if key.is_multiple_of(2) { Way::Shared } else { Way::Permit(self.rng.u32(2..4)) }
+        if key.is_multiple_of(2) { Way::Shared } else { Way::Permit(self.rng.u32(1..4)) }
     }
 
     fn key(&self, number: u8) -> Key {

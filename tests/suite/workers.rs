@@ -12,7 +12,7 @@ async fn eight_lockers_drain_ten_thousand_jobs_and_none_joins_a_queue() {
     let server = Server::start();
     let workers = lockers(server.url()).await;
     let queue_writes = server.calls("hset");
-    soon(drain_jobs(workers)).await;
+    soon(drain_jobs(workers, 10_000)).await;
     assert_eq!((server.calls("hset"), server.calls("subscribe")), (queue_writes, 0));
 }
 

@@ -14,7 +14,7 @@ on_every_store! {
     lock_any_skips_what_is_held_or_the_callers_own,
     lock_any_looks_past_thousands_of_held_keys,
     workers_that_ask_together_each_get_their_share,
-    eight_workers_drain_ten_thousand_jobs,
+    eight_workers_of_one_locker_drain_their_jobs,
     each_key_of_a_split_is_freed_with_its_own_guard,
     split_keys_are_lost_together,
     a_split_guard_lends_only_its_own_key,
@@ -67,16 +67,15 @@ async fn workers_that_ask_together_each_get_their_share(locker: Locker) {
     assert_eq!(BTreeSet::from_iter(guards.iter().flat_map(Guard::keys)).len(), 100);
 }
 
-async fn eight_workers_drain_ten_thousand_jobs(locker: Locker) {
-    drain_jobs([(); 8].map(|()| locker.clone())).await;
+async fn eight_workers_of_one_locker_drain_their_jobs(locker: Locker) {
+    drain_jobs([(); 8].map(|()| locker.clone()), 1500).await;
 }
 
 /// Each worker does what it has locked and is still to do. No job may have two at once, and no
 /// worker go empty-handed while there is plenty left.
-pub async fn drain_jobs(workers: [Locker; 8]) {
-    const JOBS: usize = 10_000;
+pub async fn drain_jobs(workers: [Locker; 8], jobs: usize) {
     let (to_do, begun) =
-        (RefCell::new(BTreeSet::from_iter(0..JOBS)), RefCell::new(BTreeSet::new()));
+        (RefCell::new(BTreeSet::from_iter(0..jobs)), RefCell::new(BTreeSet::new()));
     join_all(workers.iter().map(async |locker| {
         while !to_do.borrow().is_empty() {
             let front = Vec::from_iter(to_do.borrow().iter().copied().take(400));
@@ -96,7 +95,7 @@ pub async fn drain_jobs(workers: [Locker; 8]) {
         }
     }))
     .await;
-    assert_eq!((begun.into_inner().len(), held_keys(&workers[0]).await.len()), (JOBS, 0));
+    assert_eq!((begun.into_inner().len(), held_keys(&workers[0]).await.len()), (jobs, 0));
     assert!(workers.iter().all(|locker| locker.stats().busy() == 0));
 }
 

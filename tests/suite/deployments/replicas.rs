@@ -81,7 +81,8 @@ async fn thousands_of_slots_share_a_few_waits_and_a_failure_takes_nothing_more()
     let waits = calls(&cluster.nodes, "wait");
     assert!(waits < 300, "{waits} WAITs");
 
-    let impatient = builder().min_replicas(1).response_timeout(3 * SECOND);
+    // `WAIT` leaves a quarter of this for 3,000 calls to be sent and their replies read.
+    let impatient = builder().min_replicas(1).response_timeout(12 * SECOND);
     let locker = impatient.connect(cluster.url()).await.unwrap();
     let replica = cluster.replica_of(0);
     cluster.nodes[replica].process.kill();

@@ -10,6 +10,7 @@ use std::task::{Context, Poll};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::task::coop::unconstrained;
 
 use super::shared::SharedEngine;
 use super::turn::Job;
@@ -52,13 +53,15 @@ pub(super) async fn run(
     .await;
 }
 
+/// Serves every future that has been woken. tokio's budget would stop at 128 and put off the rest in
+/// no fair order, so a renewal could wait behind thousands of calls. The windows bound the work.
 fn collect_ready<F: Future>(
     futures: &mut FuturesUnordered<F>,
     outputs: &mut Vec<F::Output>,
     cx: &mut Context<'_>,
 ) {
     while !futures.is_empty()
-        && let Poll::Ready(Some(output)) = futures.poll_next_unpin(cx)
+        && let Poll::Ready(Some(output)) = pin!(unconstrained(futures.next())).poll(cx)
     {
         outputs.push(output);
     }
@@ -73,5 +76,27 @@ async fn run_job(redis: &Redis, job: Job) {
     match job {
         Job::Reach(sender) => drop(sender.send(redis.reach().await)),
         Job::Scan { prefix, limit, sender } => drop(sender.send(redis.scan(&prefix, limit).await)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::engine::WINDOW;
+
+    #[tokio::test]
+    async fn a_reply_is_collected_at_once_however_many_came_before_it() {
+        let (senders, mut calls): (Vec<_>, FuturesUnordered<_>) =
+            (0..WINDOW).map(|_| oneshot::channel()).unzip();
+        senders.into_iter().for_each(|sender| sender.send(()).unwrap());
+        let mut replies = Vec::new();
+        poll_fn(|cx| {
+            collect_ready(&mut calls, &mut replies, cx);
+            Poll::Ready(())
+        })
+        .await;
+        assert_eq!(replies.len(), WINDOW);
     }
 }

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Pipeline, RedisResult, Value};
 use tokio::sync::Notify;
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -37,7 +38,7 @@ struct Shared {
     close: Notify,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Traffic {
     pending: usize,
     finished: u64,
@@ -125,10 +126,7 @@ impl Shared {
     async fn silence(&self, dialer: &Dialer, address: &Address) {
         let patience = MAX_PATIENCE.min(dialer.response_timeout / 8);
         loop {
-            let before = *self.traffic.lock();
-            if before.pending == 0 {
-                self.call_sent.notified().await;
-            }
+            self.call_pending().await;
             let (since, finished) = (Instant::now(), self.traffic.lock().finished);
             let is_quiet = || {
                 let traffic = self.traffic.lock();
@@ -151,12 +149,21 @@ impl Shared {
                 let probe = timeout(probe_time, dialer.knock(address, say_hello)).await;
                 let is_reachable = matches!(probe, Ok(Ok(_)));
                 sleep(if is_reachable { began.elapsed() + patience / 4 } else { patience }).await;
+                // If this thread was held up, an answer may have been read and not yet counted.
+                yield_now().await;
                 if is_reachable && since.elapsed() > patience + allowance && is_quiet() {
                     return;
                 }
                 probe_time =
                     (2 * probe_time).min(dialer.response_timeout.saturating_sub(since.elapsed()));
             }
+        }
+    }
+
+    /// A notice may be left from a call that has been answered since.
+    async fn call_pending(&self) {
+        while self.traffic.lock().pending == 0 {
+            self.call_sent.notified().await;
         }
     }
 }
@@ -177,5 +184,22 @@ impl Drop for Pending<'_> {
         traffic.pending -= 1;
         traffic.finished += 1;
         traffic.allowance -= self.1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn silence_is_not_timed_from_a_call_that_has_been_answered() {
+        let shared = Shared::default();
+        drop(Pending::new(&shared, Duration::ZERO));
+        let mut watch = Box::pin(shared.call_pending());
+        assert!(watch.as_mut().now_or_never().is_none());
+        let _next = Pending::new(&shared, Duration::ZERO);
+        assert!(watch.now_or_never().is_some());
     }
 }

@@ -87,7 +87,8 @@ async fn two_lockers_take_turns_on_thousands_of_slots() {
     const TURNS: usize = 2;
     let cluster = Cluster::start();
     let lockers = [connect(cluster.url()).await, connect(cluster.url()).await];
-    let bystander = lockers[0].lock(["bystander"]).lease(2 * SHORT_LEASE).await.unwrap();
+    // On a busy machine, an unoptimised build takes up to a second to write out one such batch.
+    let bystander = lockers[0].lock(["bystander"]).lease(4 * SHORT_LEASE).await.unwrap();
     let turns = async |locker: &Locker| {
         for _ in 0..TURNS {
             locker.lock(numbered(KEYS)).run(async |_| ()).await.unwrap();

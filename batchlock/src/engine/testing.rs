@@ -14,7 +14,9 @@ use super::ticket::Ticket;
 use crate::Mode;
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
-use crate::store::{Acquire, Action, Op, Rank, Renew, ServerId, Take, Token, Usage, Verdict, Ways};
+use crate::store::{
+    Acquire, Action, Op, Rank, Renew, ServerId, Take, Token, Usage, Verdict, Way, Ways,
+};
 
 pub(super) const MS: Duration = Duration::from_millis(1);
 pub(super) const LEASE: Duration = Duration::from_secs(12);
@@ -41,6 +43,12 @@ pub(super) fn request(letters: &str, ancestors: &[u64]) -> Request {
     let ancestors = ancestors.iter().copied().map(RequestId).collect();
     let (keys, ways, goal) = (keys(letters), Ways::EMPTY, Goal::All);
     Request { keys, ways, goal, options: options(), ancestors, is_verbose: false }
+}
+
+/// A request for "a" alone.
+pub(super) fn wanting(way: Way) -> Request {
+    let ways = Vec::from_iter((way != Way::Exclusive).then(|| (key("a"), way)));
+    Request { ways: Ways::new(ways), ..request("a", &[]) }
 }
 
 pub(super) fn acquire(letters: &str, number: u64) -> Op {

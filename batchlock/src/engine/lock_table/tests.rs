@@ -1,6 +1,6 @@
 use super::claiming::Lenders;
 use super::*;
-use crate::engine::testing::{MS, key, keys, request, ticket};
+use crate::engine::testing::{MS, key, keys, request, ticket, wanting};
 use crate::store::Token;
 
 fn nested(number: u64) -> Ticket {
@@ -213,12 +213,6 @@ fn a_nested_waiter_is_held_back_only_while_nobody_has_its_key() {
     let looks = [(false, 0), (true, 2000), (false, 2999), (true, 3000), (true, 3999)];
     assert!(looks.into_iter().all(|(is_free, ms)| after(is_free, ms).is_none()));
     assert_eq!(after(true, 4000).unwrap(), [RequestId(2)]);
-}
-
-/// A request for "a" alone.
-fn wanting(way: Way) -> Request {
-    let ways = Vec::from_iter((way != Way::Exclusive).then(|| (key("a"), way)));
-    Request { ways: Ways::new(ways), ..request("a", &[]) }
 }
 
 impl LockTable {

@@ -4,11 +4,11 @@ use super::*;
 use crate::engine::dispatch::WINDOW;
 use crate::engine::queues::BEAT;
 use crate::engine::request::{Ancestors, Options};
-use crate::engine::testing::{LEASE, MS, STEPS, identity, key, options, request};
+use crate::engine::testing::{LEASE, MS, STEPS, identity, key, options, request, wanting};
 use crate::input::keys::Keys;
 use crate::store::memory::{Lifetimes, Memory};
 use crate::store::{
-    Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Take, Token, Way, Ways,
+    Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Take, Token, Way,
 };
 
 struct Rig {
@@ -201,10 +201,8 @@ fn dead_waiters_hold_a_free_key_for_under_two_seconds() {
 #[test]
 fn a_reader_whose_company_is_lost_while_it_joins_takes_a_row_of_its_own() {
     let mut rig = Rig::new();
-    let reader = |lease| {
-        let (ways, options) = (Ways::new(vec![(key("a"), Way::Shared)]), options());
-        Request { ways, options: Options { lease, ..options }, ..request("a", &[]) }
-    };
+    let reader =
+        |lease| Request { options: Options { lease, ..options() }, ..wanting(Way::Shared) };
     rig.engine.request(RequestId(1), reader(100 * MS));
     rig.serve();
     rig.engine.request(RequestId(2), reader(LEASE));

@@ -154,6 +154,7 @@ local function open_shares()
       return call('SETRANGE', key, '0', header(share.mode, latest))
     end
     edits[#edits + 1] = share.new_row and insertion(text, share.new_row)
+    -- An insertion starts where the next row does, but ends before that.
     table.sort(edits, function(a, b) return a.first + a.last < b.first + b.last end)
     local pieces, from = { header(share.mode, latest) }, HEADER_SIZE + 1
     for _, row in ipairs(edits) do

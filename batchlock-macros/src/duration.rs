@@ -17,6 +17,7 @@ pub(crate) fn expand(option: &Ident, value: &Expr, private: &TokenStream) -> Res
         "forever" if option == "lease" => {
             Err(error("a lease must end, or a crash would lock the keys for good"))
         }
+        "forever" if option == "keep" => Err(error("a keep is at most a third of the lease")),
         "forever" => Ok(quote!(#private::Duration::MAX)),
         text => {
             let duration =

@@ -5,8 +5,8 @@ use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Ident, Path, Result, Token};
 
-const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, on_lost, on_error, \
-                     locker, held, release, crate";
+const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, keep, on_lost, \
+                     on_error, locker, held, release, crate";
 
 pub(crate) struct Options {
     pub(crate) keys: Option<Expr>,
@@ -14,7 +14,7 @@ pub(crate) struct Options {
     /// Both of these, or neither.
     pub(crate) permit: Option<Expr>,
     pub(crate) limit: Option<Expr>,
-    /// `wait`, `lease` and `max_hold`, each named as the request's method is.
+    /// `wait`, `lease`, `max_hold` and `keep`, each named as the request's method is.
     pub(crate) durations: Vec<(Ident, Expr)>,
     pub(crate) finish_when_lost: bool,
     pub(crate) release_in_background: bool,
@@ -88,7 +88,9 @@ impl Options {
             "shared" => self.shared = Some(value()?.parse()?),
             "permit" => self.permit = Some(value()?.parse()?),
             "limit" => self.limit = Some(value()?.parse()?),
-            "wait" | "lease" | "max_hold" => self.durations.push((name.clone(), value()?.parse()?)),
+            "wait" | "lease" | "max_hold" | "keep" => {
+                self.durations.push((name.clone(), value()?.parse()?))
+            }
             "on_lost" => self.finish_when_lost = choice(name, ["cancel", "finish"], value()?)?,
             "release" => {
                 self.release_in_background = choice(name, ["confirmed", "background"], value()?)?

@@ -5,6 +5,7 @@ mod behaviour;
 mod cancellation;
 mod costs;
 mod deployments;
+mod keeping;
 mod load;
 mod losses;
 mod outages;

@@ -24,6 +24,9 @@ async fn no_unit() -> Result<()> { Ok(()) }
 #[locked(keys = "a", lease = "forever")]
 async fn endless_lease() -> Result<()> { Ok(()) }
 
+#[locked(keys = "a", keep = "forever")]
+async fn endless_keep() -> Result<()> { Ok(()) }
+
 #[locked(keys = "a", on_lost = "finish")]
 async fn quoted_choice() -> Result<()> { Ok(()) }
 

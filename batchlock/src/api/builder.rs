@@ -48,6 +48,7 @@ impl Builder {
             defaults: Defaults {
                 lease: Duration::from_secs(10),
                 wait: Duration::from_secs(30),
+                keep: Duration::ZERO,
                 max_keys: 10_000,
             },
             response_timeout: Duration::from_secs(3),
@@ -74,6 +75,15 @@ impl Builder {
     /// How long a request waits for busy keys. The default is 30 s; [`Duration::MAX`] is for ever.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.defaults.wait = wait;
+        self
+    }
+
+    /// How long keys stay with this locker for its next requests. The default is zero.
+    ///
+    /// It is cut to a third of each request's lease. Read what [`Request::keep`](crate::Request::keep)
+    /// trades before you set it.
+    pub fn keep(mut self, keep: Duration) -> Self {
+        self.defaults.keep = keep;
         self
     }
 

@@ -52,6 +52,7 @@ pub(crate) struct Inner {
 pub(crate) struct Defaults {
     pub(crate) lease: Duration,
     pub(crate) wait: Duration,
+    pub(crate) keep: Duration,
     pub(crate) max_keys: usize,
 }
 

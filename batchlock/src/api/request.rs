@@ -29,7 +29,8 @@ use crate::{Guard, Held, Locker, Result};
 ///
 /// - `Busy`: a key was still taken when the wait ended.
 /// - `InvalidInput`: more than `max_keys` keys, an empty key, a key or label over 4 KiB, a lease
-///   under 100 ms, a `max_hold` of zero, or a mode, limit or ticket that cannot be used.
+///   under 100 ms, a `max_hold` of zero, a `keep` over a third of the lease, or a mode, limit or
+///   ticket that cannot be used.
 /// - `Unavailable` or `Rejected`: Redis did not answer, or said no. A request that waits for a
 ///   holder is `Unavailable` only if its wait ends during the outage.
 /// - `Lost`: it needed a key from an enclosing body that has lost it, or its own grant was lost
@@ -46,6 +47,8 @@ pub struct Request {
     pub(crate) locker: Locker,
     pub(crate) wish: Wish,
     pub(crate) options: Options,
+    /// Unlike the locker's, which is in `options`, it is refused if it is too long.
+    pub(crate) own_keep: Option<Duration>,
     pub(crate) on_lost: OnLost,
 }
 
@@ -70,9 +73,10 @@ impl Request {
             wait: defaults.wait,
             lease: defaults.lease,
             max_hold: None,
+            keep: defaults.keep,
             label: "".into(),
         };
-        Self { locker, wish, options, on_lost: OnLost::default() }
+        Self { locker, wish, options, own_keep: None, on_lost: OnLost::default() }
     }
 
     /// Adds keys to the batch that it only reads. Any number of readers can hold a key at once, and
@@ -150,6 +154,38 @@ impl Request {
     /// even if the holder never lets go. A borrowed key stays held for as long as its lender has it.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
         self.options.max_hold = Some(max_hold);
+        self
+    }
+
+    /// For this long after Redis grants them, the exclusive and shared keys stay with this locker
+    /// between requests. It is at most a third of the lease, and zero turns the locker's off.
+    ///
+    /// Meanwhile a request that also has a `keep`, and the same mode and lease, takes them with no
+    /// round trip. Any other request of this locker has an idle key released first.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let sell = || locker.lock(["sku:tea"]).keep(std::time::Duration::from_millis(10));
+    /// let first = sell().run(async |held| held.fence("sku:tea")).await?;
+    /// let second = sell().run(async |held| held.fence("sku:tea")).await?;
+    /// assert!(first < second);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// It trades three things:
+    ///
+    /// - A key may stay locked for up to `keep` after a body ends, so a try from elsewhere can be
+    ///   `Busy`.
+    /// - Waiters elsewhere are passed for up to `keep`, plus one body.
+    /// - After Redis loses data, or a `force_release` from elsewhere, bodies may still start for up
+    ///   to `keep`, with fences below the new holder's.
+    ///
+    /// The time, and the [`Holder`](crate::Holder), are those of the request that took the key from
+    /// Redis. Permits and requests with a [`max_hold`](Self::max_hold) never keep, and `lock_any`
+    /// and `resume` always ask Redis.
+    pub fn keep(mut self, keep: Duration) -> Self {
+        self.own_keep = Some(keep);
         self
     }
 

@@ -10,13 +10,13 @@ use futures_util::future::select;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::engine::Fences;
 use crate::input::keys::{Key, Keys};
 use crate::{Error, Result};
 
 pub(crate) struct Grant {
     pub(crate) keys: Keys,
-    /// One for each key.
-    pub(crate) fences: Box<[u64]>,
+    pub(crate) fences: Fences,
     state: Mutex<State>,
     over: Notify,
     /// The grant that it was split from. Only that one hears from the engine.
@@ -34,7 +34,7 @@ enum State {
 }
 
 impl Grant {
-    pub(super) fn new(keys: Keys, fences: Box<[u64]>, until: Option<Instant>) -> Self {
+    pub(super) fn new(keys: Keys, fences: Fences, until: Option<Instant>) -> Self {
         let (state, (over, whole, is_split, parts_left)) =
             (Mutex::new(State::Valid { until }), Default::default());
         Self { keys, fences, state, over, whole, is_split, parts_left }
@@ -49,7 +49,7 @@ impl Grant {
         self.is_split.store(true, Ordering::SeqCst);
         self.wake_watchers();
         let part = |(key, fence): (&Key, &u64)| {
-            let part = Self::new([key.clone()].into(), [*fence].into(), None);
+            let part = Self::new([key.clone()].into(), Fences::from_elem(*fence, 1), None);
             Arc::new(Self { whole: Some(whole.clone()), ..part })
         };
         self.keys.iter().zip(&self.fences).map(part).collect()

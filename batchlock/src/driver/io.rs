@@ -36,14 +36,14 @@ pub(super) async fn run(
         else {
             return Poll::Ready(());
         };
-        let has_sent = !new_calls.is_empty();
+        let is_busy = !new_calls.is_empty() && calls.len() + new_calls.len() > 1;
         calls.extend(new_calls.into_iter().map(|sent| send(&redis, sent)));
         jobs.extend(new_jobs.into_iter().map(|job| run_job(&redis, job)));
         collect_ready(&mut jobs, &mut Vec::new(), cx);
         collect_ready(&mut calls, &mut replies, cx);
         // The connections write first, so that Redis works while we do. Meanwhile mail gathers for
-        // the next call, and its senders need not wake us.
-        if has_sent || !replies.is_empty() || !shared.wait_for_mail(cx.waker()) {
+        // the next call, and its senders need not wake us. A lone call is not worth that turn.
+        if is_busy || !replies.is_empty() || !shared.wait_for_mail(cx.waker()) {
             // Unlike a plain wake-up, this has tokio look at the sockets first. Otherwise a stream
             // of mail would leave replies unread for dozens of turns.
             let _ = pin!(tokio::task::yield_now()).poll(cx);

@@ -36,8 +36,8 @@ pub(crate) struct SharedEngine {
     clock: Clock,
     stats: SharedStats,
     reporter: Reporter,
-    /// The id of the process that made it.
-    process: u32,
+    /// Unlike asking for the process id, it costs no system call.
+    forks: forkguard::Guard,
 }
 
 /// How a caller names its request.
@@ -45,8 +45,8 @@ pub(crate) struct SharedEngine {
 pub(crate) struct Handle {
     pub(crate) id: RequestId,
     key_count: usize,
-    /// A nested request may only borrow, and the memory store needs no I/O. Other requests need the
-    /// driver anyway, and go by the mailbox.
+    /// A request may find its keys lent or kept, and the memory store needs no I/O. Other requests
+    /// need the driver anyway, and go by the mailbox.
     takes_turns: bool,
 }
 
@@ -72,7 +72,7 @@ impl SharedEngine {
             clock,
             stats: SharedStats::default(),
             reporter,
-            process: std::process::id(),
+            forks: forkguard::new(),
         }
     }
 
@@ -86,7 +86,8 @@ impl SharedEngine {
 
     pub(crate) fn request(&self, request: Request) -> (Handle, Inbox<Progress>) {
         let (id, key_count) = (self.new_id(), request.keys.len());
-        let takes_turns = !self.has_io || !request.ancestors.is_empty();
+        let may_be_local = !request.ancestors.is_empty() || !request.options.keep.is_zero();
+        let takes_turns = may_be_local || !self.has_io;
         let handle = Handle { id, key_count, takes_turns };
         let may_skip_yield = id.0 % LOCAL_GRANTS_PER_YIELD != 0;
         let is_granted = |callers: &Callers| may_skip_yield && callers.holding.contains_key(&id);
@@ -216,7 +217,8 @@ impl SharedEngine {
     /// The child of a `fork` has no driver, shares its parent's sockets, and may find a mutex
     /// locked for good.
     fn check_process(&self) -> Result<()> {
-        if std::process::id() == self.process {
+        // A copy, since it tells of each fork only once.
+        if !self.forks.clone().detected_fork() {
             return Ok(());
         }
         let cause = "it was made before this process was forked; make a new locker in the child";

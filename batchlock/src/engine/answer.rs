@@ -11,6 +11,9 @@ use crate::store::{Op, Verdict};
 /// One for each part of a pending operation. Only a cluster splits one into several.
 pub(super) type Answers = SmallVec<[Answer; 1]>;
 
+/// One for each key of a batch.
+pub(crate) type Fences = SmallVec<[u64; 2]>;
+
 #[derive(Debug)]
 pub(crate) struct Answer {
     pub(crate) op: Op,
@@ -19,6 +22,7 @@ pub(crate) struct Answer {
     pub(crate) is_repeat: bool,
     pub(crate) replication: Result<(), Error>,
     pub(crate) fence: u64,
+    pub(crate) lowest_fence: u64,
     /// The server's time in µs since 1970, if the call read it.
     pub(crate) clock: Option<u64>,
     pub(crate) sent: Instant,
@@ -44,18 +48,18 @@ impl Answer {
     }
 }
 
-/// The fence of each of `keys` that these answers granted, and 0 for the rest.
-pub(super) fn fences(keys: &[Key], granted: &[Answer]) -> Box<[u64]> {
-    let mut fences = vec![0; keys.len()];
+/// A `fence` for each of `keys` that these answers granted, and 0 for the rest.
+pub(super) fn fences(keys: &[Key], granted: &[Answer], fence: fn(&Answer) -> u64) -> Fences {
+    let mut fences = Fences::from_iter(keys.iter().map(|_| 0));
     for answer in granted {
         if answer.verdict == Verdict::Done && answer.op.keys.len() == keys.len() {
-            fences.fill(answer.fence);
+            fences.fill(fence(answer));
         } else {
             let positions = answer.taken_keys().flat_map(|key| keys.binary_search(key));
-            positions.for_each(|position| fences[position] = answer.fence);
+            positions.for_each(|position| fences[position] = fence(answer));
         }
     }
-    fences.into()
+    fences
 }
 
 /// Fails if a release found a key gone. A repeat misses the keys that its first copy freed, which

@@ -5,7 +5,7 @@
 //!
 //! | Part | Owns |
 //! |---|---|
-//! | [`lock_table`] | each key's claims and local queue, and the rule for granting |
+//! | [`lock_table`] | each key's claims and local queue, the kept keys, and the rule for granting |
 //! | [`waiter`] | the requests that wait, and their attempts |
 //! | [`holds`] | the requests that were granted, and their loss |
 //! | [`leases`] | tokens, the keys that bear them, and renewal |
@@ -36,7 +36,7 @@ mod timers;
 mod ttl;
 mod waiter;
 
-pub(crate) use self::answer::Answer;
+pub(crate) use self::answer::{Answer, Fences};
 pub(crate) use self::dispatch::{SentCall, WINDOW};
 pub(crate) use self::output::{Output, Report};
 pub(crate) use self::queues::BEAT;

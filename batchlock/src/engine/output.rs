@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::answer::Answer;
+use super::answer::{Answer, Fences};
 use super::request::RequestId;
 use crate::input::keys::{Key, Keys};
 use crate::store::Label;
@@ -18,7 +18,7 @@ pub(crate) enum Output {
     },
     Granted {
         keys: Keys,
-        fences: Box<[u64]>,
+        fences: Fences,
         safe_until: Option<Instant>,
     },
     Failed(Error),

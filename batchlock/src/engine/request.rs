@@ -12,6 +12,11 @@ use crate::store::{Label, Token, Ways};
 #[cfg_attr(not(test), derive(PartialEq, PartialOrd, Ord, Hash))]
 pub(crate) struct RequestId(pub(crate) u64);
 
+impl RequestId {
+    /// No request has it. It stands for the locker, as the user of the leases that it keeps.
+    pub(crate) const KEEPER: Self = Self(0);
+}
+
 /// The requests whose bodies enclose a request.
 #[derive(Clone, Default)]
 pub(crate) struct Ancestors(Option<Arc<Ancestor>>);
@@ -99,5 +104,7 @@ pub(crate) struct Options {
     pub(crate) wait: Duration,
     pub(crate) lease: Duration,
     pub(crate) max_hold: Option<Duration>,
+    /// At most a third of the lease, and zero if there is a `max_hold`.
+    pub(crate) keep: Duration,
     pub(crate) label: Label,
 }

@@ -36,7 +36,13 @@ pub(super) fn ticket(number: u64) -> Ticket {
 }
 
 pub(super) fn options() -> Options {
-    Options { wait: Duration::from_secs(60), lease: LEASE, max_hold: None, label: "test".into() }
+    Options {
+        wait: Duration::from_secs(60),
+        lease: LEASE,
+        max_hold: None,
+        keep: Duration::ZERO,
+        label: "test".into(),
+    }
 }
 
 pub(super) fn request(letters: &str, ancestors: &[u64]) -> Request {
@@ -66,7 +72,16 @@ pub(super) fn refused(index: usize) -> Verdict {
 }
 
 pub(super) fn answer(op: Op, verdict: Verdict, sent: Instant) -> Answer {
-    Answer { op, verdict, is_repeat: false, replication: Ok(()), fence: 1, clock: None, sent }
+    Answer {
+        op,
+        verdict,
+        is_repeat: false,
+        replication: Ok(()),
+        fence: 1,
+        lowest_fence: 1,
+        clock: None,
+        sent,
+    }
 }
 
 pub(super) fn one_server() -> Slots {

@@ -42,6 +42,7 @@ impl<T> KeyMap<T> {
 
 /// Repeats do not count against `max_keys`, but an endless run of them has to stop somewhere.
 const MAX_REPEATS: usize = 250_000;
+const USUAL_KEY_BYTES: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Batch {
@@ -94,6 +95,7 @@ impl Batch {
 
     fn push(&mut self, key: &dyn Display) -> Result<()> {
         self.scratch.clear();
+        self.scratch.reserve(USUAL_KEY_BYTES);
         write!(self.scratch, "{key}").map_err(|_| Error::invalid("a key's Display failed"))?;
         if self.scratch.is_empty() {
             return Err(Error::invalid("a key is empty; each key needs at least 1 byte"));

@@ -31,6 +31,20 @@ pub(crate) fn check_lease(lease: Duration) -> Result<()> {
     check_between("lease", lease, MIN_LEASE)
 }
 
+/// A key is kept only until its first renewal is due.
+pub(crate) fn most_keep(lease: Duration) -> Duration {
+    lease / 3
+}
+
+pub(crate) fn check_keep(keep: Duration, lease: Duration) -> Result<()> {
+    if keep <= most_keep(lease) {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!(
+        "keep is {keep:?}, over a third of the lease of {lease:?}; lower it, or raise the lease"
+    )))
+}
+
 pub(crate) fn check_span(name: &str, span: Duration) -> Result<()> {
     check_between(name, span, Duration::from_millis(1))
 }

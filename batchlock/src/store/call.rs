@@ -45,6 +45,8 @@ pub(crate) struct Reply {
     pub(crate) verdicts: Vec<Verdict>,
     /// The fence of every grant in the call.
     pub(crate) fence: u64,
+    /// No other call has a fence from this one up to that, so a kept key can hand them out.
+    pub(crate) lowest_fence: u64,
     /// The server's time in µs since 1970, if the call read it.
     pub(crate) clock: Option<u64>,
     /// Whether `min_replicas` replicas confirmed the call's writes.
@@ -155,22 +157,19 @@ impl Call {
         fn untyped<A>(ops: Vec<Op<A>>, wrap: fn(A) -> Action) -> impl Iterator<Item = Op> {
             ops.into_iter().map(move |Op { keys, action }| Op { keys, action: wrap(action) })
         }
-        let (mut releases, mut rows, mut acquires, mut renewals, mut beats, mut admin) =
-            Default::default();
+        let mut all = Vec::new();
         match self {
-            Self::Lock { releases: a, rows: b, acquires: c } => {
-                (releases, rows, acquires) = (a, b, c)
+            Self::Lock { releases, rows, acquires } => {
+                all.reserve_exact(releases.len() + rows.len() + acquires.len());
+                all.extend(untyped(releases, Action::Release));
+                all.extend(untyped(rows, Action::SetRow));
+                all.extend(untyped(acquires, Action::Acquire));
             }
-            Self::Renew(ops) => renewals = ops,
-            Self::Beat(ops) => beats = ops,
-            Self::Admin(ops) => admin = ops,
+            Self::Renew(ops) => all.extend(untyped(ops, Action::Renew)),
+            Self::Beat(ops) => all.extend(untyped(ops, Action::Beat)),
+            Self::Admin(ops) => all.extend(untyped(ops, Action::Admin)),
         }
-        untyped(releases, Action::Release)
-            .chain(untyped(rows, Action::SetRow))
-            .chain(untyped(acquires, Action::Acquire))
-            .chain(untyped(renewals, Action::Renew))
-            .chain(untyped(beats, Action::Beat))
-            .chain(untyped(admin, Action::Admin))
+        all.into_iter()
     }
 
     /// Every operation's keys, in the order of running.

@@ -41,9 +41,11 @@ impl Identity {
         [&self.id, "-", itoa::Buffer::new().format(token.0)].concat()
     }
 
-    /// The start of every record written with `token`, and of no other.
-    pub(crate) fn stamp(&self, token: Token) -> String {
-        self.start_record(token, 0)
+    /// Replaces `text` with the start of every record written with `token`, and of no other.
+    pub(crate) fn stamp<'a>(&self, token: Token, text: &'a mut String) -> &'a str {
+        text.clear();
+        text.extend([VERSION_1, &self.id, "-", itoa::Buffer::new().format(token.0), " "]);
+        text
     }
 
     /// This locker's tokens in a value.
@@ -57,21 +59,26 @@ impl Identity {
     }
 
     pub(crate) fn record(&self, token: Token, acquired_ms: u64, label: &str) -> Vec<u8> {
-        let mut record = self.start_record(token, 22 + self.process.len() + label.len());
-        record.extend([itoa::Buffer::new().format(acquired_ms), " ", &self.process, " ", label]);
+        let mut record = String::with_capacity(96 + self.process.len() + label.len());
+        self.write_record(token, itoa::Buffer::new().format(acquired_ms), label, &mut record);
         record.into_bytes()
+    }
+
+    /// Replaces `text`, so that one buffer serves a whole call.
+    pub(crate) fn write_record(
+        &self,
+        token: Token,
+        acquired_ms: &str,
+        label: &str,
+        text: &mut String,
+    ) {
+        self.stamp(token, text);
+        text.extend([acquired_ms, " ", &self.process, " ", label]);
     }
 
     /// It is escaped, since a newline would forge a row.
     pub(crate) fn who_in_a_row(&self, acquired_ms: u64, label: &str) -> String {
         format!("{acquired_ms} {} {label}", self.process).replace('\\', r"\\").replace('\n', r"\n")
-    }
-
-    /// The stamp, with `room` for more.
-    fn start_record(&self, token: Token, room: usize) -> String {
-        let mut stamp = String::with_capacity(64 + room);
-        stamp.extend([VERSION_1, &self.id, "-", itoa::Buffer::new().format(token.0), " "]);
-        stamp
     }
 }
 

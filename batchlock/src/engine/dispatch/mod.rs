@@ -20,7 +20,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
 
 use self::admission::Admission;
 pub(super) use self::admission::Place;
@@ -170,16 +169,19 @@ impl<Purpose> Dispatch<Purpose> {
         sent: SentCall,
         reply: Reply,
         now: Instant,
-    ) -> SmallVec<[(PendingId, Answer); 1]> {
+    ) -> impl Iterator<Item = (PendingId, Answer)> + use<Purpose> {
         self.outbox.note_reply(&sent, &reply, now);
-        let (Reply { verdicts, fence, clock, replication }, sent_at) = (reply, sent.sent_at());
-        let answer = |(part, verdict): (Part, _)| {
-            self.outbox.finish(&part, now);
+        let (Reply { verdicts, fence, lowest_fence, clock, replication }, sent_at) =
+            (reply, sent.sent_at());
+        let answer = move |(part, verdict): (Part, _)| {
             let (op, is_repeat, sent) = (part.op, part.tag.may_have_run, sent_at);
             let replication = replication.clone();
-            (part.tag.pending, Answer { op, verdict, is_repeat, replication, fence, clock, sent })
+            (
+                part.tag.pending,
+                Answer { op, verdict, is_repeat, replication, fence, lowest_fence, clock, sent },
+            )
         };
-        sent.into_parts().zip(verdicts).map(answer).collect()
+        sent.into_parts().zip(verdicts).map(answer)
     }
 
     /// The operation may have had its result while this part was in flight.

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::lane::{Lane, MEMORY, Traffic};
 use super::order::Order;
-use super::part::{Part, SentCall};
+use super::part::{Part, SentCall, Tag};
 use super::resend::Resend;
 use crate::engine::slots::Slots;
 use crate::engine::timers::earliest;
@@ -122,7 +122,7 @@ impl Outbox {
         calls
     }
 
-    /// Takes back a call that was answered. Each of its parts must then be finished.
+    /// Takes back a call that was answered, and finishes its parts.
     pub(super) fn note_reply(&mut self, sent: &SentCall, reply: &Reply, now: Instant) {
         let lane = self.note_returned(sent);
         if let Err(error) = &reply.replication {
@@ -131,6 +131,8 @@ impl Outbox {
             // A call that waits for no replica does not show that they are back.
             lane.hear(now);
         }
+        lane.remove_load(sent.key_count());
+        sent.tags().iter().for_each(|tag| self.finish_turn(tag, now));
     }
 
     /// Takes back a call that failed, and returns since when its slot has been failing. Each of
@@ -167,9 +169,7 @@ impl Outbox {
     /// A part will not go again, so those behind it may.
     pub(super) fn finish(&mut self, part: &Part, now: Instant) {
         self.lane(lane_of(part)).remove_load(part.op.keys.len());
-        for next in part.tag.turn.map(|turn| self.order.finish(turn)).unwrap_or_default() {
-            self.schedule(next, now);
-        }
+        self.finish_turn(&part.tag, now);
     }
 
     /// Whether every server [has room](Self::has_room), which takes no look at any key.
@@ -248,6 +248,12 @@ impl Outbox {
                 };
                 followers.append(&mut self.order.take_followers(turn, number, fits));
             }
+        }
+    }
+
+    fn finish_turn(&mut self, tag: &Tag, now: Instant) {
+        for next in tag.turn.map(|turn| self.order.finish(turn)).unwrap_or_default() {
+            self.schedule(next, now);
         }
     }
 

@@ -61,8 +61,8 @@ impl Rig {
 
     fn reply_with(&mut self, sent: SentCall, verdict: &Verdict) -> Vec<bool> {
         let verdicts = sent.call().clone().into_ops().map(|_| verdict.clone()).collect();
-        let reply = Reply { verdicts, fence: 1, clock: None, replication: Ok(()) };
-        let answers = self.dispatch.handle_reply(sent, reply, self.now);
+        let reply = Reply { verdicts, fence: 1, lowest_fence: 1, clock: None, replication: Ok(()) };
+        let answers = Vec::from_iter(self.dispatch.handle_reply(sent, reply, self.now));
         let repeats = answers.iter().map(|(_, answer)| answer.is_repeat).collect();
         answers.into_iter().for_each(|(id, answer)| self.dispatch.record(id, answer, self.now));
         repeats

@@ -85,6 +85,10 @@ impl Lease {
         self.mode
     }
 
+    pub(super) fn label(&self) -> &Label {
+        &self.label
+    }
+
     /// Sets the length of its next renewals. A longer one takes effect at once.
     pub(super) fn set_length(&mut self, length: Duration, now: Instant) {
         if std::mem::replace(&mut self.length, length) < length {

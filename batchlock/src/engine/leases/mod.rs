@@ -1,5 +1,6 @@
 //! Tokens, and the keys that bear them in the store. A lease belongs to the locker, and requests
-//! use it: first the one that took it, and then any that borrow its keys or join its readers.
+//! use it: first the one that took it, and then any that borrow its keys, join its readers, or find
+//! it kept.
 //!
 //! **Invariant.** A lease ends with its last user. Unless it is shared, it is renewed only until
 //! its taker's `max_hold` is up. A token that has been released is never used again.
@@ -25,7 +26,7 @@ use super::slots::Slots;
 use super::timers::{Timer, Timers};
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
-use crate::store::{Action, Admin, Op, ServerId, Token, Verdict};
+use crate::store::{Action, Admin, Label, Op, ServerId, Token, Verdict};
 use crate::{Error, Holder, Mode};
 
 pub(super) struct Leases {
@@ -104,7 +105,7 @@ impl Leases {
         self.users.entry((token, user)).or_default().claims += claims;
     }
 
-    /// A reader that joined has been granted, and asked for a lease of this `length`.
+    /// A user that does not borrow has been granted, and asked for a lease of this `length`.
     pub(super) fn admit(&mut self, token: Token, user: RequestId, length: Duration, now: Instant) {
         self.users.entry((token, user)).and_modify(|user| user.length = Some(length));
         self.change(token, |lease| lease.set_length(length.max(lease.length()), now));
@@ -140,6 +141,12 @@ impl Leases {
     /// When the lease is lost unless it is renewed.
     pub(super) fn safe_until(&self, token: Token) -> Instant {
         self.live[&token].0.safe_until()
+    }
+
+    /// Its label, and its length.
+    pub(super) fn terms(&self, token: Token) -> (Label, Duration) {
+        let lease = &self.live[&token].0;
+        (lease.label().clone(), lease.length())
     }
 
     pub(super) fn loss(&self, token: Token) -> Option<&Error> {

@@ -20,10 +20,17 @@ impl LockTable {
                 assert_eq!(lender, claim.map(|claim| claim.request));
                 places.insert((ticket.id, key));
             }
-            let is_listed = self.touched.contains(key) || self.changed.contains(key);
+            let is_listed = self.touched.contains(key)
+                || self.changed.contains(key)
+                || self.keeping.is_exclusive(key);
             let is_waited_for = entry.queue.as_ref().is_some_and(|queue| !queue.is_empty());
             let is_only_claimed = entry.queue.is_none() && !entry.claims.is_empty();
             assert!(is_waited_for || is_listed || is_only_claimed, "a leak");
+        }
+        for (key, token) in self.keeping.check() {
+            let live = self.entries.get(key).map_or(&[][..], |entry| entry.claims.live());
+            assert!(live.iter().all(|claim| claim.token == token), "a kept key has two leases");
+            uses.insert((token, RequestId::KEEPER, key.clone()));
         }
         let members = self.members.iter();
         let memberships = members.flat_map(|(id, it)| it.queues.iter().map(|key| (*id, key)));
@@ -34,7 +41,9 @@ impl LockTable {
         uses
     }
 
+    /// Apart from the keys that it keeps.
     pub(in crate::engine) fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.members.is_empty() && self.ready.is_empty()
+        let are_kept = self.entries.keys().all(|key| self.keeping.is_exclusive(key));
+        are_kept && self.members.is_empty() && self.ready.is_empty()
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, hash_map};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::claims::Claim;
+use super::claims::{Claim, Source};
 use super::entry::Entry;
 use crate::engine::lock_table::{Applicant, LockTable, Member};
 use crate::engine::request::{Request, RequestId};
@@ -27,11 +27,13 @@ pub(in crate::engine) enum Blocker {
 
 /// What an attempt has claimed.
 pub(in crate::engine) struct Asked {
-    /// What the store must grant. The rest of the batch is borrowed.
+    /// What the store must grant. The rest of the batch is borrowed or kept.
     pub(in crate::engine) keys: Keys,
     pub(in crate::engine) shares: KeyMap<Share>,
-    /// The leases that it borrows from or joins, and how many of its claims are under each.
-    pub(in crate::engine) leases: SmallVec<[(Token, usize); 1]>,
+    /// The leases that it uses, besides its own.
+    pub(in crate::engine) leases: Uses,
+    /// Those of them that were kept.
+    pub(in crate::engine) kept: Tokens,
 }
 
 /// The claims under one token that a request has dropped.
@@ -44,6 +46,8 @@ pub(in crate::engine) struct Dropped {
 }
 
 pub(in crate::engine) type Tokens = SmallVec<[Token; 1]>;
+/// Leases, each with a count of keys.
+pub(in crate::engine) type Uses = SmallVec<[(Token, usize); 1]>;
 pub(in crate::engine) type Lenders = SmallVec<[RequestId; 1]>;
 
 impl LockTable {
@@ -79,9 +83,10 @@ impl LockTable {
         })
     }
 
-    pub(in crate::engine) fn only_borrows(&self, request: &Request) -> bool {
+    /// Whether any of its keys is neither lent to it nor kept for it.
+    pub(in crate::engine) fn needs_the_store(&self, request: &Request) -> bool {
         let lender = |key| self.entries.get(key)?.claims.lender(key, request.lenders());
-        request.keys.iter().all(|key| lender(key).is_some())
+        request.keys.iter().any(|key| lender(key).is_none() && !self.keeping.suits(key, request))
     }
 
     /// Claims keys that nothing blocks, for an attempt under `token` and those after it.
@@ -91,41 +96,44 @@ impl LockTable {
         request: &Request,
         token: Token,
     ) -> Asked {
-        let (mut shares, mut leases) = (Vec::new(), SmallVec::<[(Token, usize); 1]>::new());
+        let (mut shares, mut leases, mut kept) = (Vec::new(), Uses::new(), Tokens::new());
         let keys = keys::filter(&request.keys, |key| {
             let (entry, way) = (self.entries.entry(key.clone()).or_default(), request.ways.of(key));
-            let (lender, mode) = (entry.claims.lender(key, request.lenders()), way.mode());
-            let joined = if mode == Mode::Shared { entry.claims.leased() } else { None };
-            let leased = lender.or(joined).copied();
+            let (mode, lease_of) = (way.mode(), |it: &Claim| (it.token, it.fence, it.stored));
+            let (source, leased) = if let Some(it) = entry.claims.lender(key, request.lenders()) {
+                (Source::Lender, Some(lease_of(it)))
+            } else if let Some((token, fence)) = self.keeping.take(key, request) {
+                push_new(&mut kept, Some(token));
+                (Source::Keeper, Some((token, fence, mode)))
+            } else {
+                let joined = if mode == Mode::Shared { entry.claims.leased() } else { None };
+                (Source::Store, joined.map(lease_of))
+            };
             let own = request.ways.position(key).map_or(token, |it| token.of_share(it));
-            let claim = Claim {
+            let (token, fence, stored) = leased.unwrap_or((own, 0, mode));
+            leased.inspect(|_| count_use(&mut leases, token));
+            if source == Source::Store && mode != Mode::Exclusive {
+                shares.push((key.clone(), Share { way, token, is_join: leased.is_some() }));
+            }
+            entry.is_woken &= source != Source::Store || entry.claims.has_attempts();
+            entry.claims.add(Claim {
                 request: id,
-                token: leased.map_or(own, |it| it.token),
-                fence: leased.map_or(0, |it| it.fence),
+                token,
+                fence,
                 mode,
-                stored: leased.map_or(mode, |it| it.stored),
-                is_borrowed: lender.is_some(),
+                stored,
+                source,
+                is_in_a_batch: request.keys.len() > 1,
                 is_granted: false,
                 is_lost: false,
-            };
-            match leases.last_mut() {
-                _ if leased.is_none() => {}
-                Some((token, count)) if *token == claim.token => *count += 1,
-                _ => leases.push((claim.token, 1)),
-            }
-            if !claim.is_borrowed && mode != Mode::Exclusive {
-                let share = Share { way, token: claim.token, is_join: leased.is_some() };
-                shares.push((key.clone(), share));
-            }
-            entry.is_woken &= claim.is_borrowed || entry.claims.has_attempts();
-            entry.claims.add(claim);
+            });
             if let Some(queue) = &mut entry.queue {
                 queue.has_lapsed = false;
-                self.touched.insert(key.clone());
+                self.touch(key);
             }
-            !claim.is_borrowed
+            source == Source::Store
         });
-        Asked { keys, shares: KeyMap::new(shares), leases }
+        Asked { keys, shares: KeyMap::new(shares), leases, kept }
     }
 
     /// Grants a request's claims. `fences` has those of the keys that it took, and gains the rest.
@@ -141,7 +149,7 @@ impl LockTable {
             let entry = self.entries.get_mut(key).expect(CLAIMED);
             let claim = entry.claims.grant(id, *fence);
             let lender = match claim.mode {
-                _ if !claim.is_borrowed => None,
+                _ if claim.source != Source::Lender => None,
                 Mode::Shared => entry.claims.lender(key, request.lenders()),
                 _ => entry.claims.before(id),
             };
@@ -152,7 +160,7 @@ impl LockTable {
                 queue.meet(entry.claims.usage());
                 entry.release_watchers(&mut self.ready);
                 self.changed.insert(key.clone());
-                (!claim.is_borrowed).then(|| self.lift_refusal(key, false));
+                (claim.source == Source::Store).then(|| self.lift_refusal(key, false));
             }
         }
         (distinct(leases), distinct(lenders))
@@ -166,27 +174,15 @@ impl LockTable {
     ) -> SmallVec<[Dropped; 1]> {
         let dropped =
             SmallVec::<[_; 16]>::from_iter(keys.iter().map(|it| self.unclaim_key(id, it)));
-        let Some(&(token, _)) = dropped.first() else { return SmallVec::new() };
-        if dropped.iter().all(|it| it.0 == token) {
-            let mut are_unused = dropped.iter().map(|(_, is_unused)| *is_unused);
-            let unused = keys::filter(keys, |_| are_unused.next() == Some(true));
-            return [Dropped { token, count: keys.len(), unused }].into();
-        }
-        let mut by_token = BTreeMap::<Token, (usize, Vec<Key>)>::new();
-        for (key, (token, is_unused)) in keys.iter().zip(dropped) {
-            let (count, unused) = by_token.entry(token).or_default();
-            *count += 1;
-            unused.extend(is_unused.then(|| key.clone()));
-        }
-        let groups = by_token.into_iter();
-        groups.map(|(token, (count, it))| Dropped { token, count, unused: it.into() }).collect()
+        by_token(keys, &dropped)
     }
 
     /// A lost lease keeps nobody out here. The store decides whether it still has the keys, just as
     /// it does for other processes.
     pub(in crate::engine) fn mark_lost(&mut self, token: Token, keys: &[Key]) {
         for key in keys {
-            let entry = self.entries.get_mut(key).expect(CLAIMED);
+            // It may only be kept.
+            let Some(entry) = self.entries.get_mut(key) else { continue };
             let lost = entry.claims.lose(token);
             if entry.queue.is_some() {
                 for id in lost {
@@ -213,7 +209,7 @@ impl LockTable {
     pub(in crate::engine) fn tie(&self, id: RequestId, key: &Key) -> Option<&'static str> {
         let claims = &self.entries.get(key).expect(CLAIMED).claims;
         match claims.get(id) {
-            Claim { is_borrowed: true, .. } => Some("is borrowed; detach its lender instead"),
+            Claim { source: Source::Lender, .. } => Some("is borrowed; detach its lender instead"),
             Claim { mode: Mode::Shared | Mode::Permit, .. } => {
                 Some("is not exclusive; take it with a guard of its own")
             }
@@ -221,7 +217,7 @@ impl LockTable {
         }
     }
 
-    /// Returns the claim's token, and whether no other claim on the key is left under that.
+    /// Returns the claim's token, and whether the key is no longer claimed or kept under that.
     fn unclaim_key(&mut self, id: RequestId, key: &Key) -> (Token, bool) {
         let hash_map::Entry::Occupied(mut slot) = self.entries.entry(key.clone()) else {
             panic!("{CLAIMED}")
@@ -241,11 +237,36 @@ impl LockTable {
         } else if entry.claims.is_empty() {
             slot.remove();
         }
-        (claim.token, is_unused)
+        (claim.token, is_unused && !self.keeping.has(key, claim.token))
     }
 }
 
 const CLAIMED: &str = "a claimed key has an entry";
+
+/// Sorts `keys` by the token under which each was `dropped`, which also says if that left it unused.
+pub(super) fn by_token(keys: &Keys, dropped: &[(Token, bool)]) -> SmallVec<[Dropped; 1]> {
+    let Some(&(token, _)) = dropped.first() else { return SmallVec::new() };
+    if dropped.iter().all(|it| it.0 == token) {
+        let mut are_unused = dropped.iter().map(|(_, is_unused)| *is_unused);
+        let unused = keys::filter(keys, |_| are_unused.next() == Some(true));
+        return [Dropped { token, count: keys.len(), unused }].into();
+    }
+    let mut groups = BTreeMap::<Token, (usize, Vec<Key>)>::new();
+    for (key, (token, is_unused)) in keys.iter().zip(dropped) {
+        let (count, unused) = groups.entry(*token).or_default();
+        *count += 1;
+        unused.extend(is_unused.then(|| key.clone()));
+    }
+    let groups = groups.into_iter();
+    groups.map(|(token, (count, it))| Dropped { token, count, unused: it.into() }).collect()
+}
+
+pub(super) fn count_use(uses: &mut Uses, token: Token) {
+    match uses.last_mut() {
+        Some((last, count)) if *last == token => *count += 1,
+        _ => uses.push((token, 1)),
+    }
+}
 
 /// Gives those who would have borrowed from `gone` their next lender, if any, and returns them.
 fn replace_lender(

@@ -26,20 +26,31 @@ pub(super) struct Claims {
 #[derive(Clone, Copy)]
 pub(super) struct Claim {
     pub(super) request: RequestId,
-    /// The token on the key or its row: the request's own, unless it borrows or joins.
+    /// The token on the key or its row: the request's own, unless it uses a lease that exists.
     pub(super) token: Token,
     pub(super) fence: u64,
     pub(super) mode: Mode,
     /// The mode of the key in the store, which for a borrower may be another.
     pub(super) stored: Mode,
-    pub(super) is_borrowed: bool,
+    pub(super) source: Source,
+    /// Its request wants other keys too.
+    pub(super) is_in_a_batch: bool,
     pub(super) is_granted: bool,
     pub(super) is_lost: bool,
 }
 
+/// Whom a request has a key from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Source {
+    /// Also for a reader that joins, since the store must confirm that.
+    Store,
+    Lender,
+    Keeper,
+}
+
 impl Claim {
     fn is_attempt(&self) -> bool {
-        !self.is_granted && !self.is_borrowed && !self.is_lost
+        self.source == Source::Store && !self.is_granted && !self.is_lost
     }
 }
 
@@ -170,7 +181,7 @@ impl Claims {
             assert!(claim.token == first.token || claim.stored == Mode::Permit, "two leases");
             let fits = |before: &Claim| match before.mode {
                 Mode::Shared => claim.mode == Mode::Shared,
-                _ => before.is_granted && claim.is_borrowed,
+                _ => before.is_granted && claim.source == Source::Lender,
             };
             assert!(before.is_none_or(fits), "claims conflict");
         }

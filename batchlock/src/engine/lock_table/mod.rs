@@ -1,4 +1,4 @@
-//! Each key's claims and local queue.
+//! Each key's claims and local queue, and whether it is kept.
 //!
 //! **Invariant.** The live claims on a key fit together: they have one mode in the store, and those
 //! under one lease are readers, or each borrowed from the one before.
@@ -12,6 +12,7 @@ mod check;
 mod claiming;
 mod claims;
 mod entry;
+mod keeping;
 mod queue;
 #[cfg(test)]
 mod tests;
@@ -21,8 +22,9 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-pub(super) use self::claiming::{Asked, Blocker, Dropped};
+pub(super) use self::claiming::{Asked, Blocker, Dropped, Tokens};
 use self::entry::Entry;
+use self::keeping::Keeping;
 use self::queue::Place;
 pub(super) use self::queue::Refusal;
 use super::request::{Ancestors, Request, RequestId};
@@ -35,6 +37,7 @@ use crate::{Error, Holder};
 #[derive(Default)]
 pub(super) struct LockTable {
     entries: HashMap<Key, Entry>,
+    keeping: Keeping,
     /// The waiters that are in a queue.
     members: HashMap<RequestId, Member>,
     /// When each refusal lapses.
@@ -109,8 +112,10 @@ impl LockTable {
             let (usage, queue) = (entry.claims.usage(), entry.queue_mut());
             queue.meet(usage);
             queue.add(Place { ticket, way: ways.of(key), patience }, lender);
-            if patience.is_some() { &mut self.changed } else { &mut self.touched }
-                .insert(key.clone());
+            match patience {
+                Some(_) => _ = self.changed.insert(key.clone()),
+                None => self.touch(key),
+            }
         }
         self.members.insert(ticket.id, Member { queues: keys.clone(), ways, ancestors, patience });
     }
@@ -187,6 +192,11 @@ impl LockTable {
         }
     }
 
+    /// Whether a wake-up has come since the key's attempt began.
+    pub(super) fn is_woken(&self, key: &Key) -> bool {
+        self.entries.get(key).is_some_and(|entry| entry.is_woken)
+    }
+
     pub(super) fn wake_all(&mut self, is_meant: impl Fn(&Key) -> bool) {
         let keys = Vec::from_iter(self.entries.keys().filter(|key| is_meant(key)).cloned());
         keys.iter().for_each(|key| self.wake(key));
@@ -211,7 +221,7 @@ impl LockTable {
                 Some((patience, _)) => self.idle.hasten(&key, &mut queue.idle, now + patience),
                 None => self.idle.set(&key, &mut queue.idle, None),
             }
-            self.touched.insert(key);
+            self.touch(&key);
         }
         self.ready.pop_first().map(|ticket| ticket.id)
     }
@@ -234,7 +244,7 @@ impl LockTable {
     pub(super) fn pop_touched(&mut self) -> Option<(Key, Option<Head>)> {
         let key = self.touched.pop_first()?;
         let entry = self.entries.get_mut(&key).expect(QUEUED);
-        let head = entry.head();
+        let head = entry.head().filter(|_| !self.keeping.is_exclusive(&key));
         if let Some(mut empty) = entry.queue.take_if(|queue| queue.is_empty()) {
             self.retries.set(&key, &mut empty.retry, None);
             self.idle.set(&key, &mut empty.idle, None);
@@ -247,7 +257,14 @@ impl LockTable {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        earliest([self.retries.next(), self.idle.next()])
+        earliest([self.retries.next(), self.idle.next(), self.keeping.deadline()])
+    }
+
+    /// A kept key can change hands thousands of times here, and the store need not hear of it.
+    fn touch(&mut self, key: &Key) {
+        if !self.keeping.is_exclusive(key) {
+            self.touched.insert(key.clone());
+        }
     }
 
     fn lift_refusal(&mut self, key: &Key, has_lapsed: bool) {

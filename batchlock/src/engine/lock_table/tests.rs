@@ -263,3 +263,13 @@ fn a_writer_needs_a_row_behind_readers_but_not_behind_a_writer() {
         assert_eq!(table.pop_touched().unwrap().1.unwrap().needs_row, needs_row, "{way:?}");
     }
 }
+
+#[test]
+fn a_waiter_needs_a_row_behind_an_attempt_only_if_that_is_for_other_keys_too() {
+    for (letters, needs_row) in [("a", false), ("ab", true)] {
+        let mut table = LockTable::default();
+        table.try_for(1, letters);
+        table.wait(ticket(2), "a", &[]);
+        assert_eq!(table.pop_touched().unwrap().1.unwrap().needs_row, needs_row, "{letters}");
+    }
+}

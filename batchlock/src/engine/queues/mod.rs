@@ -91,6 +91,11 @@ impl Queues {
         }
     }
 
+    /// A wake-up overtook the refusal that posted this row, and so may be having it withdrawn.
+    pub(super) fn note_early_wake(&mut self, key: &Key) {
+        self.unsettle(key).is_due = true;
+    }
+
     /// Records what an answered operation did to a row, or saw of its key's holder.
     pub(super) fn note(
         &mut self,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Engine;
 use super::Purpose;
+use super::holding::Releases;
 use crate::engine::answer::{Answer, Answers};
 use crate::engine::dispatch::{Failure, Patience};
 use crate::engine::holds::Claimed;
@@ -22,7 +23,7 @@ pub(super) struct Detachment {
     pub(super) id: RequestId,
     pub(super) claimed: Claimed,
     /// Of the keys under their old token. They are sent only if it fails.
-    pub(super) releases: Vec<Op>,
+    pub(super) releases: Releases,
     pub(super) token: Token,
 }
 

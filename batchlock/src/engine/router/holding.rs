@@ -1,5 +1,7 @@
 //! A request's way from its grant to its release or its loss.
 
+use smallvec::SmallVec;
+
 use super::Engine;
 use super::Purpose;
 use super::detaching::Detachment;
@@ -14,23 +16,31 @@ use crate::engine::request::{Ending, RequestId};
 use crate::engine::waiter::Waiter;
 use crate::input::keys::Keys;
 use crate::input::limits::MAX_SPAN;
-use crate::store::{Label, Op};
+use crate::store::{Label, Op, Token};
 use crate::{Error, Result};
 
+pub(super) type Releases = SmallVec<[Op; 1]>;
+
 impl Engine {
-    /// Turns a waiter into a hold. It has `taken` no lease of its own if it only borrows or joins.
+    /// Turns a waiter into a hold. Apart from what it borrows, its leases are `taken` or `joined`.
     pub(super) fn grant(
         &mut self,
         waiter: Box<Waiter>,
         taken: impl IntoIterator<Item = Taken>,
+        joined: impl IntoIterator<Item = Token>,
         answers: &[Answer],
     ) {
         self.table.dequeue(waiter.ticket());
         let (id, request) = (waiter.id(), waiter.into_request());
         let cutoff = request.options.max_hold.map(|max_hold| self.now + max_hold.min(MAX_SPAN));
-        let (keys, mut fences) = (request.keys.clone(), answer::fences(&request.keys, answers));
+        let keeps = !request.options.keep.is_zero() && !self.is_closing;
+        let fence = if keeps { |it: &Answer| it.lowest_fence } else { |it: &Answer| it.fence };
+        let (keys, length) = (request.keys.clone(), request.options.lease);
+        let mut fences = answer::fences(&keys, answers, fence);
         let (leases, lenders) = self.table.grant(id, &request, &mut fences);
         taken.into_iter().for_each(|taken| self.leases.open(id, taken, &request.options, cutoff));
+        joined.into_iter().for_each(|token| self.leases.admit(token, id, length, self.now));
+        keeps.then(|| self.start_keeping(id, &request, answers));
         let basis = Basis { cutoff, leases, lenders };
         let (safe_until, loss) = self.holds.begin(id, request, basis, &self.leases);
         self.outputs.push_back((id, Output::Granted { keys, fences, safe_until }));
@@ -45,6 +55,7 @@ impl Engine {
         let Ended { claimed, loss } = self.holds.end(hold, part.as_ref());
         let error = loss.or_else(|| detach.and_then(|_| self.why_not_detach(hold, &claimed.keys)));
         let lease = part.and(claimed.keys.first()).map(|key| self.table.lease_of(hold, key));
+        detach.inspect(|_| self.stop_keeping(&claimed.keys));
         let releases = self.unclaim(hold, &claimed.keys);
         if let Some(token) = lease.filter(|token| !self.leases.is_used_by(*token, hold)) {
             self.holds.forget_lease(hold, token);
@@ -62,7 +73,7 @@ impl Engine {
         hold: RequestId,
         id: RequestId,
         Claimed { label, lease_length, .. }: Claimed,
-        releases: Vec<Op>,
+        releases: Releases,
         error: Option<Error>,
     ) {
         let purpose = Purpose::Release { hold, id, label, error };
@@ -115,13 +126,14 @@ impl Engine {
     }
 
     /// Drops a request's claims, and returns releases for the leased keys that it leaves unused.
-    pub(super) fn unclaim(&mut self, id: RequestId, keys: &Keys) -> Vec<Op> {
+    pub(super) fn unclaim(&mut self, id: RequestId, keys: &Keys) -> Releases {
         let leave = |Dropped { token, count, unused }| self.leases.leave(token, id, count, unused);
         self.table.unclaim(id, keys).into_iter().filter_map(leave).collect()
     }
 
-    /// A lease's users that are not holds are attempts, which find out when they end.
+    /// A lease's users that are not holds are attempts, which find out when they end, or its keeper.
     pub(super) fn lose_lease(&mut self, Loss { token, keys, mut users, error }: Loss) {
+        self.stop_keeping(&keys);
         self.table.mark_lost(token, &keys);
         users.retain(|id| self.holds.contains(*id));
         users.into_iter().for_each(|id| self.lose_hold(id, &error));

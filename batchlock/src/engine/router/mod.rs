@@ -5,6 +5,7 @@
 
 mod detaching;
 mod holding;
+mod keeping;
 mod picking;
 #[cfg(test)]
 mod tests;
@@ -27,8 +28,9 @@ use super::slots::Slots;
 use super::ticket::{Ticket, Tickets};
 use super::timers::earliest;
 use super::waiter::{Phase, Retry, Waiter, Waiters};
+use crate::input::limits::MAX_SPAN;
 use crate::store::record::Identity;
-use crate::store::{Fault, Label, Op, Reply, Signal, Slot};
+use crate::store::{Action, Admin, Fault, Label, Op, Reply, Signal, Slot};
 use crate::{Backoff, Error, ErrorKind};
 
 pub(crate) struct Settings {
@@ -76,6 +78,8 @@ enum Purpose {
         /// What its guard is told, even if the release succeeds.
         error: Option<Error>,
     },
+    /// Of kept keys that no request was using.
+    KeptRelease(Label),
     Detach(Box<Detachment>),
     Renewal(RenewalId),
     Beat(Option<Slot>),
@@ -145,6 +149,8 @@ impl Engine {
         if self.is_closing && !is_nested {
             return self.outputs.push_back((id, Output::AdminDone(Err(ErrorKind::Closed.into()))));
         }
+        let marks = ops.iter().filter(|op| matches!(op.action, Action::Admin(Admin::Mark { .. })));
+        marks.for_each(|op| self.stop_keeping(&op.keys));
         self.dispatch.submit(Purpose::Admin(id), ops, Patience::Since(self.now), self.now);
         self.settle();
     }
@@ -155,6 +161,9 @@ impl Engine {
         for id in self.waiters.outermost() {
             let waiter = self.waiters.take(id);
             self.abort(waiter, Some(ErrorKind::Closed.into()));
+        }
+        while let Some(keys) = self.table.pop_overkept(self.now + MAX_SPAN) {
+            self.stop_keeping(&keys);
         }
         self.settle();
     }
@@ -241,7 +250,8 @@ impl Engine {
         self.is_closing && is_unused() && self.dispatch.is_idle() && !self.has_calls()
     }
 
-    /// Losses go first, so that nothing is granted on the strength of a lease that has run out.
+    /// Losses go first, so that nothing is granted on the strength of a lease that has run out, or
+    /// has been kept for too long.
     fn settle(&mut self) {
         let now = self.now;
         loop {
@@ -258,6 +268,8 @@ impl Engine {
                     Overdue::Cutoff(id, error) => self.lose_hold(id, &error),
                     Overdue::Stripped(id, claimed) => self.strip(id, claimed),
                 }
+            } else if let Some(keys) = self.table.pop_overkept(now) {
+                self.stop_keeping(&keys);
             } else if let Some((purpose, result)) = self.dispatch.poll_result(now) {
                 self.route_result(purpose, result);
             } else if let Some((id, safe_until)) = self.holds.pop_extended(&self.leases) {
@@ -306,6 +318,9 @@ impl Engine {
             Purpose::Release { hold, id, label, error } => {
                 let result = self.finish_release(hold, label, error, result);
                 self.outputs.push_back((id, Output::Released(result)));
+            }
+            Purpose::KeptRelease(label) => {
+                let _ = self.finish_release(RequestId::KEEPER, label, None, result);
             }
             Purpose::Detach(detachment) => self.finish_detach(*detachment, result),
             Purpose::Renewal(id) => {

@@ -215,3 +215,51 @@ fn a_reader_whose_company_is_lost_while_it_joins_takes_a_row_of_its_own() {
     assert!(rig.engine.leases.loss(first).is_some() && rig.engine.leases.loss(second).is_none());
     assert_eq!(rig.granted, 2);
 }
+
+#[test]
+fn a_batch_whose_kept_key_is_lost_while_it_asks_for_the_rest_takes_all_anew() {
+    let mut rig = Rig::new();
+    let options = || Options { lease: 300 * MS, keep: 100 * MS, ..options() };
+    let keeping = |letters| Request { options: options(), ..request(letters, &[]) };
+    // The first grant starts the counter, so that the second has spare fences.
+    for (id, letter) in [(1, "c"), (2, "a")] {
+        rig.engine.request(RequestId(id), keeping(letter));
+        rig.serve();
+        rig.end_all([RequestId(id)]);
+        rig.engine.advance(rig.engine.now + 45 * MS);
+    }
+    rig.engine.request(RequestId(3), keeping("ab"));
+    let rest = rig.engine.poll_calls().remove(0);
+    assert_eq!(Vec::from_iter(rest.call().keys()), [&key("b")]);
+    let (reply, _) = rig.store.run(&identity(), rest.call(), rest.route(), rig.time());
+    rig.engine.advance(rig.started + 346 * MS);
+    rig.engine.handle_reply(rest, Ok(reply));
+    rig.serve();
+    let [a, b] = ["a", "b"].map(|letter| rig.engine.table.lease_of(RequestId(3), &key(letter)));
+    assert!(a == b && rig.engine.leases.loss(a).is_none());
+    assert_eq!(rig.granted, 3);
+}
+
+#[test]
+fn a_waiter_with_no_room_keeps_its_row_when_a_wake_up_overtakes_its_refusal() {
+    let mut rig = Rig::new();
+    rig.elsewhere(2, Action::SetRow(SetRow::Post(Rank(-1))));
+    let numbered = |keys: std::ops::Range<usize>| Request {
+        keys: keys.map(|key| format!("{key:09}").into()).collect(),
+        ..request("", &[])
+    };
+    rig.engine.request(RequestId(1), numbered(0..1));
+    let refused = rig.engine.poll_calls().remove(0);
+    let (reply, _) = rig.store.run(&identity(), refused.call(), refused.route(), rig.time());
+    let Call::Lock { acquires, .. } = refused.call() else { panic!() };
+    let rank = acquires[0].action.rank;
+    rig.engine.handle_signal(Signal::Wake(acquires[0].keys[0].clone(), rank));
+    assert!(rig.engine.poll_calls().is_empty());
+
+    rig.engine.request(RequestId(2), numbered(1..1 + WINDOW));
+    rig.engine.handle_reply(refused, Ok(reply));
+    let next = rig.engine.poll_calls().remove(0);
+    let Call::Lock { rows, acquires, .. } = next.call() else { panic!() };
+    assert!(acquires.is_empty());
+    assert_eq!(rows.last().unwrap().action, SetRow::Post(rank));
+}

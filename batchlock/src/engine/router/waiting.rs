@@ -161,20 +161,21 @@ impl Engine {
         }
     }
 
-    /// Claims all the waiter's keys, and asks the store for those that it cannot borrow.
+    /// Claims all the waiter's keys, and asks the store for those that are not lent or kept.
     pub(super) fn attempt(&mut self, mut waiter: Box<Waiter>, room: Room) {
         let (id, now) = (waiter.id(), self.now);
         let is_poll = !waiter.is_overdue(now)
             && waiter.blocked_by().is_some_and(|it| self.table.has_lapsed(it));
-        let only_borrows = || self.table.only_borrows(waiter.request());
-        if room != Room::Given && !self.dispatch.has_room() && !only_borrows() {
+        let needs_the_store = || self.table.needs_the_store(waiter.request());
+        if room != Room::Given && !self.dispatch.has_room() && needs_the_store() {
             return self.await_room(waiter, is_poll);
         }
         self.stop_asking(&mut waiter, false);
+        self.table.kept_in_vain(waiter.request()).inspect(|keys| self.stop_keeping(keys));
         let asked = self.table.claim(id, waiter.request(), waiter.token());
         asked.leases.iter().for_each(|(token, claims)| self.leases.join(*token, id, *claims));
         if asked.keys.is_empty() {
-            return self.grant(waiter, [], &[]);
+            return self.grant(waiter, [], asked.kept, &[]);
         }
         let (attempt, acquire) = waiter.plan_attempt(asked, is_poll, now);
         let since = waiter.patient_since();
@@ -204,15 +205,13 @@ impl Engine {
                     let kept = taken.first().map(|taken| taken.keys.clone()).unwrap_or_default();
                     self.keep_picked(&mut waiter, kept, attempt, answers);
                 }
-                let (id, length) = (waiter.id(), waiter.request().options.lease);
-                attempt.joins().for_each(|token| self.leases.admit(token, id, length, self.now));
-                return self.grant(waiter, taken, answers);
+                return self.grant(waiter, taken, attempt.joins(), answers);
             }
             Conclusion::Missing(key) if waiter.is_resuming() => {
                 self.roll_back(&mut waiter, rollback(), Then::Fail(Error::stale_ticket(key)));
                 return self.table.dequeue(waiter.ticket());
             }
-            // The readers that it was to join are lost, so it needs a row of its own.
+            // A lease that it was to use is lost, so it needs its own.
             Conclusion::Granted(_) | Conclusion::Missing(_) => {
                 self.roll_back(&mut waiter, rollback(), Then::Nothing);
                 return self.park_for_recheck(waiter);
@@ -246,6 +245,7 @@ impl Engine {
         }
         let server = self.dispatch.slots().server(key);
         let pause = self.retry.pause(server, waiter.refusals(), occupant, is_first);
+        self.table.is_woken(key).then(|| self.queues.note_early_wake(key));
         self.table.refuse(key, refusal, pause.map(|pause| self.now + pause));
         self.report_refusal(&mut waiter, key, Blocker::Store, true);
         if is_overdue {
@@ -284,9 +284,11 @@ impl Engine {
         }
     }
 
-    /// Drops an attempt's claims, and sends the `releases` of what it took.
+    /// Drops an attempt's claims, and sends the `releases` of what it took. Its kept keys go too, or
+    /// two lockers that each keep half of a batch would both wait.
     fn roll_back(&mut self, waiter: &mut Waiter, releases: Vec<Op>, then: Then) {
         let (id, Request { keys, options, .. }) = (waiter.id(), waiter.request());
+        self.stop_keeping(keys);
         let borrowed = self.unclaim(id, keys);
         let purpose = Purpose::Rollback { id, label: options.label.clone(), then };
         let patience = Patience::Persist(self.now, options.lease);

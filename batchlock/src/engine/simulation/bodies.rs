@@ -133,7 +133,7 @@ impl World {
     fn begin_body(&mut self, id: Id) {
         self.requests.check_grant(id, self.now);
         if !self.has_faults {
-            self.requests.check_order(id);
+            self.requests.check_order(id, self.now);
         }
         let request = self.requests.live.get_mut(&id).unwrap();
         let (depth, grant) = (request.ancestors.len(), request.grant.as_mut().unwrap());

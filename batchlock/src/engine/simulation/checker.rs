@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use super::workload::LONGEST_KEEP;
 use super::{MS, World};
 use crate::engine::{Goal, RequestId};
 use crate::input::keys::Key;
@@ -12,6 +13,8 @@ use crate::{Error, ErrorKind, Holder, Mode};
 
 /// More than the nodes' clocks differ by, and than it takes a waiter to post its row.
 const SLACK: Duration = MS.saturating_mul(150);
+/// More than it takes to ask for the rest of a batch that is partly kept.
+const ATTEMPT: Duration = MS.saturating_mul(15);
 
 /// A node, and one of its requests.
 pub(super) type Id = (usize, RequestId);
@@ -34,6 +37,7 @@ pub(super) struct Request {
     pub(super) ancestors: Vec<(Id, Option<Key>)>,
     pub(super) started: Instant,
     pub(super) waits_for_ever: bool,
+    pub(super) keeps: bool,
     pub(super) has_met_a_holder: bool,
     pub(super) grant: Option<Grant>,
 }
@@ -53,6 +57,8 @@ struct History {
     /// The mode of each lease in the store. Its fence names it.
     leases: BTreeMap<u64, Mode>,
     last_exclusive: u64,
+    /// When each node last had it without passing anyone.
+    last_turns: BTreeMap<usize, Instant>,
 }
 
 impl Request {
@@ -96,27 +102,51 @@ impl Requests {
                 );
             }
         }
+        let is_at_once = request.started == now && request.ancestors.is_empty();
+        let at_once = request.wants.iter().find(|(key, _)| is_at_once && fences.contains_key(*key));
+        if let Some((_, way)) = at_once {
+            assert!(request.keeps && way.mode() != Mode::Permit, "{id:?} did not ask the store");
+            self.count(if *way == Way::Shared { "a kept read" } else { "a kept key" });
+        }
         for (key, fence) in fences {
             let is_new = self.check_fence(id, &key, fence);
             self.check_company(id, &key, (fence, is_new), now);
         }
     }
 
-    /// Nobody passes a much older waiter for one key, unless both might have entered together.
-    pub(super) fn check_order(&self, id: Id) {
+    /// Only a kept key passes a waiter: one elsewhere, and only just after its own node's turn.
+    pub(super) fn check_order(&mut self, id: Id, now: Instant) {
+        for key in Vec::from_iter(self.live[&id].grant.as_ref().unwrap().fences.keys().cloned()) {
+            let passed = self.passed(id, &key);
+            let last_turns = &mut self.keys.get_mut(&key).unwrap().last_turns;
+            if passed.is_empty() {
+                last_turns.insert(id.0, now);
+                continue;
+            }
+            let is_kept =
+                last_turns.get(&id.0).is_some_and(|at| now < *at + LONGEST_KEEP + ATTEMPT);
+            let may_pass = is_kept && self.live[&id].keeps && passed.iter().all(|it| it.0 != id.0);
+            assert!(may_pass, "{id:?} passed {passed:?} for {key}");
+            self.count("a waiter passed");
+        }
+    }
+
+    /// The much older waiters for `key` alone, unless they might have entered together with `id`.
+    fn passed(&self, id: Id, key: &Key) -> Vec<Id> {
         let request = &self.live[&id];
         let may_pass = !request.ancestors.is_empty() || matches!(request.goal, Goal::Resume(_));
-        for (other, older) in self.live.iter().filter(|_| !may_pass) {
+        let is_passed = |older: &Request| {
             let is_plain = older.ancestors.is_empty() && older.waits_for_ever;
             let is_older = older.grant.is_none() && older.started + SLACK < request.started;
-            if let (true, [(key, way)]) = (is_plain && is_older, &Vec::from_iter(&older.wants)[..])
-            {
-                let has_it = request.grant.as_ref().unwrap().fences.contains_key(*key);
-                let is_passed =
-                    has_it && (**way == Way::Exclusive || way.mode() != request.wants[*key].mode());
-                assert!(!is_passed, "{id:?} passed {other:?} for {key}");
-            }
-        }
+            let is_rival =
+                |way: &Way| *way == Way::Exclusive || way.mode() != request.wants[key].mode();
+            is_plain
+                && is_older
+                && older.wants.len() == 1
+                && older.wants.get(key).is_some_and(is_rival)
+        };
+        let all = self.live.iter().filter(|(_, older)| !may_pass && is_passed(older));
+        all.map(|(other, _)| *other).collect()
     }
 
     /// Returns whether its lease is new.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::checker::{Id, Requests, Tally};
-use self::workload::Origin;
+use self::workload::{HOT_KEY, Origin};
 use super::testing::two_owners;
 use super::{BEAT, Engine, SentCall, Settings, WINDOW};
 use crate::Backoff;
@@ -53,7 +53,8 @@ enum Run {
     /// can keep it from deadlock. They have one key each here: an older nested batch in all its
     /// queues cannot be passed, and must step back.
     NoSteppingBack,
-    /// Nothing fails, and readers and permit holders overlap without a gap until all others have ended.
+    /// Nothing fails. Until all others have ended, readers and permit holders overlap without a gap,
+    /// and writers that keep their key ask for it again at once.
     Streams,
 }
 
@@ -73,6 +74,8 @@ struct World {
     cut_off_until: [Instant; NODES],
     /// In quarters, how much of the work is not plain exclusive batches.
     mixing: u32,
+    /// In quarters, how many requests have a `keep`.
+    keeping: u32,
     requests_made: u64,
     requests: Requests,
     /// The lowest key that each request's descendants may take.
@@ -90,6 +93,7 @@ impl World {
         let mut world = Self {
             slots: [1, 1, 2, 5][rng.usize(..4)],
             mixing: rng.u32(..4),
+            keeping: [0, 0, 2, 4][rng.usize(..4)],
             rng,
             run,
             has_faults,
@@ -111,6 +115,9 @@ impl World {
         let spread = if has_faults { 3000 * MS } else { 60 * MS };
         for index in (0..24).take_while(|_| run == Run::Streams) {
             world.plan_within(MS, Step::Start(index % NODES, Origin::Stream(index as u8 % 2)));
+        }
+        for index in (0..2 * world.keeping as usize).take_while(|_| run == Run::Streams) {
+            world.plan_within(MS, Step::Start(index % NODES, Origin::Stream(HOT_KEY)));
         }
         for _ in 0..if run == Run::Streams { 15 } else { 40 } {
             let node = world.rng.usize(..NODES);
@@ -249,7 +256,10 @@ fn simulate(run: Run, seeds: u64) -> Tally {
     }
     let company = ["a borrower", "a second reader here", "a reader elsewhere", "a second permit"];
     let workers = ["a pick", "a split key", "a resume", "a stale ticket"];
-    let missed = company.into_iter().chain(workers).find(|what| !total.contains_key(what));
+    let passing = (run == Run::Streams).then_some("a waiter passed");
+    let kept = ["a kept key", "a kept read"].into_iter().chain(passing);
+    let missed =
+        company.into_iter().chain(workers).chain(kept).find(|what| !total.contains_key(what));
     assert!(runs < seeds || missed.is_none(), "no run had {missed:?}");
     total
 }
@@ -271,6 +281,6 @@ fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
 }
 
 #[test]
-fn nobody_starves_among_endless_readers_and_permit_holders() {
+fn nobody_starves_among_endless_readers_permit_holders_and_keepers() {
     simulate(Run::Streams, 60);
 }

@@ -10,7 +10,10 @@ use crate::input::keys::{Key, Keys};
 use crate::store::{Way, Ways};
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);
+pub(super) const LONGEST_KEEP: Duration = Duration::from_millis(60);
 const KEYS: u8 = 8;
+/// Its stream is of writers. The two keys below it have readers and permit holders.
+pub(super) const HOT_KEY: u8 = 2;
 
 /// What a request is made for.
 #[derive(Clone)]
@@ -30,7 +33,8 @@ impl World {
             Origin::Once => self.random_batch(&BTreeMap::new(), None),
             Origin::Stream(key) => {
                 options.wait = [Duration::ZERO, Duration::MAX][self.rng.usize(..2)];
-                (BTreeMap::from([(self.key(*key), self.usual_way(*key))]), Goal::All)
+                let way = if *key == HOT_KEY { Way::Exclusive } else { self.usual_way(*key) };
+                (BTreeMap::from([(self.key(*key), way)]), Goal::All)
             }
             Origin::Resume(keys, owner) => {
                 let wants = keys.iter().map(|key| (key.clone(), Way::Exclusive));
@@ -60,7 +64,7 @@ impl World {
             options,
         };
         let waits_for_ever = request.options.wait == Duration::MAX && matches!(goal, Goal::All);
-        let id = (node, self.new_id());
+        let (id, keeps) = ((node, self.new_id()), !request.options.keep.is_zero());
         let Some(()) = self.tell(node, |engine| engine.request(id.1, request)) else { return };
         let floor = ancestors.last().map_or(0, |(parent, _)| self.floors[parent]);
         self.floors.insert(id, wants.keys().map(|key| number(key) + 1).fold(floor, u8::max));
@@ -71,9 +75,16 @@ impl World {
         if let Origin::Stream(key) = origin {
             self.streams.insert(id, key);
         }
-        let (started, has_met_a_holder, grant) = (self.now, false, None);
-        let request =
-            Request { wants, goal, ancestors, started, waits_for_ever, has_met_a_holder, grant };
+        let request = Request {
+            wants,
+            goal,
+            ancestors,
+            started: self.now,
+            waits_for_ever,
+            keeps,
+            has_met_a_holder: false,
+            grant: None,
+        };
         self.requests.live.insert(id, request);
     }
 
@@ -126,13 +137,16 @@ impl World {
     }
 
     fn options(&mut self) -> Options {
+        let (keeps, label) = (self.rng.u32(..4) < self.keeping, "".into());
+        let keep = if keeps { [3 * MS, LONGEST_KEEP][self.rng.usize(..2)] } else { Duration::ZERO };
         if !self.has_faults {
-            return Options { wait: Duration::MAX, lease: NEVER, max_hold: None, label: "".into() };
+            return Options { wait: Duration::MAX, lease: NEVER, max_hold: None, keep, label };
         }
         let waits = [Duration::ZERO, 50 * MS, 5000 * MS, Duration::MAX, Duration::MAX];
         let max_hold = (self.rng.u8(..4) == 0).then(|| [300 * MS, 2 * LEASE][self.rng.usize(..2)]);
         let lease = if self.is_mixed(4) { LEASE / 2 } else { LEASE };
-        Options { wait: waits[self.rng.usize(..5)], lease, max_hold, label: "".into() }
+        let keep = if max_hold.is_some() { Duration::ZERO } else { keep };
+        Options { wait: waits[self.rng.usize(..5)], lease, max_hold, keep, label }
     }
 }
 

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::engine::answer::Answer;
 use crate::engine::leases::Taken;
-use crate::engine::lock_table::Refusal;
+use crate::engine::lock_table::{Refusal, Tokens};
 use crate::engine::ttl::safe_until;
 use crate::input::keys::{self, Key, Keys};
 use crate::store::{Acquire, Occupant, Op, Rank, Take, Token, Verdict, Way};
@@ -16,8 +16,9 @@ use crate::{Error, Holder, Mode};
 pub(in crate::engine) struct Attempt {
     token: Token,
     rank: Rank,
-    /// The keys asked of the store. The rest of the batch is borrowed.
+    /// The keys asked of the store. The rest of the batch is borrowed, or from the `kept` leases.
     keys: Keys,
+    kept: Tokens,
     take: Take,
     ttl: Duration,
     began: Instant,
@@ -42,9 +43,9 @@ pub(in crate::engine) enum Conclusion<'a> {
 }
 
 impl Attempt {
-    pub(super) fn new(keys: Keys, acquire: &Acquire, began: Instant) -> Self {
+    pub(super) fn new(keys: Keys, kept: Tokens, acquire: &Acquire, began: Instant) -> Self {
         let Acquire { token, rank, ttl, ref take, .. } = *acquire;
-        Self { token, rank, keys, take: take.clone(), ttl, began }
+        Self { token, rank, keys, kept, take: take.clone(), ttl, began }
     }
 
     pub(in crate::engine) fn conclude<'a>(
@@ -74,10 +75,11 @@ impl Attempt {
         Conclusion::Granted(self.leases(&keys).map(taken).collect())
     }
 
-    /// The leases whose readers it asks to join.
+    /// The leases that it has kept keys from, and those whose readers it asks to join.
     pub(in crate::engine) fn joins(&self) -> impl Iterator<Item = Token> {
         let shares = if let Take::All(shares) = &self.take { shares.pairs() } else { &[] };
-        shares.iter().filter(|(_, share)| share.is_join).map(|(_, share)| share.token)
+        let joined = shares.iter().filter(|(_, share)| share.is_join).map(|(_, share)| share.token);
+        self.kept.iter().copied().chain(joined)
     }
 
     /// The releases for whatever the `answers` may have taken, but for the `kept` keys.

@@ -24,7 +24,12 @@ fn attempt(now: Instant) -> Attempt {
 }
 
 fn asked() -> Asked {
-    Asked { keys: keys("abc"), shares: KeyMap::EMPTY, leases: Default::default() }
+    Asked {
+        keys: keys("abc"),
+        shares: KeyMap::EMPTY,
+        leases: Default::default(),
+        kept: Default::default(),
+    }
 }
 
 fn released(ops: Vec<Op>) -> Vec<String> {

@@ -250,10 +250,10 @@ impl Waiter {
         }
     }
 
-    /// Plans an attempt for the keys that it does not borrow.
+    /// Plans an attempt for the keys that only the store can give.
     pub(in crate::engine) fn plan_attempt(
         &mut self,
-        Asked { keys, shares, .. }: Asked,
+        Asked { keys, shares, kept, .. }: Asked,
         is_poll: bool,
         now: Instant,
     ) -> (Attempt, (Op, Sequence)) {
@@ -281,7 +281,7 @@ impl Waiter {
         };
         let enqueue = !self.is_overdue(now);
         let acquire = Acquire { token, ttl, label, rank, enqueue, take };
-        let attempt = Attempt::new(keys.clone(), &acquire, now);
+        let attempt = Attempt::new(keys.clone(), kept, &acquire, now);
         (attempt, (Op { keys, action: Action::Acquire(acquire) }, sequence))
     }
 

@@ -7,6 +7,9 @@ use super::value::{Row, Value};
 use crate::input::keys::Key;
 use crate::store::{Acquire, Share, Take, Verdict, Way};
 
+/// So that after a failover, the new server's clock need only be 1 ms past the last fence.
+const FENCES_PER_GRANT: u64 = 1000;
+
 impl Step<'_> {
     pub(super) fn acquire(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
         let own = self.who.owner(acquire.token);
@@ -67,8 +70,11 @@ impl Step<'_> {
 
     fn grant(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
         if self.fence == 0 {
-            *self.counter = (*self.counter + 1).max(self.now.as_micros() as u64);
-            self.fence = *self.counter;
+            self.fence = (*self.counter + 1).max(self.now.as_micros() as u64);
+            self.lowest_fence = match std::mem::replace(self.counter, self.fence) {
+                0 => self.fence,
+                latest => (latest + 1).max(self.fence.saturating_sub(FENCES_PER_GRANT - 1)),
+            };
         }
         let (now_ms, expires) = (self.now.as_millis() as u64, self.now + acquire.ttl);
         let record: Arc<[u8]> = self.who.record(acquire.token, now_ms, &acquire.label).into();

@@ -55,13 +55,15 @@ impl Memory {
             who,
             now,
             fence: 0,
+            lowest_fence: 0,
         };
         let verdicts = step.run(call);
-        let (fence, mut wakes) = (step.fence, step.queues.save());
+        let (fence, lowest_fence, mut wakes) = (step.fence, step.lowest_fence, step.queues.save());
         wakes.retain(|it| {
             self.values.get(&it.key).is_none_or(|it| it.usage(now) != Usage::Exclusive)
         });
-        (Reply { verdicts, fence, clock: Some(now.as_micros() as u64), replication: Ok(()) }, wakes)
+        let clock = Some(now.as_micros() as u64);
+        (Reply { verdicts, fence, lowest_fence, clock, replication: Ok(()) }, wakes)
     }
 
     pub(crate) fn scan(&self, prefix: &str, limit: usize, now: Duration) -> Vec<Key> {
@@ -83,6 +85,7 @@ struct Step<'a> {
     who: &'a Identity,
     now: Duration,
     fence: u64,
+    lowest_fence: u64,
 }
 
 impl Step<'_> {

@@ -61,7 +61,9 @@ impl Redis {
                     (address, asking) = (follow(Some(slot()))?, false);
                     self.stale.notify_one();
                 }
-                Meaning::WrongType => return Err(self.name_bad_helper(&link, route).await),
+                Meaning::WrongType => {
+                    return Err(Box::pin(self.name_bad_helper(&link, route)).await);
+                }
                 _ => return Err(self.fault_on(&link, error)),
             }
         }
@@ -95,6 +97,18 @@ impl Redis {
         if wait.is_none() && !asking {
             return Ok((link.send(&script, allowance).await?, Ok(())));
         }
+        // Boxed, as is all that is rare here, to keep every call's future small.
+        Box::pin(self.exchange_several(link, script, wait, asking, allowance)).await
+    }
+
+    async fn exchange_several(
+        &self,
+        link: &Link,
+        script: Cmd,
+        wait: Option<Wait>,
+        asking: bool,
+        allowance: Duration,
+    ) -> Result<(Value, Result<()>), Fault> {
         let commands = asking.then(|| redis::cmd("ASKING")).into_iter().chain([script]);
         let Some(wait) = wait else {
             let mut replies = link.send_all(&pipeline(commands), allowance).await?;

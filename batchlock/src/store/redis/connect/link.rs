@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{Cmd, Pipeline, RedisResult, Value};
+use redis::{Cmd, Pipeline, RedisError, Value};
 use tokio::sync::Notify;
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
@@ -90,7 +90,9 @@ impl Link {
     }
 
     pub(crate) async fn send(&self, command: &Cmd, allowance: Duration) -> Result<Value, Fault> {
-        self.track(allowance, self.connection.clone().send_packed_command(command)).await
+        let (_pending, mut connection) =
+            (Pending::new(&self.shared, allowance), self.connection.clone());
+        connection.send_packed_command(command).await.map_err(|error| self.unanswered(&error))
     }
 
     pub(crate) async fn send_all(
@@ -98,25 +100,16 @@ impl Link {
         pipeline: &Pipeline,
         allowance: Duration,
     ) -> Result<Vec<Value>, Fault> {
-        self.track(
-            allowance,
-            self.connection.clone().send_packed_commands(pipeline, 0, pipeline.len()),
-        )
-        .await
+        let (_pending, mut connection) =
+            (Pending::new(&self.shared, allowance), self.connection.clone());
+        let replies = connection.send_packed_commands(pipeline, 0, pipeline.len()).await;
+        replies.map_err(|error| self.unanswered(&error))
     }
 
-    async fn track<T>(
-        &self,
-        allowance: Duration,
-        call: impl Future<Output = RedisResult<T>>,
-    ) -> Result<T, Fault> {
-        let _pending = Pending::new(&self.shared, allowance);
-        call.await.map_err(|error| {
-            let reason = self.shared.ended.lock().clone().filter(|reason| !reason.is_empty());
-            let reason = reason
-                .unwrap_or_else(|| format!("the connection to {} broke: {error}", self.address));
-            Fault::Unanswered(Error::unavailable(reason))
-        })
+    fn unanswered(&self, error: &RedisError) -> Fault {
+        let reason = self.shared.ended.lock().clone().filter(|reason| !reason.is_empty());
+        let broke = || format!("the connection to {} broke: {error}", self.address);
+        Fault::Unanswered(Error::unavailable(reason.unwrap_or_else(broke)))
     }
 }
 

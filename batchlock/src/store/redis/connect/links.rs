@@ -95,7 +95,9 @@ impl Links {
             endings: watch::Sender::new(()),
             sockets: Default::default(),
         };
-        self.servers.lock().entry(address.clone()).or_insert_with(|| Arc::new(new())).clone()
+        let mut servers = self.servers.lock();
+        let known = servers.get(address).cloned();
+        known.unwrap_or_else(|| servers.entry(address.clone()).or_insert(Arc::new(new())).clone())
     }
 }
 

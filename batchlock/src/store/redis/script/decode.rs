@@ -18,18 +18,21 @@ impl Scripts {
         replication: Result<()>,
     ) -> Option<Reply> {
         let mut was_beating = false;
-        let (clock, fence, rest) = match (call, list(value)) {
-            (Call::Lock { .. }, Some([clock, fence, use_msetex, notes])) => {
+        let (lowest_fence, fence, clock, rest) = match (call, list(value)) {
+            (Call::Lock { .. }, Some([lowest, fence, clock, use_msetex, notes])) => {
                 self.use_msetex.fetch_and(number::<u8>(use_msetex)? == 1, Ordering::Relaxed);
-                (number(clock)?, number(fence)?, list(notes)?)
+                (number(lowest)?, number(fence)?, number(clock)?, list(notes)?)
             }
-            (Call::Lock { .. }, _) => (number(value)?, number(value)?, &[][..]),
+            (Call::Lock { .. }, _) if *value == Value::Int(0) => (0, 0, 0, &[][..]),
+            (Call::Lock { .. }, _) => {
+                fences(value).map(|(low, high)| (low, high, high, &[][..]))?
+            }
             (Call::Beat(_), reply) => {
                 let [flag, notes] = reply? else { return None };
                 was_beating = number::<u8>(flag)? == 1;
-                (0, 0, list(notes)?)
+                (0, 0, 0, list(notes)?)
             }
-            (Call::Renew(_) | Call::Admin(_), notes) => (0, 0, notes?),
+            (Call::Renew(_) | Call::Admin(_), notes) => (0, 0, 0, notes?),
         };
         let (mut notes, mut verdicts) = (Notes { rest, keys_read: 0 }, Vec::new());
         match call {
@@ -61,7 +64,8 @@ impl Scripts {
             }
         }
         let clock = Some(clock).filter(|clock| *clock != 0);
-        notes.rest.is_empty().then_some(Reply { verdicts, fence, clock, replication })
+        let is_sound = notes.rest.is_empty() && (fence.min(1)..=fence).contains(&lowest_fence);
+        is_sound.then_some(Reply { verdicts, fence, lowest_fence, clock, replication })
     }
 }
 
@@ -87,6 +91,12 @@ impl<'a> Notes<'a> {
         self.keys_read += op.keys.len();
         taken
     }
+}
+
+fn fences(reply: &Value) -> Option<(u64, u64)> {
+    let Value::BulkString(text) = reply else { return None };
+    let (lowest, highest) = str::from_utf8(text).ok()?.split_once(' ')?;
+    Some((lowest.parse().ok()?, highest.parse().ok()?))
 }
 
 fn positions(notes: &[Note]) -> Vec<usize> {
@@ -192,8 +202,8 @@ mod tests {
             enqueue: true,
             take: Take::EXCLUSIVE,
         });
-        let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
-        assert_eq!(decode(acquire, ":7\r\n").unwrap(), [Verdict::Done]);
+        let with_note = |note| format!("*5\r\n:1\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
+        assert_eq!(decode(acquire, "$3\r\n5 7\r\n").unwrap(), [Verdict::Done]);
         assert!(decode(acquire, &with_note("*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:0\r\n")).is_some());
         let notes = [
             "*0\r\n",
@@ -203,8 +213,9 @@ mod tests {
             "*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:-3\r\n",
         ]
         .map(with_note);
-        for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":-1\r\n"]
+        for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":7\r\n", ":-1\r\n"]
             .into_iter()
+            .chain(["$3\r\n0 7\r\n", "$3\r\n8 7\r\n", "$1\r\n7\r\n"])
             .chain(notes.iter().map(String::as_str))
         {
             assert_eq!(decode(acquire, reply), None, "{reply:?}");

@@ -18,14 +18,14 @@ static HASHED: Lazy<[Script; 4]> = Lazy::new(|| CallKind::ALL.map(source).map(Sc
 impl Scripts {
     pub(in crate::store::redis) fn encode(&self, call: &Call, route: Route, form: Form) -> Cmd {
         let key_count = call.keys().count();
-        let most_args = 11 + 5 * key_count.min(64) + key_count;
+        let most_args = 12 + 3 * key_count.min(64) + key_count;
         let mut cmd = Cmd::with_capacity(most_args, 32 * most_args);
         match form {
             Form::Hash => cmd.arg("EVALSHA").arg(HASHED[call.kind() as usize].get_hash()),
             Form::Source => cmd.arg("EVAL").arg(source(call.kind())),
         };
         cmd.arg(key_count + if route.has_helpers { 2 } else { 0 });
-        let mut text = String::with_capacity(128) + &self.names.prefix;
+        let mut text = String::with_capacity(256) + &self.names.prefix;
         call.keys().for_each(|key| {
             text.truncate(self.names.prefix.len());
             text.push_str(key);
@@ -44,7 +44,7 @@ impl Scripts {
                 cmd.arg((last_released, last_released + shares.len() + rows.len(), key_count));
                 cmd.arg(acquires.iter().all(|op| is_plain(&op.action.take)));
                 for Op { keys, action } in releases {
-                    cmd.arg((keys.len(), self.identity.stamp(action.token)));
+                    cmd.arg((keys.len(), self.identity.stamp(action.token, &mut text)));
                 }
                 for Op { action, .. } in shares {
                     cmd.arg(("leave", self.identity.owner(action.token)));
@@ -56,24 +56,31 @@ impl Scripts {
                         SetRow::Withdraw { rank, is_last: true } => cmd.arg(("last", rank.0)),
                     };
                 }
-                let now_ms = millis(since_1970());
+                let (mut digits, mut terms) =
+                    (itoa::Buffer::new(), String::with_capacity(32 * acquires.len()));
+                let now_ms = digits.format(millis(since_1970()));
                 for Op { keys, action } in acquires {
                     let Acquire { token, ttl, label, rank, enqueue, take } = action;
-                    // As one argument, since each costs Redis time even where it is not read.
-                    text.clear();
-                    text.push_str(itoa::Buffer::new().format(rank.0));
-                    text.push_str(if *enqueue { " true" } else { " false" });
-                    self.write_take(&mut text, keys, take);
-                    let record = self.identity.record(*token, now_ms, label);
-                    cmd.arg((keys.len(), record, millis(*ttl), &text));
+                    self.identity.write_record(*token, now_ms, label, &mut text);
+                    cmd.arg((keys.len(), &text, millis(*ttl)));
+                    terms.push_str(itoa::Buffer::new().format(rank.0));
+                    terms.push_str(if *enqueue { " true" } else { " false" });
+                    self.write_take(&mut terms, keys, take);
+                    terms.push('\n');
                 }
+                // As one argument, since each costs Redis time even where it is not read.
+                cmd.arg(terms);
             }
             Call::Renew(ops) => {
                 cmd.arg(key_count - ops.iter().filter(|op| op.action.is_share).count());
                 for Op { keys, action: Renew { token, ttl, is_share } } in ops {
                     match is_share {
                         true => cmd.arg((self.identity.owner(*token), millis(*ttl))),
-                        false => cmd.arg((keys.len(), self.identity.stamp(*token), millis(*ttl))),
+                        false => cmd.arg((
+                            keys.len(),
+                            self.identity.stamp(*token, &mut text),
+                            millis(*ttl),
+                        )),
                     };
                 }
             }

@@ -1,22 +1,79 @@
 -- Releases keys and shares, sets this locker's rows in the queues, and acquires keys, in that order.
 --
 -- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
--- ARGV   the six values read just below; then for each
+-- ARGV   the six values read below; then for each
 --          release  a key count, and the stamp: its record up to the end of the token
 --          share    "leave", and its owner
 --          row      "post", "withdraw" or "last" (to withdraw, and stop beating), and a rank
---          acquire  a key count, the record, a TTL in ms, and "<rank> <whether to enqueue> <take>"
+--          acquire  a key count, the record, and a TTL in ms
+--        and last, as one value, a line for each acquire: "<rank> <whether to enqueue> <take>".
 --        A take is "any <count>", or "from <owner>", or "all" and then, for each key that is not
 --        exclusive, " <position in the batch> <way> <owner> <whether its row should exist>".
--- Reply  { clock, fence, whether MSETEX works, notes }. A note is { position } for a key that was
---        missed or that "any" took, or for a refusal { position, { ttl, value } or nil, keys
+-- Reply  { lowest fence, fence, clock, whether MSETEX works, notes }. A note is { position } for a key
+--        that was missed or that "any" took, or for a refusal { position, { ttl, value } or nil, keys
 --        already owned, whether nobody is ahead, usage }.
---        If there is nothing more to say: one number, which is both the clock and the fence, or 0.
+--        If there is nothing more to say: "<lowest fence> <fence, which is also the clock>", or 0.
 --
 -- Redis does not roll a script back, so each operation checks everything before it writes.
+--
+-- Most calls end with step 2, and what they cost is mostly what Lua allocates: each string and
+-- table, and each local that a function captures. So these three functions capture none. They take
+-- 1,000 keys at a time, since `unpack` fails at 8,000 values.
 
-local call, unpack, sub, KEYS, ARGV = redis.call, unpack, string.sub, KEYS, ARGV
--- `unpack` fails at 8,000 values.
+-- Runs DEL or EXISTS on KEYS[first..last].
+---@param command 'DEL'|'EXISTS'
+---@param first integer
+---@param last integer
+---@return integer
+local function count(command, first, last)
+  local total = 0
+  for from = first, last, 1000 do
+    total = total + redis.call(command, unpack(KEYS, from, last - from < 1000 and last or from + 999))
+  end
+  return total
+end
+
+-- A call owns the fences since the latest, up to 1 ms' worth. Its grants share them, since no key is
+-- granted twice unless it is shared. Returns the lowest and the highest.
+---@param counter string
+---@param clock integer
+---@return integer, integer
+local function take_fences(counter, clock)
+  local latest = tonumber(redis.call('SET', counter, string.format('%d', clock), 'GET')) or clock - 1
+  if latest < clock then
+    return latest < clock - 1000 and clock - 999 or latest + 1, clock
+  end
+  redis.call('SET', counter, string.format('%d', latest + 1))
+  return latest + 1, latest + 1
+end
+
+-- Gives KEYS[first..last] the record, and returns whether MSETEX is still worth a try. Each command
+-- sets the TTL with the value, so no failure can leave a lock without one.
+---@param first integer
+---@param last integer
+---@param record string
+---@param ttl string
+---@param use_msetex boolean
+---@return boolean
+local function write(first, last, record, ttl, use_msetex)
+  local call, keys = redis.call, KEYS
+  while use_msetex and first < last do
+    local args, size, to = {}, 0, math.min(first + 999, last)
+    for index = first, to do
+      args[size + 1], args[size + 2], size = keys[index], record, size + 2
+    end
+    args[size + 1], args[size + 2] = 'PX', ttl
+    use_msetex = redis.pcall('MSETEX', string.format('%d', size / 2), unpack(args)) == 1
+    first = use_msetex and to + 1 or first
+  end
+  for index = first, last do
+    -- Without GET, each reply would be a table.
+    call('SET', keys[index], record, 'PX', ttl, 'GET')
+  end
+  return use_msetex
+end
+
+local call, unpack, find, KEYS, ARGV = redis.call, unpack, string.find, KEYS, ARGV
 local CHUNK = 1000
 
 local me, use_msetex = ARGV[1], ARGV[2] == '1'
@@ -28,20 +85,6 @@ local queues_key, fence_key = KEYS[last_key + 1], KEYS[last_key + 2]
 -- The next argument to read.
 local at = 7
 local notes = {}
-
--- Runs DEL or EXISTS on KEYS[first..last].
----@param command 'DEL'|'EXISTS'
----@param first integer
----@param last integer
----@return integer
-local function count(command, first, last)
-  local total = 0
-  for from = first, last, CHUNK do
-    local to = last - from < CHUNK and last or from + CHUNK - 1
-    total = total + call(command, unpack(KEYS, from, to))
-  end
-  return total
-end
 
 -- 1. Release the keys that still bear their operation's stamp.
 
@@ -55,7 +98,7 @@ for from = 1, last_released, CHUNK do
       op_end, stamp, known_record, at = op_end + ARGV[at], ARGV[at + 1], nil, at + 2
     end
     local value = values[index - from + 1]
-    if value == known_record or value and sub(value, 1, #stamp) == stamp then
+    if value == known_record or value and find(value, stamp, 1, true) == 1 then
       known_record = value
     else
       is_missing[index], notes[#notes + 1] = true, { index }
@@ -85,54 +128,20 @@ if is_flat and last_key == last_row and not notes[1] then
 end
 
 local time = call('TIME')
-local clock, fence = time[1] * 1000000 + time[2], 0
-
--- Gives KEYS[first..last] the record. With no keys, it only takes a fence.
----@param first integer
----@param last integer
----@param record string?
----@param ttl string?
-local function grant(first, last, record, ttl)
-  -- Every grant of one call shares a fence, since no key is granted twice unless it is shared.
-  if fence == 0 then
-    fence = clock
-    local latest = tonumber(call('SET', fence_key, string.format('%d', fence), 'GET')) or 0
-    if latest >= fence then
-      fence = latest + 1
-      call('SET', fence_key, string.format('%d', fence))
-    end
-  end
-  -- Each command sets the TTL with the value, so no failure can leave a lock without one.
-  while use_msetex and first < last do
-    local args, size, to = {}, 0, math.min(first + CHUNK - 1, last)
-    for index = first, to do
-      args[size + 1], args[size + 2], size = KEYS[index], record, size + 2
-    end
-    args[size + 1], args[size + 2] = 'PX', ttl
-    use_msetex = redis.pcall('MSETEX', string.format('%d', size / 2), unpack(args)) == 1
-    first = use_msetex and to + 1 or first
-  end
-  for index = first, last do
-    call('SET', KEYS[index], record, 'PX', ttl)
-  end
-end
-
----@return integer|table
-local function reply()
-  if notes[1] or fence ~= clock or use_msetex ~= (ARGV[2] == '1') then
-    return { clock, fence, use_msetex and 1 or 0, notes }
-  end
-  return fence
-end
-
-local first = last_row + 1
+local clock, lowest, fence, first = time[1] * 1000000 + time[2], 0, 0, last_row + 1
 if is_flat then
+  if first <= last_key then
+    lowest, fence = take_fences(fence_key, clock)
+  end
   while first <= last_key do
     local last = first + ARGV[at] - 1
-    grant(first, last, ARGV[at + 1], ARGV[at + 2])
-    first, at = last + 1, at + 4
+    use_msetex = write(first, last, ARGV[at + 1], ARGV[at + 2], use_msetex)
+    first, at = last + 1, at + 3
   end
-  return reply()
+  if not notes[1] and fence == clock and use_msetex == (ARGV[2] == '1') then
+    return string.format('%d %d', lowest, fence)
+  end
+  return { lowest, fence, clock, use_msetex and 1 or 0, notes }
 end
 
 -- 3. Leave the shares, and set the rows.
@@ -167,6 +176,17 @@ shares.save()
 
 ---@alias Batch { first: integer, last: integer, record: string, ttl: string, rank: string,
 ---  enqueue: boolean }
+
+-- Gives KEYS[from..to] the batch's record. With no keys, it only takes the fences.
+---@param batch Batch
+---@param from integer
+---@param to integer
+local function grant(batch, from, to)
+  if fence == 0 then
+    lowest, fence = take_fences(fence_key, clock)
+  end
+  use_msetex = write(from, to, batch.record, batch.ttl, use_msetex)
+end
 
 -- The owner of each key of the batch that exists, by position, or true if that is no batchlock.
 -- It passes over the keys in `ways` that have rows, whose values may be large.
@@ -233,7 +253,7 @@ local function take_all(batch, own, terms)
   for index = batch.first, next(ways) and batch.last or 0 do
     local share = ways[index]
     if share then
-      grant(from, index - 1, batch.record, batch.ttl)
+      grant(batch, from, index - 1)
       from = index + 1
     end
     if share and not share.is_join then
@@ -241,7 +261,7 @@ local function take_all(batch, own, terms)
       shares.add(KEYS[index], mode, share.owner, who, batch.ttl, clock)
     end
   end
-  grant(from, batch.last, batch.record, batch.ttl)
+  grant(batch, from, batch.last)
 end
 
 -- Takes the first `room` keys that the rule allows, and frees none.
@@ -257,7 +277,7 @@ local function take_any(batch, own, room)
     local is_new = room > 0 and not owners[index]
       and not queues.has_someone_ahead(KEYS[index], batch.rank)
     if is_new or owners[index] == own then
-      grant(index, index, batch.record, batch.ttl)
+      grant(batch, index, index)
       notes[#notes + 1], room = { index }, room - (is_new and 1 or 0)
     end
   end
@@ -276,11 +296,10 @@ local function take_from(batch, own, old)
       return
     end
   end
-  grant(batch.first, batch.last, batch.record, batch.ttl)
+  grant(batch, batch.first, batch.last)
 end
 
-while first <= last_key do
-  local rank, enqueue, take, terms = ARGV[at + 3]:match('^(%S+) (%S+) (%S+) ?(.*)')
+for rank, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*)') do
   local batch = {
     first = first, last = first + ARGV[at] - 1, record = ARGV[at + 1], ttl = ARGV[at + 2],
     rank = rank, enqueue = enqueue == 'true',
@@ -293,8 +312,8 @@ while first <= last_key do
   else
     take_from(batch, own, terms)
   end
-  first, at = batch.last + 1, at + 4
+  first, at = batch.last + 1, at + 3
 end
 
 queues.save(must_write, shares)
-return reply()
+return { lowest, fence, clock, use_msetex and 1 or 0, notes }

@@ -18,15 +18,17 @@ end
 local function on_the_clock(call)
   return function(command, ...)
     local args = { ... }
-    local ttl = (command == 'PEXPIRE' or args[#args - 1] == 'PX') and args[#args]
+    local is_get = args[#args] == 'GET'
+    local ttl_at = is_get and #args - 1 or #args
+    local ttl = (command == 'PEXPIRE' or args[ttl_at - 1] == 'PX') and args[ttl_at]
     if command == 'TIME' then
       return { 0, clock }
     elseif command == 'PTTL' and call('PTTL', args[1]) >= 0 then
       return call('HGET', 'expiries', args[1]) - now
     end
-    args[#args] = ttl and '3600000' or args[#args]
+    args[ttl_at] = ttl and '3600000' or args[ttl_at]
     local reply = call(command, unpack(args))
-    if ttl and (reply == 1 or type(reply) == 'table' and reply.ok) then
+    if ttl and (reply == 1 or is_get or type(reply) == 'table' and reply.ok) then
       local is_many = command == 'MSETEX'
       for index = is_many and 2 or 1, is_many and #args - 2 or 1, 2 do
         call('HSET', 'expiries', args[index], string.format('%d', now + ttl))

@@ -177,8 +177,7 @@ fn the_memory_store_and_the_script_agree() {
     let (mut wakes_seen, mut most_rows) = (0, 0);
     for seed in testkit::seeds(40) {
         server.run("FLUSHALL");
-        let (mut rng, mut memory, mut last_fence) =
-            (Rng::with_seed(seed.0), Memory::new(Lifetimes::REAL), 0);
+        let (mut rng, mut memory) = (Rng::with_seed(seed.0), Memory::new(Lifetimes::REAL));
         let (mut now, most_steps) = (Duration::from_secs(1_800_000_000), [1, 3, 8][rng.usize(..3)]);
         let mut seen = Vec::new();
         for _ in 0..200 {
@@ -204,8 +203,7 @@ fn the_memory_store_and_the_script_agree() {
                 seen.push((key.clone(), value));
             }
             assert_eq!(as_holders(real.verdicts), as_holders(model.verdicts), "{call:?}");
-            assert!(if model.fence == 0 { real.fence == 0 } else { real.fence > last_fence });
-            last_fence = last_fence.max(real.fence);
+            assert_eq!(real.lowest_fence..=real.fence, model.lowest_fence..=model.fence);
 
             redis::cmd("PUBLISH").arg(("end", "")).exec(&mut connection).unwrap();
             let messages = std::iter::repeat_with(|| listener.get_message().unwrap());

@@ -39,6 +39,15 @@ pub fn unexplained_losses(grants: &[Grant], excuses: &[Excuse]) -> Vec<String> {
     unexplained.map(|grant| format!("a hold was lost with no fault: {grant:?}")).collect()
 }
 
+/// The grants of a key that was kept for too long, which is how long its waiters were passed. A
+/// writer's fence is the time at which Redis granted the key, counted from `epoch`.
+pub fn overkept(grants: &[Grant], epoch: u64) -> Vec<String> {
+    let is_old = |grant: &&Grant| {
+        grant.keys.iter().any(|key| key.way == Way::Exclusive && key.fence < epoch + grant.asked)
+    };
+    grants.iter().filter(is_old).map(|it| format!("a key was kept for too long: {it:?}")).collect()
+}
+
 /// Each of `data_losses` spans a restart or failover, from its start until the old data is gone.
 pub fn check(grants: &[Grant], data_losses: &[RangeInclusive<Time>]) -> Report {
     let mut by_key = HashMap::<&str, Vec<(&Grant, &Key)>>::new();
@@ -117,9 +126,8 @@ impl Report {
                 false => index,
             };
             let ((any, writers), is_writer) = (highest[before], way == Way::Exclusive);
-            if !seen.insert(fence) && way != Way::Shared
-                || fence <= if is_writer { any } else { writers }
-            {
+            let is_repeat = !seen.insert(fence) && way != Way::Shared && !may_overlap;
+            if is_repeat || fence <= if is_writer { any } else { writers } {
                 self.violations.push(format!("the fence of {name} did not grow: {grant:?}"));
             }
             let (any, writers) = highest[index];
@@ -200,6 +208,13 @@ mod tests {
             found(&[&[grant(1, 2, 10)], &readers[..], &[grant(7, 8, 20)]].concat(), 99).0
         };
         assert_eq!([[15, 15], [15, 12], [15, 9], [21, 15]].map(run), [0, 0, 1, 1]);
+    }
+
+    #[test]
+    fn a_writers_fence_is_no_older_than_its_request() {
+        let found = |way, fence| overkept(&[held(way, 5, 6, fence * SECOND)], 100 * SECOND).len();
+        let cases = [(Way::Exclusive, 105), (Way::Exclusive, 104), (Way::Shared, 104)];
+        assert_eq!(cases.map(|(way, fence)| found(way, fence)), [0, 1, 0]);
     }
 
     #[test]

@@ -15,8 +15,15 @@ pub fn now() -> Time {
     time.tv_sec as Time * 1_000_000 + time.tv_nsec as Time / 1000
 }
 
+/// The µs since 1970 at which that clock read zero, or a little less.
+pub fn epoch() -> u64 {
+    let since_1970 = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    since_1970.as_micros() as u64 - now() - 1
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Grant {
+    /// Redis granted it after this. For a request with a `keep`, that is before it was made.
     pub asked: Time,
     /// The lease was valid throughout `from..=until`, by its holder's own account.
     pub from: Time,
@@ -25,7 +32,7 @@ pub struct Grant {
     /// The ledger refused its write, having seen a higher fence.
     pub was_fenced_off: bool,
     pub keys: Vec<Key>,
-    /// The other keys of the batch that it was split from, with which it is lost.
+    /// The other keys that may share its lease, with which it is lost.
     pub siblings: Vec<String>,
 }
 

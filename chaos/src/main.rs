@@ -80,6 +80,7 @@ fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) ->
     arena.excuses.extend(stalls);
     // Only this build promises that load loses nothing.
     report.violations.extend(check::unexplained_losses(&histories[0], &arena.excuses));
+    report.violations.extend(check::overkept(&grants, history::epoch()));
     let faults: usize = arena.tally.values().sum();
     println!("{deployment}: {} grants, {faults} faults {:?}", counts.join(" + "), arena.tally);
     println!(
@@ -91,14 +92,15 @@ fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) ->
     let Report { of_readers, of_permits, .. } = report;
     println!("  readers overlapped {of_readers} times, and permits {of_permits} times");
     println!("  the machine itself stalled {stall_count} times");
-    let [picks, splits, resumes] =
+    let [picks, splits, resumes, kept] =
         worker::COUNTS.map(|name| ledger.get::<Option<u64>>(("GET", name)));
-    let (Some(picks), Some(splits), Some(resumes), 1.., 1..) =
-        (picks, splits, resumes, of_readers, of_permits)
+    let (Some(picks), Some(splits), Some(resumes), Some(kept), 1.., 1..) =
+        (picks, splits, resumes, kept, of_readers, of_permits)
     else {
         bail!("some mode or kind of batch was never tried")
     };
     println!("  {picks} batches came from lock_any, {splits} were split and {resumes} resumed");
+    println!("  {kept} had the next fence of the one before, as a kept key does");
     ensure!(left.is_empty(), "keys were left after one lease: {left:?}");
     if let Some(first) = report.violations.first() {
         bail!("{} violations, the first being {first}", report.violations.len());

@@ -15,20 +15,24 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinSet;
 
 use crate::LEASE;
-use crate::history::{Grant, Key, Way, now};
+use crate::history::{Grant, Key, Time, Way, now};
 
 const TASKS: u64 = 6;
 /// Of the keys that only a burst or its bystander takes.
 const LEASE_UNDER_LOAD: Duration = Duration::from_secs(2);
 pub const KEYS: usize = 40;
 const CROWDED_KEYS: usize = 6;
+const KEEP: Duration = Duration::from_millis(20);
+/// The most by which a kept key's fence, as a time, is before the request that gets it.
+const KEPT_AGE: Time = KEEP.as_micros() as Time + 1000;
 
 /// Names in the ledger: a list that all workers draw on, and counts of what they did.
 const TICKETS: &str = "tickets";
 const PICKS: &str = "picks";
 const SPLITS: &str = "splits";
 const RESUMES: &str = "resumes";
-pub const COUNTS: [&str; 3] = [PICKS, SPLITS, RESUMES];
+const KEPT: &str = "kept";
+pub const COUNTS: [&str; 4] = [PICKS, SPLITS, RESUMES, KEPT];
 
 /// A store that takes a write only if it has seen no higher fence for any of its keys.
 const FENCED_WRITE: &str = "
@@ -64,6 +68,11 @@ struct Ways {
     origin: Option<&'static str>,
 }
 
+fn random_way(key: usize, dice: &mut Rng) -> Way {
+    let is_shared = key.is_multiple_of(2) != (dice.u8(..20) == 0);
+    if is_shared { Way::Shared } else { Way::Permit(dice.u32(1..4)) }
+}
+
 fn add(request: Request, key: usize, way: Way) -> Request {
     if let Way::Permit(limit) = way { request.permit(key, limit) } else { request.shared([key]) }
 }
@@ -83,33 +92,48 @@ impl Task {
 
     async fn run(mut self) -> Result<()> {
         loop {
-            let (request, ways) = self.random_request().await?;
-            let patience = if self.rng.u8(..20) == 0 { Duration::ZERO } else { Duration::MAX };
-            // Now and then a hold is long enough to need renewing, and to be caught by a fault.
-            let steps = if self.rng.u16(..400) == 0 { self.rng.u32(..20) } else { 0 };
-            let asked = now();
-            let Ok(Ok(guard)) = tokio::time::timeout(patience, request).await else { continue };
-            let batch = Vec::from_iter(guard.keys().map(String::from));
-            self.count(ways.origin).await?;
-            let is_split = self.rng.u8(..8) == 0;
-            self.count(is_split.then_some(SPLITS)).await?;
-            for guard in if is_split { guard.split() } else { vec![guard] } {
-                let siblings = if is_split { batch.clone() } else { Vec::new() };
-                let grant = Grant { asked, siblings, ..Grant::default() };
-                self.hold(&guard, &ways.of_keys, grant, steps).await?;
-                self.end(guard).await?;
+            let (batch, keeps) = (self.rng.u64(..), self.rng.u8(..5) == 0);
+            let mut last_fence = None;
+            for _ in 0..if keeps { 6 } else { 1 } {
+                let fence = self.take_turn(Rng::with_seed(batch), keeps).await?;
+                let was_kept = last_fence.zip(fence).is_some_and(|(last, it)| it == last + 1);
+                self.count(was_kept.then_some(KEPT)).await?;
+                last_fence = fence;
             }
         }
     }
 
-    async fn random_request(&mut self) -> Result<(Request, Ways)> {
-        let (size, kind) = ([1, 1, 1, 2, 2, 3, 5][self.rng.usize(..7)], self.rng.u8(..10));
+    /// Asks for the batch that `dice` choose, holds it, and returns its first fence.
+    async fn take_turn(&mut self, dice: Rng, keeps: bool) -> Result<Option<u64>> {
+        let (request, ways) = self.random_request(dice).await?;
+        let request = request.keep(if keeps { KEEP } else { Duration::ZERO });
+        let patience = if self.rng.u8(..20) == 0 { Duration::ZERO } else { Duration::MAX };
+        // Now and then a hold is long enough to need renewing, and to be caught by a fault.
+        let steps = if self.rng.u16(..400) == 0 { self.rng.u32(..20) } else { 0 };
+        let asked = now() - if keeps { KEPT_AGE } else { 0 };
+        let Ok(Ok(guard)) = tokio::time::timeout(patience, request).await else { return Ok(None) };
+        let fence = guard.fences().next().map(|(_, fence)| fence);
+        self.count(ways.origin).await?;
+        let is_split = self.rng.u8(..8) == 0;
+        self.count(is_split.then_some(SPLITS)).await?;
+        let siblings = match keeps && steps > 0 {
+            // Its keys may be under the lease of any earlier batch.
+            true => Vec::from_iter((0..KEYS).map(|key| key.to_string())),
+            false => guard.keys().filter(|_| is_split).map(String::from).collect(),
+        };
+        for guard in if is_split { guard.split() } else { vec![guard] } {
+            let grant = Grant { asked, siblings: siblings.clone(), ..Grant::default() };
+            self.hold(&guard, &ways.of_keys, grant, steps).await?;
+            self.end(guard).await?;
+        }
+        Ok(fence)
+    }
+
+    async fn random_request(&mut self, mut dice: Rng) -> Result<(Request, Ways)> {
+        let (size, kind) = ([1, 1, 1, 2, 2, 3, 5][dice.usize(..7)], dice.u8(..10));
         let of = |origin| Ways { origin: Some(origin), ..Ways::default() };
         if kind == 0 {
-            return Ok((
-                self.locker.lock_any(self.rng.choose_multiple(0..KEYS, 9), size),
-                of(PICKS),
-            ));
+            return Ok((self.locker.lock_any(dice.choose_multiple(0..KEYS, 9), size), of(PICKS)));
         }
         if kind == 1
             && let Some(line) = self.ledger.lpop::<_, Option<String>>(TICKETS, None).await?
@@ -117,21 +141,16 @@ impl Task {
         {
             return Ok((self.locker.lock(keys).resume(ticket), of(RESUMES)));
         }
-        let keys = self.rng.choose_multiple(0..KEYS, size);
-        let (others, exclusive): (Vec<_>, _) = keys.into_iter().partition(|_| self.rng.bool());
+        let keys = dice.choose_multiple(0..KEYS, size);
+        let (others, exclusive): (Vec<_>, _) = keys.into_iter().partition(|_| dice.bool());
         let (mut request, mut ways) = (self.locker.lock(&exclusive), Ways::default());
         // The other half crowd onto a few keys, or they would seldom meet.
         for key in BTreeSet::from_iter(others.into_iter().map(|key| key % CROWDED_KEYS)) {
-            let way = self.random_way(key);
+            let way = random_way(key, &mut dice);
             request = add(request, key, way);
             ways.of_keys.extend((!exclusive.contains(&key)).then(|| (key.to_string(), way)));
         }
         Ok((request, ways))
-    }
-
-    fn random_way(&mut self, key: usize) -> Way {
-        let is_shared = key.is_multiple_of(2) != (self.rng.u8(..20) == 0);
-        if is_shared { Way::Shared } else { Way::Permit(self.rng.u32(1..4)) }
     }
 
     /// A guard that cannot be detached is released.
@@ -204,7 +223,7 @@ impl Task {
             let mut task =
                 Self { locker: lockers[index % lockers.len()].clone(), ..self.sibling() };
             async move {
-                let (asked, key, way) = (now(), index % 3, task.random_way(index % 3));
+                let (asked, key, way) = (now(), index % 3, random_way(index % 3, &mut task.rng));
                 let (request, ways) = match task.rng.bool() {
                     true => (task.locker.lock([key]), HashMap::new()),
                     false => {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use testkit::eventually;
 
-use crate::support::{Redis, on_each_set_up};
+use crate::support::{Locker, Redis, on_each_set_up};
 
 on_each_set_up!(nobody_overlaps_or_starves_and_fences_grow, waiters_go_in_order_of_arrival);
 
@@ -15,7 +15,8 @@ on_each_set_up!(nobody_overlaps_or_starves_and_fences_grow, waiters_go_in_order_
 async fn nobody_overlaps_or_starves_and_fences_grow(redis: &Redis) {
     const TURNS: usize = 20;
     const BATCHES: [&[&str]; 6] = [&["a"], &["a"], &["b"], &["c"], &["b", "c"], &["a", "b", "c"]];
-    let lockers = redis.lockers(4).await;
+    let mut lockers = redis.lockers(4).await;
+    lockers.push(Locker::Today(redis.keeping(Duration::from_millis(10)).await));
     let (in_use, latest_fences) = (RefCell::new(HashSet::new()), RefCell::new(HashMap::new()));
     let unserved = Cell::new(lockers.len() * BATCHES.len());
     let workers = lockers.iter().flat_map(|locker| BATCHES.map(|keys| (locker, keys)));

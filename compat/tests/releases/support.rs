@@ -50,7 +50,11 @@ impl Redis {
     }
 
     pub async fn today(&self) -> batchlock::Locker {
-        let builder = batchlock::Locker::builder().lease(HOUR).wait(PATIENCE);
+        self.keeping(Duration::ZERO).await
+    }
+
+    pub async fn keeping(&self, keep: Duration) -> batchlock::Locker {
+        let builder = batchlock::Locker::builder().lease(HOUR).wait(PATIENCE).keep(keep);
         builder.response_timeout(PATIENCE).connect(&self.url).await.unwrap()
     }
 

@@ -15,6 +15,9 @@ impl Build {
     pub const BOTH: [Self; 2] = [Self::Today, Self::Released];
 }
 
+/// That of every locker which keeps.
+pub const KEEP: Duration = Duration::from_millis(10);
+
 /// What differs from the defaults.
 #[derive(Clone, Copy, Default)]
 pub struct Setup {
@@ -22,6 +25,8 @@ pub struct Setup {
     pub user: Option<&'static str>,
     pub lease: Option<Duration>,
     pub max_keys: Option<usize>,
+    /// The release cannot.
+    pub keeps: bool,
 }
 
 pub enum Locker {
@@ -33,10 +38,13 @@ macro_rules! calls {
     ($module:ident, $krate:ident) => {
         mod $module {
             use anyhow::Result;
-            use $krate::{Locker, locked};
+            use $krate::{Builder, Locker, locked};
 
-            pub async fn connect(setup: super::Setup, url: &str) -> Result<Locker> {
-                let mut builder = Locker::builder();
+            pub async fn connect(
+                mut builder: Builder,
+                setup: super::Setup,
+                url: &str,
+            ) -> Result<Locker> {
                 if setup.is_on_runtime {
                     builder = builder.runtime(tokio::runtime::Handle::current());
                 }
@@ -86,8 +94,14 @@ macro_rules! either {
 impl Locker {
     pub async fn connect(build: Build, setup: Setup, url: &str) -> Result<Self> {
         Ok(match build {
-            Build::Today => Self::Today(today::connect(setup, url).await?),
-            Build::Released => Self::Released(first::connect(setup, url).await?),
+            Build::Today => {
+                let keep = if setup.keeps { KEEP } else { Duration::ZERO };
+                let builder = batchlock::Locker::builder().keep(keep);
+                Self::Today(today::connect(builder, setup, url).await?)
+            }
+            Build::Released => {
+                Self::Released(first::connect(released::Locker::builder(), setup, url).await?)
+            }
         })
     }
 

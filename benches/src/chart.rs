@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::contenders::Kind;
 
-const PANEL: (usize, usize) = (450, 190);
+const PANEL: (usize, usize) = (450, 250);
 const LABEL_WIDTH: usize = 160;
 const LONGEST_BAR: f64 = 225.0;
 

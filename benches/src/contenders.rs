@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use distributed_lock_core::traits::{DistributedLock, LockHandle, LockProvider};
+use distributed_lock_redis::RedisLockProvider;
+use fred::prelude::{Builder, ClientLike, RedisConfig};
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
@@ -20,10 +23,12 @@ pub enum Kind {
     Batchlock,
     OnRuntime,
     Background,
+    Keeping,
     /// As a user who is denied `MSETEX`.
     NoMsetex,
     AsyncRedisLock,
     Rslock,
+    DistributedLock,
     KeyByKey,
     PlainLua,
     Floor,
@@ -31,7 +36,13 @@ pub enum Kind {
 
 impl Kind {
     pub fn is_ours(self) -> bool {
-        matches!(self, Self::Batchlock | Self::OnRuntime | Self::Background | Self::NoMsetex)
+        self.is_in_the_release()
+            || matches!(self, Self::Keeping | Self::Background | Self::NoMsetex)
+    }
+
+    /// Whether the first release is measured beside it.
+    pub fn is_in_the_release(self) -> bool {
+        matches!(self, Self::Batchlock | Self::OnRuntime)
     }
 
     pub fn name(self) -> &'static str {
@@ -39,9 +50,11 @@ impl Kind {
             Self::Batchlock => "batchlock",
             Self::OnRuntime => "batchlock, `runtime`",
             Self::Background => "batchlock, `background`",
+            Self::Keeping => "batchlock, `keep`",
             Self::NoMsetex => "batchlock, no `MSETEX`",
             Self::AsyncRedisLock => "async-redis-lock",
             Self::Rslock => "rslock",
+            Self::DistributedLock => "distributed-lock-redis",
             Self::KeyByKey => "key by key",
             Self::PlainLua => "plain Lua",
             Self::Floor => "`MSETNX` floor",
@@ -54,6 +67,7 @@ pub enum Contender {
     Background(Locker),
     AsyncRedisLock(async_redis_lock::Locker),
     Rslock(rslock::LockManager),
+    DistributedLock(RedisLockProvider),
     KeyByKey(MultiplexedConnection),
     PlainLua(MultiplexedConnection, Script),
     Floor(MultiplexedConnection),
@@ -64,6 +78,15 @@ pub fn client(url: &str) -> Result<redis::Client> {
     Ok(redis::Client::open(
         url.into_connection_info()?.set_tcp_settings(TcpSettings::default().set_nodelay(true)),
     )?)
+}
+
+/// distributed-lock-redis, likewise with `TCP_NODELAY`.
+pub async fn provider(url: &str) -> Result<RedisLockProvider> {
+    let mut builder = Builder::from_config(RedisConfig::from_url(url)?);
+    let client =
+        builder.with_connection_config(|config| config.tcp.nodelay = Some(true)).build()?;
+    client.init().await?;
+    Ok(RedisLockProvider::builder().client(client).build().await?)
 }
 
 impl Contender {
@@ -79,11 +102,13 @@ impl Contender {
             Kind::NoMsetex => {
                 Self::Confirmed(ours(Setup { user: Some("plain"), ..default }).await?)
             }
+            Kind::Keeping => Self::Confirmed(ours(Setup { keeps: true, ..default }).await?),
             Kind::Background => Self::Background(ours(default).await?),
             Kind::AsyncRedisLock => {
                 Self::AsyncRedisLock(async_redis_lock::Locker::from_client(client(url)?).await?)
             }
             Kind::Rslock => Self::Rslock(rslock::LockManager::from_clients(vec![client(url)?])),
+            Kind::DistributedLock => Self::DistributedLock(provider(url).await?),
             Kind::KeyByKey => Self::KeyByKey(bare().await?),
             Kind::PlainLua => Self::PlainLua(bare().await?, Script::new(PLAIN_ACQUIRE)),
             Kind::Floor => Self::Floor(bare().await?),
@@ -103,6 +128,15 @@ impl Contender {
                 }
                 for guard in guards {
                     guard.release().await;
+                }
+            }
+            Self::DistributedLock(provider) => {
+                let mut handles = Vec::new();
+                for key in keys {
+                    handles.push(provider.create_lock(key).acquire(None).await?);
+                }
+                for handle in handles {
+                    handle.release().await?;
                 }
             }
             Self::KeyByKey(redis) => {

@@ -1,59 +1,54 @@
-//! Callers that want the same keys: 4 lockers of 8 callers, each holding 2 ms and pausing 2 ms.
+//! Callers that want the same keys, most often over 4 lockers. Each pauses for as long as it holds.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use async_redis_lock::options::Options;
-use testkit::{Cluster, Server};
+use testkit::{Cluster, Relay, Server};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
 
-use crate::builds::{Build, Locker, Setup};
-use crate::contenders::client;
+use crate::builds::Build;
+use crate::contenders::Kind::{self, *};
+use crate::rivals::{Rival, Way, pause};
 use crate::sample::{Sample, turns};
 
-const LOCKERS: usize = 4;
-const CALLERS: usize = 32;
-const HOLD: Duration = Duration::from_millis(2);
 const ROUNDS: usize = 9;
 const SLICE: Duration = Duration::from_secs(2);
+const HEADER: &str = "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Longest of all, ms | Script calls a grant | Real hold, ms |\n|---|---|---|---|---|---|---|---|";
+
+type Entrant = (Kind, Build);
+
+const OURS: Entrant = (Batchlock, Build::Today);
+const KEEPING: Entrant = (Keeping, Build::Today);
+const RELEASED: Entrant = (Batchlock, Build::Released);
+const PEER: Entrant = (AsyncRedisLock, Build::Today);
+const OTHER_PEER: Entrant = (DistributedLock, Build::Today);
 
 #[derive(Clone, Copy)]
 struct Workload {
     name: &'static str,
+    lockers: usize,
+    callers: usize,
     batch: usize,
     keys: usize,
+    way: Way,
+    body: Duration,
     /// One more caller takes all the keys, and only its waits count.
     has_wide_caller: bool,
 }
 
-enum Lock {
-    Ours(Locker),
-    Peer(Box<async_redis_lock::Locker>),
-}
-
-impl Lock {
-    /// Returns how long it waited, and how long it held.
-    async fn hold(&self, keys: &[String]) -> Result<[Duration; 2]> {
-        let start = Instant::now();
-        let work = async || {
-            let waited = start.elapsed();
-            sleep(HOLD).await;
-            [waited, start.elapsed() - waited]
-        };
-        match self {
-            Self::Ours(locker) => locker.run(keys, work()).await,
-            Self::Peer(locker) => {
-                let options = Options::new().retry(Duration::from_millis(1)).timeout(None);
-                let lock = locker.acquire_with_options(&options, keys).await?;
-                let times = work().await;
-                lock.release().await?;
-                Ok(times)
-            }
-        }
-    }
-}
+const HOT: Workload = Workload {
+    name: "One hot key",
+    lockers: 4,
+    callers: 32,
+    batch: 1,
+    keys: 1,
+    way: Way::Exclusive,
+    body: Duration::from_millis(2),
+    has_wide_caller: false,
+};
+const PAIRS: Workload = Workload { name: "2 keys of 16", batch: 2, keys: 16, ..HOT };
+const EMPTY: Workload = Workload { name: "One hot key, empty bodies", body: Duration::ZERO, ..HOT };
 
 #[derive(Default)]
 struct Figures {
@@ -64,104 +59,113 @@ struct Figures {
     hold_ms: Sample,
 }
 
-pub async fn run() -> Result<()> {
-    let hot = Workload { name: "One hot key", batch: 1, keys: 1, has_wide_caller: false };
-    let pairs = Workload { name: "2 keys of 16", batch: 2, keys: 16, has_wide_caller: false };
+pub async fn hand_overs() -> Result<()> {
     let wide =
-        Workload { name: "All 20 among single keys", batch: 1, keys: 20, has_wide_caller: true };
-    println!(
-        "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Script calls a grant | Real hold, ms |\n|---|---|---|---|---|---|---|"
-    );
+        Workload { name: "All 20 among single keys", keys: 20, has_wide_caller: true, ..HOT };
+    let name = "2 keys of 16, one locker, empty bodies";
+    let alone = Workload { name, lockers: 1, body: Duration::ZERO, ..PAIRS };
+    let permits = Workload { name: "5 permits of one key", way: Way::Permit(5), ..HOT };
+    println!("{HEADER}");
     let server = [Server::start()];
-    let [today, released] = Build::BOTH.map(Some);
-    for workload in [hot, pairs, wide] {
-        let [ours, released, peer] =
-            compare(workload, [today, released, None], &server[0].url(), &server).await?;
-        ours.print(workload, "batchlock");
-        released.print(workload, "the release");
-        peer.print(workload, "async-redis-lock");
-        ours.print_ratio(workload, &peer, "async-redis-lock");
-        ours.print_ratio(workload, &released, "the release");
-    }
-    let cluster = Cluster::start();
-    let [ours, released] = compare(wide, [today, released], &cluster.url(), &cluster.nodes).await?;
-    ours.print(wide, "batchlock on a cluster");
-    ours.print_ratio(wide, &released, "the release on a cluster");
-    Ok(())
+    let url = server[0].url();
+    compare(alone, &[OURS, RELEASED, PEER], &url, &server).await?;
+    compare(HOT, &[OURS, RELEASED, PEER, OTHER_PEER], &url, &server).await?;
+    compare(PAIRS, &[OURS, RELEASED, PEER], &url, &server).await?;
+    compare(permits, &[OURS, OTHER_PEER], &url, &server).await?;
+    compare(wide, &[OURS, RELEASED, PEER], &url, &server).await?;
+    let (cluster, name) = (Cluster::start(), "The same on a cluster");
+    compare(Workload { name, ..wide }, &[OURS, RELEASED], &cluster.url(), &cluster.nodes).await
 }
 
-/// The contender with no build is the peer.
-async fn compare<const N: usize>(
+pub async fn keeping() -> Result<()> {
+    let delayed = Workload { name: "One hot key, 1 ms delay", ..HOT };
+    // tokio's timer adds about 1 ms to a body, and its real length decides how many fit in a turn.
+    let body = Duration::from_millis(1);
+    let shorter = Workload { name: "The same, with shorter bodies", body, ..HOT };
+    let readers =
+        Workload { name: "One shared key, empty bodies", callers: 64, way: Way::Shared, ..EMPTY };
+    println!("{HEADER}");
+    let server = [Server::start()];
+    let (url, relay) = (server[0].url(), Relay::to(&server[0]));
+    relay.delay(Duration::from_millis(1));
+    compare(EMPTY, &[KEEPING, OURS, PEER], &url, &server).await?;
+    compare(delayed, &[KEEPING, OURS, PEER], &relay.url(), &server).await?;
+    compare(shorter, &[KEEPING, OURS, PEER], &relay.url(), &server).await?;
+    compare(readers, &[KEEPING, OURS, OTHER_PEER], &url, &server).await?;
+    compare(PAIRS, &[KEEPING, PEER], &url, &server).await
+}
+
+/// Prints each entrant's figures, and then the ratios of today's batchlock to the rest.
+async fn compare(
     workload: Workload,
-    builds: [Option<Build>; N],
+    entrants: &[Entrant],
     url: &str,
     servers: &[Server],
-) -> Result<[Figures; N]> {
-    let (mut locks, mut figures) = (Vec::new(), builds.map(|_| Figures::default()));
-    for build in builds {
-        locks.push(connect(url, build).await?);
+) -> Result<()> {
+    let mut all = Vec::new();
+    for &(kind, build) in entrants {
+        let mut lockers = Vec::new();
+        for _ in 0..workload.lockers {
+            lockers.push(Arc::new(Rival::connect(kind, build, url).await?));
+        }
+        all.push((lockers, Figures::default()));
     }
     for round in 0..ROUNDS {
-        for index in turns(round, N) {
-            figures[index].add_round(workload, &locks[index], servers, round as u64).await?;
+        for index in turns(round, all.len()) {
+            let (lockers, figures) = &mut all[index];
+            figures.add_round(workload, lockers, servers, round as u64).await?;
         }
     }
-    Ok(figures)
-}
-
-async fn connect(url: &str, build: Option<Build>) -> Result<Vec<Arc<Lock>>> {
-    let mut locks = Vec::new();
-    for _ in 0..LOCKERS {
-        locks.push(Arc::new(match build {
-            Some(build) => Lock::Ours(Locker::connect(build, Setup::default(), url).await?),
-            None => Lock::Peer(async_redis_lock::Locker::from_client(client(url)?).await?.into()),
-        }));
+    let name =
+        |entrant: &Entrant| if *entrant == RELEASED { "the release" } else { entrant.0.name() };
+    let results = entrants.iter().zip(all.iter().map(|(_, figures)| figures));
+    results.clone().for_each(|(entrant, figures)| figures.print(workload, name(entrant)));
+    let (today, others): (Vec<_>, Vec<_>) =
+        results.partition(|(it, _)| [OURS, KEEPING].contains(it));
+    for (entrant, figures) in today {
+        for (other, theirs) in &others {
+            figures.print_ratio(workload, theirs, &format!("{} × {}", name(entrant), name(other)));
+        }
     }
-    Ok(locks)
+    Ok(())
 }
 
 impl Figures {
     async fn add_round(
         &mut self,
         workload: Workload,
-        locks: &[Arc<Lock>],
+        lockers: &[Arc<Rival>],
         servers: &[Server],
         round: u64,
     ) -> Result<()> {
+        let Workload { callers, way, body, has_wide_caller, .. } = workload;
         let calls = || servers.iter().map(Server::script_calls).sum::<u64>();
         let (calls_before, start) = (calls(), Instant::now());
         let caller = |number: usize| {
-            let (lock, mut rng) = (
-                locks[number % LOCKERS].clone(),
-                fastrand::Rng::with_seed(100 * round + number as u64),
-            );
-            let size = if number == CALLERS { workload.keys } else { workload.batch };
+            let locker = lockers[number % lockers.len()].clone();
+            let mut rng = fastrand::Rng::with_seed(100 * round + number as u64);
+            let size = if number == callers { workload.keys } else { workload.batch };
+            let mut keys = Vec::from_iter((0..workload.keys).map(|key| format!("key:{key}")));
             async move {
                 let mut waits = Vec::new();
                 // A wait that is still open when time is up is seen to its end, and counted.
                 while start.elapsed() < SLICE {
-                    let keys = rng
-                        .choose_multiple(0..workload.keys, size)
-                        .into_iter()
-                        .map(|key| format!("key:{key}"));
-                    waits.push((number, lock.hold(&Vec::from_iter(keys)).await?));
-                    sleep(HOLD).await;
+                    rng.shuffle(&mut keys);
+                    waits.push((number, locker.hold(&keys[..size], way, body).await?));
+                    pause(body).await;
                 }
                 Ok(waits)
             }
         };
-        let callers =
-            JoinSet::from_iter((0..CALLERS + usize::from(workload.has_wide_caller)).map(caller));
-        let waits = callers.join_all().await.into_iter().collect::<Result<Vec<_>>>()?.concat();
-        self.grants_per_second.push(waits.len() as f64 / start.elapsed().as_secs_f64());
-        self.calls_per_grant.push((calls() - calls_before) as f64 / waits.len() as f64);
-        self.hold_ms.push(
-            waits.iter().map(|(_, [_, held])| held.as_secs_f64() * 1e3).sum::<f64>()
-                / waits.len() as f64,
-        );
-        let counted =
-            waits.iter().filter(|(number, _)| !workload.has_wide_caller || *number == CALLERS);
-        let waits: Sample = counted.map(|(_, [wait, _])| wait.as_secs_f64() * 1e3).collect();
+        let tasks = JoinSet::from_iter((0..callers + usize::from(has_wide_caller)).map(caller));
+        let (waits, elapsed) = (tasks.join_all().await, start.elapsed());
+        let waits = waits.into_iter().collect::<Result<Vec<_>>>()?.concat();
+        let (grants, millis) = (waits.len() as f64, |span: &Duration| span.as_secs_f64() * 1e3);
+        self.grants_per_second.push(grants / elapsed.as_secs_f64());
+        self.calls_per_grant.push((calls() - calls_before) as f64 / grants);
+        self.hold_ms.push(waits.iter().map(|(_, [_, held])| millis(held)).sum::<f64>() / grants);
+        let counted = waits.iter().filter(|(number, _)| !has_wide_caller || *number == callers);
+        let waits: Sample = counted.map(|(_, [wait, _])| millis(wait)).collect();
         self.p99_ms.push(waits.quantile(0.99));
         self.worst_ms.push(waits.quantile(1.0));
         Ok(())
@@ -170,14 +174,15 @@ impl Figures {
     fn print_ratio(&self, workload: Workload, other: &Self, name: &str) {
         let rate = self.grants_per_second.over(&other.grants_per_second);
         let (p99, worst) = (self.p99_ms.over(&other.p99_ms), self.worst_ms.over(&other.worst_ms));
-        println!("| {} | × {name} | {rate:.2} | {p99:.2} | {worst:.2} | | |", workload.name);
+        println!("| {} | {name} | {rate:.2} | {p99:.2} | {worst:.2} | | | |", workload.name);
     }
 
     fn print(&self, workload: Workload, lock: &str) {
         let Self { grants_per_second, p99_ms, worst_ms, calls_per_grant, hold_ms } = self;
         println!(
-            "| {} | {lock} | {grants_per_second} | {p99_ms} | {worst_ms} | {:.1} | {:.2} |",
+            "| {} | {lock} | {grants_per_second} | {p99_ms:.1} | {worst_ms} | {:.0} | {:.3} | {:.2} |",
             workload.name,
+            worst_ms.quantile(1.0),
             calls_per_grant.median(),
             hold_ms.median()
         );

@@ -7,6 +7,7 @@ mod contention;
 mod guards;
 mod load;
 mod local;
+mod rivals;
 mod sample;
 mod sharing;
 mod sizes;
@@ -16,8 +17,8 @@ mod usage;
 use anyhow::{Result, bail};
 
 /// `guards` goes first, because it measures how the process's memory grows.
-const PARTS: [&str; 8] =
-    ["guards", "local", "sizes", "speed", "contention", "cluster", "sharing", "load"];
+const PARTS: [&str; 9] =
+    ["guards", "local", "sizes", "speed", "contention", "keeping", "cluster", "sharing", "load"];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -47,7 +48,8 @@ async fn main() -> Result<()> {
             "local" => local::run().await?,
             "sizes" => sizes::on_one_server().await?,
             "speed" => speed::run(&server).await?,
-            "contention" => contention::run().await?,
+            "contention" => contention::hand_overs().await?,
+            "keeping" => contention::keeping().await?,
             "sharing" => sharing::run().await?,
             "load" => load::run()?,
             _ => sizes::on_a_cluster().await?,

@@ -47,9 +47,12 @@ impl fmt::Display for Sample {
     }
 }
 
-/// The order in which `count` contenders go. Each round starts with a different one.
-pub fn turns(round: usize, count: usize) -> impl Iterator<Item = usize> {
-    (0..count).map(move |offset| (round + offset) % count)
+/// The order in which `count` contenders go. It is shuffled, since a slice's speed depends on which
+/// contender had the one before.
+pub fn turns(round: usize, count: usize) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..count);
+    fastrand::Rng::with_seed(round as u64).shuffle(&mut order);
+    order
 }
 
 /// The processor time that `server` has used, in µs.

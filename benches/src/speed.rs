@@ -12,29 +12,48 @@ use crate::chart;
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
 use crate::sample::{Sample, cpu_micros, turns};
+use crate::usage::client_cpu;
 
-const ROUNDS: usize = 51;
+const ROUNDS: usize = 31;
 const SLICE: Duration = Duration::from_millis(100);
-const EVERYONE: &[Kind] =
-    &[Batchlock, OnRuntime, AsyncRedisLock, Rslock, KeyByKey, PlainLua, Floor];
-const DELAYED: &[Kind] = &[Batchlock, Background, AsyncRedisLock, KeyByKey];
+const EVERYONE: &[Kind] = &[
+    Batchlock,
+    OnRuntime,
+    Background,
+    Keeping,
+    AsyncRedisLock,
+    Rslock,
+    DistributedLock,
+    KeyByKey,
+    PlainLua,
+    Floor,
+];
+const FEW: &[Kind] = &[Batchlock, Background, Keeping, AsyncRedisLock, KeyByKey];
 
 #[derive(Clone, Copy)]
 struct Workload {
     callers: usize,
     keys: usize,
     is_delayed: bool,
-    /// How many different batches each caller goes through.
-    batches: usize,
+    /// Otherwise no key is used twice.
+    repeats: bool,
 }
 
 impl Workload {
     fn name(self) -> String {
         let count = |number, noun| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
         let delay = if self.is_delayed { ", 1 ms delay" } else { "" };
-        let repeats = if self.batches == 1 { ", same keys" } else { "" };
+        let repeats = if self.repeats { ", same keys" } else { "" };
         format!("{}, {}{delay}{repeats}", count(self.callers, "caller"), count(self.keys, "key"))
     }
+}
+
+/// Processor times are in µs a cycle.
+#[derive(Clone, Default)]
+struct Figures {
+    cycles_per_second: Sample,
+    redis_cpu: Sample,
+    client_cpu: Sample,
 }
 
 pub async fn run(server_name: &str) -> Result<()> {
@@ -42,12 +61,11 @@ pub async fn run(server_name: &str) -> Result<()> {
     let mut everyone = EVERYONE.to_vec();
     if server.has_command("msetex") {
         server.run(("ACL", "SETUSER", "plain", "on", "nopass", "~*", "&*", "+@all", "-msetex"));
-        everyone.insert(2, NoMsetex);
+        everyone.insert(4, NoMsetex);
     }
     let relay = Relay::to(&server);
     relay.delay(Duration::from_millis(1));
-    let direct = |callers, keys| Workload { callers, keys, is_delayed: false, batches: 8 };
-    let delayed = |batches| Workload { callers: 1, keys: 10, is_delayed: true, batches };
+    let direct = |callers, keys| Workload { callers, keys, is_delayed: false, repeats: false };
     let workloads = [
         direct(1, 10),
         direct(1, 100),
@@ -55,23 +73,21 @@ pub async fn run(server_name: &str) -> Result<()> {
         direct(64, 2),
         direct(64, 10),
         direct(64, 100),
-        delayed(8),
-        delayed(1),
+        Workload { repeats: true, ..direct(1, 10) },
+        Workload { is_delayed: true, ..direct(1, 10) },
+        Workload { is_delayed: true, repeats: true, ..direct(1, 10) },
     ];
 
     println!(
-        "| Workload | Contender | Cycles/s | Redis µs/cycle | × async-redis-lock | × key by key | × the release |\n|---|---|---|---|---|---|---|"
+        "| Workload | Contender | Cycles/s | Redis µs/cycle | Client µs/cycle | × async-redis-lock | × key by key | × the release |\n|---|---|---|---|---|---|---|---|"
     );
     let mut bars = Vec::new();
     for workload in workloads {
-        let (kinds, url) = if workload.is_delayed {
-            (DELAYED, relay.url())
-        } else {
-            (&everyone[..], server.url())
-        };
+        let kinds = if workload.is_delayed || workload.repeats { FEW } else { &everyone[..] };
+        let url = if workload.is_delayed { relay.url() } else { server.url() };
         let mut entrants = Vec::new();
         for kind in kinds {
-            let builds = if kind.is_ours() { &Build::BOTH[..] } else { &[Build::Today] };
+            let builds = if kind.is_in_the_release() { &Build::BOTH[..] } else { &[Build::Today] };
             entrants.extend(builds.iter().map(|build| (*kind, *build)));
         }
         let results = compare(workload, &entrants, &url, &server).await?;
@@ -79,23 +95,23 @@ pub async fn run(server_name: &str) -> Result<()> {
             |kind, build| Some(&results[entrants.iter().position(|it| *it == (kind, build))?]);
         let today = |kind| result(kind, Build::Today).unwrap();
         for kind in kinds {
-            let (rate, cpu) = today(*kind);
-            let (peer, naive) =
-                (rate.over(&today(AsyncRedisLock).0), rate.over(&today(KeyByKey).0));
-            let gain =
-                result(*kind, Build::Released).map(|(old, _)| format!("{:.2}", rate.over(old)));
+            let Figures { cycles_per_second: rate, redis_cpu, client_cpu } = today(*kind);
+            let over = |other: &Figures| rate.over(&other.cycles_per_second);
+            let (peer, naive) = (over(today(AsyncRedisLock)), over(today(KeyByKey)));
+            let gain = result(*kind, Build::Released).map(|old| format!("{:.2}", over(old)));
             println!(
-                "| {} | {} | {rate} | {:.1} | {peer:.2} | {naive:.1} | {} |",
+                "| {} | {} | {rate} | {:.1} | {:.1} | {peer:.2} | {naive:.1} | {} |",
                 workload.name(),
                 kind.name(),
-                cpu.median(),
+                redis_cpu.median(),
+                client_cpu.median(),
                 gain.unwrap_or_default()
             );
         }
         if !workload.is_delayed {
             bars.push((
                 workload.name(),
-                kinds.iter().map(|kind| (*kind, today(*kind).0.median())).collect(),
+                kinds.iter().map(|kind| (*kind, today(*kind).cycles_per_second.median())).collect(),
             ));
         }
     }
@@ -105,57 +121,73 @@ pub async fn run(server_name: &str) -> Result<()> {
     )?)
 }
 
-/// Each contender's cycles per second, and Redis's processor time for each cycle.
 async fn compare(
     workload: Workload,
     entrants: &[(Kind, Build)],
     url: &str,
     server: &Server,
-) -> Result<Vec<(Sample, Sample)>> {
+) -> Result<Vec<Figures>> {
     let mut contenders = Vec::new();
     for (kind, build) in entrants {
         let contender = Arc::new(Contender::connect(*kind, *build, url).await?);
-        slice(&contender, workload, contenders.len()).await?;
+        slice(&contender, workload, "warm").await?;
+        drain(server).await;
         contenders.push(contender);
     }
-    let mut results = vec![(Sample::default(), Sample::default()); entrants.len()];
+    let mut results = vec![Figures::default(); entrants.len()];
     for round in 0..ROUNDS {
         for index in turns(round, entrants.len()) {
-            let cpu_before = cpu_micros(server);
-            let (cycles, elapsed) = slice(&contenders[index], workload, index).await?;
-            results[index].0.push(cycles / elapsed.as_secs_f64());
-            results[index].1.push((cpu_micros(server) - cpu_before) / cycles);
+            let (redis_before, client_before) = (cpu_micros(server), client_cpu()?);
+            let (cycles, elapsed) =
+                slice(&contenders[index], workload, &format!("{round}:{index}")).await?;
+            drain(server).await;
+            let (figures, client) =
+                (&mut results[index], client_cpu()?.saturating_sub(client_before));
+            figures.cycles_per_second.push(cycles / elapsed.as_secs_f64());
+            figures.redis_cpu.push((cpu_micros(server) - redis_before) / cycles);
+            figures.client_cpu.push(client.as_secs_f64() * 1e6 / cycles);
         }
     }
     Ok(results)
 }
 
+/// `name` sets its keys apart from every other slice's.
 async fn slice(
     contender: &Arc<Contender>,
     workload: Workload,
-    space: usize,
+    name: &str,
 ) -> Result<(f64, Duration)> {
-    let batch = |caller, batch| {
-        Vec::from_iter(
-            (0..workload.keys).map(|key| format!("item:{space:x}:{caller}:{batch}:{key}")),
-        )
+    let batch = |caller| {
+        Vec::from_iter((0..workload.keys).map(|key| format!("item:{name}:{caller}:{key}:")))
     };
-    let batches =
-        |caller| Vec::from_iter((0..workload.batches).map(|number| batch(caller, number)));
-    let callers: Vec<_> = (0..workload.callers).map(batches).collect();
-    let start = Instant::now();
-    let run = |batches: Vec<Vec<String>>| {
+    let (batches, start) = (Vec::from_iter((0..workload.callers).map(batch)), Instant::now());
+    let run = |mut keys: Vec<String>| {
         let contender = contender.clone();
         async move {
-            let mut cycles = 0;
+            let mut cycles = 0_usize;
             while start.elapsed() < SLICE {
-                contender.cycle(&batches[cycles % batches.len()]).await?;
+                if !workload.repeats {
+                    let number = cycles.to_string();
+                    for key in &mut keys {
+                        key.truncate(key.trim_end_matches(|it| it != ':').len());
+                        key.push_str(&number);
+                    }
+                }
+                contender.cycle(&keys).await?;
                 cycles += 1;
             }
             Ok(cycles)
         }
     };
     let cycles: Result<usize> =
-        JoinSet::from_iter(callers.into_iter().map(run)).join_all().await.into_iter().sum();
+        JoinSet::from_iter(batches.into_iter().map(run)).join_all().await.into_iter().sum();
     Ok((cycles? as f64, start.elapsed()))
+}
+
+/// Lets the releases finish that no caller waited for, so that they count against their own slice.
+async fn drain(server: &Server) {
+    let has_locks = || server.raw_keys().iter().any(|key| key.starts_with(b"lock:item:"));
+    while has_locks() {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
 }

@@ -14,13 +14,23 @@ pub fn resident_bytes() -> Result<usize> {
 
 /// The processor time of every locker's thread.
 pub fn drivers_cpu() -> Result<Duration> {
+    threads_cpu(|name| name == "batchlock")
+}
+
+/// The same, with that of the runtime's workers, on which the callers and the peers run.
+pub fn client_cpu() -> Result<Duration> {
+    threads_cpu(|name| name == "batchlock" || name.starts_with("tokio-"))
+}
+
+fn threads_cpu(is_counted: fn(&str) -> bool) -> Result<Duration> {
     let threads = std::fs::read_dir("/proc/self/task")?.flatten().map(|thread| thread.path());
-    let drivers = threads.filter(|thread| {
-        read_to_string(thread.join("comm")).is_ok_and(|name| name == "batchlock\n")
+    let counted = threads.filter(|thread| {
+        read_to_string(thread.join("comm")).is_ok_and(|name| is_counted(name.trim_end()))
     });
-    let run_time = |driver: std::path::PathBuf| {
-        let schedule = read_to_string(driver.join("schedstat"))?;
+    let run_time = |thread: std::path::PathBuf| {
+        // A thread may end while the others are read.
+        let schedule = read_to_string(thread.join("schedstat")).unwrap_or_else(|_| "0".into());
         Ok(Duration::from_nanos(schedule.split(' ').next().context("no run time")?.parse()?))
     };
-    drivers.map(run_time).reduce(|sum, time: Result<_>| Ok(sum? + time?)).context("no driver")?
+    counted.map(run_time).reduce(|sum, time: Result<_>| Ok(sum? + time?)).context("no thread")?
 }

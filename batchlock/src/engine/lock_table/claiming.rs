@@ -77,7 +77,7 @@ impl LockTable {
     /// The error for a request that wants a key in a way that its lender cannot give.
     pub(in crate::engine) fn misuse(&self, request: &Request) -> Option<Error> {
         request.keys.iter().take_while(|_| !request.lenders().is_empty()).find_map(|key| {
-            let held = self.entries.get(key)?.claims.lender(key, request.lenders())?.mode;
+            let held = self.lender(key, request)?.mode;
             let wanted = request.ways.of(key).mode();
             (held != Mode::Exclusive && held != wanted).then(|| Error::upgrade(key, held, wanted))
         })
@@ -85,8 +85,8 @@ impl LockTable {
 
     /// Whether any of its keys is neither lent to it nor kept for it.
     pub(in crate::engine) fn needs_the_store(&self, request: &Request) -> bool {
-        let lender = |key| self.entries.get(key)?.claims.lender(key, request.lenders());
-        request.keys.iter().any(|key| lender(key).is_none() && !self.keeping.suits(key, request))
+        let is_here = |key| self.lender(key, request).is_some() || self.keeping.suits(key, request);
+        !request.keys.iter().all(is_here)
     }
 
     /// Claims keys that nothing blocks, for an attempt under `token` and those after it.
@@ -111,7 +111,9 @@ impl LockTable {
             };
             let own = request.ways.position(key).map_or(token, |it| token.of_share(it));
             let (token, fence, stored) = leased.unwrap_or((own, 0, mode));
-            leased.inspect(|_| count_use(&mut leases, token));
+            if leased.is_some() {
+                count_use(&mut leases, token);
+            }
             if source == Source::Store && mode != Mode::Exclusive {
                 shares.push((key.clone(), Share { way, token, is_join: leased.is_some() }));
             }
@@ -160,7 +162,9 @@ impl LockTable {
                 queue.meet(entry.claims.usage());
                 entry.release_watchers(&mut self.ready);
                 self.changed.insert(key.clone());
-                (claim.source == Source::Store).then(|| self.lift_refusal(key, false));
+                if claim.source == Source::Store {
+                    self.lift_refusal(key, false);
+                }
             }
         }
         (distinct(leases), distinct(lenders))
@@ -215,6 +219,10 @@ impl LockTable {
             }
             _ => claims.has_company(id).then_some("is lent; end its borrowers first"),
         }
+    }
+
+    pub(super) fn lender(&self, key: &Key, request: &Request) -> Option<&Claim> {
+        self.entries.get(key)?.claims.lender(key, request.lenders())
     }
 
     /// Returns the claim's token, and whether the key is no longer claimed or kept under that.

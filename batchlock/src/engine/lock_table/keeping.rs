@@ -101,7 +101,9 @@ impl LockTable {
             if self.keeping.by_key.insert(key.clone(), kept).is_none() {
                 count_use(&mut uses, token);
             }
-            self.touched.extend(entry.queue.as_ref().map(|_| key.clone()));
+            if entry.queue.is_some() {
+                self.touched.insert(key.clone());
+            }
         }
         self.keeping.ends.insert((until, id), request.keys.clone());
         uses
@@ -109,10 +111,10 @@ impl LockTable {
 
     /// Its keys that are kept, and that it can neither take nor borrow.
     pub(in crate::engine) fn kept_in_vain(&self, request: &Request) -> Option<Keys> {
-        let lender = |key: &Key| self.entries.get(key)?.claims.lender(key, request.lenders());
         let is_in_vain = |key: &Key| {
             let kept = self.keeping.by_key.get(key);
-            kept.is_some_and(|kept| !kept.suits(key, request)) && lender(key).is_none()
+            kept.is_some_and(|kept| !kept.suits(key, request))
+                && self.lender(key, request).is_none()
         };
         (!self.keeping.by_key.is_empty()).then(|| keys::filter(&request.keys, is_in_vain))
     }
@@ -131,7 +133,9 @@ impl LockTable {
             let Some(Kept { token, .. }) = self.keeping.by_key.remove(key) else { return false };
             let entry = self.entries.get(key);
             dropped.push((token, entry.is_none_or(|entry| entry.claims.live().is_empty())));
-            self.touched.extend(entry.and_then(|it| it.queue.as_ref()).map(|_| key.clone()));
+            if entry.is_some_and(|entry| entry.queue.is_some()) {
+                self.touched.insert(key.clone());
+            }
             true
         });
         by_token(&were_kept, &dropped)

@@ -40,7 +40,9 @@ impl Engine {
         let (leases, lenders) = self.table.grant(id, &request, &mut fences);
         taken.into_iter().for_each(|taken| self.leases.open(id, taken, &request.options, cutoff));
         joined.into_iter().for_each(|token| self.leases.admit(token, id, length, self.now));
-        keeps.then(|| self.start_keeping(id, &request, answers));
+        if keeps {
+            self.start_keeping(id, &request, answers);
+        }
         let basis = Basis { cutoff, leases, lenders };
         let (safe_until, loss) = self.holds.begin(id, request, basis, &self.leases);
         self.outputs.push_back((id, Output::Granted { keys, fences, safe_until }));
@@ -55,7 +57,9 @@ impl Engine {
         let Ended { claimed, loss } = self.holds.end(hold, part.as_ref());
         let error = loss.or_else(|| detach.and_then(|_| self.why_not_detach(hold, &claimed.keys)));
         let lease = part.and(claimed.keys.first()).map(|key| self.table.lease_of(hold, key));
-        detach.inspect(|_| self.stop_keeping(&claimed.keys));
+        if detach.is_some() {
+            self.stop_keeping(&claimed.keys);
+        }
         let releases = self.unclaim(hold, &claimed.keys);
         if let Some(token) = lease.filter(|token| !self.leases.is_used_by(*token, hold)) {
             self.holds.forget_lease(hold, token);

@@ -11,6 +11,11 @@ use crate::store::{
     Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Take, Token, Way,
 };
 
+fn numbered(keys: impl IntoIterator<Item = usize>) -> Request {
+    let keys: Keys = keys.into_iter().map(|key| format!("{key:09}").into()).collect();
+    Request { keys, ..request("", &[]) }
+}
+
 struct Rig {
     engine: Engine,
     store: Memory,
@@ -39,9 +44,8 @@ impl Rig {
     }
 
     fn lock(&mut self, keys: impl IntoIterator<Item = usize>, ancestors: &Ancestors) -> RequestId {
-        let keys: Keys = keys.into_iter().map(|key| format!("{key:09}").into()).collect();
         self.made += 1;
-        let request = Request { keys, ancestors: ancestors.clone(), ..request("", &[]) };
+        let request = Request { ancestors: ancestors.clone(), ..numbered(keys) };
         self.engine.request(RequestId(self.made), request);
         self.serve();
         RequestId(self.made)
@@ -244,10 +248,6 @@ fn a_batch_whose_kept_key_is_lost_while_it_asks_for_the_rest_takes_all_anew() {
 fn a_waiter_with_no_room_keeps_its_row_when_a_wake_up_overtakes_its_refusal() {
     let mut rig = Rig::new();
     rig.elsewhere(2, Action::SetRow(SetRow::Post(Rank(-1))));
-    let numbered = |keys: std::ops::Range<usize>| Request {
-        keys: keys.map(|key| format!("{key:09}").into()).collect(),
-        ..request("", &[])
-    };
     rig.engine.request(RequestId(1), numbered(0..1));
     let refused = rig.engine.poll_calls().remove(0);
     let (reply, _) = rig.store.run(&identity(), refused.call(), refused.route(), rig.time());

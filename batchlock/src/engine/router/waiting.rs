@@ -171,7 +171,9 @@ impl Engine {
             return self.await_room(waiter, is_poll);
         }
         self.stop_asking(&mut waiter, false);
-        self.table.kept_in_vain(waiter.request()).inspect(|keys| self.stop_keeping(keys));
+        if let Some(keys) = self.table.kept_in_vain(waiter.request()) {
+            self.stop_keeping(&keys);
+        }
         let asked = self.table.claim(id, waiter.request(), waiter.token());
         asked.leases.iter().for_each(|(token, claims)| self.leases.join(*token, id, *claims));
         if asked.keys.is_empty() {
@@ -245,7 +247,9 @@ impl Engine {
         }
         let server = self.dispatch.slots().server(key);
         let pause = self.retry.pause(server, waiter.refusals(), occupant, is_first);
-        self.table.is_woken(key).then(|| self.queues.note_early_wake(key));
+        if self.table.is_woken(key) {
+            self.queues.note_early_wake(key);
+        }
         self.table.refuse(key, refusal, pause.map(|pause| self.now + pause));
         self.report_refusal(&mut waiter, key, Blocker::Store, true);
         if is_overdue {

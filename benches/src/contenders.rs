@@ -36,8 +36,10 @@ pub enum Kind {
 
 impl Kind {
     pub fn is_ours(self) -> bool {
-        self.is_in_the_release()
-            || matches!(self, Self::Keeping | Self::Background | Self::NoMsetex)
+        matches!(
+            self,
+            Self::Batchlock | Self::OnRuntime | Self::Background | Self::Keeping | Self::NoMsetex
+        )
     }
 
     /// Whether the first release is measured beside it.
@@ -81,7 +83,7 @@ pub fn client(url: &str) -> Result<redis::Client> {
 }
 
 /// distributed-lock-redis, likewise with `TCP_NODELAY`.
-pub async fn provider(url: &str) -> Result<RedisLockProvider> {
+async fn provider(url: &str) -> Result<RedisLockProvider> {
     let mut builder = Builder::from_config(RedisConfig::from_url(url)?);
     let client =
         builder.with_connection_config(|config| config.tcp.nodelay = Some(true)).build()?;

@@ -8,9 +8,10 @@ use testkit::{Cluster, Relay, Server};
 use tokio::task::JoinSet;
 
 use crate::builds::Build;
+use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
-use crate::rivals::{Rival, Way, pause};
 use crate::sample::{Sample, turns};
+use crate::waiting::{Way, pause};
 
 const ROUNDS: usize = 9;
 const SLICE: Duration = Duration::from_secs(2);
@@ -106,7 +107,7 @@ async fn compare(
     for &(kind, build) in entrants {
         let mut lockers = Vec::new();
         for _ in 0..workload.lockers {
-            lockers.push(Arc::new(Rival::connect(kind, build, url).await?));
+            lockers.push(Arc::new(Contender::connect(kind, build, url).await?));
         }
         all.push((lockers, Figures::default()));
     }
@@ -134,7 +135,7 @@ impl Figures {
     async fn add_round(
         &mut self,
         workload: Workload,
-        lockers: &[Arc<Rival>],
+        lockers: &[Arc<Contender>],
         servers: &[Server],
         round: u64,
     ) -> Result<()> {

@@ -7,12 +7,12 @@ mod contention;
 mod guards;
 mod load;
 mod local;
-mod rivals;
 mod sample;
 mod sharing;
 mod sizes;
 mod speed;
 mod usage;
+mod waiting;
 
 use anyhow::{Result, bail};
 

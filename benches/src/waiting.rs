@@ -9,11 +9,10 @@ use distributed_lock_core::traits::{
     DistributedLock, DistributedReaderWriterLock, DistributedSemaphore, LockHandle, LockProvider,
     ReaderWriterLockProvider, SemaphoreProvider,
 };
-use distributed_lock_redis::RedisLockProvider;
 use tokio::time::sleep;
 
-use crate::builds::{Build, Locker, Setup};
-use crate::contenders::{Kind, client, provider};
+use crate::builds::Locker;
+use crate::contenders::Contender;
 
 const POLL: Duration = Duration::from_millis(1);
 
@@ -24,27 +23,7 @@ pub enum Way {
     Permit(u32),
 }
 
-pub enum Rival {
-    Ours(Locker),
-    AsyncRedisLock(Box<async_redis_lock::Locker>),
-    DistributedLock(RedisLockProvider),
-}
-
-impl Rival {
-    pub async fn connect(kind: Kind, build: Build, url: &str) -> Result<Self> {
-        let setup = Setup { keeps: kind == Kind::Keeping, ..Setup::default() };
-        Ok(match kind {
-            Kind::Batchlock | Kind::Keeping => {
-                Self::Ours(Locker::connect(build, setup, url).await?)
-            }
-            Kind::AsyncRedisLock => Self::AsyncRedisLock(
-                async_redis_lock::Locker::from_client(client(url)?).await?.into(),
-            ),
-            Kind::DistributedLock => Self::DistributedLock(provider(url).await?),
-            _ => bail!("{} does not wait", kind.name()),
-        })
-    }
-
+impl Contender {
     /// Returns how long it waited, and how long it held.
     pub async fn hold(&self, keys: &[String], way: Way, body: Duration) -> Result<[Duration; 2]> {
         let start = Instant::now();
@@ -54,11 +33,11 @@ impl Rival {
             [waited, start.elapsed() - waited]
         };
         Ok(match (self, way, keys) {
-            (Self::Ours(locker), Way::Exclusive, _) => locker.run(keys, work).await?,
-            (Self::Ours(Locker::Today(locker)), Way::Shared, _) => {
+            (Self::Confirmed(locker), Way::Exclusive, _) => locker.run(keys, work).await?,
+            (Self::Confirmed(Locker::Today(locker)), Way::Shared, _) => {
                 locker.lock_shared(keys).run(async |_| work.await).await?
             }
-            (Self::Ours(Locker::Today(locker)), Way::Permit(limit), [key]) => {
+            (Self::Confirmed(Locker::Today(locker)), Way::Permit(limit), [key]) => {
                 locker.lock_permit(key, limit).run(async |_| work.await).await?
             }
             (Self::AsyncRedisLock(locker), Way::Exclusive, _) => {

@@ -126,6 +126,7 @@ impl Report {
                 false => index,
             };
             let ((any, writers), is_writer) = (highest[before], way == Way::Exclusive);
+            // Two primaries at once can hand out the same spare fences.
             let is_repeat = !seen.insert(fence) && way != Way::Shared && !may_overlap;
             if is_repeat || fence <= if is_writer { any } else { writers } {
                 self.violations.push(format!("the fence of {name} did not grow: {grant:?}"));

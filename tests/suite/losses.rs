@@ -26,6 +26,23 @@ async fn a_short_cut_is_survived_and_a_long_one_is_a_loss() {
 }
 
 #[tokio::test]
+async fn an_ended_lease_and_max_hold_each_have_a_message_of_their_own() {
+    let (_server, relay, locker) = relayed().await;
+    let overheld = locker.lock(["a"]).max_hold(SHORT_LEASE).await.unwrap();
+    let borrower = overheld.lend(locker.lock(["a"])).await.unwrap();
+    soon(borrower.lost()).await;
+    let unrenewed = locker.lock(["b"]).lease(SHORT_LEASE).max_hold(3600 * SECOND).await.unwrap();
+    relay.cut();
+    soon(unrenewed.lost()).await;
+    relay.mend();
+    for (guard, key) in [(borrower, "a"), (overheld, "a"), (unrenewed, "b")] {
+        let error = guard.release().await.unwrap_err();
+        let names = ["max_hold", "lease ended"].map(|cause| error.to_string().contains(cause));
+        assert_eq!((error.key(), names), (Some(key), [key == "a", key == "b"]), "{error}");
+    }
+}
+
+#[tokio::test]
 async fn a_silenced_holder_stops_before_the_next_starts() {
     let (server, relay, locker) = relayed().await;
     let (other, running) = (connect(server.url()).await, AtomicBool::new(false));

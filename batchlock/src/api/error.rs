@@ -14,7 +14,9 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    key: Option<Key>,
     holder: Option<Holder>,
+    is_deadlock: bool,
 }
 
 /// The kinds of [`Error`].
@@ -43,6 +45,23 @@ impl Error {
         self.0.kind
     }
 
+    /// The key that was [busy](ErrorKind::Busy), [lost](ErrorKind::Lost), or named in a mode that
+    /// cannot be used. It has no prefix.
+    ///
+    /// When a whole batch is lost, as when its lease ends, this is its first key.
+    pub fn key(&self) -> Option<&str> {
+        self.0.key.as_deref()
+    }
+
+    /// Whether a [`Busy`](ErrorKind::Busy) request was waiting for itself, so that no longer wait
+    /// would have helped.
+    ///
+    /// Either its wait ended in a cycle of this locker's nested requests, which the message gives in
+    /// full, or it was [blocking](crate::Request::blocking) a body that holds its key.
+    pub fn is_deadlock(&self) -> bool {
+        self.0.is_deadlock
+    }
+
     /// Who holds the key, for [`ErrorKind::Busy`].
     ///
     /// It is one of them if there are several, and `None` when the key had room but was promised
@@ -52,7 +71,12 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
-        Self::build(kind, format!("{}: {cause}", kind.summary()), None)
+        Self(Arc::new(Details::new(kind, cause)))
+    }
+
+    /// `what` is said of `key`.
+    pub(crate) fn on_key(kind: ErrorKind, key: &str, what: impl fmt::Display) -> Self {
+        Self(Arc::new(Details::on_key(kind, key, what)))
     }
 
     pub(crate) fn invalid(cause: impl fmt::Display) -> Self {
@@ -76,7 +100,7 @@ impl Error {
     }
 
     pub(crate) fn lost(key: &str, cause: &str) -> Self {
-        Self::new(ErrorKind::Lost, format_args!("key {key:?} {cause}"))
+        Self::on_key(ErrorKind::Lost, key, cause)
     }
 
     /// The loss of a whole batch, which its first key stands for.
@@ -84,8 +108,14 @@ impl Error {
         Self::lost(keys.first().map_or("", |key| key), cause)
     }
 
-    pub(crate) fn ran_out(keys: &[Key]) -> Self {
-        Self::lost_batch(keys, "was not renewed in time, or was held for longer than max_hold")
+    pub(crate) fn unrenewed(keys: &[Key]) -> Self {
+        let cause = "was not renewed in time, so its lease ended; \
+                     Redis was out of reach, or this process was stalled";
+        Self::lost_batch(keys, cause)
+    }
+
+    pub(crate) fn overheld(keys: &[Key]) -> Self {
+        Self::lost_batch(keys, "was held for longer than max_hold")
     }
 
     pub(crate) fn taken_away(key: &str) -> Self {
@@ -99,23 +129,35 @@ impl Error {
     /// Two bodies that both did this would wait for each other.
     pub(crate) fn upgrade(key: &str, held: Mode, wanted: Mode) -> Self {
         let (held, wanted) = (held.name(), wanted.name());
-        Self::invalid(format_args!(
+        let cause = format!(
             "an enclosing body holds key {key:?} in {held} mode, and cannot lend it in {wanted} \
              mode; make the outer request exclusive, or make this one after that body has ended"
-        ))
+        );
+        let details = Details::new(ErrorKind::InvalidInput, cause);
+        Self(Arc::new(Details { key: Some(key.into()), ..details }))
     }
 
     pub(crate) fn busy(key: &str, holder: Option<Holder>) -> Self {
-        let summary = ErrorKind::Busy.summary();
-        let message = match &holder {
-            Some(holder) => format!("{summary}: key {key:?} is held by {holder}"),
-            None => format!("{summary}: key {key:?} is promised to an earlier waiter"),
+        let details = match &holder {
+            Some(it) => Details::on_key(ErrorKind::Busy, key, format_args!("is held by {it}")),
+            None => Details::on_key(ErrorKind::Busy, key, "is promised to an earlier waiter"),
         };
-        Self::build(ErrorKind::Busy, message, holder)
+        Self(Arc::new(Details { holder, ..details }))
+    }
+}
+
+impl Details {
+    fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
+        Self::with_message(kind, format!("{}: {cause}", kind.summary()))
     }
 
-    fn build(kind: ErrorKind, message: String, holder: Option<Holder>) -> Self {
-        Self(Arc::new(Details { kind, message, holder }))
+    fn on_key(kind: ErrorKind, key: &str, what: impl fmt::Display) -> Self {
+        let details = Self::new(kind, format_args!("key {key:?} {what}"));
+        Self { key: (!key.is_empty()).then(|| key.into()), ..details }
+    }
+
+    fn with_message(kind: ErrorKind, message: String) -> Self {
+        Self { kind, message, key: None, holder: None, is_deadlock: false }
     }
 }
 
@@ -135,7 +177,7 @@ impl ErrorKind {
 
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
-        Self::build(kind, kind.summary().to_owned(), None)
+        Self(Arc::new(Details::with_message(kind, kind.summary().to_owned())))
     }
 }
 

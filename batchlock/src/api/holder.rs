@@ -113,9 +113,11 @@ impl Holder {
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.who.as_deref(), self.label(), self.value()) {
-            (Some(Who { pid, host, .. }), None, _) => write!(f, "pid {pid} on {host}"),
+            (Some(Who { pid, host, .. }), None, _) => {
+                write!(f, "pid {pid} on {}", host.escape_debug())
+            }
             (Some(Who { pid, host, .. }), Some(label), _) => {
-                write!(f, "{label:?} (pid {pid} on {host})")
+                write!(f, "{label:?} (pid {pid} on {})", host.escape_debug())
             }
             (None, _, Some(value)) => {
                 let start: String = value.chars().take(80).collect();

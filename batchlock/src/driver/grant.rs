@@ -10,7 +10,7 @@ use futures_util::future::select;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::engine::Fences;
+use crate::engine::{Expiry, Fences};
 use crate::input::keys::{Key, Keys};
 use crate::{Error, Result};
 
@@ -28,13 +28,13 @@ pub(crate) struct Grant {
 
 /// Only `Valid` ever changes, so loss is final.
 enum State {
-    Valid { until: Option<Instant> },
+    Valid { until: Option<Expiry> },
     Lost(Error),
     Ended,
 }
 
 impl Grant {
-    pub(super) fn new(keys: Keys, fences: Fences, until: Option<Instant>) -> Self {
+    pub(super) fn new(keys: Keys, fences: Fences, until: Option<Expiry>) -> Self {
         let (state, (over, whole, is_split, parts_left)) =
             (Mutex::new(State::Valid { until }), Default::default());
         Self { keys, fences, state, over, whole, is_split, parts_left }
@@ -110,7 +110,7 @@ impl Grant {
         }
     }
 
-    pub(super) fn extend(&self, to: Option<Instant>) {
+    pub(super) fn extend(&self, to: Option<Expiry>) {
         if let State::Valid { until } = &mut *self.state.lock() {
             *until = to;
         }
@@ -122,8 +122,8 @@ impl Grant {
 
     fn check_state(&self, now: Instant) -> Result<()> {
         let error = match &*self.state.lock() {
-            State::Valid { until } if until.is_none_or(|until| now < until) => return Ok(()),
-            State::Valid { .. } => Error::ran_out(&self.keys),
+            State::Valid { until: Some(until) } if until.at <= now => until.loss(&self.keys),
+            State::Valid { .. } => return Ok(()),
             State::Lost(error) => return Err(error.clone()),
             State::Ended => return Err(self.released()),
         };

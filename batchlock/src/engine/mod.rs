@@ -42,3 +42,4 @@ pub(crate) use self::output::{Output, Report};
 pub(crate) use self::queues::BEAT;
 pub(crate) use self::request::{Ancestors, Ending, Goal, Options, Request, RequestId};
 pub(crate) use self::router::{Engine, Settings};
+pub(crate) use self::ttl::Expiry;

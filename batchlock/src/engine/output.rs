@@ -1,9 +1,8 @@
 //! What the engine has to say, as data.
 
-use std::time::Instant;
-
 use super::answer::{Answer, Fences};
 use super::request::RequestId;
+use super::ttl::Expiry;
 use crate::input::keys::{Key, Keys};
 use crate::store::Label;
 use crate::{Error, Holder, Result};
@@ -19,12 +18,12 @@ pub(crate) enum Output {
     Granted {
         keys: Keys,
         fences: Fences,
-        safe_until: Option<Instant>,
+        safe_until: Option<Expiry>,
     },
     Failed(Error),
     /// A renewal, or the end of a lender, has moved the time until which its keys are safe.
     Extended {
-        safe_until: Option<Instant>,
+        safe_until: Option<Expiry>,
     },
     Lost {
         label: Label,

@@ -52,6 +52,6 @@ impl<Id: Ord + Clone> Timers<Id> {
     }
 }
 
-pub(super) fn earliest(times: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
+pub(super) fn earliest<T: Ord>(times: impl IntoIterator<Item = Option<T>>) -> Option<T> {
     times.into_iter().flatten().min()
 }

@@ -2,6 +2,32 @@
 
 use std::time::{Duration, Instant};
 
+use crate::Error;
+use crate::input::keys::Key;
+
+/// When keys stop being safe, and why. The earliest is the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Expiry {
+    pub(crate) at: Instant,
+    /// Otherwise it is a `max_hold`.
+    is_of_the_lease: bool,
+}
+
+impl Expiry {
+    pub(super) fn of_the_lease(at: Instant) -> Self {
+        Self { at, is_of_the_lease: true }
+    }
+
+    pub(super) fn of_max_hold(at: Instant) -> Self {
+        Self { at, is_of_the_lease: false }
+    }
+
+    /// The loss of `keys`, once it has come.
+    pub(crate) fn loss(self, keys: &[Key]) -> Error {
+        if self.is_of_the_lease { Error::unrenewed(keys) } else { Error::overheld(keys) }
+    }
+}
+
 /// When to stop trusting keys given `ttl` by a call that was sent at `sent`. The margin covers a
 /// server clock that runs fast, and TTLs rounded to milliseconds.
 pub(super) fn safe_until(sent: Instant, ttl: Duration) -> Instant {

@@ -7,7 +7,7 @@ use super::keys::{Batch, Key, Keys};
 use super::{limits, voucher};
 use crate::engine::Goal;
 use crate::store::{Way, Ways};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
 pub(crate) struct Wish {
@@ -72,11 +72,11 @@ fn mix(exclusive: Keys, others: Vec<(Way, Batch)>, max_keys: usize) -> Result<(K
             match ways.insert(key.clone(), way) {
                 Some(Way::Permit(other)) if way != Way::Permit(other) && way != Way::Shared => {
                     let fix = "has two different limits in one batch; give it one";
-                    return Err(Error::invalid(format_args!("key {key:?} {fix}")));
+                    return Err(Error::on_key(ErrorKind::InvalidInput, key, fix));
                 }
                 Some(other) if other != way => {
                     let fix = "is both shared and a permit in one batch; choose one";
-                    return Err(Error::invalid(format_args!("key {key:?} {fix}")));
+                    return Err(Error::on_key(ErrorKind::InvalidInput, key, fix));
                 }
                 _ => {}
             }

@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 use super::leases::Leases;
 use super::request::{Options, Request, RequestId};
 use super::timers::{Timer, Timers, earliest};
+use super::ttl::Expiry;
 use crate::Error;
 use crate::input::keys::{self, Key, Keys};
 use crate::store::{Label, Token};
@@ -44,7 +45,7 @@ struct Hold {
     basis: Basis,
     borrowers: BTreeSet<RequestId>,
     /// What its holder was last told.
-    safe_until: Option<Instant>,
+    safe_until: Option<Expiry>,
     loss: Option<Error>,
     stage: Stage,
     timer: Timer,
@@ -114,7 +115,7 @@ impl Holds {
         Request { keys, options: Options { label, lease: lease_length, .. }, .. }: Request,
         basis: Basis,
         leases: &Leases,
-    ) -> (Option<Instant>, Option<Error>) {
+    ) -> (Option<Expiry>, Option<Error>) {
         let mut loss = basis.leases.iter().find_map(|token| leases.loss(*token)).cloned();
         for lender in &basis.lenders {
             let lender = self.hold_mut(*lender);
@@ -196,7 +197,7 @@ impl Holds {
     }
 
     /// A hold that is now safe until another time.
-    pub(super) fn pop_extended(&mut self, leases: &Leases) -> Option<(RequestId, Option<Instant>)> {
+    pub(super) fn pop_extended(&mut self, leases: &Leases) -> Option<(RequestId, Option<Expiry>)> {
         // A lender is older than its borrowers, so each hold is visited once.
         while let Some(id) = self.unsettled.pop_first() {
             let Some(hold) = self.live.get(&id).filter(|it| it.loss.is_none()) else { continue };
@@ -227,7 +228,7 @@ impl Holds {
         if hold.stage == Stage::Holding {
             hold.stage = Stage::Overstaying;
             self.cutoffs.set(&id, &mut hold.timer, Some(now + GRACE));
-            return Some(Overdue::Cutoff(id, Error::ran_out(&hold.keys)));
+            return Some(Overdue::Cutoff(id, Error::overheld(&hold.keys)));
         }
         let claimed = hold.claimed(&hold.keys);
         hold.stage = Stage::Stripped;
@@ -255,10 +256,10 @@ impl Holds {
         self.cutoffs.next()
     }
 
-    fn safe_until(&self, basis: &Basis, leases: &Leases) -> Option<Instant> {
+    fn safe_until(&self, basis: &Basis, leases: &Leases) -> Option<Expiry> {
         let leases = basis.leases.iter().map(|token| Some(leases.safe_until(*token)));
         let lenders = basis.lenders.iter().map(|id| self.live[id].safe_until);
-        earliest(leases.chain(lenders).chain([basis.cutoff]))
+        earliest(leases.chain(lenders).chain([basis.cutoff.map(Expiry::of_max_hold)]))
     }
 
     fn hold_mut(&mut self, id: RequestId) -> &mut Hold {
@@ -278,7 +279,7 @@ impl Holds {
                 assert!(basis.leases.iter().all(|token| leases.loss(*token).is_none()));
                 assert!(basis.lenders.iter().all(|lender| self.live[lender].loss.is_none()));
                 assert_eq!(*safe_until, self.safe_until(basis, leases), "its holder was not told");
-                assert!(safe_until.is_none_or(|until| now < until), "it ran out unnoticed");
+                assert!(safe_until.is_none_or(|until| now < until.at), "it ran out unnoticed");
             }
         }
         assert_eq!(self.lost, self.live.values().filter(|hold| hold.loss.is_some()).count());

@@ -31,22 +31,22 @@ impl Family {
         lost.into_iter().map(|lost| lost.id.0).collect()
     }
 
-    fn extended(&mut self) -> Vec<(u64, Option<Instant>)> {
+    fn extended(&mut self) -> Vec<(u64, Option<Expiry>)> {
         let changed = Vec::from_iter(std::iter::from_fn(|| self.holds.pop_extended(&self.leases)));
         self.holds.check(&self.leases, self.now);
         changed.into_iter().map(|(id, until)| (id.0, until)).collect()
     }
 }
 
-type Begun = (Option<Instant>, Option<Error>);
+type Begun = (Option<Expiry>, Option<Error>);
 
 #[test]
 fn a_hold_is_safe_no_longer_than_its_lease_its_max_hold_or_its_lender() {
     let mut family = Family::new();
     let (lease_end, soon) = (family.leases.safe_until(family.token), family.now + 100 * MS);
-    assert_eq!(family.begin(1, &[], Some(lease_end + MS)).0, Some(lease_end));
-    assert_eq!(family.begin(2, &[1], Some(soon)).0, Some(soon));
-    assert_eq!(family.begin(3, &[2], None).0, Some(soon));
+    assert_eq!(family.begin(1, &[], Some(lease_end.at + MS)).0, Some(lease_end));
+    assert_eq!(family.begin(2, &[1], Some(soon)).0, Some(Expiry::of_max_hold(soon)));
+    assert_eq!(family.begin(3, &[2], None).0, Some(Expiry::of_max_hold(soon)));
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn a_renewal_extends_borrowers_too_but_not_the_lost() {
     let Some(Due::Renewal(id, _)) = family.leases.pop_due(&one_server(), at) else { panic!() };
     let renewed = family.leases.finish_renewal(id, true, at);
     let until = Some(family.leases.safe_until(family.token));
-    assert!(until > Some(family.now + LEASE));
+    assert!(until.unwrap().at > family.now + LEASE);
     family.holds.unsettle(renewed);
     assert_eq!(family.extended(), [(1, until), (2, until)]);
 }

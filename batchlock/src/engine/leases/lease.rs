@@ -9,7 +9,7 @@ use super::renewal::{Renewal, Schedule};
 use crate::engine::request::Options;
 use crate::engine::slots::Slots;
 use crate::engine::timers::earliest;
-use crate::engine::ttl::ttl_for;
+use crate::engine::ttl::{Expiry, ttl_for};
 use crate::input::keys::{self, Key, Keys};
 use crate::store::record::{Identity, Shares};
 use crate::store::{Action, Label, Occupant, Op, Renew, ServerId, Token};
@@ -100,9 +100,10 @@ impl Lease {
         self.length
     }
 
-    pub(super) fn safe_until(&self) -> Instant {
-        let renewed = self.renewals.iter().map(Renewal::safe_until);
-        earliest(renewed.chain([self.schedule.cutoff])).expect("a lease has a key")
+    pub(super) fn safe_until(&self) -> Expiry {
+        let renewed = self.renewals.iter().map(|it| it.safe_until().map(Expiry::of_the_lease));
+        let cutoff = self.schedule.cutoff.map(Expiry::of_max_hold);
+        earliest(renewed.chain([cutoff])).expect("a lease has a key")
     }
 
     pub(super) fn loss(&self) -> Option<&Error> {
@@ -111,7 +112,8 @@ impl Lease {
 
     /// The error for a lease that has run out, and is not yet known to be lost.
     pub(super) fn expiry(&self, now: Instant) -> Option<Error> {
-        (self.loss.is_none() && self.safe_until() <= now).then(|| Error::ran_out(&self.keys()))
+        let end = self.safe_until();
+        (self.loss.is_none() && end.at <= now).then(|| end.loss(&self.keys()))
     }
 
     /// Returns its keys, unless it was lost already. It is still renewed: the keys that it has left
@@ -125,7 +127,7 @@ impl Lease {
 
     pub(super) fn deadline(&self) -> Option<Instant> {
         let due = self.renewals.iter().map(Renewal::due_at);
-        earliest(due.chain([self.loss.is_none().then(|| self.safe_until())]))
+        earliest(due.chain([self.loss.is_none().then(|| self.safe_until().at)]))
     }
 
     /// Starts a renewal that is due, unless it has become needless, and returns its position.
@@ -172,7 +174,7 @@ impl Lease {
 
     #[cfg(test)]
     pub(super) fn check(&self, now: Instant) {
-        assert!(self.loss.is_some() || now < self.safe_until(), "it ran out unnoticed");
+        assert!(self.loss.is_some() || now < self.safe_until().at, "it ran out unnoticed");
         self.renewals.iter().for_each(|renewal| renewal.check(self.schedule.cutoff, now));
         let renewed = Vec::from_iter(self.renewals.iter().flat_map(|it| it.keys.iter()));
         assert!(!self.keys().is_empty() && self.keys().iter().all(|key| renewed.contains(&key)));

@@ -24,6 +24,7 @@ use super::answer::Answer;
 use super::request::{Options, RequestId};
 use super::slots::Slots;
 use super::timers::{Timer, Timers};
+use super::ttl::Expiry;
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
 use crate::store::{Action, Admin, Label, Op, ServerId, Token, Verdict};
@@ -139,7 +140,7 @@ impl Leases {
     }
 
     /// When the lease is lost unless it is renewed.
-    pub(super) fn safe_until(&self, token: Token) -> Instant {
+    pub(super) fn safe_until(&self, token: Token) -> Expiry {
         self.live[&token].0.safe_until()
     }
 

@@ -41,13 +41,13 @@ impl Leases {
 #[test]
 fn a_renewal_counts_from_when_it_was_sent() {
     let (mut leases, token, start) = one_lease(None);
-    let safe_for = leases.safe_until(token) - start;
+    let safe_for = leases.safe_until(token).at - start;
     assert_eq!(safe_for, LEASE - LEASE / 20 - 2 * MS);
     let (sent, ..) = leases.next_renewal();
     assert_eq!(sent, start + LEASE / 3);
-    assert_eq!(leases.safe_until(token), start + safe_for);
+    assert_eq!(leases.safe_until(token).at, start + safe_for);
     assert_eq!(leases.finish_renewal(RenewalId(token, 0), true, sent + 900 * MS), [RequestId(1)]);
-    assert_eq!(leases.safe_until(token), sent + safe_for);
+    assert_eq!(leases.safe_until(token).at, sent + safe_for);
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn leases_taken_close_together_are_renewed_together() {
 #[test]
 fn a_failed_renewal_is_repeated_at_once_and_then_at_a_pace() {
     let (mut leases, token, _) = one_lease(None);
-    let safe_until = leases.safe_until(token);
+    let safe_until = leases.safe_until(token).at;
     let sent = [(); 3].map(|()| {
         let (sent, ..) = leases.next_renewal();
         assert_eq!(leases.finish_renewal(RenewalId(token, 0), false, sent), []);
@@ -69,14 +69,14 @@ fn a_failed_renewal_is_repeated_at_once_and_then_at_a_pace() {
     assert_eq!([sent[1] - sent[0], sent[2] - sent[1]], [Duration::ZERO, 250 * MS]);
     leases.renew_all(None, &one_server(), sent[2]);
     assert_eq!(leases.deadline(), Some(sent[2] + 250 * MS));
-    assert_eq!(leases.safe_until(token), safe_until);
+    assert_eq!(leases.safe_until(token).at, safe_until);
 }
 
 #[test]
 fn a_lease_that_runs_out_is_lost_once_and_a_late_answer_does_not_undo_that() {
     let (mut leases, token, _) = one_lease(None);
     leases.next_renewal();
-    let end = leases.safe_until(token);
+    let end = leases.safe_until(token).at;
     assert!(leases.pop_due(&one_server(), end - MS).is_none());
     let Some(Due::Loss(loss)) = leases.pop_due(&one_server(), end) else {
         panic!("it was not lost")
@@ -126,10 +126,11 @@ fn each_servers_keys_are_renewed_by_themselves() {
             _ => None,
         }
     };
-    let (safe_until, (healthy, keys, at)) = (leases.safe_until(token), next(&mut leases).unwrap());
+    let (safe_until, (healthy, keys, at)) =
+        (leases.safe_until(token).at, next(&mut leases).unwrap());
     assert_eq!([keys, next(&mut leases).unwrap().1], ["b", "a"]);
     assert_eq!(leases.finish_renewal(healthy, true, at), []);
-    assert_eq!(leases.safe_until(token), safe_until, "the silent server's keys bound it");
+    assert_eq!(leases.safe_until(token).at, safe_until, "the silent server's keys bound it");
     let rounds = [(); 4].map(|()| {
         let (id, keys, at) = next(&mut leases)?;
         leases.finish_renewal(id, true, at);

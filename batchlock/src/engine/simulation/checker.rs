@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::workload::LONGEST_KEEP;
 use super::{MS, World};
-use crate::engine::{Goal, RequestId};
+use crate::engine::{Expiry, Goal, RequestId};
 use crate::input::keys::Key;
 use crate::store::{Admin, Call, Op, Route, Verdict, Way};
 use crate::{Error, ErrorKind, Holder, Mode};
@@ -46,7 +46,7 @@ pub(super) struct Request {
 pub(super) struct Grant {
     /// Of the keys whose guards have not ended.
     pub(super) fences: BTreeMap<Key, u64>,
-    pub(super) safe_until: Option<Instant>,
+    pub(super) safe_until: Option<Expiry>,
     pub(super) is_lost: bool,
     /// When its body began.
     pub(super) began: Option<Instant>,
@@ -63,7 +63,8 @@ struct History {
 
 impl Request {
     pub(super) fn valid_grant(&self, now: Instant) -> Option<&Grant> {
-        let is_valid = |it: &&Grant| !it.is_lost && it.safe_until.is_none_or(|until| now < until);
+        let is_valid =
+            |it: &&Grant| !it.is_lost && it.safe_until.is_none_or(|until| now < until.at);
         self.grant.as_ref().filter(is_valid)
     }
 

@@ -11,6 +11,8 @@
 //!     match gate.run(body).await { Ok(value) => value, Err(error) => /* R from error */ }
 //! }
 //! ```
+//!
+//! A blocking function is the same, with `block_on` in place of that last `.await`.
 
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
@@ -28,9 +30,13 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStr
     let krate = &options.krate;
     let writer =
         Writer { private: quote!(#krate::__private), output: function.output(), options: &options };
-    let body = match function.signature.asyncness {
-        Some(_) => writer.async_fn(&mut function)?,
-        None => writer.fn_returning_a_future(&function)?,
+    let body = match (function.signature.asyncness, &options.blocking) {
+        (_, Some(option)) => {
+            function.check_blocking(option)?;
+            writer.own_body(&mut function)?
+        }
+        (Some(_), None) => writer.own_body(&mut function)?,
+        (None, None) => writer.fn_returning_a_future(&function)?,
     };
     let Function { attributes, visibility, signature, body: original } = function;
     let body = quote_spanned!(original.span()=> { #body });
@@ -44,7 +50,7 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn async_fn(&self, function: &mut Function) -> Result<TokenStream> {
+    fn own_body(&self, function: &mut Function) -> Result<TokenStream> {
         let Self { private, output, .. } = self;
         let mut names =
             function.attributes.iter().filter_map(|attribute| attribute.path().segments.last());
@@ -86,15 +92,18 @@ impl Writer<'_> {
     fn entry(&self) -> Result<TokenStream> {
         let Self { options, private, .. } = self;
         let [gate, request, error, marker] = ["gate", "request", "error", "locked"].map(hidden);
-        let keys = keys::Context { private, request: &request }.expand(options)?;
+        let mut keys = keys::Context { private, request: &request }.expand(options)?;
+        if options.blocking.is_some() {
+            keys.extend(quote!(#private::set_blocking(&mut #request);));
+        }
         let mut setters = TokenStream::new();
         for (name, value) in &options.durations {
             let value = duration::expand(name, value, private)?;
             setters.extend(quote!(.#name(#value)));
         }
-        if options.finish_when_lost {
+        if let Some(variant) = &options.on_lost {
             let krate = &options.krate;
-            setters.extend(quote!(.on_lost(#krate::OnLost::Finish)));
+            setters.extend(quote!(.on_lost(#krate::OnLost::#variant)));
         }
         let locker = match &options.locker {
             Some(locker) => {
@@ -138,11 +147,15 @@ impl Writer<'_> {
         } else {
             quote!(run)
         };
+        let result = match options.blocking {
+            Some(_) => quote!(#private::block_on(#gate.#run(#body))),
+            None => quote!(#gate.#run(#body).await),
+        };
         quote! {
             let #handler = #on_error;
             let #gate = &#private::gate();
             let #body = #private::pin!(#private::Some(async move { #statements }));
-            match #gate.#run(#body).await {
+            match #result {
                 #private::Ok(#value) => #value,
                 #private::Err(#error) => #handler(#error),
             }

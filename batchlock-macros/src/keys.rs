@@ -1,5 +1,5 @@
-//! Turns `keys`, `shared` and `permit` into statements that add each key to a request. Syntax alone
-//! decides what is one key and what is a list.
+//! Turns `keys`, `shared`, `permit` and `label` into statements that add each to a request. Syntax
+//! alone decides what is one key and what is a list.
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
@@ -37,6 +37,10 @@ impl Context<'_> {
             let key = self.one_key(key)?;
             statements.extend(quote!(#private::add_permit(&mut #request, #key, #limit);));
         }
+        if let Some(label) = &options.label {
+            let label = self.text(label)?;
+            statements.extend(quote!(#private::set_label(&mut #request, #label);));
+        }
         Ok(statements)
     }
 
@@ -47,7 +51,7 @@ impl Context<'_> {
                 "an empty list locks nothing; name a key, or remove `#[locked]`",
             )),
             (_, Some(elements)) => elements.iter().map(|element| self.element(element)).collect(),
-            (Expr::Lit(ExprLit { lit: Lit::Str(_), .. }), _) => self.key(keys),
+            _ if as_template(keys).is_some() => self.key(keys),
             (Expr::Macro(call), _) if is_named(&call.mac, "format") => self.key(keys),
             (Expr::Range(ExprRange { start: None, .. }), _) => Err(Error::new_spanned(
                 keys,
@@ -74,15 +78,20 @@ impl Context<'_> {
         Ok(quote!(#private::add_key(&mut #request, #key);))
     }
 
-    /// A reference to it.
     fn one_key(&self, key: &Expr) -> Result<TokenStream> {
-        let value = if let Expr::Lit(ExprLit { lit: Lit::Str(template), .. }) = peel(key) {
-            template::expand(template, self.private)?
-        } else {
+        if as_template(key).is_none() {
             refuse_dead_templates(key)?;
-            operand(key)
+        }
+        self.text(key)
+    }
+
+    /// A reference to a value, or to a template filled in.
+    fn text(&self, text: &Expr) -> Result<TokenStream> {
+        let value = match as_template(text) {
+            Some(template) => template::expand(template, self.private)?,
+            None => operand(text),
         };
-        Ok(quote_spanned!(key.span()=> &#value))
+        Ok(quote_spanned!(text.span()=> &#value))
     }
 
     fn list(&self, list: &Expr, is_spread: bool) -> Result<TokenStream> {
@@ -125,6 +134,10 @@ pub(crate) fn operand(expr: &Expr) -> TokenStream {
         Expr::Binary(_) | Expr::Cast(_) | Expr::Range(_) => quote!((#expr)),
         _ => expr.to_token_stream(),
     }
+}
+
+fn as_template(expr: &Expr) -> Option<&LitStr> {
+    if let Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) = peel(expr) { Some(text) } else { None }
 }
 
 /// The elements of `[...]`, `&[...]` or `vec![...]`.

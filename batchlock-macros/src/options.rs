@@ -6,7 +6,7 @@ use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Ident, Path, Result, Token};
 
 const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, keep, on_lost, \
-                     on_error, locker, held, release, crate";
+                     on_error, locker, held, label, release, blocking, crate";
 
 pub(crate) struct Options {
     pub(crate) keys: Option<Expr>,
@@ -16,10 +16,13 @@ pub(crate) struct Options {
     pub(crate) limit: Option<Expr>,
     /// `wait`, `lease`, `max_hold` and `keep`, each named as the request's method is.
     pub(crate) durations: Vec<(Ident, Expr)>,
-    pub(crate) finish_when_lost: bool,
+    /// The variant of `OnLost`.
+    pub(crate) on_lost: Option<Ident>,
+    pub(crate) blocking: Option<Ident>,
     pub(crate) release_in_background: bool,
     pub(crate) on_error: Option<Expr>,
     pub(crate) locker: Option<Expr>,
+    pub(crate) label: Option<Expr>,
     pub(crate) held: Option<Ident>,
     pub(crate) krate: Path,
 }
@@ -32,10 +35,12 @@ impl Parse for Options {
             permit: None,
             limit: None,
             durations: Vec::new(),
-            finish_when_lost: false,
+            on_lost: None,
+            blocking: None,
             release_in_background: false,
             on_error: None,
             locker: None,
+            label: None,
             held: None,
             krate: syn::parse_quote!(::batchlock),
         };
@@ -54,6 +59,12 @@ impl Parse for Options {
             }
         }
         check_what_is_locked(&seen)?;
+        if let Some(fail) = options.on_lost.as_ref().filter(|variant| *variant == "Fail")
+            && options.release_in_background
+        {
+            let message = "`on_lost = fail` waits for the release; remove `release = background`";
+            return Err(Error::new(fail.span(), message));
+        }
         Ok(options)
     }
 }
@@ -91,10 +102,20 @@ impl Options {
             "wait" | "lease" | "max_hold" | "keep" => {
                 self.durations.push((name.clone(), value()?.parse()?))
             }
-            "on_lost" => self.finish_when_lost = choice(name, ["cancel", "finish"], value()?)?,
-            "release" => {
-                self.release_in_background = choice(name, ["confirmed", "background"], value()?)?
+            "on_lost" => {
+                let position = choice(name, &["cancel", "finish", "fail"], value()?)?;
+                self.on_lost =
+                    Some(Ident::new(["Cancel", "Finish", "Fail"][position], name.span()));
             }
+            "release" => {
+                let position = choice(name, &["confirmed", "background"], value()?)?;
+                self.release_in_background = position == 1;
+            }
+            "blocking" if input.peek(Token![=]) => {
+                return Err(Error::new(name.span(), "`blocking` takes no value; write it alone"));
+            }
+            "blocking" => self.blocking = Some(name.clone()),
+            "label" => self.label = Some(value()?.parse()?),
             "on_error" => self.on_error = Some(value()?.parse()?),
             "locker" => self.locker = Some(value()?.parse()?),
             "held" => self.held = Some(value()?.parse()?),
@@ -108,10 +129,10 @@ impl Options {
     }
 }
 
-/// Whether the value is the second of two words.
-fn choice(name: &Ident, [first, second]: [&str; 2], input: ParseStream) -> Result<bool> {
-    let message = format!("write `{name} = {first}` or `{name} = {second}`");
-    let error = input.error(message);
-    let word = input.parse::<Ident>().ok().filter(|word| word == first || word == second);
-    word.map(|word| word == second).ok_or(error)
+/// Which of `words` the value is.
+fn choice(name: &Ident, words: &[&str], input: ParseStream) -> Result<usize> {
+    let forms = Vec::from_iter(words.iter().map(|word| format!("`{name} = {word}`")));
+    let error = input.error(format!("write {}", forms.join(" or ")));
+    let given = input.parse::<Ident>().ok();
+    given.and_then(|given| words.iter().position(|word| given == word)).ok_or(error)
 }

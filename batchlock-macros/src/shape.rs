@@ -23,7 +23,7 @@ impl Parse for Function {
         let (mut attributes, visibility) = (input.call(Attribute::parse_outer)?, input.parse()?);
         let start = input.span();
         let signature: Signature =
-            input.parse().map_err(|_| Error::new(start, "`#[locked]` goes on an `async fn`"))?;
+            input.parse().map_err(|_| Error::new(start, "`#[locked]` goes on a function"))?;
         if input.peek(Token![;]) {
             let message = "there is no body here to lock; put `#[locked]` on each implementation";
             return Err(Error::new_spanned(&signature.ident, message));
@@ -77,9 +77,34 @@ impl Function {
     pub(crate) fn not_async(&self) -> Error {
         Error::new_spanned(
             self.signature.fn_token,
-            "`#[locked]` needs an `async fn`, since it waits for Redis; add `async`",
+            "`#[locked]` needs an `async fn`, since it waits for Redis; add `async`, or add the \
+             option `blocking` to wait on this thread",
         )
     }
+
+    /// The body goes into an async block, where the compiler would let these mistakes pass.
+    pub(crate) fn check_blocking(&self, option: &Ident) -> Result<()> {
+        let mut future = FutureOutput(None);
+        future.visit_return_type(&self.signature.output);
+        let body = || self.body.stream();
+        if self.signature.asyncness.is_some() || future.0.is_some() && has_word(body(), "async") {
+            let message = "`blocking` is for a plain `fn`, not one that makes a future; remove it";
+            return Err(Error::new(option.span(), message));
+        }
+        if has_word(body(), "await") && !has_word(body(), "async") {
+            let message = "a `blocking` function cannot `.await`; remove this, and add `async`";
+            return Err(Error::new(option.span(), message));
+        }
+        Ok(())
+    }
+}
+
+fn has_word(tokens: TokenStream, word: &str) -> bool {
+    tokens.into_iter().any(|token| match token {
+        TokenTree::Ident(name) => name == word,
+        TokenTree::Group(group) => has_word(group.stream(), word),
+        _ => false,
+    })
 }
 
 /// The block of a body that is nothing but `async move { ... }` or `Box::pin(async move { ... })`.

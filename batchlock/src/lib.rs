@@ -25,6 +25,7 @@
 //! - [`Locker`] takes locks without it, and inspects or frees them.
 //! - A batch can also have [shared keys](Request::shared) and [permits](Request::permit). Workers
 //!   can take [whichever keys are free](Locker::lock_any), and [hand them on](Guard::detach).
+//! - Code that is not async can [block](Request::blocking), and tests can use a [`MemoryStore`].
 //! - [`Builder`] has the settings, and [`Error`] the ways to fail.
 //!
 //! # What a lock in Redis cannot promise
@@ -36,7 +37,8 @@
 //!
 //! # Cargo features
 //!
-//! `macros`, `cluster` and `sentinel` are on by default. `tls` enables `rediss://` URLs.
+//! `macros`, `cluster` and `sentinel` are on by default. `tls` enables `rediss://` URLs, and
+//! `metrics` reports waits and holds through the `metrics` crate.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
@@ -60,11 +62,14 @@ pub use batchlock_macros::locked;
 
 pub use crate::api::backoff::Backoff;
 pub use crate::api::builder::Builder;
+pub use crate::api::diagnosis::Diagnosis;
 pub use crate::api::error::{Error, ErrorKind, Result};
 pub use crate::api::global::{global, init, with_locker};
 pub use crate::api::guard::Guard;
 pub use crate::api::held::Held;
 pub use crate::api::holder::{Holder, Mode};
 pub use crate::api::locker::Locker;
+pub use crate::api::memory_store::MemoryStore;
 pub use crate::api::request::{OnLost, Request};
 pub use crate::api::stats::Stats;
+pub use crate::api::waiter::Waiter;

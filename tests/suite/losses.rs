@@ -4,6 +4,7 @@ use std::future::pending;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use batchlock::ErrorKind::Lost;
+use batchlock::{MemoryStore, OnLost, Request};
 use testkit::{Server, eventually, soon};
 
 use crate::support::*;
@@ -104,4 +105,68 @@ async fn release_reports_a_loss_that_no_renewal_has_seen() {
     server.run(("SET", "lock:a", "thief"));
     assert_fails(guard.release().await, Lost, r#"key "a""#);
     assert_eq!(server.keys(), ["lock:a"]);
+}
+
+#[tokio::test]
+async fn fail_gives_a_loss_that_only_the_end_finds_whether_or_not_it_releases() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let steal = async |request: Request, key: &str, on_lost| {
+        let body = async |_| server.run(("SET", format!("lock:{key}"), "thief"));
+        request
+            .on_lost(on_lost)
+            .run(body)
+            .await
+            .map_err(|it| (it.kind(), it.key().unwrap().to_owned()))
+    };
+    for (on_lost, fails) in [(OnLost::Cancel, false), (OnLost::Finish, false), (OnLost::Fail, true)]
+    {
+        let names = ["plain", "borrowed", "kept", "joined", "beside"];
+        let keys = names.map(|name| format!("{name} {on_lost:?}"));
+        let [plain, borrowed, kept, joined, beside] = &keys;
+        let (lender, other_lender) =
+            (locker.lock([borrowed]).await.unwrap(), locker.lock(["lent"]).await.unwrap());
+        let _reader = locker.lock_shared([joined]).await.unwrap();
+        let results = [
+            steal(locker.lock([plain]), plain, on_lost).await,
+            lender.lend(steal(locker.lock([borrowed]), borrowed, on_lost)).await,
+            steal(locker.lock([kept]).keep(600 * SECOND), kept, on_lost).await,
+            steal(locker.lock_shared([joined]), joined, on_lost).await,
+            other_lender.lend(steal(locker.lock(["lent", beside]), beside, on_lost)).await,
+        ];
+        assert_eq!(results, keys.map(|key| if fails { Err((Lost, key)) } else { Ok(()) }));
+    }
+}
+
+#[tokio::test]
+async fn fail_costs_a_renewal_only_where_there_is_no_release() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    let failing = |key| locker.lock([key]).on_lost(OnLost::Fail);
+    let lender = locker.lock(["a"]).await.unwrap();
+    let costs = || (server.script_calls(), server.calls("pexpire"));
+    let (calls, renewals) = costs();
+    assert_eq!(failing("b").run(async |_| 1).await.unwrap(), 1);
+    assert_eq!(costs(), (calls + 2, renewals));
+    assert_eq!(lender.lend(failing("a").run(async |_| 2)).await.unwrap(), 2);
+    assert_eq!(costs(), (calls + 3, renewals + 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn fail_waits_out_an_outage_for_the_response_timeout_and_no_longer() {
+    for (outage, expected) in [(SECOND, Err(Lost)), (600 * SECOND, Ok(()))] {
+        let store = MemoryStore::new();
+        let locker = paused_on(&store);
+        let lender = locker.lock(["a"]).await.unwrap();
+        let borrower = locker.lock(["a"]).on_lost(OnLost::Fail).run(async |_| {
+            store.set_available(false);
+            store.clear();
+        });
+        let mend = async {
+            tokio::time::sleep(outage).await;
+            store.set_available(true);
+        };
+        let (result, ()) = tokio::join!(lender.lend(borrower), mend);
+        assert_eq!(result.map_err(|error| error.kind()), expected);
+    }
 }

@@ -2,12 +2,14 @@
 
 mod attribute;
 mod behaviour;
+mod blocking;
 mod cancellation;
 mod costs;
 mod deployments;
 mod keeping;
 mod load;
 mod losses;
+mod memory_store;
 mod outages;
 mod processes;
 mod programs;
@@ -17,5 +19,6 @@ mod sharing;
 mod stored_format;
 mod support;
 mod trees;
+mod waiters;
 mod waiting;
 mod workers;

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::process::Command;
 use std::time::Duration;
 
-use batchlock::{Builder, ErrorKind, Guard, Locker, Mode, Request, Result};
+use batchlock::{Builder, ErrorKind, Guard, Locker, MemoryStore, Mode, Request, Result};
 use futures_util::future::join_all;
 use testkit::{PATIENCE, Process, Relay, Server, eventually};
 use tokio::task::JoinHandle;
@@ -28,6 +28,15 @@ pub fn builder() -> Builder {
 
 pub async fn connect(url: String) -> Locker {
     builder().connect(url).await.unwrap()
+}
+
+/// A locker on the test's runtime, so that it follows a paused clock.
+pub fn paused_on(store: &MemoryStore) -> Locker {
+    builder().runtime(tokio::runtime::Handle::current()).memory_store(store).unwrap()
+}
+
+pub fn paused() -> Locker {
+    paused_on(&MemoryStore::new())
 }
 
 pub async fn lockers<const N: usize>(url: String) -> [Locker; N] {

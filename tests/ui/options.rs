@@ -33,6 +33,9 @@ async fn quoted_choice() -> Result<()> { Ok(()) }
 #[locked(keys = "a", locker = url)]
 async fn not_a_locker(url: String) -> Result<()> { Ok(()) }
 
+#[locked(keys = "a", on_lost = fail, release = background)]
+async fn cannot_know() -> Result<()> { Ok(()) }
+
 fn main() {
     // Each function is still emitted, so its callers get no errors of their own.
     let _ = (no_keys(), misspelt(1), bad_unit());

@@ -8,7 +8,7 @@ use crate::engine::Answer;
 use crate::input::keys::{Key, Keys};
 use crate::input::limits;
 use crate::store::{Action, Admin, Occupant, Op, Rank, SetRow, Verdict};
-use crate::{Error, Holder, Locker, Result};
+use crate::{Diagnosis, Error, Holder, Locker, Result, Waiter};
 
 const KEYS_PER_INSPECTION: usize = 1000;
 
@@ -26,6 +26,25 @@ impl Locker {
     ) -> impl Future<Output = Result<Vec<Holder>>> + Send {
         let keys = self.batch(keys).finish();
         async move { Ok(holders(self.inspect(&keys?).await?)) }
+    }
+
+    /// The first waiter for `key` in each process, in the order in which they would get it.
+    ///
+    /// A batch shows only on the key that it is blocked by. In another process, a request that waits
+    /// for a holder in that same process shows after a second.
+    ///
+    /// # Errors
+    ///
+    /// As for [`holders`](Self::holders).
+    pub fn waiters<K: Display>(&self, key: K) -> impl Future<Output = Result<Vec<Waiter>>> + Send {
+        let keys = self.batch([key]).finish();
+        async move {
+            let read = Op { keys: keys?, action: Action::Admin(Admin::ReadQueue) };
+            match self.admin(vec![read]).await?.pop().map(|answer| answer.verdict) {
+                Some(Verdict::Queued(all)) => Ok(all.into_iter().map(Waiter).collect()),
+                _ => Ok(Vec::new()),
+            }
+        }
     }
 
     /// The holders of up to `limit` keys that start with `prefix`, in order of key.
@@ -127,6 +146,19 @@ impl Locker {
         self.admin(vec![Op::on("".into(), Action::SetRow(leave))]).await.map(drop)
     }
 
+    /// Looks at each primary's version, settings and ACL rights, and at this locker's own settings.
+    /// It writes nothing. This is what `batchlock check` prints.
+    ///
+    /// It needs no right itself, so a locker from [`connect_lazy`](crate::Builder::connect_lazy) can
+    /// name every right that is missing. Each that it finds so shows up in the server's ACL log.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable` or `Rejected` if it cannot reach a primary, or log in; `Closed`.
+    pub async fn diagnose(&self) -> Result<Diagnosis> {
+        self.engine().diagnose().receive().await
+    }
+
     async fn mark(&self, keys: Keys, value: String, ttl: Duration) -> Result<bool> {
         let ours = Some(value.clone().into_bytes());
         let on_key = |admin| vec![Op { keys: keys.clone(), action: Action::Admin(admin) }];
@@ -170,7 +202,7 @@ impl Locker {
     }
 
     async fn admin(&self, ops: Vec<Op>) -> Result<Vec<Answer>> {
-        let is_nested = !scope::enclosing(self).is_empty();
+        let is_nested = !scope::enclosing(self).all.is_empty();
         self.engine().admin(ops, is_nested).receive().await
     }
 }

@@ -6,14 +6,15 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use crate::api::locker::Defaults;
+use crate::api::metrics;
 use crate::api::reporter::Reporter;
 use crate::driver::{self, Clock, InProcess, Store};
 use crate::engine::{self, Engine, Settings};
 use crate::input::limits;
 use crate::store::record::Identity;
 use crate::store::redis::{ConnectOptions, Login, Provider, Redis};
-use crate::store::since_1970;
-use crate::{Backoff, Error, Locker, Result};
+use crate::store::{Signals, since_1970};
+use crate::{Backoff, Error, Locker, MemoryStore, Result};
 
 const MEMORY_URL: &str = "memory://";
 
@@ -243,45 +244,16 @@ impl Builder {
     /// # Errors
     ///
     /// `InvalidInput` for a bad URL or setting.
-    pub fn connect_lazy(self, url: impl AsRef<str>) -> Result<Locker> {
-        self.check()?;
-        let Self { prefix, defaults, response_timeout, backoff, clock, redis } = self;
-        let mut id = [0; 12];
-        getrandom::fill(&mut id).map_err(Error::no_randomness)?;
-        let (identity, now) = (Arc::new(Identity::new(id)), clock.now());
-        let reporter = Reporter::new();
-        let store = match url.as_ref().trim_ascii() {
-            MEMORY_URL => Store::Memory(InProcess::new(identity.clone(), now)),
-            url => {
-                let (report, signals) = mpsc::unbounded_channel();
-                let redis = Redis::new(
-                    url,
-                    &prefix,
-                    redis,
-                    response_timeout,
-                    identity.clone(),
-                    report,
-                    reporter.clone(),
-                )?;
-                Store::Redis(Arc::new(redis), signals)
-            }
-        };
-        let settings = Settings {
-            identity: identity.clone(),
-            prefix,
-            response_timeout,
-            window: engine::WINDOW,
-            beat: engine::BEAT,
-            least_stay: engine::BEAT,
-            backoff,
-            server_time: since_1970(),
-            seed: fastrand::u64(..),
-        };
-        Ok(Locker::new(
-            driver::start(Engine::new(settings, now), store, clock, reporter)?,
-            identity,
-            defaults,
-        ))
+    pub fn connect_lazy(mut self, url: impl AsRef<str>) -> Result<Locker> {
+        let url = url.as_ref().trim_ascii();
+        if url == MEMORY_URL {
+            return self.in_memory();
+        }
+        let (options, timeout) = (std::mem::take(&mut self.redis), self.response_timeout);
+        self.start(|prefix, identity, signals, reporter| {
+            let redis = Redis::new(url, prefix, options, timeout, identity, signals, reporter)?;
+            Ok(Store::Redis(Arc::new(redis)))
+        })
     }
 
     /// Makes a locker with a store of its own in this process, as [`Locker::in_memory`] does.
@@ -290,7 +262,50 @@ impl Builder {
     ///
     /// `InvalidInput` for a bad setting.
     pub fn in_memory(self) -> Result<Locker> {
-        self.connect_lazy(MEMORY_URL)
+        self.memory_store(&MemoryStore::new())
+    }
+
+    /// Makes a locker on `store`. To the other lockers there it is another process, and as on Redis
+    /// it meets only those with the same prefix.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a bad setting.
+    pub fn memory_store(self, store: &MemoryStore) -> Result<Locker> {
+        self.start(|prefix, identity, signals, _| {
+            Ok(Store::Memory(InProcess::new(store.0.clone(), identity, prefix, signals)))
+        })
+    }
+
+    fn start(
+        self,
+        open: impl FnOnce(&str, Arc<Identity>, Signals, Reporter) -> Result<Store>,
+    ) -> Result<Locker> {
+        self.check()?;
+        let Self { prefix, defaults, response_timeout, backoff, clock, .. } = self;
+        let mut id = [0; 12];
+        getrandom::fill(&mut id).map_err(Error::no_randomness)?;
+        let (identity, reporter) = (Arc::new(Identity::new(id)), Reporter::new());
+        let (report, signals) = mpsc::unbounded_channel();
+        let (store, now) =
+            (open(&prefix, identity.clone(), report, reporter.clone())?, clock.now());
+        let settings = Settings {
+            identity: identity.clone(),
+            prefix,
+            response_timeout,
+            window: engine::WINDOW,
+            beat: engine::BEAT,
+            least_stay: engine::BEAT,
+            backoff,
+            server_time: match &store {
+                Store::Memory(memory) => memory.time(now),
+                Store::Redis(_) => since_1970(),
+            },
+            seed: fastrand::u64(..),
+        };
+        metrics::describe();
+        let engine = driver::start(Engine::new(settings, now), store, signals, clock, reporter)?;
+        Ok(Locker::new(engine, identity, defaults))
     }
 
     fn check(&self) -> Result<()> {

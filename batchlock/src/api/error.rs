@@ -137,12 +137,17 @@ impl Error {
         Self(Arc::new(Details { key: Some(key.into()), ..details }))
     }
 
-    pub(crate) fn busy(key: &str, holder: Option<Holder>) -> Self {
-        let details = match &holder {
-            Some(it) => Details::on_key(ErrorKind::Busy, key, format_args!("is held by {it}")),
-            None => Details::on_key(ErrorKind::Busy, key, "is promised to an earlier waiter"),
+    /// `more` ends the message.
+    pub(crate) fn busy(key: &str, holder: Option<Holder>, more: &str, is_deadlock: bool) -> Self {
+        let what = match &holder {
+            Some(holder) => format!("is held by {holder}{more}"),
+            None => format!("is promised to an earlier waiter{more}"),
         };
-        Self(Arc::new(Details { holder, ..details }))
+        Self(Arc::new(Details {
+            holder,
+            is_deadlock,
+            ..Details::on_key(ErrorKind::Busy, key, what)
+        }))
     }
 }
 

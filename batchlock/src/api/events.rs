@@ -1,12 +1,17 @@
 //! Every `tracing` event. Their names and fields are API, listed in the deployment page.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use tracing::{Level, debug, info, warn};
+use tracing::field::display;
+use tracing::{Level, debug, info, trace, warn};
 
-use crate::{Error, Holder};
+use crate::Error;
+use crate::engine::{Obstacle, Report};
+use crate::store::Label;
 
 const TARGET: &str = "batchlock";
+const LABELS_NAMED: usize = 20;
 
 pub(crate) fn acquired(label: &str, keys: usize, waited_ms: u64) {
     debug!(target: TARGET, event = "acquired", label, keys, waited_ms, "lock acquired");
@@ -16,14 +21,46 @@ pub(crate) fn wants_refusals() -> bool {
     tracing::enabled!(target: TARGET, Level::DEBUG)
 }
 
-pub(crate) fn waiting(label: &str, key: &str, attempt: u32, waited_ms: u64, by: Option<Holder>) {
-    let holder = by.map(tracing::field::display);
-    debug!(target: TARGET, event = "waiting", label, key, attempt, waited_ms, holder, "refused");
+pub(crate) fn blocked(label: &str, obstacle: &Obstacle, report: Report, waited_ms: u64) {
+    let (key, holder) = (&*obstacle.key, obstacle.holder.as_ref().map(display));
+    match report {
+        Report::Refused { attempt } => debug!(
+            target: TARGET, event = "waiting", label, key, attempt, waited_ms, holder, "refused"
+        ),
+        Report::LongWait => {
+            let (holding, hint) = (obstacle.holding.as_ref().map(display), obstacle.hint());
+            warn!(
+                target: TARGET, event = "long_wait", label, key, waited_ms, holder, holding, hint,
+                "still waiting"
+            );
+        }
+        Report::Deadlock => {
+            let cycle = obstacle.cycle.as_ref().map(display);
+            let message = "nested requests wait for each other; name their keys in one batch";
+            warn!(target: TARGET, event = "deadlock", label, key, waited_ms, cycle, "{message}");
+        }
+    }
 }
 
-pub(crate) fn long_wait(label: &str, key: &str, waited_ms: u64, by: Option<Holder>) {
-    let holder = by.map(tracing::field::display);
-    warn!(target: TARGET, event = "long_wait", label, key, waited_ms, holder, "still waiting");
+pub(crate) fn busy(label: &str, error: &Error, waited_ms: u64) {
+    let (key, holder) = (error.key(), error.holder().map(display));
+    debug!(target: TARGET, event = "busy", label, key, waited_ms, holder, %error, "gave up");
+}
+
+pub(crate) fn wants_releases() -> bool {
+    tracing::enabled!(target: TARGET, Level::TRACE)
+}
+
+/// Below debug, where an uneventful lock has always made exactly one event.
+pub(crate) fn released(label: &str, keys: usize, held_ms: u64) {
+    trace!(target: TARGET, event = "released", label, keys, held_ms, "lock released");
+}
+
+pub(crate) fn slow_close(labels: &[Label]) {
+    let (held, distinct) = (labels.len(), BTreeSet::from_iter(labels));
+    let labels = Vec::from_iter(distinct.into_iter().take(LABELS_NAMED));
+    let message = "close() is still waiting for these holders; stop them first";
+    warn!(target: TARGET, event = "slow_close", held, ?labels, "{message}");
 }
 
 pub(crate) fn lost(label: &str, error: &Error) {

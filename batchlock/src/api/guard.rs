@@ -4,11 +4,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::metrics::Function;
+use super::tenure::Tenure;
 use crate::body::scope;
 use crate::driver::{Grant, Handle};
 use crate::input::{limits, voucher};
-use crate::store::Token;
-use crate::{Held, Locker, Result};
+use crate::store::{Label, Token};
+use crate::{ErrorKind, Held, Locker, Result};
 
 /// Holds a batch of keys, and keeps them renewed, until it is released or dropped.
 ///
@@ -23,6 +25,7 @@ use crate::{Held, Locker, Result};
 #[must_use = "the keys are released as soon as the guard is dropped"]
 pub struct Guard {
     held: Held,
+    tenure: Option<Arc<Tenure>>,
     locker: Locker,
     handle: Handle,
     is_ended: bool,
@@ -35,7 +38,11 @@ impl Guard {
         stats.granted += 1;
         drop(stats);
         let held = Held { grant, clock: locker.engine().clock().clone() };
-        Self { held, locker, handle, is_ended: false }
+        Self { held, tenure: None, locker, handle, is_ended: false }
+    }
+
+    pub(crate) fn start_timing(&mut self, label: Label, function: Function) {
+        self.tenure = Tenure::begin(&self.held, label, function);
     }
 
     /// See [`Held::keys`].
@@ -106,6 +113,7 @@ impl Guard {
         self.is_ended = true;
         let guard = |grant| Self {
             held: Held { grant, clock: self.held.clock.clone() },
+            tenure: self.tenure.clone(),
             locker: self.locker.clone(),
             handle: self.handle,
             is_ended: false,
@@ -172,11 +180,20 @@ impl Guard {
     /// ```
     pub async fn lend<F: IntoFuture>(&self, future: F) -> F::Output {
         let mut future = pin!(future.into_future());
-        poll_fn(|cx| self.lend_to(|| future.as_mut().poll(cx))).await
+        poll_fn(|cx| self.lend_to(false, || future.as_mut().poll(cx))).await
     }
 
-    pub(crate) fn lend_to<T>(&self, poll: impl FnOnce() -> T) -> T {
-        scope::inside(&self.locker, self.handle.id, self.held.grant.part(), poll)
+    pub(crate) fn lend_to<T>(&self, is_blocking: bool, poll: impl FnOnce() -> T) -> T {
+        scope::inside(&self.locker, self.handle.id, self.held.grant.part(), is_blocking, poll)
+    }
+
+    /// Renews the keys if their release would not reach the store, so that any loss is found.
+    pub(crate) async fn verify(&self) {
+        let _ = self.locker.engine().verify(self.handle).receive().await;
+    }
+
+    pub(crate) fn locker(&self) -> &Locker {
+        &self.locker
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -191,7 +208,14 @@ impl Guard {
         let (still_held, part) = (self.check(), self.held.grant.part());
         self.stop_holding();
         let detach = detach.filter(|_| still_held.is_ok());
-        still_held.and(self.locker.engine().release(self.handle, part, detach).receive().await)
+        let released = self.locker.engine().release(self.handle, part, detach).receive().await;
+        let result = still_held.and(released);
+        if let (Some(tenure), Err(error)) = (&self.tenure, &result)
+            && error.kind() == ErrorKind::Lost
+        {
+            tenure.note_loss();
+        }
+        result
     }
 
     fn stop_holding(&mut self) {
@@ -205,6 +229,9 @@ impl Guard {
 impl Drop for Guard {
     fn drop(&mut self) {
         if !self.is_ended {
+            if let Some(tenure) = self.tenure.as_ref().filter(|_| self.is_lost()) {
+                tenure.note_loss();
+            }
             self.stop_holding();
             self.locker.engine().release_in_background(self.handle, self.held.grant.part());
         }

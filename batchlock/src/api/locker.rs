@@ -79,7 +79,8 @@ impl Locker {
 
     /// A locker with a store of its own in this process, for tests.
     ///
-    /// It behaves as one on Redis does, but excludes only its own clones.
+    /// It behaves as one on Redis does, but excludes only its own clones. To play several
+    /// processes or an outage, use a [`MemoryStore`](crate::MemoryStore).
     ///
     /// # Panics
     ///
@@ -158,7 +159,8 @@ impl Locker {
     ///
     /// Waiting and new requests fail with `Closed`, except those made inside a running body. It
     /// returns when every holder has ended and the releases are sent, so never call it while
-    /// holding a guard, or from a locked body.
+    /// holding a guard, or from a locked body. It stops no holder: end a loop that holds a key, such
+    /// as a leader's, first. After 5 s, a `slow_close` warning names those that it waits for.
     ///
     /// If this future is dropped after its first poll, the locker still closes.
     pub async fn close(&self) {

@@ -3,8 +3,9 @@ use std::fmt::Display;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
+use super::metrics::Function;
 use crate::body::acquire;
-use crate::body::run::{self, Body};
+use crate::body::run::{self, Body, Manner};
 use crate::engine::Options;
 use crate::input::wish::Wish;
 use crate::store::Way;
@@ -49,7 +50,8 @@ pub struct Request {
     pub(crate) options: Options,
     /// Unlike the locker's, which is in `options`, it is refused if it is too long.
     pub(crate) own_keep: Option<Duration>,
-    pub(crate) on_lost: OnLost,
+    pub(crate) manner: Manner,
+    pub(crate) function: Function,
 }
 
 /// What happens to a running body when its lock is lost.
@@ -64,6 +66,12 @@ pub enum OnLost {
     Cancel,
     /// Let the body end, and return its value. An enclosing body that cancels still drops it.
     Finish,
+    /// As `Cancel`, and also fail with `Lost`, in place of the body's value, when only the release
+    /// finds the loss.
+    ///
+    /// A key that may stay held, because it is borrowed, lent, kept or shared, is renewed first to
+    /// find that out. If Redis does not answer, no loss has been found, and the value is returned.
+    Fail,
 }
 
 impl Request {
@@ -76,7 +84,14 @@ impl Request {
             keep: defaults.keep,
             label: "".into(),
         };
-        Self { locker, wish, options, own_keep: None, on_lost: OnLost::default() }
+        Self {
+            locker,
+            wish,
+            options,
+            own_keep: None,
+            manner: Manner::default(),
+            function: Function::NONE,
+        }
     }
 
     /// Adds keys to the batch that it only reads. Any number of readers can hold a key at once, and
@@ -191,7 +206,7 @@ impl Request {
 
     /// What [`run`](Self::run) does when the lock is lost. A bare [`Guard`] cannot stop anything.
     pub fn on_lost(mut self, on_lost: OnLost) -> Self {
-        self.on_lost = on_lost;
+        self.manner.on_lost = on_lost;
         self
     }
 
@@ -204,7 +219,7 @@ impl Request {
     /// Takes the keys, runs `body`, and releases them. This is what `#[locked]` does.
     ///
     /// The keys are free before the caller sees the body's value or its panic. A body that ended
-    /// has its value returned even if the release fails.
+    /// has its value returned even if the release fails, but see [`OnLost::Fail`].
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
@@ -216,18 +231,18 @@ impl Request {
     ///
     /// # Errors
     ///
-    /// Those of [`Request`], and then the body has not started. Or `Lost` while it ran, under
-    /// [`OnLost::Cancel`].
+    /// Those of [`Request`], and then the body has not started. Or `Lost` while it ran, unless
+    /// it was to [finish](OnLost::Finish).
     ///
     /// # Cancel safety
     ///
     /// Drop it at any point. The body is dropped first, and then the release is queued.
     pub async fn run<T>(self, body: impl AsyncFnOnce(Held) -> T) -> Result<T> {
-        let on_lost = self.on_lost;
+        let manner = self.manner;
         let guard = self.await?;
         let body = pin!(Some(body(guard.held())));
-        let ending = run::supervise(&guard, on_lost, Body(body)).await;
-        run::release_then(guard, ending).await
+        let ending = run::supervise(&guard, manner, Body(body)).await;
+        run::release_then(guard, manner, ending).await
     }
 }
 

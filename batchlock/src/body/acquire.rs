@@ -4,15 +4,54 @@
 
 use std::time::{Duration, Instant};
 
-use super::scope;
+use super::scope::{self, Enclosing};
 use crate::api::events;
+use crate::api::metrics::{Function, Outcome};
 use crate::driver::{Handle, Progress, SharedEngine};
-use crate::engine::{self, Report};
+use crate::engine;
 use crate::input::limits;
-use crate::{ErrorKind, Guard, Request, Result};
+use crate::{ErrorKind, Guard, Locker, Request, Result};
 
 pub(crate) async fn acquire(request: Request) -> Result<Guard> {
-    let Request { locker, wish, mut options, own_keep, .. } = request;
+    let function = request.function;
+    let (locker, request) =
+        prepare(request).inspect_err(|error| function.count(Outcome::Failed(error.kind())))?;
+    let (engine, label) = (locker.engine(), request.options.label.clone());
+    let (started, _counted) = (engine.clock().now(), function.waiting());
+    let (handle, mut inbox) = engine.request(request);
+    let mut waiting = Waiting::new(engine, handle, function, started);
+    let result = loop {
+        match inbox.receive().await {
+            Ok(Progress::Blocked(obstacle, report, next)) => {
+                events::blocked(&label, &obstacle, report, waiting.waited_ms());
+                inbox = next;
+            }
+            Ok(Progress::Granted(grant)) => break Ok(Guard::new(locker.clone(), handle, grant)),
+            Err(error) => break Err(error),
+        }
+    };
+    let now = engine.clock().now();
+    let outcome =
+        result.as_ref().map_or_else(|it| Outcome::Failed(it.kind()), |_| Outcome::Granted);
+    waiting.settled = Some((now, outcome));
+    if let Err(error) = &result
+        && error.kind() == ErrorKind::Busy
+    {
+        engine.stats().lock().busy += 1;
+        events::busy(&label, error, waiting.waited_ms());
+    }
+    let mut guard = result?;
+    let still_held = guard.grant().check(now);
+    if still_held.is_ok() {
+        events::acquired(&label, guard.keys().len(), waiting.waited_ms());
+    }
+    guard.start_timing(label, function);
+    still_held.map(|()| guard)
+}
+
+/// Checks a request, and finds the bodies that enclose it.
+fn prepare(request: Request) -> Result<(Locker, engine::Request)> {
+    let Request { locker, wish, mut options, own_keep, manner, .. } = request;
     let (keys, ways, goal) = wish.finish()?;
     limits::check_lease(options.lease)?;
     limits::check_length("label", &options.label)?;
@@ -22,52 +61,29 @@ pub(crate) async fn acquire(request: Request) -> Result<Guard> {
         limits::check_span("max_hold", max_hold.min(limits::MAX_SPAN))?;
         options.keep = Duration::ZERO;
     }
-    let (engine, label) = (locker.engine(), &*options.label.clone());
-    let (ancestors, is_verbose) = (scope::enclosing(&locker), events::wants_refusals());
-    let started = engine.clock().now();
-    let (handle, mut inbox) =
-        engine.request(engine::Request { keys, ways, goal, options, ancestors, is_verbose });
-    let mut waiting = Waiting::new(engine, handle, started);
-    let result = loop {
-        match inbox.receive().await {
-            Ok(Progress::Blocked(blocked, next)) => {
-                let (key, holder, waited_ms) = (&blocked.key, blocked.holder, waiting.waited_ms());
-                match blocked.report {
-                    Report::Refused { attempt } => {
-                        events::waiting(label, key, attempt, waited_ms, holder);
-                    }
-                    Report::LongWait => events::long_wait(label, key, waited_ms, holder),
-                }
-                inbox = next;
-            }
-            Ok(Progress::Granted(grant)) => break Ok(grant),
-            Err(error) => break Err(error),
-        }
-    };
-    let now = engine.clock().now();
-    waiting.settled = Some(now);
-    let grant = result.inspect_err(|error| {
-        engine.stats().lock().busy += u64::from(error.kind() == ErrorKind::Busy);
-    })?;
-    let guard = Guard::new(locker.clone(), handle, grant);
-    guard.grant().check(now)?;
-    events::acquired(label, guard.keys().len(), waiting.waited_ms());
-    Ok(guard)
+    let Enclosing { all: ancestors, mut sealed } = scope::enclosing(&locker);
+    if manner.is_blocking {
+        locker.engine().check_blocking()?;
+        sealed = ancestors.clone();
+    }
+    let is_verbose = events::wants_refusals();
+    Ok((locker, engine::Request { keys, ways, goal, options, ancestors, sealed, is_verbose }))
 }
 
 /// Ends the request if the caller goes away, whether or not it was granted meanwhile.
 struct Waiting<'a> {
     engine: &'a SharedEngine,
     handle: Handle,
+    function: Function,
     started: Instant,
-    settled: Option<Instant>,
+    settled: Option<(Instant, Outcome)>,
 }
 
 impl<'a> Waiting<'a> {
     /// Counted once the engine has it, so a request seen to be waiting is ahead of any made later.
-    fn new(engine: &'a SharedEngine, handle: Handle, started: Instant) -> Self {
+    fn new(engine: &'a SharedEngine, handle: Handle, function: Function, started: Instant) -> Self {
         engine.stats().lock().waiting += 1;
-        Self { engine, handle, started, settled: None }
+        Self { engine, handle, function, started, settled: None }
     }
 
     fn waited_ms(&self) -> u64 {
@@ -75,7 +91,7 @@ impl<'a> Waiting<'a> {
     }
 
     fn waited(&self) -> Duration {
-        self.settled.unwrap_or_else(|| self.engine.clock().now()) - self.started
+        self.settled.map_or_else(|| self.engine.clock().now(), |(at, _)| at) - self.started
     }
 }
 
@@ -88,5 +104,8 @@ impl Drop for Waiting<'_> {
         let mut stats = self.engine.stats().lock();
         stats.waiting -= 1;
         stats.waited = stats.waited.saturating_add(waited);
+        drop(stats);
+        self.function.waited(waited);
+        self.function.count(self.settled.map_or(Outcome::Cancelled, |(_, outcome)| outcome));
     }
 }

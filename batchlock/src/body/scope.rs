@@ -17,8 +17,24 @@ struct Frame {
     only: Option<Key>,
     /// A body can poll other tasks, through a `LocalSet`. They inherit nothing.
     task: Option<task::Id>,
+    is_blocking: bool,
     /// This request and those around it, once something inside has asked.
-    chain: Option<Ancestors>,
+    chain: Option<Enclosing>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Enclosing {
+    pub(crate) all: Ancestors,
+    /// The innermost blocking body, and those around it. What runs on top of such a body may have
+    /// nothing to do with it.
+    pub(crate) sealed: Ancestors,
+}
+
+impl Enclosing {
+    fn with(self, frame: &Frame) -> Self {
+        let all = self.all.with(frame.request, frame.only.clone());
+        Self { sealed: if frame.is_blocking { all.clone() } else { self.sealed }, all }
+    }
 }
 
 thread_local! {
@@ -31,6 +47,7 @@ pub(crate) fn inside<T>(
     locker: &Locker,
     request: RequestId,
     only: Option<Key>,
+    is_blocking: bool,
     poll: impl FnOnce() -> T,
 ) -> T {
     struct Leave;
@@ -39,23 +56,24 @@ pub(crate) fn inside<T>(
             let _ = FRAMES.try_with(|frames| frames.borrow_mut().pop());
         }
     }
-    let frame =
-        Frame { locker: Arc::as_ptr(&locker.0), request, only, task: task::try_id(), chain: None };
+    let (locker, task) = (Arc::as_ptr(&locker.0), task::try_id());
+    let frame = Frame { locker, request, only, task, is_blocking, chain: None };
     let _ = FRAMES.try_with(|frames| frames.borrow_mut().push(frame));
     let _leave = Leave;
     poll()
 }
 
 /// Each level of a recursion builds on the chain of the level around it.
-pub(crate) fn enclosing(locker: &Locker) -> Ancestors {
+pub(crate) fn enclosing(locker: &Locker) -> Enclosing {
     let is_ours =
         |frame: &Frame| frame.locker == Arc::as_ptr(&locker.0) && frame.task == task::try_id();
     let found = FRAMES.try_with(|frames| {
         let mut frames = frames.borrow_mut();
         let known = frames.iter().rposition(|frame| frame.chain.is_some() && is_ours(frame));
         let ours = frames[known.unwrap_or(0)..].iter_mut().filter(|frame| is_ours(frame));
-        ours.fold(Ancestors::default(), |outer, frame| {
-            frame.chain.get_or_insert_with(|| outer.with(frame.request, frame.only.clone())).clone()
+        ours.fold(Enclosing::default(), |outer, frame| {
+            let chain = frame.chain.take().unwrap_or_else(|| outer.with(frame));
+            frame.chain.insert(chain).clone()
         })
     });
     found.unwrap_or_default()

@@ -14,22 +14,15 @@ use super::inbox::{Inbox, Sender};
 use crate::api::events;
 use crate::api::reporter::Reporter;
 use crate::api::stats::SharedStats;
-use crate::engine::{Answer, Output, Report, RequestId};
-use crate::input::keys::Key;
+use crate::engine::{Answer, Obstacle, Output, Report, RequestId};
 use crate::store::Label;
-use crate::{Error, Holder, Result};
+use crate::{Error, Result};
 
 /// What a waiting caller hears.
 pub(crate) enum Progress {
     Granted(Arc<Grant>),
     /// Each word brings the inbox for the next, so they stay in order whichever thread sends them.
-    Blocked(Box<Blocked>, Inbox<Progress>),
-}
-
-pub(crate) struct Blocked {
-    pub(crate) key: Key,
-    pub(crate) holder: Option<Holder>,
-    pub(crate) report: Report,
+    Blocked(Box<Obstacle>, Report, Inbox<Progress>),
 }
 
 /// Dropping it fails every request with `Closed`, and loses every hold.
@@ -52,6 +45,7 @@ pub(super) enum Delivery {
     Admin(Sender<Vec<Answer>>, Result<Vec<Answer>>),
     Lost(Option<Arc<Grant>>, Label, Error),
     ReleaseFailed(Label, Error),
+    SlowClose(Vec<Label>),
     Wake(Waker),
 }
 
@@ -65,11 +59,11 @@ impl Callers {
         stats: &SharedStats,
     ) -> Option<Delivery> {
         Some(match output {
-            Output::Blocked { key, holder, report } => {
+            Output::Blocked { obstacle, report } => {
                 let (next, inbox) = Inbox::new();
                 let sender = std::mem::replace(self.waiting.get_mut(&id).expect(LISTENING), next);
-                let blocked = Box::new(Blocked { key, holder, report });
-                Delivery::Progress(sender, Ok(Progress::Blocked(blocked, inbox.yielding(false))))
+                let blocked = Progress::Blocked(obstacle, report, inbox.yielding(false));
+                Delivery::Progress(sender, Ok(blocked))
             }
             Output::Granted { keys, fences, safe_until } => {
                 let sender = self.waiting.remove(&id).expect(LISTENING);
@@ -89,6 +83,7 @@ impl Callers {
             }
             Output::Released(result) => Delivery::Released(self.releasing.remove(&id)?, result),
             Output::ReleaseFailed { label, error } => Delivery::ReleaseFailed(label, error),
+            Output::SlowClose(labels) => Delivery::SlowClose(labels),
             Output::AdminDone(result) => {
                 Delivery::Admin(self.admin.remove(&id).expect(LISTENING), result)
             }
@@ -121,6 +116,7 @@ impl Delivery {
             Self::ReleaseFailed(label, error) => {
                 reporter.report(move || events::release_failed(&label, &error));
             }
+            Self::SlowClose(labels) => reporter.report(move || events::slow_close(&labels)),
             Self::Wake(waker) => waker.wake(),
         }
     }

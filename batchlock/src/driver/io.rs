@@ -75,6 +75,7 @@ async fn send(redis: &Redis, sent: SentCall) -> (SentCall, Result<Reply, Fault>)
 async fn run_job(redis: &Redis, job: Job) {
     match job {
         Job::Reach(sender) => drop(sender.send(redis.reach().await)),
+        Job::Diagnose(sender) => drop(sender.send(redis.diagnose().await)),
         Job::Scan { prefix, limit, sender } => drop(sender.send(redis.scan(&prefix, limit).await)),
     }
 }

@@ -22,6 +22,11 @@ pub(super) enum Input {
     Cancel(RequestId),
     /// Ends a guard. Its holder may want the result.
     Release(RequestId, Ending, Option<Sender<()>>),
+    Verify {
+        id: RequestId,
+        hold: RequestId,
+        sender: Sender<Vec<Answer>>,
+    },
     Admin {
         id: RequestId,
         ops: Vec<Op>,

@@ -22,7 +22,7 @@ use tokio::task::JoinSet;
 pub(crate) use self::callers::Progress;
 pub(crate) use self::clock::Clock;
 pub(crate) use self::grant::Grant;
-pub(crate) use self::in_process::InProcess;
+pub(crate) use self::in_process::{InProcess, MemoryServer};
 pub(crate) use self::shared::{Handle, SharedEngine};
 use crate::api::reporter::Reporter;
 use crate::engine::Engine;
@@ -32,19 +32,20 @@ use crate::{Error, Result};
 
 pub(crate) enum Store {
     Memory(InProcess),
-    Redis(Arc<Redis>, UnboundedReceiver<Signal>),
+    Redis(Arc<Redis>),
 }
 
 /// Starts the driver. It stops once the engine is closed and its work is done.
 pub(crate) fn start(
     engine: Engine,
     store: Store,
+    mut signals: UnboundedReceiver<Signal>,
     clock: Clock,
     reporter: Reporter,
 ) -> Result<Arc<SharedEngine>> {
     let (memory, redis) = match store {
         Store::Memory(memory) => (Some(memory), None),
-        Store::Redis(redis, signals) => (None, Some((redis, signals))),
+        Store::Redis(redis) => (None, Some(redis)),
     };
     let shared = Arc::new(SharedEngine::new(engine, memory, clock, reporter));
     // Made out here, since a runtime that has shut down drops the driver without polling it.
@@ -52,9 +53,16 @@ pub(crate) fn start(
     let driver = async move {
         let (shared, mut tasks) = (&running.0, JoinSet::new());
         tasks.spawn(timers::run(shared.clone()));
-        if let Some((redis, signals)) = redis {
+        if let Some(redis) = redis {
             tasks.spawn(io::run(shared.clone(), redis.clone(), signals));
             tasks.spawn(async move { redis.maintain().await });
+        } else {
+            let shared = shared.clone();
+            tasks.spawn(async move {
+                while let Some(signal) = signals.recv().await {
+                    shared.signal(signal);
+                }
+            });
         }
         tasks.join_next().await;
         drop(running);

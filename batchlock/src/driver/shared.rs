@@ -18,7 +18,7 @@ use crate::api::stats::SharedStats;
 use crate::engine::{Answer, Ending, Engine, Request, RequestId, SentCall};
 use crate::input::keys::Key;
 use crate::store::{Fault, Op, Reply, ServerId, Signal, Token};
-use crate::{Error, ErrorKind, Result};
+use crate::{Diagnosis, Error, ErrorKind, Result};
 
 /// A grant that needs no store yields one time in this many, or a tight loop of them would starve
 /// the other tasks of its thread, which may include the driver.
@@ -120,6 +120,13 @@ impl SharedEngine {
         self.give(handle, |sender| Input::Release(handle.id, ending, Some(sender)), is_released)
     }
 
+    /// Gives the answers to a renewal of a hold's keys, if its end would not release them all.
+    pub(crate) fn verify(&self, hold: Handle) -> Inbox<Vec<Answer>> {
+        let (id, handle) = (self.new_id(), Handle { takes_turns: true, ..hold });
+        let is_done = |callers: &Callers| !callers.admin.contains_key(&id);
+        self.give(handle, |sender| Input::Verify { id, hold: hold.id, sender }, is_done)
+    }
+
     pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Vec<Answer>> {
         let (id, key_count) = (self.new_id(), ops.iter().map(|op| op.keys.len()).sum());
         let handle = Handle { id, key_count, takes_turns: true };
@@ -137,8 +144,15 @@ impl SharedEngine {
     /// Up to `limit` keys that start with `prefix`.
     pub(crate) fn scan(&self, prefix: String, limit: usize) -> Inbox<Vec<Key>> {
         self.turn_with_inbox(|Turn { state, now, .. }, sender| match &state.memory {
-            Some(memory) => drop(sender.send(Ok(memory.scan(&prefix, limit, *now)))),
+            Some(memory) => drop(sender.send(memory.scan(&prefix, limit, *now))),
             None => state.jobs.push(Job::Scan { prefix, limit, sender }),
+        })
+    }
+
+    pub(crate) fn diagnose(&self) -> Inbox<Diagnosis> {
+        self.turn_with_inbox(|Turn { state, .. }, sender| match &state.memory {
+            Some(memory) => drop(sender.send(memory.diagnose())),
+            None => state.jobs.push(Job::Diagnose(sender)),
         })
     }
 
@@ -171,6 +185,11 @@ impl SharedEngine {
         })
     }
 
+    /// Hands in news from the memory store, which has no I/O task.
+    pub(super) fn signal(&self, signal: Signal) {
+        self.turn(|Turn { state, .. }| state.engine.handle_signal(signal));
+    }
+
     /// Has the I/O task woken when there is mail. Returns false if there is some already.
     pub(super) fn wait_for_mail(&self, waker: &Waker) -> bool {
         self.mailbox.wait(waker)
@@ -191,6 +210,12 @@ impl SharedEngine {
         self.mailbox.close();
         self.stopped.notify_all();
         drop(state);
+    }
+
+    pub(crate) fn check_blocking(&self) -> Result<()> {
+        let refusal = "a blocking call could stop the runtime that this locker runs on; \
+                       make the locker without Builder::runtime";
+        if self.clock.0.is_none() { Ok(()) } else { Err(Error::invalid(refusal)) }
     }
 
     /// A task must not, and the driver's own are tasks. With a user's runtime, any thread may be the

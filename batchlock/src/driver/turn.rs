@@ -8,6 +8,7 @@ use super::callers::{Callers, Deliveries, Delivery};
 use super::in_process::InProcess;
 use super::inbox::Sender;
 use super::mailbox::{Input, Letter};
+use crate::Diagnosis;
 use crate::api::stats::SharedStats;
 use crate::engine::{Ending, Engine, RequestId};
 use crate::input::keys::Key;
@@ -28,6 +29,7 @@ pub(super) struct State {
 /// Work for Redis alone, which is not ordered with the operations.
 pub(super) enum Job {
     Reach(Sender<()>),
+    Diagnose(Sender<Diagnosis>),
     Scan { prefix: String, limit: usize, sender: Sender<Vec<Key>> },
 }
 
@@ -59,6 +61,10 @@ impl Turn<'_> {
             Input::Release(id, ending, sender) => {
                 callers.releasing.extend(sender.map(|sender| (ending.result_id(id), sender)));
                 self.end(id, ending);
+            }
+            Input::Verify { id, hold, sender } => {
+                callers.admin.insert(id, sender);
+                engine.verify(id, hold);
             }
             Input::Admin { id, ops, is_nested, sender } => {
                 callers.admin.insert(id, sender);

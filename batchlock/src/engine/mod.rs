@@ -11,15 +11,18 @@
 //! | [`leases`] | tokens, the keys that bear them, and renewal |
 //! | [`queues`] | this locker's rows in the store's queues |
 //! | [`dispatch`] | the operations on their way to the store and back, and each server's load |
+//! | [`deadlocks`] | which holds have nested waiters, and the search for a cycle among them |
 //!
 //! Only a part changes its own state. It returns what happened, and [`router`] passes that on. An
 //! id from outside may be stale. A stale one inside is a bug, and panics.
 
 mod answer;
+mod deadlocks;
 mod dispatch;
 mod holds;
 mod leases;
 mod lock_table;
+mod obstacle;
 mod output;
 mod queues;
 mod request;
@@ -38,6 +41,7 @@ mod waiter;
 
 pub(crate) use self::answer::{Answer, Fences};
 pub(crate) use self::dispatch::{SentCall, WINDOW};
+pub(crate) use self::obstacle::Obstacle;
 pub(crate) use self::output::{Output, Report};
 pub(crate) use self::queues::BEAT;
 pub(crate) use self::request::{Ancestors, Ending, Goal, Options, Request, RequestId};

@@ -1,18 +1,18 @@
 //! What the engine has to say, as data.
 
 use super::answer::{Answer, Fences};
+use super::obstacle::Obstacle;
 use super::request::RequestId;
 use super::ttl::Expiry;
-use crate::input::keys::{Key, Keys};
+use crate::input::keys::Keys;
 use crate::store::Label;
-use crate::{Error, Holder, Result};
+use crate::{Error, Result};
 
 /// Each is about one request. Only a failure, a loss or a release can come after its end.
 pub(crate) enum Output {
     /// It goes on waiting, or is about to fail.
     Blocked {
-        key: Key,
-        holder: Option<Holder>,
+        obstacle: Box<Obstacle>,
         report: Report,
     },
     Granted {
@@ -37,6 +37,8 @@ pub(crate) enum Output {
         error: Error,
     },
     AdminDone(Result<Vec<Answer>>),
+    /// Closing has waited long for the holds with these labels. It is about no one request.
+    SlowClose(Vec<Label>),
 }
 
 /// Why a caller hears that its request is blocked.
@@ -44,6 +46,7 @@ pub(crate) enum Output {
 pub(crate) enum Report {
     Refused { attempt: u32 },
     LongWait,
+    Deadlock,
 }
 
 pub(super) type Outputs = std::collections::VecDeque<(RequestId, Output)>;

@@ -56,6 +56,8 @@ pub(crate) struct Request {
     pub(crate) goal: Goal,
     pub(crate) options: Options,
     pub(crate) ancestors: Ancestors,
+    /// The outer ones of those, if they are beneath blocking code. They lend nothing.
+    pub(crate) sealed: Ancestors,
     /// Whether the caller wants to hear of each refusal.
     pub(crate) is_verbose: bool,
 }

@@ -48,7 +48,8 @@ pub(super) fn options() -> Options {
 pub(super) fn request(letters: &str, ancestors: &[u64]) -> Request {
     let ancestors = ancestors.iter().copied().map(RequestId).collect();
     let (keys, ways, goal) = (keys(letters), Ways::EMPTY, Goal::All);
-    Request { keys, ways, goal, options: options(), ancestors, is_verbose: false }
+    let (options, sealed) = (options(), Ancestors::default());
+    Request { keys, ways, goal, options, ancestors, sealed, is_verbose: false }
 }
 
 /// A request for "a" alone.

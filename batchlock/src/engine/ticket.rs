@@ -7,8 +7,7 @@ use crate::store::Rank;
 
 /// A nested request holds other keys while it waits, so it counts as this much older.
 pub(super) const HEAD_START: Duration = Duration::from_secs(1);
-/// Puts a request below zero, ahead of all others, and still exact in a Lua number.
-const PASSING_OFFSET: i64 = 1 << 53;
+const PASSING_OFFSET: i64 = Rank::PASSING_OFFSET;
 /// A clock correction smaller than this never reorders one locker's own requests.
 const SMALL_CORRECTION_MICROS: i64 = 1_000_000;
 

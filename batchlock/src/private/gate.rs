@@ -11,7 +11,7 @@ use std::task::Poll;
 
 use parking_lot::Mutex;
 
-use crate::body::run::{self, Body, Ending};
+use crate::body::run::{self, Body, Ending, Manner};
 use crate::{Guard, Held, Request, Result};
 
 #[derive(Debug, Default)]
@@ -32,11 +32,11 @@ impl Gate {
     }
 
     pub async fn run<F: Future>(&self, body: Pin<&mut Option<F>>) -> Result<F::Output> {
-        let (guard, ending) = match self.run_body(Body(body)).await {
+        let (guard, manner, ending) = match self.run_body(Body(body)).await {
             Continue(ran) => ran,
             Break(result) => return result,
         };
-        run::release_then(guard, ending).await
+        run::release_then(guard, manner, ending).await
     }
 
     /// Keeps no value across an `.await`, so the value need not be `Send`.
@@ -45,7 +45,7 @@ impl Gate {
         body: Pin<&mut Option<F>>,
     ) -> Result<F::Output> {
         match self.run_body(Body(body)).await {
-            Continue((_guard, ending)) => run::deliver(ending),
+            Continue((_guard, _, ending)) => run::deliver(ending),
             Break(result) => result,
         }
     }
@@ -54,14 +54,12 @@ impl Gate {
     async fn run_body<F: Future>(
         &self,
         mut body: Body<'_, F>,
-    ) -> ControlFlow<Result<F::Output>, (Guard, Ending<F::Output>)> {
-        let (on_lost, acquire) = poll_fn(|cx| match body.poll(cx) {
+    ) -> ControlFlow<Result<F::Output>, (Guard, Manner, Ending<F::Output>)> {
+        let (manner, acquire) = poll_fn(|cx| match body.poll(cx) {
             // A `?` in the keys.
             Poll::Ready(value) => Poll::Ready(Break(Ok(value))),
             Poll::Pending => match self.request.lock().take() {
-                Some(Ok(request)) => {
-                    Poll::Ready(Continue((request.on_lost, request.into_future())))
-                }
+                Some(Ok(request)) => Poll::Ready(Continue((request.manner, request.into_future()))),
                 Some(Err(error)) => Poll::Ready(Break(Err(error))),
                 None => Poll::Pending,
             },
@@ -72,7 +70,7 @@ impl Gate {
             Err(error) => return Break(Err(error)),
         };
         *self.held.lock() = Some(guard.held());
-        let ending = run::supervise(&guard, on_lost, body).await;
-        Continue((guard, ending))
+        let ending = run::supervise(&guard, manner, body).await;
+        Continue((guard, manner, ending))
     }
 }

@@ -11,11 +11,14 @@ pub use std::pin::pin;
 pub use std::result::Result::{Err, Ok};
 pub use std::time::Duration;
 
+pub use pollster::block_on;
+
 pub use self::gate::gate;
 pub use self::keys::{
     Allowed, Borrowing, Listed, Named, add_key, add_keys, add_permit, iterate, turn_to_shared,
 };
 pub use self::returns::{FromLockError, on_error};
+use crate::api::metrics::Function;
 pub use crate::global;
 use crate::{Locker, Request, Result};
 
@@ -31,6 +34,14 @@ pub fn request<Marker>(locker: Result<Locker>, _marker: Marker) -> Result<Reques
     while let Some(outer) = path.strip_suffix("::{{closure}}") {
         path = outer;
     }
-    request.options.label = path.into();
+    (request.options.label, request.function) = (path.into(), Function(path));
     Ok(request)
+}
+
+pub fn set_label(request: &mut Request, label: &(impl std::fmt::Display + ?Sized)) {
+    request.options.label = label.to_string().into();
+}
+
+pub fn set_blocking(request: &mut Request) {
+    request.manner.is_blocking = true;
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 pub(crate) use self::call::{Call, CallKind, Fault, Reply, Route, Signal};
 pub(crate) use self::op::{
     Acquire, Action, Admin, Beat, Label, Occupant, Op, Rank, Renew, SetRow, Share, Sighting, Take,
-    Token, Verdict,
+    Token, Verdict, Waiting,
 };
 pub(crate) use self::slot::{ServerId, Slot, slot_of};
 pub(crate) use self::way::{Usage, Way, Ways};

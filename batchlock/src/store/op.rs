@@ -25,6 +25,15 @@ impl Token {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank(pub(crate) i64);
 
+/// A locker's first waiter for a key.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Waiting {
+    pub(crate) rank: Rank,
+    pub(crate) waited: Duration,
+    /// `<pid> <host>`, if its locker has a heartbeat.
+    pub(crate) process: Option<String>,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Op<A = Action> {
     pub(crate) keys: Keys,
@@ -116,6 +125,8 @@ pub(crate) struct Beat {
 pub(crate) enum Admin {
     /// Reports who holds each key.
     Inspect,
+    /// Reports the other lockers that wait for one key.
+    ReadQueue,
     /// Frees one key if it still has this value (`None`: if it is still not a string). Of a key
     /// with rows, it removes those whose owners the value names.
     Evict(Option<Vec<u8>>),
@@ -145,6 +156,8 @@ pub(crate) enum Verdict {
         is_first: bool,
     },
     Found(Vec<Option<Occupant>>),
+    /// First in the queue first.
+    Queued(Vec<Waiting>),
     Beaten {
         /// The last heartbeat was still good, so no row has been dropped as dead.
         was_beating: bool,
@@ -170,6 +183,19 @@ pub(crate) struct Occupant {
     /// `None` for a key that is not a string.
     pub(crate) value: Option<Vec<u8>>,
     pub(crate) ttl: Option<Duration>,
+}
+
+impl Rank {
+    /// Less this, a rank is below zero, ahead of all others, and still exact in a Lua number.
+    pub(crate) const PASSING_OFFSET: i64 = 1 << 53;
+}
+
+impl Waiting {
+    /// `now` is the server's time since 1970. A nested waiter's rank may be a second early.
+    pub(crate) fn new(rank: Rank, now: Duration, process: Option<String>) -> Self {
+        let start = Duration::from_micros(rank.0.rem_euclid(Rank::PASSING_OFFSET) as u64);
+        Self { rank, waited: now.saturating_sub(start), process }
+    }
 }
 
 impl Op {
@@ -202,7 +228,8 @@ impl Action {
 
     /// Whether the action still does its job one key at a time, with no helper keys.
     pub(crate) fn works_key_by_key(&self) -> bool {
-        !matches!(self, Self::Acquire(_) | Self::SetRow(_) | Self::Beat(_))
+        use Admin::ReadQueue;
+        !matches!(self, Self::Acquire(_) | Self::SetRow(_) | Self::Beat(_) | Self::Admin(ReadQueue))
     }
 }
 

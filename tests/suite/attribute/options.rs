@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use batchlock::ErrorKind::{self, Busy, InvalidInput, Lost, NotConfigured};
-use batchlock::{Holder, Locker, Result, global, locked};
+use batchlock::{Holder, Locker, MemoryStore, Result, global, locked};
 
 use super::{assert_send, isolated, locked_now};
 use crate::support::*;
@@ -56,6 +56,38 @@ async fn on_lost_cancels_or_finishes() {
     isolated(async {
         assert_eq!(kind(cancelled().await), Lost);
         assert!(finished().await.unwrap().is_some());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn on_lost_fail_minds_a_loss_after_the_last_await() {
+    #[locked(keys = "a", on_lost = fail, locker = locker)]
+    async fn robbed(locker: &Locker, store: &MemoryStore) -> Result<()> {
+        store.clear();
+        Ok(())
+    }
+    let store = MemoryStore::new();
+    assert_eq!(kind(robbed(&paused_on(&store), &store).await), Lost);
+}
+
+#[tokio::test]
+async fn a_label_is_a_template_or_a_value() {
+    struct Order {
+        id: u32,
+    }
+    #[locked(keys = "a", label = "order {order.id} for {name}")]
+    #[locked(keys = "b", label = name)]
+    async fn place(order: &Order, name: &str) -> Result<Vec<Holder>> {
+        global()?.holders(["a", "b"]).await
+    }
+    isolated(async {
+        let holders = place(&Order { id: 7 }, "Ann").await.unwrap();
+        assert_eq!(
+            [holders[0].label(), holders[1].label()],
+            [Some("order 7 for Ann"), Some("Ann")]
+        );
+        assert_eq!(kind(place(&Order { id: 7 }, &"x".repeat(5000)).await), InvalidInput);
     })
     .await;
 }

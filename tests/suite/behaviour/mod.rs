@@ -35,6 +35,7 @@ macro_rules! on_every_store {
 
 mod admin;
 mod detaching;
+mod errors;
 pub mod keeping;
 mod leases;
 mod locking;

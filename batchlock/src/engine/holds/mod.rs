@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::leases::Leases;
-use super::request::{Options, Request, RequestId};
+use super::request::{Ancestors, Options, Request, RequestId};
 use super::timers::{Timer, Timers, earliest};
 use super::ttl::Expiry;
 use crate::Error;
@@ -242,6 +242,26 @@ impl Holds {
             }
         }
         Some(Overdue::Stripped(id, claimed))
+    }
+
+    /// What is held around a request, innermost first. An ancestor may have ended.
+    pub(super) fn keys_of<'a>(&'a self, ancestors: &'a Ancestors) -> impl Iterator<Item = &'a Key> {
+        let live = ancestors.iter().filter_map(|(id, only)| Some((self.live.get(&id)?, only)));
+        live.flat_map(|(hold, only)| only.map_or(&hold.keys[..], std::slice::from_ref))
+    }
+
+    /// None once it is lost, or has ended.
+    pub(super) fn valid_keys(&self, id: RequestId) -> Keys {
+        let valid = self.live.get(&id).filter(|hold| hold.loss.is_none());
+        valid.map(|hold| hold.claimed(&hold.keys).keys).unwrap_or_default()
+    }
+
+    pub(super) fn label(&self, id: RequestId) -> &Label {
+        &self.live[&id].label
+    }
+
+    pub(super) fn labels(&self) -> Vec<Label> {
+        self.live.values().map(|hold| hold.label.clone()).collect()
     }
 
     pub(super) fn contains(&self, id: RequestId) -> bool {

@@ -83,7 +83,7 @@ fn a_renewal_extends_borrowers_too_but_not_the_lost() {
     let Some(Due::Renewal(id, _)) = family.leases.pop_due(&one_server(), at) else { panic!() };
     let renewed = family.leases.finish_renewal(id, true, at);
     let until = Some(family.leases.safe_until(family.token));
-    assert!(until.unwrap().at > family.now + LEASE);
+    assert!(until > Some(Expiry::of_the_lease(family.now + LEASE)));
     family.holds.unsettle(renewed);
     assert_eq!(family.extended(), [(1, until), (2, until)]);
 }

@@ -135,16 +135,18 @@ impl Lease {
         let is_due = |renewal: &Renewal| renewal.due_at().is_some_and(|at| at <= now);
         let position = self.renewals.iter().position(is_due)?;
         self.split(position, slots);
-        let (renewal, cutoff) = (&mut self.renewals[position], self.schedule.cutoff);
-        if renewal.keys.is_empty() || cutoff.is_some_and(|cutoff| cutoff <= now) {
+        let (renew, renewal) = (self.renew(now), &mut self.renewals[position]);
+        if renewal.keys.is_empty() || self.schedule.cutoff.is_some_and(|cutoff| cutoff <= now) {
             renewal.stop();
             return None;
         }
-        let ttl = ttl_for(self.length, cutoff.map(|cutoff| cutoff - now));
-        renewal.start(ttl, now);
-        let is_share = self.mode != Mode::Exclusive;
-        let action = Action::Renew(Renew { token: self.token, ttl, is_share });
-        Some((position, Op { keys: renewal.keys.clone(), action }))
+        renewal.start(renew.ttl, now);
+        Some((position, Op { keys: renewal.keys.clone(), action: Action::Renew(renew) }))
+    }
+
+    pub(super) fn renew(&self, now: Instant) -> Renew {
+        let ttl = ttl_for(self.length, self.schedule.cutoff.map(|cutoff| cutoff - now));
+        Renew { token: self.token, ttl, is_share: self.mode != Mode::Exclusive }
     }
 
     pub(super) fn finish_renewal(&mut self, position: usize, is_confirmed: bool, now: Instant) {

@@ -83,6 +83,10 @@ impl Leases {
         self.identity.owner(token)
     }
 
+    pub(super) fn process(&self) -> &str {
+        &self.identity.process
+    }
+
     /// Starts the lease on keys that the store has granted to `taker`, its first user. The taker's
     /// `cutoff` binds its borrowers too, but not the readers who join it.
     pub(super) fn open(
@@ -159,6 +163,11 @@ impl Leases {
         Holder::all(key, &self.live[&token].0.occupant(key, &self.identity, now)).pop()
     }
 
+    pub(super) fn is_ours(&self, holder: &Holder) -> bool {
+        let tokens = self.identity.tokens_in(holder.value().unwrap_or_default().as_bytes());
+        tokens.iter().any(|token| self.live.contains_key(token))
+    }
+
     /// Looks for losses in any answer. The leases that it speaks of may have ended since.
     pub(super) fn note(&mut self, answer: &Answer) -> Vec<Loss> {
         let (missing, mut gone) = (answer.missing_keys(), Vec::new());
@@ -186,6 +195,11 @@ impl Leases {
             )
         };
         gone.into_iter().filter_map(lose).collect()
+    }
+
+    /// A renewal out of turn. It finds a loss, and is not counted on to extend the lease.
+    pub(super) fn renewal(&self, token: Token, keys: Keys, now: Instant) -> Op {
+        Op { keys, action: Action::Renew(self.live[&token].0.renew(now)) }
     }
 
     /// Ends a renewal, and returns the users that are now safe for longer. The lease may have ended

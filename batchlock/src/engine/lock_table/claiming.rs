@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::claims::{Claim, Source};
 use super::entry::Entry;
 use crate::engine::lock_table::{Applicant, LockTable, Member};
-use crate::engine::request::{Request, RequestId};
+use crate::engine::request::{Goal, Request, RequestId};
 use crate::engine::ticket::Ticket;
 use crate::input::keys::{self, Key, KeyMap, Keys};
 use crate::store::{Share, Token};
@@ -72,6 +72,26 @@ impl LockTable {
         let refusal = entry.refusal().filter(|it| lender.is_none() && it.way == way)?;
         let is_recent = needs_refusal_since.is_none_or(|since| since <= refusal.asked_at);
         (is_recent && refusal.rank <= ticket.rank).then_some(Blocker::Store)
+    }
+
+    /// Every hold that must end before `request` can have `key`.
+    pub(in crate::engine) fn holders_in_the_way(
+        &self,
+        key: &Key,
+        request: &Request,
+    ) -> impl Iterator<Item = RequestId> + use<'_> {
+        let (claims, way) = (self.entries.get(key).map(|it| &it.claims), request.ways.of(key));
+        let rivals = claims.map(|it| it.granted_rivals(it.lender(key, request.lenders()), way));
+        rivals.into_iter().flatten().map(|claim| claim.request)
+    }
+
+    /// A key that a request would have to borrow from a hold which lends nothing, and that hold.
+    pub(in crate::engine) fn sealed_key<'a>(
+        &self,
+        Request { keys, sealed, goal, .. }: &'a Request,
+    ) -> Option<(&'a Key, RequestId)> {
+        let mut keys = keys.iter().take_while(|_| !sealed.is_empty() && matches!(goal, Goal::All));
+        keys.find_map(|key| Some((key, self.entries.get(key)?.claims.lender(key, sealed)?.request)))
     }
 
     /// The error for a request that wants a key in a way that its lender cannot give.
@@ -207,6 +227,13 @@ impl LockTable {
     /// The lease under which a request has `key`.
     pub(in crate::engine) fn lease_of(&self, id: RequestId, key: &Key) -> Token {
         self.entries.get(key).expect(CLAIMED).claims.get(id).token
+    }
+
+    /// Whether `key` may stay leased when a hold ends. A reader can be joined at any moment.
+    pub(in crate::engine) fn may_outlast(&self, id: RequestId, key: &Key) -> bool {
+        let claims = &self.entries.get(key).expect(CLAIMED).claims;
+        let Claim { token, mode, .. } = *claims.get(id);
+        mode == Mode::Shared || claims.has_company(id) || self.keeping.has(key, token)
     }
 
     /// Why a hold cannot detach `key`.

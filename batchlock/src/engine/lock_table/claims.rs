@@ -113,6 +113,27 @@ impl Claims {
         live.iter().rev().take_while(|_| is_full).find(|claim| claim.is_attempt())
     }
 
+    /// The granted claims that are each enough to keep a request from the key. Of several permits,
+    /// any one may come back, so none is.
+    pub(super) fn granted_rivals(
+        &self,
+        lender: Option<&Claim>,
+        way: Way,
+    ) -> impl Iterator<Item = &Claim> + use<'_> {
+        let (live, lender) = (self.live(), lender.copied());
+        let candidates = match (lender, live.first()) {
+            (Some(lender), _) if lender.mode == Mode::Shared => &[],
+            (Some(lender), _) => &live[live.partition_point(|it| it.request <= lender.request)..],
+            (None, Some(first)) if way.fits(Usage::of(first.stored, 1)) => &[],
+            (None, _) => live,
+        };
+        let is_in_the_way = move |it: &Claim| {
+            let are_readers = (it.mode, way) == (Mode::Shared, Way::Shared);
+            lender.is_none_or(|lender| it.token == lender.token && !are_readers)
+        };
+        candidates.iter().filter(move |it| it.is_granted && is_in_the_way(it))
+    }
+
     pub(super) fn add(&mut self, claim: Claim) {
         let position = self.all.partition_point(|it| it.is_lost || it.request < claim.request);
         self.attempts += usize::from(claim.is_attempt());

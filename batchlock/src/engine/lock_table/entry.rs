@@ -30,14 +30,15 @@ impl Entry {
 
     pub(super) fn head(&self) -> Option<Head> {
         let queue = self.queue.as_ref()?;
-        let (Ticket { rank, .. }, way) = queue.first(None)?;
+        let (ticket @ Ticket { rank, .. }, way) = queue.first(None)?;
         // An exclusive key's release and the next attempt share a call. But other lockers could go
         // on entering a key that has rows, and a batch that is refused another key leaves it free.
         let rival = self.claims.rival(None, way);
-        let needs_row = rival.is_none_or(|it| match it.is_granted {
+        let could_be_passed = rival.is_none_or(|it| match it.is_granted {
             true => it.stored != Mode::Exclusive,
             false => it.is_in_a_batch,
         });
+        let needs_row = could_be_passed || Some(ticket) <= queue.shown;
         let wants_usage =
             way != Way::Exclusive || queue.may_pass().any(|it| it.0 != Way::Exclusive);
         Some(Head { rank, way, needs_row, is_refused: queue.refusal.is_some(), wants_usage })

@@ -74,7 +74,7 @@ pub(super) struct Applicant<'a> {
 pub(super) struct Head {
     pub(super) rank: Rank,
     pub(super) way: Way,
-    /// Without a row, it could be passed by other lockers' later waiters.
+    /// Without a row, it could be passed by other lockers' later waiters, or wait long unseen.
     pub(super) needs_row: bool,
     pub(super) is_refused: bool,
     /// Someone here may have the key while it exists, so a beat must see how it is held.
@@ -85,6 +85,12 @@ impl LockTable {
     /// Who left no room for `way` when the store last refused `key`.
     pub(super) fn holder_elsewhere(&self, key: &Key, way: Way) -> Option<Holder> {
         self.entries.get(key)?.refusal().filter(|it| !way.fits(it.usage))?.holder.clone()
+    }
+
+    /// That of the first waiter for `key`. A resume is ahead of all, but waits for no holder.
+    pub(super) fn first_rank(&self, key: &Key) -> Option<Rank> {
+        let mut tickets = self.entries.get(key)?.queue.as_ref()?.tickets();
+        tickets.find(|it| **it != Ticket::foremost(it.id)).map(|it| it.rank)
     }
 
     /// Why the store cannot be asked about `key`.
@@ -141,6 +147,15 @@ impl LockTable {
     /// waiter leaves.
     pub(super) fn watch(&mut self, key: &Key, ticket: Ticket) {
         self.entries.get_mut(key).expect(QUEUED).queue_mut().watchers.insert(ticket);
+    }
+
+    /// Has the store show that `key` is waited for, while this waiter in its queue or an older one is.
+    pub(super) fn show(&mut self, key: &Key, ticket: Ticket) {
+        let queue = self.entries.get_mut(key).expect(QUEUED).queue_mut();
+        if queue.shown < Some(ticket) {
+            queue.shown = Some(ticket);
+            self.touch(key);
+        }
     }
 
     /// Records the store's refusal of a key. It lasts until a wake-up, or `retry_at`.

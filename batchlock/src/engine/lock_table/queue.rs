@@ -24,6 +24,8 @@ pub(super) struct Queue {
     pub(super) refusal: Option<Refusal>,
     /// The last refusal ran out with no wake-up, so the next attempt is only a poll.
     pub(super) has_lapsed: bool,
+    /// The latest waiter that has been slow. A head up to that one has a row, to be seen by.
+    pub(super) shown: Option<Ticket>,
     /// The holders that it has met, here or elsewhere. A refusal counts as an exclusive one.
     met: Usage,
     pub(super) retry: Timer,
@@ -84,6 +86,11 @@ impl Queue {
 
     pub(super) fn is_empty(&self) -> bool {
         self.lenders.is_empty()
+    }
+
+    /// Whoever each would have the key from.
+    pub(super) fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        self.lenders.keys()
     }
 
     pub(super) fn first(&self, lender: Option<RequestId>) -> Option<(Ticket, Way)> {

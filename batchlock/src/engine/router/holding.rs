@@ -30,7 +30,7 @@ impl Engine {
         joined: impl IntoIterator<Item = Token>,
         answers: &[Answer],
     ) {
-        self.table.dequeue(waiter.ticket());
+        self.forget_waiter(&waiter);
         let (id, request) = (waiter.id(), waiter.into_request());
         let cutoff = request.options.max_hold.map(|max_hold| self.now + max_hold.min(MAX_SPAN));
         let keeps = !request.options.keep.is_zero() && !self.is_closing;

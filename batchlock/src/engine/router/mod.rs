@@ -4,19 +4,23 @@
 //! could move.
 
 mod detaching;
+mod explaining;
 mod holding;
 mod keeping;
 mod picking;
 #[cfg(test)]
 mod tests;
+mod verifying;
 mod waiting;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::detaching::Detachment;
+use self::verifying::Verification;
 use self::waiting::{Room, Then};
 use super::answer::Answers;
+use super::deadlocks::Deadlocks;
 use super::dispatch::{Dispatch, Failure, Patience, SentCall};
 use super::holds::{Holds, Overdue};
 use super::leases::{Due, Leases, RenewalId};
@@ -32,6 +36,9 @@ use crate::input::limits::MAX_SPAN;
 use crate::store::record::Identity;
 use crate::store::{Action, Admin, Fault, Label, Op, Reply, Signal, Slot};
 use crate::{Backoff, Error, ErrorKind};
+
+/// A holder that outlasts this is likely to be a loop that nobody has told to stop.
+const SLOW_CLOSE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Settings {
     pub(crate) identity: Arc<Identity>,
@@ -54,12 +61,14 @@ pub(crate) struct Engine {
     leases: Leases,
     queues: Queues,
     dispatch: Dispatch<Purpose>,
+    deadlocks: Deadlocks,
     tickets: Tickets,
     retry: Retry,
     outputs: Outputs,
     least_stay: Duration,
     now: Instant,
     is_closing: bool,
+    warn_of_slow_close_at: Option<Instant>,
 }
 
 /// Why an operation was sent.
@@ -82,6 +91,7 @@ enum Purpose {
     KeptRelease(Label),
     Detach(Box<Detachment>),
     Renewal(RenewalId),
+    Verification(Verification),
     Beat(Option<Slot>),
     /// Pending only so that closing waits for withdrawals.
     Rows,
@@ -101,12 +111,14 @@ impl Engine {
                 settings.window,
                 settings.response_timeout,
             ),
+            deadlocks: Deadlocks::default(),
             tickets: Tickets::new(now, settings.server_time),
             retry: Retry::new(settings.backoff, settings.seed),
             outputs: Outputs::new(),
             least_stay: settings.least_stay,
             now,
             is_closing: false,
+            warn_of_slow_close_at: None,
         }
     }
 
@@ -121,7 +133,7 @@ impl Engine {
         if self.is_closing && !is_nested {
             return self.outputs.push_back((id, Output::Failed(ErrorKind::Closed.into())));
         }
-        if let Some(error) = self.table.misuse(&request) {
+        if let Some(error) = self.reentry(&request).or_else(|| self.table.misuse(&request)) {
             return self.outputs.push_back((id, Output::Failed(error)));
         }
         let ticket = match request.goal {
@@ -157,7 +169,9 @@ impl Engine {
 
     /// From now on, only what is nested in a running body is served.
     pub(crate) fn close(&mut self) {
-        self.is_closing = true;
+        if !std::mem::replace(&mut self.is_closing, true) {
+            self.warn_of_slow_close_at = Some(self.now + SLOW_CLOSE);
+        }
         for id in self.waiters.outermost() {
             let waiter = self.waiters.take(id);
             self.abort(waiter, Some(ErrorKind::Closed.into()));
@@ -241,7 +255,8 @@ impl Engine {
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let Self { table, waiters, holds, leases, queues, dispatch, .. } = self;
         let local = earliest([table.deadline(), waiters.deadline(), holds.deadline()]);
-        earliest([local, leases.deadline(), queues.deadline(), dispatch.deadline()])
+        let remote = earliest([leases.deadline(), queues.deadline(), dispatch.deadline()]);
+        earliest([local, remote, self.warn_of_slow_close_at])
     }
 
     /// Whether it is closed, every request has ended, and every release is confirmed or timed out.
@@ -294,6 +309,9 @@ impl Engine {
         for (slot, ops) in self.queues.poll_beats(self.tickets.server_time(now), now) {
             self.dispatch.submit(Purpose::Beat(slot), ops, Patience::OneTry, now);
         }
+        if self.warn_of_slow_close_at.take_if(|at| *at <= now).is_some() && !self.holds.is_empty() {
+            self.outputs.push_back((RequestId::KEEPER, Output::SlowClose(self.holds.labels())));
+        }
     }
 
     fn route_result(&mut self, purpose: Purpose, result: Result<Answers, Failure>) {
@@ -329,6 +347,7 @@ impl Engine {
                 let users = self.leases.finish_renewal(id, is_confirmed, self.now);
                 self.holds.unsettle(users);
             }
+            Purpose::Verification(it) => self.finish_verification(it, result),
             // With no beat, nothing makes up for a lost wake-up. So the waiters poll.
             Purpose::Beat(slot) => {
                 for key in self.queues.finish_beat(slot, result.as_deref().ok(), self.now) {
@@ -337,7 +356,8 @@ impl Engine {
             }
             Purpose::Rows => {}
             Purpose::Admin(id) => {
-                let result = result.map(Answers::into_vec).map_err(|failure| failure.error);
+                let mut result = result.map(Answers::into_vec).map_err(|failure| failure.error);
+                result.iter_mut().flatten().for_each(|answer| self.add_own_waiter(answer));
                 self.outputs.push_back((id, Output::AdminDone(result)));
             }
         }
@@ -352,6 +372,7 @@ impl Engine {
         self.holds.check(&self.leases, self.now);
         assert_eq!(self.waiters.check(), self.dispatch.check());
         self.queues.check();
+        self.deadlocks.check(&self.waiters);
         assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");
         let is_unused = self.waiters.is_empty() && self.holds.is_empty() && !self.has_calls();
         assert!(!is_unused || self.table.is_empty(), "the table has kept a key");

@@ -12,7 +12,7 @@ use crate::engine::request::{Request, RequestId};
 use crate::engine::waiter::{Attempt, Conclusion, MAX_PAUSE, Phase, Retry, Waiter};
 use crate::input::keys::Key;
 use crate::store::{Op, Sighting, Usage, Verdict};
-use crate::{Error, ErrorKind, Holder, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Between a waiter's attempts during an outage. Others can claim its keys meanwhile.
 const OUTAGE_PAUSE: Duration = Duration::from_millis(100);
@@ -82,8 +82,7 @@ impl Engine {
                 if is_overdue {
                     let outage =
                         self.table.outage(&key).filter(|_| !matches!(blocker, Blocker::Holder(_)));
-                    let busy = || Error::busy(&key, self.holder(&waiter, &key, blocker));
-                    let error = outage.unwrap_or_else(busy);
+                    let error = outage.unwrap_or_else(|| self.busy(&waiter, &key, blocker));
                     return self.abort(waiter, Some(error));
                 }
             }
@@ -127,8 +126,14 @@ impl Engine {
     /// Ends a waiter without its keys. There is no error for a caller that has gone.
     pub(super) fn abort(&mut self, mut waiter: Box<Waiter>, error: Option<Error>) {
         self.stop_asking(&mut waiter, error.is_none());
-        self.table.dequeue(waiter.ticket());
+        self.forget_waiter(&waiter);
         self.outputs.extend(error.map(|error| (waiter.id(), Output::Failed(error))));
+    }
+
+    /// It has been granted, or will not be.
+    pub(super) fn forget_waiter(&mut self, waiter: &Waiter) {
+        self.table.dequeue(waiter.ticket());
+        self.deadlocks.remove(waiter.id());
     }
 
     /// Gives a nested waiter the ticket that passes every queue.
@@ -211,7 +216,7 @@ impl Engine {
             }
             Conclusion::Missing(key) if waiter.is_resuming() => {
                 self.roll_back(&mut waiter, rollback(), Then::Fail(Error::stale_ticket(key)));
-                return self.table.dequeue(waiter.ticket());
+                return self.forget_waiter(&waiter);
             }
             // A lease that it was to use is lost, so it needs its own.
             Conclusion::Granted(_) | Conclusion::Missing(_) => {
@@ -253,9 +258,9 @@ impl Engine {
         self.table.refuse(key, refusal, pause.map(|pause| self.now + pause));
         self.report_refusal(&mut waiter, key, Blocker::Store, true);
         if is_overdue {
-            let busy = Error::busy(key, self.holder(&waiter, key, Blocker::Store));
+            let busy = self.busy(&waiter, key, Blocker::Store);
             self.roll_back(&mut waiter, rollback(), Then::Fail(busy));
-            return self.table.dequeue(waiter.ticket());
+            return self.forget_waiter(&waiter);
         }
         self.roll_back(&mut waiter, rollback(), Then::Nothing);
         waiter.wait_for(key, self.least_stay, self.now);
@@ -304,24 +309,12 @@ impl Engine {
 
     pub(super) fn park(&mut self, waiter: Box<Waiter>) {
         match waiter.queues() {
-            Some(keys) => self.table.enqueue(&waiter.applicant(self.now), keys),
+            Some(keys) => {
+                self.table.enqueue(&waiter.applicant(self.now), keys);
+                self.watch_waiter(&waiter);
+            }
             None => self.table.dequeue(waiter.ticket()),
         }
         self.waiters.park(waiter, self.now);
-    }
-
-    fn report_refusal(&mut self, waiter: &mut Waiter, key: &Key, by: Blocker, is_new: bool) {
-        for report in waiter.note_refusal(is_new, self.now) {
-            let (key, holder) = (key.clone(), self.holder(waiter, key, by));
-            self.outputs.push_back((waiter.id(), Output::Blocked { key, holder, report }));
-        }
-    }
-
-    /// A holder that leaves `waiter` no room on `key`, as far as this locker knows.
-    fn holder(&self, waiter: &Waiter, key: &Key, blocker: Blocker) -> Option<Holder> {
-        match blocker {
-            Blocker::Holder(id) => self.leases.holder(self.table.lease_of(id, key), key, self.now),
-            _ => self.table.holder_elsewhere(key, waiter.way(key)),
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::checker::{Grant, Id};
 use super::workload::{LEASE, Origin};
 use super::{MS, NEVER, NODES, Run, Step, World};
-use crate::engine::{Ending, Engine, Goal, Output};
+use crate::engine::{Ending, Engine, Goal, Output, Report};
 use crate::input::keys::{Key, Keys};
 use crate::store::Token;
 use crate::{Error, ErrorKind};
@@ -97,13 +97,18 @@ impl World {
                 (Some(_), Err(error)) if error.kind() == ErrorKind::InvalidInput => {}
                 (_, result) => assert!(result.is_ok() || self.has_faults),
             },
-            Output::Blocked { holder, .. } => {
+            Output::Blocked { report: Report::Deadlock, .. } => {
+                assert!(self.run == Run::Deadlocks, "{id:?} cannot be in a cycle");
+                self.requests.check_deadlock_warning(id, self.now);
+                self.requests.count("a deadlock warning");
+            }
+            Output::Blocked { obstacle, .. } => {
                 let request = request.unwrap();
-                request.has_met_a_holder |= holder.is_some();
+                request.has_met_a_holder |= obstacle.holder.is_some();
                 assert!(request.grant.is_none() && matches!(request.goal, Goal::All));
             }
             Output::ReleaseFailed { .. } => assert!(self.has_faults),
-            Output::AdminDone(_) => unreachable!(),
+            Output::AdminDone(_) | Output::SlowClose(_) => unreachable!(),
         }
     }
 
@@ -111,7 +116,16 @@ impl World {
         // It may have been cancelled while its rollback was in flight.
         let Some(request) = self.requests.live.get(&id) else { return };
         request.check_failure(error);
+        let may_deadlock = self.run == Run::Deadlocks;
+        assert!(may_deadlock || !error.is_deadlock(), "{id:?} cannot be in a cycle");
+        if may_deadlock && error.kind() == ErrorKind::Busy {
+            self.cycles.update(&self.requests, self.now);
+            self.cycles.check_busy(id, error.is_deadlock(), self.now);
+        }
         let what = match (&request.goal, error.kind()) {
+            _ if error.is_deadlock() => "a wait that ended in a cycle",
+            (_, ErrorKind::Busy) if may_deadlock => "a wait that ended in none",
+            (_, ErrorKind::InvalidInput) if may_deadlock => "an upgrade",
             (Goal::Resume(_), ErrorKind::Lost) => "a stale ticket",
             (_, ErrorKind::Busy) if !self.has_faults => "a busy try",
             _ => "a failure",
@@ -151,9 +165,14 @@ impl World {
         let is_split = !keys.is_empty() && self.is_mixed(3);
         let guards = if is_split { keys } else { vec![None] };
         // Only a nested request that comes a second after a batch is behind it.
-        let is_slow = self.run == Run::NoSteppingBack;
-        let (before_nesting, work) = if is_slow { (500 * MS, 1000 * MS) } else { (MS, 5 * MS) };
-        for _ in 0..[0, 0, 0, 1, 3][self.rng.usize(..5)] * usize::from(depth < 2) {
+        let (before_nesting, work, children) = match self.run {
+            Run::NoSteppingBack => (500 * MS, 1000 * MS, [0, 0, 0, 1, 3]),
+            Run::Deadlocks => {
+                (20 * MS, [100 * MS, 2000 * MS][self.rng.usize(..2)], [0, 0, 1, 1, 2])
+            }
+            _ => (MS, 5 * MS, [0, 0, 0, 1, 3]),
+        };
+        for _ in 0..children[self.rng.usize(..5)] * usize::from(depth < 2) {
             let only = guards[self.rng.usize(..guards.len())].clone();
             self.plan_within(before_nesting, Step::Start(id.0, Origin::Inside(id, only)));
         }

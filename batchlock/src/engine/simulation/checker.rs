@@ -77,7 +77,7 @@ impl Request {
         assert!(may_be_busy || error.kind() != ErrorKind::Busy);
     }
 
-    fn is_inside(&self, other: Id, key: &Key) -> bool {
+    pub(super) fn is_inside(&self, other: Id, key: &Key) -> bool {
         let mut ancestors = self.ancestors.iter();
         ancestors.any(|(id, only)| *id == other && only.as_ref().is_none_or(|only| only == key))
     }
@@ -86,6 +86,11 @@ impl Request {
 impl Requests {
     pub(super) fn count(&mut self, what: &'static str) {
         *self.tally.entry(what).or_default() += 1;
+    }
+
+    /// Of the lease that `fence` names, once a body has begun under it.
+    pub(super) fn stored_mode(&self, key: &Key, fence: u64) -> Option<Mode> {
+        self.keys.get(key)?.leases.get(&fence).copied()
     }
 
     /// Checks a body that is about to begin against all that are running, and all that have.

@@ -2,6 +2,7 @@
 
 mod bodies;
 mod checker;
+mod cycles;
 mod network;
 mod workload;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::checker::{Id, Requests, Tally};
+use self::cycles::Cycles;
 use self::workload::{HOT_KEY, Origin};
 use super::testing::two_owners;
 use super::{BEAT, Engine, SentCall, Settings, WINDOW};
@@ -56,6 +58,8 @@ enum Run {
     /// Nothing fails. Until all others have ended, readers and permit holders overlap without a gap,
     /// and writers that keep their key ask for it again at once.
     Streams,
+    /// Nothing fails. Nested requests take keys in any order, and give up after a while.
+    Deadlocks,
 }
 
 struct World {
@@ -78,6 +82,7 @@ struct World {
     keeping: u32,
     requests_made: u64,
     requests: Requests,
+    cycles: Cycles,
     /// The lowest key that each request's descendants may take.
     floors: BTreeMap<Id, u8>,
     streams: BTreeMap<Id, u8>,
@@ -107,6 +112,7 @@ impl World {
             cut_off_until: [now; NODES],
             requests_made: 0,
             requests: Requests::default(),
+            cycles: Cycles::default(),
             floors: BTreeMap::new(),
             streams: BTreeMap::new(),
             releasing: BTreeMap::new(),
@@ -119,8 +125,9 @@ impl World {
         for index in (0..2 * world.keeping as usize).take_while(|_| run == Run::Streams) {
             world.plan_within(MS, Step::Start(index % NODES, Origin::Stream(HOT_KEY)));
         }
-        for _ in 0..if run == Run::Streams { 15 } else { 40 } {
-            let node = world.rng.usize(..NODES);
+        for _ in 0..if matches!(run, Run::Streams | Run::Deadlocks) { 15 } else { 40 } {
+            // Only one locker's cycles can be found.
+            let node = world.rng.usize(..if run == Run::Deadlocks { 2 } else { NODES });
             world.plan_within(spread, Step::Start(node, Origin::Once));
         }
         if has_faults && world.rng.bool() {
@@ -208,6 +215,9 @@ impl World {
                 }
             }
             self.check_holders_own_their_keys();
+            if self.run == Run::Deadlocks {
+                self.cycles.update(&self.requests, self.now);
+            }
         }
         for engine in self.engines.iter_mut().flatten() {
             engine.close();
@@ -258,8 +268,11 @@ fn simulate(run: Run, seeds: u64) -> Tally {
     let workers = ["a pick", "a split key", "a resume", "a stale ticket"];
     let passing = (run == Run::Streams).then_some("a waiter passed");
     let kept = ["a kept key", "a kept read"].into_iter().chain(passing);
+    let cycles =
+        ["a deadlock warning", "a wait that ended in a cycle", "a wait that ended in none"];
+    let own = if run == Run::Deadlocks { Vec::from(cycles) } else { kept.collect() };
     let missed =
-        company.into_iter().chain(workers).chain(kept).find(|what| !total.contains_key(what));
+        company.into_iter().chain(workers).chain(own).find(|what| !total.contains_key(what));
     assert!(runs < seeds || missed.is_none(), "no run had {missed:?}");
     total
 }
@@ -278,6 +291,11 @@ fn without_faults_no_beat_or_poll_is_needed_to_grant_everything() {
 #[test]
 fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
     simulate(Run::NoSteppingBack, 100);
+}
+
+#[test]
+fn only_a_wait_that_is_in_a_cycle_is_reported_as_a_deadlock() {
+    println!("{:#?}", simulate(Run::Deadlocks, 200));
 }
 
 #[test]

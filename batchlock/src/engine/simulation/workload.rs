@@ -48,7 +48,12 @@ impl World {
                 lent.retain(|key, _| {
                     held.contains_key(key) && only.as_ref().is_none_or(|it| it == key)
                 });
-                self.random_batch(&lent, Some(self.floors[id]))
+                if self.run == Run::Deadlocks {
+                    options.wait = [0, 300, 1500, 1500, 4000][self.rng.usize(..5)] * MS;
+                    self.random_batch(&lent, None)
+                } else {
+                    self.random_batch(&lent, Some(self.floors[id]))
+                }
             }
         };
         let mut ways = Vec::from_iter(wants.iter().map(|(key, way)| (key.clone(), *way)));
@@ -60,6 +65,7 @@ impl World {
             ways: Ways::new(ways),
             goal: goal.clone(),
             ancestors: ancestors.iter().fold(Ancestors::default(), within),
+            sealed: Ancestors::default(),
             is_verbose: self.rng.bool(),
             options,
         };

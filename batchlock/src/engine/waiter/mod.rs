@@ -17,7 +17,7 @@ use foldhash::HashMap;
 pub(super) use self::attempt::{Attempt, Conclusion};
 pub(super) use self::retry::{MAX_PAUSE, Retry};
 pub(super) use self::waiter::{Phase, Waiter};
-use super::request::RequestId;
+use super::request::{Request, RequestId};
 use super::timers::{Timer, Timers};
 
 /// The waiters that are at rest. One is taken out to be worked on, and put back if it still waits.
@@ -58,6 +58,10 @@ impl Waiters {
         let mut ids: Vec<_> = outermost.map(|(id, _)| *id).collect();
         ids.sort_unstable();
         ids
+    }
+
+    pub(super) fn request(&self, id: RequestId) -> &Request {
+        self.parked[&id].0.request()
     }
 
     pub(super) fn is_awaiting_room(&self, id: RequestId) -> bool {

@@ -20,6 +20,8 @@ use crate::store::{Acquire, Action, Op, Take, Token, Way};
 /// A batch joins all its queues after moving between them this often. Sooner idles keys that others
 /// could use; never starves wide batches.
 pub(super) const MOVES_BEFORE_ALL_QUEUES: u32 = 8;
+/// After this, a waiter is worth a row in the store and a search for a deadlock.
+pub(super) const SLOW: Duration = Duration::from_secs(1);
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(5);
 
 pub(in crate::engine) struct Waiter {
@@ -178,6 +180,10 @@ impl Waiter {
         self.patience.take().inspect(|_| self.ticket = self.ticket.passing());
     }
 
+    pub(in crate::engine) fn is_slow(&self, now: Instant) -> bool {
+        self.started + SLOW <= now
+    }
+
     pub(in crate::engine) fn is_overdue(&self, now: Instant) -> bool {
         self.give_up_at <= now
     }
@@ -326,6 +332,7 @@ impl Waiter {
         earliest([
             step_back_at,
             Some(self.give_up_at).filter(is_ahead),
+            Some(self.started + SLOW).filter(is_ahead),
             self.warn_at.filter(is_ahead),
         ])
     }

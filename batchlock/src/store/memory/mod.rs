@@ -66,6 +66,12 @@ impl Memory {
         (Reply { verdicts, fence, lowest_fence, clock, replication: Ok(()) }, wakes)
     }
 
+    /// The counters stay, since a paused clock would not carry fences past them as a server's does.
+    pub(crate) fn clear(&mut self) {
+        self.values.clear();
+        self.queues.clear();
+    }
+
     pub(crate) fn scan(&self, prefix: &str, limit: usize, now: Duration) -> Vec<Key> {
         let live = self.values.iter().filter(|(_, value)| value.expires() > now);
         live.map(|(key, _)| key)
@@ -106,7 +112,7 @@ impl Step<'_> {
                 verdicts.extend(ops.iter().map(|op| self.renew(&op.keys, &op.action)))
             }
             Call::Beat(ops) => {
-                let was_beating = self.queues.beat();
+                let was_beating = self.queues.beat(&self.who.process);
                 for Op { keys, action } in ops {
                     let sightings = (0..keys.len()).filter_map(|it| self.look_at(keys, it, action));
                     verdicts.push(Verdict::Beaten { was_beating, sightings: sightings.collect() });
@@ -161,6 +167,7 @@ impl Step<'_> {
             Admin::Inspect => {
                 Verdict::Found(keys.iter().map(|key| Some(self.get(key)?.whole(now))).collect())
             }
+            Admin::ReadQueue => Verdict::Queued(self.queues.others(key)),
             Admin::Evict(expected) => {
                 let value = self.values.get_mut(key);
                 if !value.zip(expected.as_ref()).is_some_and(|(it, seen)| it.evict(seen, now)) {

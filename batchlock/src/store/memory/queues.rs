@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::input::keys::Key;
-use crate::store::{Rank, Slot};
+use crate::store::{Rank, Slot, Waiting};
 
 /// How long rows and heartbeats last. `queues.lua` has the same figures as [`Self::REAL`].
 #[derive(Clone, Copy, Debug)]
@@ -22,8 +22,8 @@ impl Lifetimes {
 #[derive(Debug)]
 pub(super) struct Queues {
     rows: BTreeMap<Key, Vec<Row>>,
-    /// When each was last set.
-    heartbeats: BTreeMap<(Option<Slot>, String), Duration>,
+    /// When each was last set, and by which process.
+    heartbeats: BTreeMap<(Option<Slot>, String), (Duration, String)>,
     lifetimes: Lifetimes,
 }
 
@@ -58,6 +58,10 @@ impl Queues {
         Self { rows: BTreeMap::new(), heartbeats: BTreeMap::new(), lifetimes }
     }
 
+    pub(super) fn clear(&mut self) {
+        *self = Self::new(self.lifetimes);
+    }
+
     pub(super) fn open<'a>(
         &'a mut self,
         me: &'a str,
@@ -77,6 +81,15 @@ impl Open<'_> {
         let mut rows = self.queues.rows[key].iter();
         let first = rows.find(|row| row.locker != self.me && self.is_alive(row));
         first.is_some_and(|row| (row.rank, &*row.locker) < (rank, self.me))
+    }
+
+    pub(super) fn others(&self, key: &Key) -> Vec<Waiting> {
+        let waiting = |Row { rank, locker, .. }: &Row| {
+            let process = self.heartbeat(locker).map(|(_, process)| process.clone());
+            Waiting::new(*rank, self.now, process)
+        };
+        let rows = self.queues.rows.get(key).into_iter().flatten();
+        rows.filter(|row| row.locker != self.me && self.is_alive(row)).map(waiting).collect()
     }
 
     /// Unless it must be `fresh`, a row that is right already is left alone.
@@ -104,9 +117,10 @@ impl Open<'_> {
     }
 
     /// Returns whether the last heartbeat was still good.
-    pub(super) fn beat(&mut self) -> bool {
+    pub(super) fn beat(&mut self, process: &str) -> bool {
         let was_beating = self.is_beating(self.me);
-        self.queues.heartbeats.insert((self.slot, self.me.to_owned()), self.now);
+        let heartbeat = (self.now, process.to_owned());
+        self.queues.heartbeats.insert((self.slot, self.me.to_owned()), heartbeat);
         was_beating
     }
 
@@ -154,8 +168,12 @@ impl Open<'_> {
     }
 
     fn is_beating(&self, locker: &str) -> bool {
-        let set = self.queues.heartbeats.get(&(self.slot, locker.to_owned()));
-        set.is_some_and(|set| self.now < *set + self.queues.lifetimes.heartbeat)
+        let lifetime = self.queues.lifetimes.heartbeat;
+        self.heartbeat(locker).is_some_and(|(set, _)| self.now < *set + lifetime)
+    }
+
+    fn heartbeat(&self, locker: &str) -> Option<&(Duration, String)> {
+        self.queues.heartbeats.get(&(self.slot, locker.to_owned()))
     }
 }
 

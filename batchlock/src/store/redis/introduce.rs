@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use redis::{InfoDict, Value};
+use redis::InfoDict;
 
 use super::Redis;
 use super::connect::replicas::{Wait, wait_refusal};
@@ -68,7 +68,9 @@ impl Redis {
         {
             return Err(Fault::Rejected(wait_refusal(address, error)));
         }
-        if let Some(policy) = eviction_policy(info) {
+        if let Some(policy) =
+            redis::from_redis_value_ref(info).ok().as_ref().and_then(eviction_policy)
+        {
             let address = address.clone();
             self.links.reporter.report(move || events::eviction_policy(&address, &policy));
         }
@@ -77,7 +79,6 @@ impl Redis {
 }
 
 /// The policy of a server that may drop locks to free memory.
-fn eviction_policy(info: &Value) -> Option<String> {
-    let info: InfoDict = redis::from_redis_value_ref(info).ok()?;
+pub(super) fn eviction_policy(info: &InfoDict) -> Option<String> {
     info.get("maxmemory_policy").filter(|policy| policy != "noeviction")
 }

@@ -5,6 +5,7 @@
 
 mod beat;
 mod connect;
+mod diagnose;
 mod introduce;
 mod names;
 mod primaries;
@@ -41,6 +42,7 @@ pub(crate) struct Redis {
     links: Links,
     topology: Box<dyn Topology>,
     min_replicas: u32,
+    trusts_any_certificate: bool,
     signals: Signals,
     introduced: OnceCell<()>,
     /// The primaries may have changed.
@@ -76,6 +78,7 @@ impl Redis {
             topology: topology_for(target, &dialer)?,
             links: Links::new(dialer, reporter),
             min_replicas: options.min_replicas,
+            trusts_any_certificate: options.tls.is_insecure,
             signals,
             introduced: OnceCell::new(),
             stale: Notify::new(),

@@ -71,6 +71,11 @@ pub(crate) fn error_of(reply: &Value) -> Option<&ServerError> {
     if let Value::ServerError(error) = reply { Some(error) } else { None }
 }
 
+/// What the ACL said, if it refused the command.
+pub(crate) fn denial(reply: &Value) -> Option<&str> {
+    error_of(reply).filter(|error| error.code() == "NOPERM").map(details)
+}
+
 pub(crate) fn meaning(error: &ServerError) -> Meaning {
     row(error).1
 }

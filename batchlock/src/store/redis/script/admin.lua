@@ -3,19 +3,22 @@
 -- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
 -- ARGV   the locker's id, and how many keys the operations have; then for each
 --          "inspect"  and a key count
+--          "queue"
 --          "evict"    whether its key should be a string, and the value that it should have. If that
 --                     has rows, those of its owners are removed instead
 --          "mark"     the value, and a TTL in ms
--- Reply  notes: { position, { ttl, value } } for each key that an inspection found, { position }
---        for an eviction that missed, and { position, { ttl, value }, 0, 0, usage } for a refused mark
+-- Reply  notes: { position, { ttl, value } } for each key that an inspection found,
+--        { position, the time in µs, { { rank, heartbeat }, ... } } for a queue, { position } for an
+--        eviction that missed, and { position, { ttl, value }, 0, 0, usage } for a refused mark
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 
 local last_key = tonumber(ARGV[2])
-local queues_key, queues = KEYS[last_key + 1], nil
+local queues_key, queues, now = KEYS[last_key + 1], nil, nil
 if queues_key then
   local time, texts = call('TIME'), read_queues(queues_key, KEYS, last_key) or {}
-  queues = open_queues(queues_key, texts, time[1] * 1000000 + time[2], ARGV[1])
+  now = time[1] * 1000000 + time[2]
+  queues = open_queues(queues_key, texts, now, ARGV[1])
 end
 
 -- { ttl, value } for a key that exists, where the value is false unless the key is a string.
@@ -54,6 +57,9 @@ while first <= last_key do
       notes[#notes + 1] = found and { index, found } or nil
     end
     first, at = last + 1, at + 2
+  elseif name == 'queue' then
+    notes[#notes + 1] = { first, now, queues.others(key) }
+    first, at = first + 1, at + 1
   elseif name == 'evict' then
     if not evict(key, ARGV[at + 1] == '1' and ARGV[at + 2]) then
       notes[#notes + 1] = { first }

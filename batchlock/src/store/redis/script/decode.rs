@@ -3,11 +3,13 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use redis::Value;
+use redis::{Value, from_redis_value_ref};
 
 use super::Scripts;
 use crate::Result;
-use crate::store::{Admin, Call, Occupant, Op, Reply, Sighting, Take, Usage, Verdict};
+use crate::store::{
+    Admin, Call, Occupant, Op, Rank, Reply, Sighting, Take, Usage, Verdict, Waiting,
+};
 
 impl Scripts {
     /// `None` unless `value` is a reply that the script could have given to `call`.
@@ -57,6 +59,7 @@ impl Scripts {
                 for op in ops {
                     verdicts.push(match op.action {
                         Admin::Inspect => found(&notes.on(op), op.keys.len())?,
+                        Admin::ReadQueue => queued(&notes.on(op))?,
                         Admin::Evict(_) => missing(&notes.on(op)),
                         Admin::Mark { .. } => refusal(&notes.on(op))?,
                     });
@@ -159,6 +162,18 @@ fn found(notes: &[Note], key_count: usize) -> Option<Verdict> {
         occupants[*index] = occupant(details.first()?);
     }
     Some(Verdict::Found(occupants))
+}
+
+fn queued(notes: &[Note]) -> Option<Verdict> {
+    let [(_, [now, rows])] = notes else { return None };
+    let now = Duration::from_micros(number(now)?);
+    let waiting = |row| {
+        let (rank, heartbeat): (i64, Option<Vec<u8>>) = from_redis_value_ref(row).ok()?;
+        let heartbeat = String::from_utf8_lossy(heartbeat.as_deref().unwrap_or_default());
+        let process = heartbeat.rsplit_once(' ').map(|(process, _expiry)| process.to_owned());
+        Some(Waiting::new(Rank(rank), now, process))
+    };
+    list(rows)?.iter().map(waiting).collect::<Option<_>>().map(Verdict::Queued)
 }
 
 fn occupant(found: &Value) -> Option<Occupant> {

@@ -97,6 +97,7 @@ impl Scripts {
                 for Op { keys, action } in ops {
                     match action {
                         Admin::Inspect => cmd.arg(("inspect", keys.len())),
+                        Admin::ReadQueue => cmd.arg("queue"),
                         Admin::Evict(Some(value)) => cmd.arg(("evict", true, value)),
                         Admin::Evict(None) => cmd.arg(("evict", false, "")),
                         Admin::Mark { value, ttl } => cmd.arg(("mark", value, millis(*ttl))),

@@ -154,6 +154,19 @@ local function open_queues(hash, texts, now, me)
     return is_ahead(theirs, locker, rank)
   end
 
+  -- The other lockers' live rows, best first. Each is a rank, and the locker's heartbeat or false.
+  ---@param key string
+  ---@return table[]
+  function queues.others(key)
+    local rows, text = {}, texts[key] or ''
+    local _, last, rank, locker = first_alive(text, 1)
+    while last do
+      rows[#rows + 1] = locker ~= me and { rank, call('HMGET', hash, '\255' .. locker)[1] } or nil
+      _, last, rank, locker = first_alive(text, last + 1)
+    end
+    return rows
+  end
+
   -- Sets the caller's row. Unless it must be `fresh`, one that is right already is left alone.
   ---@param key string
   ---@param rank string

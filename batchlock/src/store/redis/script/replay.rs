@@ -68,7 +68,7 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> Op {
             .collect()
     };
     let (is_share, lease_size) = if mode == Mode::Exclusive { (false, 5) } else { (true, 1) };
-    let (action, most_keys) = match rng.u8(..30) {
+    let (action, most_keys) = match rng.u8(..32) {
         0..=8 => {
             let keys = pick(rng, 3);
             let (take, token) = (random_take(rng, &keys), random_token(rng, Mode::Exclusive));
@@ -85,6 +85,7 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> Op {
             (Action::SetRow(if rng.bool() { SetRow::Post(rank) } else { withdraw }), 1)
         }
         21 | 22 => (Action::Admin(Admin::Inspect), 5),
+        30 | 31 => (Action::Admin(Admin::ReadQueue), 1),
         23 | 24 => match seen.iter().rev().nth(rng.usize(..4)) {
             Some((key, value)) => {
                 return Op::on(key.clone(), Action::Admin(Admin::Evict(Some(value.clone()))));
@@ -92,7 +93,7 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> Op {
             None => (Action::Admin(Admin::Evict(None)), 1),
         },
         25 => (Action::Admin(Admin::Mark { value: "mark".into(), ttl }), 1),
-        26.. => {
+        _ => {
             let near = [Duration::ZERO, ttl, HOUR][rng.usize(..3)];
             let timed = (0..rng.u8(..4)).map(|_| random_way(rng)).collect();
             (Action::Beat(Beat { timed, near }), 5)

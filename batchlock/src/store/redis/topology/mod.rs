@@ -10,9 +10,9 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 
-use crate::Result;
 use crate::store::redis::connect::url::Address;
 use crate::store::{Fault, Slot};
+use crate::{Diagnosis, Result};
 
 pub(super) trait Topology: Send + Sync {
     /// The primary for a slot, which is worked out only if it matters.
@@ -35,6 +35,13 @@ pub(super) trait Topology: Send + Sync {
     /// Notifies `stale` of changes that no failed call would show.
     fn watch<'a>(&'a self, _stale: &'a Notify) -> BoxFuture<'a, ()> {
         Box::pin(std::future::pending())
+    }
+
+    /// What kind of set-up it is, and what is wrong with it apart from its primaries.
+    fn diagnose(&self) -> BoxFuture<'_, Diagnosis> {
+        let kind = if self.owners().is_empty() { "one server" } else { "a cluster" };
+        let facts = vec![format!("set-up: {kind}")];
+        Box::pin(async { Diagnosis { facts, warnings: Vec::new() } })
     }
 
     /// Where a redirect from `from` to `host:port` leads. `moved` is a slot that has gone for good.

@@ -14,11 +14,11 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::Topology;
-use crate::Error;
 use crate::store::redis::connect::dial::Dialer;
 use crate::store::redis::connect::replies::{self, Meaning};
 use crate::store::redis::connect::url::Address;
 use crate::store::{Fault, Slot};
+use crate::{Diagnosis, Error};
 
 const CHANNELS: [&str; 2] = ["+promoted-slave", "+switch-master"];
 /// After one Sentinel has answered, how long the others get to say that they know better.
@@ -85,6 +85,19 @@ impl Sentinels {
         }
     }
 
+    async fn warning(&self, sentinel: &Address) -> Option<String> {
+        let subscribe = CHANNELS.map(|channel| redis::cmd("SUBSCRIBE").arg(channel).take());
+        let trouble = match self.dialer.ask(sentinel, subscribe).await {
+            Ok(found) if found.iter().all(|reply| replies::denial(reply).is_none()) => return None,
+            Ok(_) => format!(
+                "denies this user its news, so a failover is noticed late; grant +subscribe &{}",
+                CHANNELS.join(" &")
+            ),
+            Err(fault) => format!("cannot be used ({}); mend it, or the URL", fault.error()),
+        };
+        Some(format!("the Sentinel {sentinel} {trouble}"))
+    }
+
     /// Asks for as long as no Sentinel would tell us.
     async fn poll(&self, stale: &Notify) {
         loop {
@@ -133,6 +146,14 @@ impl Topology for Sentinels {
             }
             *self.primary.lock() = newest;
             Ok(())
+        })
+    }
+
+    fn diagnose(&self) -> BoxFuture<'_, Diagnosis> {
+        Box::pin(async {
+            let warnings = join_all(self.sentinels.iter().map(|it| self.warning(it))).await;
+            let facts = vec![format!("set-up: the primary that Sentinels call {:?}", self.master)];
+            Diagnosis { facts, warnings: warnings.into_iter().flatten().collect() }
         })
     }
 

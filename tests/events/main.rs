@@ -1,61 +1,25 @@
-//! The `tracing` events, whose names and fields are API.
+//! The `tracing` events and the metrics, whose names and fields are API.
 //!
 //! They have a process of their own, where every thread has a subscriber. Otherwise `tracing`
 //! can switch an event off for good, when a thread without one reaches it first.
 
-#[path = "suite/support.rs"]
+mod deadlocks;
+mod log;
+mod metrics;
+#[path = "../suite/support.rs"]
 #[expect(dead_code)]
 mod support;
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 use batchlock::ErrorKind::Rejected;
-use batchlock::{Backoff, Result, locked};
+use batchlock::{Backoff, MemoryStore, Result, locked};
 use testkit::{Relay, Server, eventually, soon};
-use tracing::subscriber::DefaultGuard;
 
+use crate::log::Log;
 use crate::support::*;
-
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl Log {
-    /// Records this thread's events, and those of lockers made on it.
-    fn start() -> (Self, DefaultGuard) {
-        let log = Self::default();
-        let writer = log.clone();
-        let subscriber =
-            tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_ansi(false);
-        (
-            log,
-            tracing::subscriber::set_default(
-                subscriber.with_writer(move || writer.clone()).finish(),
-            ),
-        )
-    }
-
-    fn text(&self) -> String {
-        String::from_utf8_lossy(&self.0.lock().unwrap()).into()
-    }
-
-    async fn expect(&self, parts: &[&str]) {
-        let has_line =
-            || self.text().lines().any(|line| parts.iter().all(|part| line.contains(part)));
-        eventually(&format!("an event has {parts:?}"), has_line).await;
-    }
-}
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
 
 #[tokio::test]
 async fn waiting_is_reported_inside_the_callers_span() {
@@ -178,6 +142,55 @@ async fn an_uneventful_lock_warns_of_nothing() {
     locker.lock(["a"]).run(async |_| ()).await.unwrap();
     locker.close().await;
     assert_eq!(log.text().lines().count(), 1, "{}", log.text());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_is_reported_once_however_it_ends_and_so_is_a_busy_request() {
+    let ((log, _on), locker) = (Log::at(tracing::Level::TRACE), paused());
+    let lock = |label| locker.lock(["a", "b"]).label(label);
+    lock("run").run(async |_| tokio::time::sleep(70 * MS).await).await.unwrap();
+    drop(lock("dropped").await.unwrap());
+    let mut parts = lock("split").await.unwrap().split();
+    drop(parts.pop());
+    lock("late").wait(SECOND).await.unwrap_err();
+    drop(parts);
+    let released = log.events("released");
+    for (line, (label, ms)) in released.iter().zip([("run", 70), ("dropped", 0), ("split", 1000)]) {
+        assert!(line.ends_with(&format!("label={label:?} keys=2 held_ms={ms}")), "{line}");
+    }
+    assert_eq!((released.len(), log.events("busy").len()), (3, 1));
+    let fields = r#"label="late" key="a" waited_ms=1000 holder="split""#;
+    log.expect(&["DEBUG", r#"event="busy""#, fields, "error="]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_wait_names_what_is_held_around_it_and_a_holder_in_its_own_locker() {
+    let ((log, _on), store) = (Log::start(), MemoryStore::new());
+    let [here, there] = [(); 2].map(|()| paused_on(&store));
+    let _guards = (here.lock(["mine"]).await.unwrap(), there.lock(["theirs"]).await.unwrap());
+    let wait = |key| here.lock([key]).wait(6 * SECOND);
+    here.lock(["a", "b"]).run(async |_| wait("theirs").await.unwrap_err()).await.unwrap();
+    wait("mine").await.unwrap_err();
+    let [nested, own] = &log.events("long_wait")[..] else { panic!("{}", log.text()) };
+    assert!(nested.ends_with(r#"holding="a", "b""#), "{nested}");
+    assert!(own.contains("same locker") && own.contains("lend") && !own.contains("holding="));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_close_that_has_waited_five_seconds_names_the_holders_once() {
+    let ((log, _on), locker) = (Log::start(), paused());
+    let lead = |key| locker.lock([key]).label("leader");
+    let guards = (lead("a").await.unwrap(), lead("b").await.unwrap());
+    let brief = locker.lock(["c"]).label("brief").await.unwrap();
+    let stop = async {
+        tokio::time::sleep(4999 * MS).await;
+        drop(brief);
+        log.expect(&["WARN", r#"event="slow_close" held=2 labels=["leader"]"#]).await;
+        tokio::time::sleep(60 * SECOND).await;
+        drop(guards);
+    };
+    tokio::join!(locker.close(), stop);
+    assert_eq!(log.events("slow_close").len(), 1);
 }
 
 #[tokio::test]

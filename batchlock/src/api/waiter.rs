@@ -1,0 +1,32 @@
+use std::time::Duration;
+
+use crate::store::Waiting;
+
+/// The first request of one process that waits for a key, as seen at one moment. From
+/// [`Locker::waiters`](crate::Locker::waiters).
+///
+/// Another process's host and id are unknown for about its first half second in the queue, and for
+/// good if it runs the first release.
+#[derive(Clone, Debug)]
+pub struct Waiter(pub(crate) Waiting);
+
+impl Waiter {
+    /// How long it has waited, to within a second.
+    pub fn waited(&self) -> Duration {
+        self.0.waited
+    }
+
+    /// The waiter's host name.
+    pub fn host(&self) -> Option<&str> {
+        self.process().map(|(_, host)| host)
+    }
+
+    /// The waiter's process id.
+    pub fn pid(&self) -> Option<u32> {
+        self.process()?.0.parse().ok()
+    }
+
+    fn process(&self) -> Option<(&str, &str)> {
+        self.0.process.as_ref()?.split_once(' ')
+    }
+}

@@ -1,0 +1,216 @@
+//! Which holds have nested requests that wait, and whether those wait for each other in a cycle.
+//!
+//! A hold is taken to wait for every request inside it, and a request waits for every hold that is
+//! [in its way](LockTable::holders_in_the_way). Mere waiters are no part of a cycle, since a nested
+//! request soon passes them. Nothing here changes what is granted.
+//!
+//! **Invariant.** Each suspect is a nested waiter, and is listed inside each of its ancestors.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+
+use super::lock_table::LockTable;
+use super::request::{Ancestors, Request, RequestId};
+use super::waiter::Waiters;
+use crate::input::keys::Key;
+use crate::store::Label;
+
+/// A search runs under the engine's mutex, where it must never hold up a renewal. So it gives up
+/// after a few steps of its own, and whatever is left of those that all searches share each second.
+const OWN_STEPS: usize = 100;
+const SHARED_STEPS: usize = 100_000;
+/// The first request of a cycle to give up breaks it. Those that follow this soon, before its keys
+/// could be released, still ended in it.
+const AFTERMATH: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Deadlocks {
+    suspects: HashMap<RequestId, Suspect>,
+    bodies: HashMap<BodyId, Body>,
+    /// Since when, and how many, of the shared steps have been used.
+    spent: Option<(Instant, usize)>,
+}
+
+/// A hold, and the one key whose guard it is if the hold was split.
+type BodyId = (RequestId, Option<Key>);
+
+#[derive(Default)]
+struct Body {
+    waiters: BTreeSet<RequestId>,
+    is_reported: bool,
+}
+
+struct Suspect {
+    ancestors: Ancestors,
+    is_slow: bool,
+    /// When another request gave up in a cycle with this one, and the text of that cycle.
+    broken: Option<(Instant, Arc<str>)>,
+}
+
+/// A waiter wants a key that a body has. The next link's waiter is inside that body.
+#[derive(Clone)]
+pub(super) struct Link {
+    pub(super) waiter: RequestId,
+    pub(super) label: Label,
+    pub(super) key: Key,
+    pub(super) body: BodyId,
+}
+
+/// What a search reads, and the request that it starts from, which need not be parked.
+pub(super) struct Scene<'a> {
+    pub(super) id: RequestId,
+    pub(super) request: &'a Request,
+    pub(super) table: &'a LockTable,
+    pub(super) waiters: &'a Waiters,
+    pub(super) now: Instant,
+}
+
+impl Deadlocks {
+    /// A request has to wait. It may have been added already.
+    pub(super) fn add(&mut self, id: RequestId, ancestors: &Ancestors) {
+        if ancestors.is_empty() || self.suspects.contains_key(&id) {
+            return;
+        }
+        for body in bodies(ancestors) {
+            self.bodies.entry(body).or_default().waiters.insert(id);
+        }
+        let suspect = Suspect { ancestors: ancestors.clone(), is_slow: false, broken: None };
+        self.suspects.insert(id, suspect);
+    }
+
+    /// A request waits no longer, whether or not it was added.
+    pub(super) fn remove(&mut self, id: RequestId) {
+        let Some(suspect) = self.suspects.remove(&id) else { return };
+        for body in bodies(&suspect.ancestors) {
+            if let Entry::Occupied(mut body) = self.bodies.entry(body)
+                && body.get_mut().waiters.remove(&id)
+                && body.get().waiters.is_empty()
+            {
+                body.remove();
+            }
+        }
+    }
+
+    /// A waiter has become slow. Returns the cycle of slow waiters that it closes, unless all the
+    /// bodies in that have been reported: each may have thousands of waiters.
+    pub(super) fn find_new(&mut self, scene: &Scene) -> Option<Vec<Link>> {
+        self.suspects.get_mut(&scene.id).filter(|it| !it.is_slow)?.is_slow = true;
+        let (cycle, mut is_new) = (self.find(scene, |suspect| suspect.is_slow)?, false);
+        for link in &cycle {
+            let body = self.bodies.get_mut(&link.body).expect("a cycle's bodies have waiters");
+            is_new |= !std::mem::replace(&mut body.is_reported, true);
+        }
+        is_new.then_some(cycle)
+    }
+
+    /// A request gives up. Returns the text of the cycle that it is in, or was in a moment ago.
+    pub(super) fn give_up(
+        &mut self,
+        scene: &Scene,
+        describe: impl FnOnce(&[Link]) -> Arc<str>,
+    ) -> Option<Arc<str>> {
+        let Some(cycle) = self.find(scene, |_| true) else {
+            let (at, text) = self.suspects.get(&scene.id)?.broken.clone()?;
+            return (scene.now < at + AFTERMATH).then_some(text);
+        };
+        let text = describe(&cycle);
+        for link in cycle {
+            let broken = Some((scene.now, text.clone()));
+            self.suspects.entry(link.waiter).and_modify(|suspect| suspect.broken = broken);
+        }
+        Some(text)
+    }
+
+    /// The shortest cycle through the request and the suspects that `count`, oldest waiter first.
+    fn find(&mut self, scene: &Scene, counts: fn(&Suspect) -> bool) -> Option<Vec<Link>> {
+        if self.suspects.is_empty() || scene.request.ancestors.is_empty() {
+            return None;
+        }
+        let recent = self.spent.filter(|(since, _)| scene.now < *since + Duration::from_secs(1));
+        let (since, spent) = recent.unwrap_or((scene.now, 0));
+        let allowed = OWN_STEPS + SHARED_STEPS - spent;
+        let mut steps_left = allowed;
+        let cycle = self.search(scene, counts, &mut steps_left);
+        self.spent = Some((since, spent + (allowed - steps_left).saturating_sub(OWN_STEPS)));
+        let mut cycle = cycle?;
+        let oldest = (0..cycle.len()).min_by_key(|position| cycle[*position].waiter)?;
+        cycle.rotate_left(oldest);
+        Some(cycle)
+    }
+
+    /// Goes breadth first, from body to body, until it comes to one that encloses the request.
+    fn search(
+        &self,
+        Scene { id, request, table, waiters, .. }: &Scene,
+        counts: fn(&Suspect) -> bool,
+        steps_left: &mut usize,
+    ) -> Option<Vec<Link>> {
+        let mut step = || steps_left.checked_sub(1).map(|left| *steps_left = left);
+        let (goals, mut seen) =
+            (HashSet::from_iter(bodies(&request.ancestors)), HashSet::default());
+        // Each link that has been found, with the position of the one before it.
+        let mut found = Vec::<(Link, Option<usize>)>::new();
+        let (first, mut from) = (BTreeSet::from([*id]), None::<usize>);
+        loop {
+            let inside = from.map_or(&first, |from| &self.bodies[&found[from].0.body].waiters);
+            for &waiter in inside {
+                step()?;
+                let request = match from {
+                    None => request,
+                    Some(_) if counts(&self.suspects[&waiter]) => waiters.request(waiter),
+                    Some(_) => continue,
+                };
+                for key in request.keys.iter() {
+                    step()?;
+                    for hold in table.holders_in_the_way(key, request) {
+                        step()?;
+                        for body in [(hold, None), (hold, Some(key.clone()))] {
+                            let is_goal = goals.contains(&body);
+                            if is_goal
+                                || self.bodies.contains_key(&body) && seen.insert(body.clone())
+                            {
+                                let (label, key) = (request.options.label.clone(), key.clone());
+                                found.push((Link { waiter, label, key, body }, from));
+                            }
+                            if is_goal {
+                                return Some(path_to_the_last(&found));
+                            }
+                        }
+                    }
+                }
+            }
+            from = Some(from.map_or(0, |from| from + 1)).filter(|next| *next < found.len());
+            from?;
+        }
+    }
+}
+
+fn bodies(ancestors: &Ancestors) -> impl Iterator<Item = BodyId> {
+    ancestors.iter().map(|(id, only)| (id, only.cloned()))
+}
+
+fn path_to_the_last(found: &[(Link, Option<usize>)]) -> Vec<Link> {
+    let backwards = std::iter::successors(found.last(), |(_, before)| Some(&found[(*before)?]));
+    let mut path = Vec::from_iter(backwards.map(|(link, _)| link.clone()));
+    path.reverse();
+    path
+}
+
+#[cfg(test)]
+impl Deadlocks {
+    pub(super) fn check(&self, waiters: &Waiters) {
+        let expected = self
+            .suspects
+            .keys()
+            .flat_map(|id| bodies(&waiters.request(*id).ancestors).map(move |body| (body, *id)));
+        let listed = self.bodies.iter().flat_map(|(body, Body { waiters, .. })| {
+            assert!(!waiters.is_empty());
+            waiters.iter().map(move |id| (body.clone(), *id))
+        });
+        assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(expected));
+    }
+}

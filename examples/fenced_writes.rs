@@ -2,7 +2,7 @@
 
 mod support;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use batchlock::locked;
 use tokio::sync::{Mutex, Notify};
 
@@ -11,13 +11,14 @@ use tokio::sync::{Mutex, Notify};
 struct Document(Mutex<(u64, String)>);
 
 impl Document {
-    async fn write(&self, fence: u64, text: &str) {
+    /// Returns how many rows it changed.
+    async fn update(&self, fence: u64, text: &str) -> u64 {
         let mut row = self.0.lock().await;
-        let is_current = row.0 <= fence;
-        if is_current {
-            *row = (fence, text.to_owned());
+        if fence < row.0 {
+            return 0;
         }
-        println!("The {text} write was {}.", if is_current { "accepted" } else { "refused" });
+        *row = (fence, text.to_owned());
+        1
     }
 }
 
@@ -26,7 +27,8 @@ impl Document {
 async fn edit(document: &Document, text: &str, stall: impl Future<Output = ()>) -> Result<()> {
     let fence = held.fence("doc:1").context("doc:1 is in the batch")?;
     stall.await;
-    document.write(fence, text).await;
+    // A refusal is no error to the database, so it must be made one.
+    ensure!(document.update(fence, text).await == 1, "a later holder has written");
     Ok(())
 }
 
@@ -40,11 +42,17 @@ async fn main() -> Result<()> {
     });
     let fresh = async {
         stalled.notified().await;
-        edit(&document, "fresh", async {}).await?;
+        let result = edit(&document, "fresh", async {}).await;
         overtaken.notify_one();
-        Ok(())
+        result
     };
-    tokio::try_join!(stale, fresh)?;
+    let (stale, fresh) = tokio::join!(stale, fresh);
+    for (name, result) in [("fresh", fresh), ("stale", stale)] {
+        match result {
+            Ok(()) => println!("The {name} write was accepted."),
+            Err(error) => println!("The {name} write was refused: {error}."),
+        }
+    }
     println!("The document says {:?}.", document.0.lock().await.1);
     Ok(())
 }

@@ -3,6 +3,7 @@
 //! ```text
 //! curl localhost:3000/acme/orders/7 --json '[{"sku": "tea", "count": 2}]'
 //! curl localhost:3000/acme/restock -X POST
+//! curl localhost:3000/metrics
 //! ```
 
 mod support;
@@ -14,9 +15,10 @@ use std::time::Duration;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::post;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use batchlock::{ErrorKind, locked};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::sync::Mutex;
 
 #[derive(serde::Deserialize)]
@@ -108,13 +110,30 @@ impl IntoResponse for Refusal {
     }
 }
 
+/// With batchlock's `metrics` feature, any recorder hears of each locked function's waits and holds.
+fn record_metrics() -> anyhow::Result<PrometheusHandle> {
+    let seconds = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0];
+    let metrics = PrometheusBuilder::new().set_buckets(&seconds)?.install_recorder()?;
+    let upkeep = metrics.clone();
+    // Its samples pile up otherwise, for as long as nobody scrapes them.
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    Ok(metrics)
+}
+
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
+    let metrics = record_metrics()?;
     batchlock::init(support::connect("batchlock-example:").await?)?;
     let stock = Stock::new(Mutex::new([("acme".into(), full_shelves())].into()));
     let app = Router::new()
         .route("/{tenant}/orders/{order}", post(reserve))
         .route("/{tenant}/restock", post(restock))
+        .route("/metrics", get(async move || metrics.render()))
         .with_state(stock);
 
     let port = std::env::var("PORT").map_or(Ok(3000), |port| port.parse())?;

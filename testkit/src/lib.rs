@@ -16,6 +16,7 @@ pub use cluster::Cluster;
 pub use port::Port;
 pub use process::Process;
 pub use relay::Relay;
+pub use rustix::process::Signal;
 pub use sentinel::SentinelSet;
 pub use server::{Server, as_user};
 pub use twemproxy::Twemproxy;

@@ -76,17 +76,36 @@ fn worker_pool() {
 }
 
 #[test]
-fn operator() {
-    assert!(
-        output(example("operator", None).args(["list", "sku"]))
-            .contains(r#""sku:tea" is held by "sample""#)
-    );
+fn leader() {
     let server = Server::start();
-    server.run(("SET", "lock:stuck", "x"));
-    assert!(output(&mut example("operator", Some(&server))).contains("\"x\"; never expires"));
-    assert!(
-        output(example("operator", Some(&server)).args(["free", "stuck"])).contains("is now free")
-    );
+    let expect = |instance: &Process, start: &str| {
+        let line = instance.line().unwrap();
+        assert!(line.starts_with(start), "{line}");
+    };
+    let start = |server| {
+        let instance = Process::spawn(&mut example("leader", server));
+        expect(&instance, "Locking in");
+        expect(&instance, "Waiting to lead");
+        instance
+    };
+    let stop = |mut instance: Process| {
+        instance.interrupt();
+        expect(&instance, "Stopped with no key held");
+        assert!(instance.wait().success());
+    };
+    let [alone, first] = [None, Some(&server)].map(start);
+    expect(&alone, "Leading");
+    expect(&first, "Leading");
+    let second = start(Some(&server));
+    stop(start(Some(&server)));
+    stop(alone);
+    stop(first);
+    expect(&second, "Leading");
+    server.run("FLUSHALL");
+    for line in ["Not leading, since the lock was lost", "Waiting", "Leading"] {
+        expect(&second, line);
+    }
+    stop(second);
     assert!(server.keys().is_empty());
 }
 
@@ -95,15 +114,19 @@ fn order(address: &str, id: u32, items: &str) -> u16 {
 }
 
 fn post(address: &str, path: &str, items: &str) -> u16 {
+    send(address, "POST", path, items).split(' ').nth(1).unwrap().parse().unwrap()
+}
+
+fn send(address: &str, method: &str, path: &str, items: &str) -> String {
     let mut stream = TcpStream::connect(address).unwrap();
     let headers = format!(
         "host: test\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {}",
         items.len()
     );
-    write!(stream, "POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{items}").unwrap();
+    write!(stream, "{method} {path} HTTP/1.1\r\n{headers}\r\n\r\n{items}").unwrap();
     let mut response = String::new();
     stream.read_to_string(&mut response).unwrap();
-    response.split(' ').nth(1).unwrap().parse().unwrap()
+    response
 }
 
 #[test]
@@ -128,6 +151,15 @@ fn inventory() {
             server.run(("SET", "batchlock-example:sku:acme:jam", "another instance"));
             assert_eq!(order(address, 8, items), 409);
         }
+        let metrics = send(address, "GET", "/metrics", "");
+        let waits = |part: &str| -> f64 {
+            let series =
+                format!("batchlock_wait_seconds_{part}{{function=\"inventory::reserve\"}} ");
+            metrics.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok()).unwrap()
+        };
+        // The order that was busy waited its two seconds.
+        let (count, least) = if server.is_some() { (8.0, 2.0) } else { (6.0, 0.0) };
+        assert!(waits("count") == count && waits("sum") > least, "{metrics}");
         service.interrupt();
         assert_eq!(service.line().unwrap(), "Stopped with no key held.");
         assert!(service.wait().success());

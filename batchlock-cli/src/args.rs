@@ -1,0 +1,160 @@
+//! The command line. Its doc comments are the text of `--help`.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use batchlock::{Builder, Locker};
+use clap::{ArgGroup, Parser, Subcommand};
+
+use crate::failure::{Failure, USAGE};
+
+const EXAMPLES: &str = "Examples:
+  export REDIS_URL=redis://localhost
+  batchlock run --wait 0s report -- ./report.sh    Skip it if it is running anywhere
+  batchlock list order:                            Who holds keys that start with \"order:\"?
+  batchlock show order:7                           Who holds it, and who waits?
+  batchlock release order:7                        Free a stuck key";
+
+const RUN_NOTES: &str = "The command gets its fences in BATCHLOCK_FENCES, a JSON object by key, and with \
+one key also in BATCHLOCK_FENCE. Signals are passed on to its process group, and Ctrl-Z is ignored. \
+If the lock is lost, that group gets SIGTERM, and then SIGKILL.
+
+Exit status:
+  the command's, or 128 plus the signal that ended it or the wait
+  75        a key was still busy when the wait ended
+  69        Redis cannot be used
+  70        the lock was lost
+  126, 127  the command cannot be run, or was not found
+  2         the arguments are not valid
+
+Examples:
+  batchlock run account:1 account:2 -- ./transfer.sh 1 2
+  batchlock run --shared tenant:7 --permit backups --limit 3 -- ./backup.sh 7";
+
+/// Takes, shows and frees batchlock's locks in Redis
+#[derive(Parser)]
+#[command(name = "batchlock", version, after_help = EXAMPLES)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub server: Server,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command while holding keys, as flock does
+    #[command(after_help = RUN_NOTES)]
+    Run(Run),
+    /// List the held keys, and their holders
+    List {
+        /// Only the keys that start with this text
+        #[arg(value_name = "PREFIX", default_value = "", hide_default_value = true)]
+        start: String,
+        /// The most keys to list
+        #[arg(long, value_name = "N", default_value_t = 1000)]
+        limit: usize,
+        /// Print JSON in place of a table
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show one key's holders, and the first waiter in each process
+    Show {
+        /// The key, without --prefix
+        key: String,
+        /// Print JSON in place of tables
+        #[arg(long)]
+        json: bool,
+    },
+    /// Free keys whoever holds them, and say whose they were
+    #[command(
+        after_help = "A live holder goes on working until its next renewal, within a third of \
+                            its lease. Stop it first if you can."
+    )]
+    Release {
+        /// The keys, without --prefix
+        #[arg(value_name = "KEY", required = true)]
+        keys: Vec<String>,
+    },
+    /// Try a lock, and name each unsafe or missing setting, with its fix
+    #[command(
+        after_help = "Exit status: 0 if all is well, 1 after a warning, and 69 if Redis cannot be used."
+    )]
+    Check,
+}
+
+#[derive(clap::Args)]
+#[command(group = ArgGroup::new("batch").args(["keys", "shared", "permit"]).required(true).multiple(true))]
+pub struct Run {
+    /// The keys to hold exclusively. With the others, they are taken at once or not at all
+    #[arg(value_name = "KEY")]
+    pub keys: Vec<String>,
+    /// A key to hold beside other readers. May be repeated
+    #[arg(long, value_name = "KEY")]
+    pub shared: Vec<String>,
+    /// A key that up to --limit may hold at once
+    #[arg(long, value_name = "KEY", requires = "limit")]
+    pub permit: Option<String>,
+    /// How many may hold the --permit key, from 1 to 1000
+    #[arg(long, value_name = "N", requires = "permit")]
+    pub limit: Option<u32>,
+    /// How long to wait for busy keys, such as 0s, 250ms, 5m or forever
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    pub wait: Duration,
+    /// How long the keys outlive a crash. They are renewed while the command runs
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub lease: Duration,
+    /// How long the command has between SIGTERM and SIGKILL
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = duration)]
+    pub kill_after: Duration,
+    /// What others see as the holder [default: the command's name]
+    #[arg(long, value_name = "TEXT")]
+    pub label: Option<String>,
+    /// The command and its arguments, after --
+    #[arg(value_name = "COMMAND", last = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub struct Server {
+    /// redis://user:password@host:6379/0, redis+cluster://host1:6379,host2:6379,
+    /// redis+sentinel://host1:26379,host2:26379/name or unix:///path. Write rediss for TLS
+    #[arg(long, global = true, env = "REDIS_URL", hide_env_values = true)]
+    url: Option<String>,
+    /// The text before every key in Redis. It must be the same as your services'
+    #[arg(long, global = true, value_name = "TEXT", default_value = "lock:")]
+    prefix: String,
+    /// How many replicas must confirm a lock
+    #[arg(long, global = true, value_name = "N", default_value_t = 0)]
+    min_replicas: u32,
+    #[cfg(feature = "tls")]
+    #[command(flatten)]
+    tls: crate::tls::Tls,
+}
+
+impl Server {
+    pub async fn connect(&self) -> Result<Locker, Failure> {
+        Ok(self.builder()?.connect(self.url()?).await?)
+    }
+
+    pub fn connect_lazy(&self) -> Result<Locker, Failure> {
+        Ok(self.builder()?.connect_lazy(self.url()?)?)
+    }
+
+    fn builder(&self) -> Result<Builder, Failure> {
+        let builder = Locker::builder().prefix(&self.prefix).min_replicas(self.min_replicas);
+        #[cfg(feature = "tls")]
+        let builder = self.tls.apply(builder)?;
+        Ok(builder)
+    }
+
+    fn url(&self) -> Result<&str, Failure> {
+        let missing = "no server is named; give --url redis://host, or set REDIS_URL";
+        self.url.as_deref().ok_or_else(|| Failure::new(USAGE, missing))
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    if text == "forever" { Ok(Duration::MAX) } else { humantime::parse_duration(text) }
+}

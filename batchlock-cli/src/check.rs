@@ -1,0 +1,41 @@
+//! `check`.
+
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use batchlock::Locker;
+
+use crate::args::Server;
+use crate::failure::{Failure, WARNED};
+use crate::print;
+
+const PINGS: usize = 5;
+
+/// The settings come first, since they may be why no lock can be taken.
+pub async fn check(server: &Server) -> Result<u8, Failure> {
+    let diagnosis = server.connect_lazy()?.diagnose().await;
+    if let Ok(diagnosis) = &diagnosis {
+        print::lines(diagnosis.facts())?;
+        print::lines(diagnosis.warnings().map(|warning| format!("warning: {warning}")))?;
+    }
+    // If both fail, this one knows more of the cause.
+    let locker = server.connect().await?;
+    let is_sound = diagnosis?.warnings().next().is_none();
+    print::lines([format!("round trip: {:.1?}", round_trip(&locker).await?)])?;
+
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    let key = format!("batchlock-check:{}:{now}", std::process::id());
+    locker.try_lock([key]).label("batchlock check").await?.release().await?;
+    print::lines(["lock: a key was taken and released"])?;
+    Ok(if is_sound { 0 } else { WARNED })
+}
+
+/// The quickest of a few.
+async fn round_trip(locker: &Locker) -> batchlock::Result<Duration> {
+    let mut quickest = Duration::MAX;
+    for _ in 0..PINGS {
+        let start = Instant::now();
+        locker.ping().await?;
+        quickest = quickest.min(start.elapsed());
+    }
+    Ok(quickest)
+}

@@ -1,0 +1,42 @@
+//! The `batchlock` command: a thin shell over the library's public API.
+
+mod args;
+mod check;
+mod failure;
+mod inspect;
+mod job;
+mod print;
+mod run;
+mod signals;
+mod terminal;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::args::{Args, Command};
+use crate::failure::Failure;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    ExitCode::from(execute(Args::parse()).await.unwrap_or_else(|failure| {
+        print::complain(&failure.message);
+        failure.status
+    }))
+}
+
+/// Returns the exit status.
+async fn execute(Args { server, command }: Args) -> Result<u8, Failure> {
+    match command {
+        Command::Run(run) => return run::run(&server, run).await,
+        Command::Check => return check::check(&server).await,
+        Command::List { start, limit, json } => {
+            inspect::list(&server.connect().await?, &start, limit, json).await?
+        }
+        Command::Show { key, json } => inspect::show(&server.connect().await?, &key, json).await?,
+        Command::Release { keys } => inspect::release(&server.connect().await?, &keys).await?,
+    }
+    Ok(0)
+}

@@ -50,5 +50,9 @@ export PATH="$PATH:/usr/sbin:/sbin"
 has faketime || install_package faketime libfaketime ||
     echo "faketime is missing, so one test will fail: install it" >&2
 
+# Another, on Linux, needs a terminal.
+[ "$(uname)" != Linux ] || has script || { has apt-get && install_package bsdutils; } ||
+    echo "script is missing, so one test will fail: install util-linux" >&2
+
 # Most tests wait on servers and timers, so more threads than cores is faster.
 export RUST_TEST_THREADS="${RUST_TEST_THREADS:-8}"

@@ -1,4 +1,4 @@
-//! Every `tracing` event. Their names and fields are API, listed in the deployment page.
+//! Every `tracing` event. Their names and fields are API, listed in the monitoring page.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;

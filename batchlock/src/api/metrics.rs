@@ -1,4 +1,4 @@
-//! Every metric. Their names and labels are API, listed in the operating page.
+//! Every metric. Their names and labels are API, listed in the monitoring page.
 //!
 //! Without the `metrics` feature, all of this compiles to nothing.
 

@@ -133,6 +133,20 @@ fn nested_waiters_from_many_bodies_on_one_key() {
 }
 
 #[test]
+fn slow_nested_waiters_whose_holder_has_as_many_of_its_own() {
+    assert_linear(|rig, size| {
+        let mut ids = vec![rig.lender(1).0];
+        for key in [1, 2] {
+            let body = rig.lock([key], &Ancestors::default());
+            let inside = Ancestors::default().with(body, None);
+            ids.extend((0..size).map(|_| rig.lock([key - 1], &inside)).chain([body]));
+        }
+        rig.engine.advance(rig.started + 1000 * MS);
+        rig.end_all(ids);
+    });
+}
+
+#[test]
 fn joined_borrowers_that_end_before_or_after_their_lender() {
     for lender_ends_at in [0, usize::MAX] {
         assert_linear(|rig, size| {

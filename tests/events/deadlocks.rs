@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use batchlock::ErrorKind::Busy;
-use batchlock::{Error, Locker, MemoryStore, Mode, Result};
+use batchlock::{Error, Locker, MemoryStore, Mode, Request, Result};
 use futures_util::future::join_all;
 use testkit::Server;
 use tokio::sync::Barrier;
@@ -133,4 +133,27 @@ async fn a_cycle_is_found_past_other_readers_and_reported_once_for_all_its_waite
     assert!(first[0].as_ref().unwrap_err().is_deadlock() && !outsider.unwrap_err().is_deadlock());
     let [warning] = &log.events("deadlock")[..] else { panic!("{:?}", log.events("deadlock")) };
     assert!(!warning.contains("bystander"), "{warning}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_does_not_wait_for_another_that_borrows_beside_it() {
+    let ((log, _on), locker, both_hold) = (Log::start(), paused(), Barrier::new(2));
+    let _outsider = locker.lock(["taken"]).await.unwrap();
+    let nest = async |outer: Request, inner: Request| {
+        let body = async |_| {
+            both_hold.wait().await;
+            inner.run(async |_| ()).await
+        };
+        outer.run(body).await.unwrap()
+    };
+    let lender = locker.lock(["lent"]).run(async |_| {
+        let blocked = locker.lock(["taken"]).shared(["lent"]).wait(2 * SECOND);
+        tokio::join!(
+            nest(locker.lock_shared(["lent"]), locker.lock(["b"])),
+            nest(locker.lock(["b"]), blocked)
+        )
+    });
+    let (reader, blocked) = lender.await.unwrap();
+    assert!(reader.is_ok() && !blocked.unwrap_err().is_deadlock());
+    assert_eq!(log.events("deadlock"), [""; 0]);
 }

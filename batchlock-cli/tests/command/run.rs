@@ -5,8 +5,8 @@ use testkit::{Port, Process, Relay, Server, Signal, wait_until};
 
 use crate::support::*;
 
-/// A shell acts on a trap only between commands.
-const IDLE: &str = "echo ready; while :; do sleep 0.05; done";
+/// A shell acts on a trap only between commands. It ends in time if a failed test leaves it behind.
+const IDLE: &str = "all=$(seq 2000); echo ready; for i in $all; do sleep 0.05; done";
 
 #[test]
 fn it_exits_as_its_command_does_and_frees_the_keys() {
@@ -127,8 +127,9 @@ fn a_signal_ends_the_wait_and_the_command_never_starts() {
 }
 
 /// Its output ends only when the grandchild, which shares it, has died.
-const STUBBORN: &str =
-    "exec 2>/dev/null; (trap 'echo ignored' TERM; echo ready; while :; do sleep 0.05; done) & wait";
+fn stubborn() -> String {
+    format!("exec 2>/dev/null; (trap 'echo ignored' TERM; {IDLE}) & wait")
+}
 
 #[test]
 fn a_lost_lock_stops_a_grandchild_that_ignores_sigterm() {
@@ -136,7 +137,7 @@ fn a_lost_lock_stops_a_grandchild_that_ignores_sigterm() {
     let relay = Relay::to(&server);
     let evict = || assert_has(&exits(0, &mut batchlock(&server.url(), "release a")), &["freed"]);
     for lose in [&evict as &dyn Fn(), &|| relay.cut()] {
-        let mut job = started(&relay.url(), "--lease 1500ms --kill-after 3s a", STUBBORN);
+        let mut job = started(&relay.url(), "--lease 1500ms --kill-after 3s a", &stubborn());
         lose();
         assert_eq!(job.line().unwrap(), "ignored");
         assert_eq!((job.wait().code(), job.line()), (Some(70), None));
@@ -146,7 +147,7 @@ fn a_lost_lock_stops_a_grandchild_that_ignores_sigterm() {
 #[test]
 fn nor_does_such_a_grandchild_outlive_the_lock_when_the_command_is_told_to_stop() {
     let server = Server::start();
-    let mut job = started(&server.url(), "--kill-after 3s a", STUBBORN);
+    let mut job = started(&server.url(), "--kill-after 3s a", &stubborn());
     job.signal(Signal::TERM);
     assert_eq!(job.line().unwrap(), "ignored");
     assert_eq!((job.wait().code(), job.line(), server.keys()), (Some(128 + 15), None, vec![]));

@@ -1,3 +1,4 @@
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use batchlock::Locker;
@@ -24,7 +25,8 @@ pub fn script(url: &str, options: &str, script: &str) -> Command {
 
 /// Starts a script, and returns once it has printed "ready".
 pub fn started(url: &str, options: &str, text: &str) -> Process {
-    let process = Process::spawn(&mut script(url, options, text));
+    // As a shell's job. In a group that has no such parent, Ctrl-Z would do nothing anyway.
+    let process = Process::spawn(script(url, options, text).process_group(0));
     assert_eq!(process.line().as_deref(), Some("ready"));
     process
 }

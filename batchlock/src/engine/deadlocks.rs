@@ -84,6 +84,10 @@ impl Deadlocks {
 
     /// A request waits no longer, whether or not it was added.
     pub(super) fn remove(&mut self, id: RequestId) {
+        // Nearly always, and cheaper than hashing.
+        if self.suspects.is_empty() {
+            return;
+        }
         let Some(suspect) = self.suspects.remove(&id) else { return };
         for body in bodies(&suspect.ancestors) {
             if let Entry::Occupied(mut body) = self.bodies.entry(body)

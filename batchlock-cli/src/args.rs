@@ -15,9 +15,9 @@ const EXAMPLES: &str = "Examples:
   batchlock show order:7                           Who holds it, and who waits?
   batchlock release order:7                        Free a stuck key";
 
-const RUN_NOTES: &str = "The command gets its fences in BATCHLOCK_FENCES, a JSON object by key, and with \
-one key also in BATCHLOCK_FENCE. Signals are passed on to its process group, and Ctrl-Z is ignored. \
-If the lock is lost, that group gets SIGTERM, and then SIGKILL.
+const RUN_NOTES: &str = "The command gets its fences in BATCHLOCK_FENCES, a JSON object by key, \
+and with one key also in BATCHLOCK_FENCE. Signals are passed on to its process group, and Ctrl-Z \
+is ignored. If the lock is lost, that group gets SIGTERM, and then SIGKILL.
 
 Exit status:
   the command's, or 128 plus the signal that ended it or the wait
@@ -30,6 +30,12 @@ Exit status:
 Examples:
   batchlock run account:1 account:2 -- ./transfer.sh 1 2
   batchlock run --shared tenant:7 --permit backups --limit 3 -- ./backup.sh 7";
+
+const RELEASE_NOTES: &str = "A live holder goes on working until its next renewal, within a third \
+of its lease. Stop it first if you can.";
+
+const CHECK_NOTES: &str =
+    "Exit status: 0 if all is well, 1 after a warning, and 69 if Redis cannot be used.";
 
 /// Takes, shows and frees batchlock's locks in Redis
 #[derive(Parser)]
@@ -67,19 +73,14 @@ pub enum Command {
         json: bool,
     },
     /// Free keys whoever holds them, and say whose they were
-    #[command(
-        after_help = "A live holder goes on working until its next renewal, within a third of \
-                            its lease. Stop it first if you can."
-    )]
+    #[command(after_help = RELEASE_NOTES)]
     Release {
         /// The keys, without --prefix
         #[arg(value_name = "KEY", required = true)]
         keys: Vec<String>,
     },
     /// Try a lock, and name each unsafe or missing setting, with its fix
-    #[command(
-        after_help = "Exit status: 0 if all is well, 1 after a warning, and 69 if Redis cannot be used."
-    )]
+    #[command(after_help = CHECK_NOTES)]
     Check,
 }
 

@@ -54,7 +54,10 @@ async fn supervise(guard: &Guard, run: &Run, signals: &mut Signals) -> Result<u8
             }
             status = job.wait() => {
                 // A shell dies at once, while its children may still be using the keys.
-                return Ok(if was_told_to_stop { job.finish_within(run.kill_after).await } else { status });
+                if was_told_to_stop {
+                    job.finish_within(run.kill_after).await;
+                }
+                return Ok(status);
             }
         }
     }

@@ -218,7 +218,10 @@ fn the_attribute_takes_plain_functions_of_any_shape_and_every_option() {
             Ok(row)
         }
 
-        #[locked(blocking, shared = "all", locker = self.locks, max_hold = limit, release = background, on_error = |_| None)]
+        #[locked(
+            blocking, shared = "all", locker = self.locks, max_hold = limit, release = background,
+            on_error = |_| None
+        )]
         fn first<T: From<String>>(&self, limit: std::time::Duration) -> Option<std::rc::Rc<T>> {
             std::thread::sleep(2 * MS);
             Some(T::from(self.rows.first()?.clone()).into())

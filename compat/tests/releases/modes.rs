@@ -39,6 +39,8 @@ async fn it_sees_them_as_held_and_can_free_them(redis: &Redis) {
 
 async fn it_takes_its_turn_among_readers_and_permits(redis: &Redis) {
     let (one, other, old) = (redis.today().await, redis.today().await, redis.released().await);
+    // The release can leave a queue for a moment if it looks at a key that it waits for.
+    let onlooker = redis.released().await;
     for is_shared in [true, false] {
         let request = |locker: &batchlock::Locker| match is_shared {
             true => locker.lock_shared(["hot"]).into_future(),
@@ -52,7 +54,7 @@ async fn it_takes_its_turn_among_readers_and_permits(redis: &Redis) {
 
         let fence = last.fence("hot");
         first.release().await.unwrap();
-        assert!(old.holders(["hot"]).await.unwrap().len() == 1 && !writer.is_finished());
+        assert!(onlooker.holders(["hot"]).await.unwrap().len() == 1 && !writer.is_finished());
         last.release().await.unwrap();
         let writer = writer.await.unwrap().unwrap();
         let between = writer.fence("hot");

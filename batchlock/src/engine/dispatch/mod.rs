@@ -149,6 +149,11 @@ impl<Purpose> Dispatch<Purpose> {
         self.remove(id).parts_out > 0
     }
 
+    /// No row that comes later goes before what has been submitted so far.
+    pub(super) fn fix_order(&mut self, now: Instant) {
+        self.outbox.unstage(now);
+    }
+
     pub(super) fn has_calls(&self) -> bool {
         self.outbox.can_send()
     }

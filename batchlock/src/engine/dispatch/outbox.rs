@@ -82,6 +82,13 @@ impl Outbox {
         }
     }
 
+    pub(super) fn unstage(&mut self, now: Instant) {
+        while let Some(mut part) = self.staged.pop_front() {
+            part.tag.turn = (!part.kind().is_upkeep()).then(|| self.order.enter(&part.op.keys));
+            self.schedule(part, now);
+        }
+    }
+
     pub(super) fn can_send(&self) -> bool {
         !self.staged.is_empty() || self.lanes.values().any(Lane::can_send)
     }
@@ -93,10 +100,7 @@ impl Outbox {
         now: Instant,
         is_wanted: impl Fn(&Part) -> bool,
     ) -> Vec<SentCall> {
-        while let Some(mut part) = self.staged.pop_front() {
-            part.tag.turn = (!part.kind().is_upkeep()).then(|| self.order.enter(&part.op.keys));
-            self.schedule(part, now);
-        }
+        self.unstage(now);
         let mut calls = Vec::<SentCall>::new();
         let mut filling = HashMap::<(CallKind, Option<Slot>), usize>::default();
         for id in SmallVec::<[LaneId; 4]>::from_iter(self.lanes.keys().copied()) {

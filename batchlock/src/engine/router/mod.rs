@@ -163,7 +163,10 @@ impl Engine {
         }
         let marks = ops.iter().filter(|op| matches!(op.action, Action::Admin(Admin::Mark { .. })));
         marks.for_each(|op| self.stop_keeping(&op.keys));
+        // Between a row's withdrawal and its attempt, these would let other lockers pass a waiter.
+        self.post_rows();
         self.dispatch.submit(Purpose::Admin(id), ops, Patience::Since(self.now), self.now);
+        self.dispatch.fix_order(self.now);
         self.settle();
     }
 
@@ -239,14 +242,8 @@ impl Engine {
 
     /// The calls to send now. Each must come back through [`handle_reply`](Self::handle_reply).
     pub(crate) fn poll_calls(&mut self) -> Vec<SentCall> {
-        while let Some((key, head)) = self.table.pop_touched() {
-            self.queues.set_head(&key, head);
-        }
-        let (now, rows) = (self.now, self.queues.poll_ops(self.dispatch.slots(), self.now));
-        if !rows.is_empty() {
-            self.dispatch.submit(Purpose::Rows, rows, Patience::Persist(now, REPOST), now);
-        }
-        let calls = self.dispatch.poll_calls(now);
+        self.post_rows();
+        let calls = self.dispatch.poll_calls(self.now);
         // What was dropped unsent may have made room.
         self.settle();
         calls
@@ -263,6 +260,17 @@ impl Engine {
     pub(crate) fn is_finished(&self) -> bool {
         let is_unused = || self.waiters.is_empty() && self.holds.is_empty();
         self.is_closing && is_unused() && self.dispatch.is_idle() && !self.has_calls()
+    }
+
+    /// Each goes before the acquires that are still staged, to share a call with that of its key.
+    fn post_rows(&mut self) {
+        while let Some((key, head)) = self.table.pop_touched() {
+            self.queues.set_head(&key, head);
+        }
+        let (now, rows) = (self.now, self.queues.poll_ops(self.dispatch.slots(), self.now));
+        if !rows.is_empty() {
+            self.dispatch.submit(Purpose::Rows, rows, Patience::Persist(now, REPOST), now);
+        }
     }
 
     /// Losses go first, so that nothing is granted on the strength of a lease that has run out, or

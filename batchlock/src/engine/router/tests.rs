@@ -277,3 +277,28 @@ fn a_waiter_with_no_room_keeps_its_row_when_a_wake_up_overtakes_its_refusal() {
     assert!(acquires.is_empty());
     assert_eq!(rows.last().unwrap().action, SetRow::Post(rank));
 }
+
+#[test]
+fn looking_at_a_key_does_not_cost_its_waiter_its_place() {
+    let take = |rank| {
+        let (token, label, take) = (Token(1), "".into(), Take::EXCLUSIVE);
+        Action::Acquire(Acquire { token, ttl: LEASE, label, rank, enqueue: true, take })
+    };
+    let (mut rig, Request { keys, .. }, later) = (Rig::new(), numbered(0..1), Rank(1000));
+    rig.elsewhere(1, take(Rank(0)));
+    rig.lender(1);
+    rig.elsewhere(2, take(later));
+    rig.elsewhere(1, Op::release(keys.clone(), Token(1), crate::Mode::Exclusive).action);
+
+    let look = Op { keys: keys.clone(), action: Action::Admin(Admin::Inspect) };
+    rig.engine.admin(RequestId(2), vec![look], false);
+    let rank = rig.engine.table.first_rank(&keys[0]).unwrap();
+    rig.engine.handle_signal(Signal::Wake(keys[0].clone(), rank));
+    for sent in rig.engine.poll_calls() {
+        let (reply, _) = rig.store.run(&identity(), sent.call(), sent.route(), rig.time());
+        rig.engine.handle_reply(sent, Ok(reply));
+    }
+    rig.elsewhere(2, take(later));
+    rig.serve();
+    assert_eq!(rig.granted, 1);
+}

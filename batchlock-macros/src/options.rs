@@ -103,13 +103,12 @@ impl Options {
                 self.durations.push((name.clone(), value()?.parse()?))
             }
             "on_lost" => {
-                let position = choice(name, &["cancel", "finish", "fail"], value()?)?;
-                self.on_lost =
-                    Some(Ident::new(["Cancel", "Finish", "Fail"][position], name.span()));
+                let variants = [("cancel", "Cancel"), ("finish", "Finish"), ("fail", "Fail")];
+                self.on_lost = Some(Ident::new(choice(name, &variants, value()?)?, name.span()));
             }
             "release" => {
-                let position = choice(name, &["confirmed", "background"], value()?)?;
-                self.release_in_background = position == 1;
+                let ways = [("confirmed", false), ("background", true)];
+                self.release_in_background = choice(name, &ways, value()?)?;
             }
             "blocking" if input.peek(Token![=]) => {
                 return Err(Error::new(name.span(), "`blocking` takes no value; write it alone"));
@@ -129,10 +128,11 @@ impl Options {
     }
 }
 
-/// Which of `words` the value is.
-fn choice(name: &Ident, words: &[&str], input: ParseStream) -> Result<usize> {
-    let forms = Vec::from_iter(words.iter().map(|word| format!("`{name} = {word}`")));
+/// The meaning of whichever of `words` the value is.
+fn choice<T: Copy>(name: &Ident, words: &[(&str, T)], input: ParseStream) -> Result<T> {
+    let forms = Vec::from_iter(words.iter().map(|(word, _)| format!("`{name} = {word}`")));
     let error = input.error(format!("write {}", forms.join(" or ")));
     let given = input.parse::<Ident>().ok();
-    given.and_then(|given| words.iter().position(|word| given == word)).ok_or(error)
+    let found = given.and_then(|given| words.iter().find(|(word, _)| given == word));
+    found.map(|(_, meaning)| *meaning).ok_or(error)
 }

@@ -8,6 +8,7 @@
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -137,71 +138,101 @@ impl Deadlocks {
         let recent = self.spent.filter(|(since, _)| scene.now < *since + Duration::from_secs(1));
         let (since, spent) = recent.unwrap_or((scene.now, 0));
         let allowed = OWN_STEPS + SHARED_STEPS - spent;
-        let mut steps_left = allowed;
-        let cycle = self.search(scene, counts, &mut steps_left);
-        self.spent = Some((since, spent + (allowed - steps_left).saturating_sub(OWN_STEPS)));
+        let mut search = Search::new(self, scene, allowed);
+        let cycle = search.run(counts).break_value().flatten();
+        let used = allowed - search.steps_left;
+        self.spent = Some((since, spent + used.saturating_sub(OWN_STEPS)));
         let mut cycle = cycle?;
         let oldest = (0..cycle.len()).min_by_key(|position| cycle[*position].waiter)?;
         cycle.rotate_left(oldest);
         Some(cycle)
     }
+}
 
-    /// Goes breadth first, from body to body, until it comes to one that encloses the request.
-    fn search(
-        &self,
-        Scene { id, request, table, waiters, .. }: &Scene,
-        counts: fn(&Suspect) -> bool,
-        steps_left: &mut usize,
-    ) -> Option<Vec<Link>> {
-        let mut step = || steps_left.checked_sub(1).map(|left| *steps_left = left);
-        let (goals, mut seen) =
-            (HashSet::from_iter(bodies(&request.ancestors)), HashSet::default());
-        // Each link that has been found, with the position of the one before it.
-        let mut found = Vec::<(Link, Option<usize>)>::new();
-        let (first, mut from) = (BTreeSet::from([*id]), None::<usize>);
-        loop {
-            let inside = from.map_or(&first, |from| &self.bodies[&found[from].0.body].waiters);
-            for &waiter in inside {
-                step()?;
-                let request = match from {
-                    None => request,
-                    Some(_) if counts(&self.suspects[&waiter]) => waiters.request(waiter),
-                    Some(_) => continue,
-                };
-                for key in request.keys.iter() {
-                    step()?;
-                    for hold in table.holders_in_the_way(key, request) {
-                        step()?;
-                        for body in [(hold, None), (hold, Some(key.clone()))] {
-                            let is_goal = goals.contains(&body);
-                            if is_goal
-                                || self.bodies.contains_key(&body) && seen.insert(body.clone())
-                            {
-                                let (label, key) = (request.options.label.clone(), key.clone());
-                                found.push((Link { waiter, label, key, body }, from));
-                            }
-                            if is_goal {
-                                return Some(path_to_the_last(&found));
-                            }
-                        }
+/// Goes breadth first, from body to body, until it comes to one that encloses the request.
+struct Search<'a> {
+    deadlocks: &'a Deadlocks,
+    scene: &'a Scene<'a>,
+    goals: HashSet<BodyId>,
+    seen: HashSet<BodyId>,
+    /// Each link that has been found, with the position of the one before it.
+    found: Vec<(Link, Option<usize>)>,
+    steps_left: usize,
+}
+
+impl<'a> Search<'a> {
+    fn new(deadlocks: &'a Deadlocks, scene: &'a Scene, steps_left: usize) -> Self {
+        let goals = bodies(&scene.request.ancestors).collect();
+        Self { deadlocks, scene, goals, seen: HashSet::default(), found: Vec::new(), steps_left }
+    }
+
+    /// Breaks with a cycle, or with none once its steps are used up.
+    fn run(&mut self, counts: fn(&Suspect) -> bool) -> ControlFlow<Option<Vec<Link>>> {
+        let (Deadlocks { suspects, bodies, .. }, scene) = (self.deadlocks, self.scene);
+        self.step()?;
+        self.follow(scene.id, scene.request, None)?;
+        let mut position = 0;
+        while let Some((link, _)) = self.found.get(position) {
+            for &waiter in &bodies[&link.body].waiters {
+                self.step()?;
+                if counts(&suspects[&waiter]) {
+                    self.follow(waiter, scene.waiters.request(waiter), Some(position))?;
+                }
+            }
+            position += 1;
+        }
+        Continue(())
+    }
+
+    /// Adds a link to each body that is in a waiter's way.
+    fn follow(
+        &mut self,
+        waiter: RequestId,
+        request: &Request,
+        before: Option<usize>,
+    ) -> ControlFlow<Option<Vec<Link>>> {
+        for key in request.keys.iter() {
+            self.step()?;
+            let link = |body| Link {
+                waiter,
+                label: request.options.label.clone(),
+                key: key.clone(),
+                body,
+            };
+            for hold in self.scene.table.holders_in_the_way(key, request) {
+                self.step()?;
+                for body in [(hold, None), (hold, Some(key.clone()))] {
+                    if self.goals.contains(&body) {
+                        return Break(Some(self.path_to(link(body), before)));
+                    }
+                    if self.deadlocks.bodies.contains_key(&body) && self.seen.insert(body.clone()) {
+                        self.found.push((link(body), before));
                     }
                 }
             }
-            from = Some(from.map_or(0, |from| from + 1)).filter(|next| *next < found.len());
-            from?;
         }
+        Continue(())
+    }
+
+    fn step(&mut self) -> ControlFlow<Option<Vec<Link>>> {
+        if self.steps_left == 0 {
+            return Break(None);
+        }
+        self.steps_left -= 1;
+        Continue(())
+    }
+
+    fn path_to(&self, last: Link, before: Option<usize>) -> Vec<Link> {
+        let positions = std::iter::successors(before, |position| self.found[*position].1);
+        let mut path = vec![last];
+        path.extend(positions.map(|position| self.found[position].0.clone()));
+        path.reverse();
+        path
     }
 }
 
 fn bodies(ancestors: &Ancestors) -> impl Iterator<Item = BodyId> {
     ancestors.iter().map(|(id, only)| (id, only.cloned()))
-}
-
-fn path_to_the_last(found: &[(Link, Option<usize>)]) -> Vec<Link> {
-    let backwards = std::iter::successors(found.last(), |(_, before)| Some(&found[(*before)?]));
-    let mut path = Vec::from_iter(backwards.map(|(link, _)| link.clone()));
-    path.reverse();
-    path
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! What keeps a request waiting, as its caller is told.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -41,13 +42,9 @@ impl Obstacle {
 
 /// Quotes the first few distinct `keys`. `None` if there are none.
 pub(super) fn name_some<'a>(keys: impl Iterator<Item = &'a Key>) -> Option<String> {
-    let mut names = Vec::new();
-    for name in keys.map(|key| format!("{key:?}")) {
-        match names.len() {
-            _ if names.contains(&name) => {}
-            KEYS_NAMED => return Some(names.join(", ") + " and more"),
-            _ => names.push(name),
-        }
-    }
-    (!names.is_empty()).then(|| names.join(", "))
+    let mut seen = BTreeSet::new();
+    let mut distinct = keys.filter(|key| seen.insert(*key));
+    let names = Vec::from_iter(distinct.by_ref().take(KEYS_NAMED).map(|key| format!("{key:?}")));
+    let more = if distinct.next().is_some() { " and more" } else { "" };
+    (!names.is_empty()).then(|| names.join(", ") + more)
 }

@@ -6,6 +6,7 @@
 mod cluster;
 mod port;
 mod process;
+mod quorum;
 mod relay;
 mod sentinel;
 mod server;
@@ -15,6 +16,7 @@ mod wait;
 pub use cluster::Cluster;
 pub use port::Port;
 pub use process::Process;
+pub use quorum::Quorum;
 pub use relay::Relay;
 pub use rustix::process::Signal;
 pub use sentinel::SentinelSet;

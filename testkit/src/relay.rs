@@ -22,6 +22,7 @@ struct Shared {
 #[derive(Default)]
 struct State {
     delay: Duration,
+    holds_requests: bool,
     holds_replies: bool,
     /// The reply to the next request with this text is lost.
     doomed: Option<&'static str>,
@@ -86,6 +87,15 @@ impl Relay {
     /// Makes each reply this late, without slowing those behind it.
     pub fn delay(&self, delay: Duration) {
         self.change(|state| state.delay = delay);
+    }
+
+    /// Requests wait for [`pass_requests`](Self::pass_requests) or [`mend`](Self::mend).
+    pub fn hold_requests(&self) {
+        self.change(|state| state.holds_requests = true);
+    }
+
+    pub fn pass_requests(&self) {
+        self.change(|state| state.holds_requests = false);
     }
 
     /// Requests go through, but replies wait for [`mend`](Self::mend).
@@ -169,7 +179,8 @@ impl Pipe {
                 return;
             }
             let has = |text: &str| chunk.windows(text.len()).any(|it| it == text.as_bytes());
-            let mut state = shared.state.lock().unwrap();
+            let state = shared.state.lock().unwrap();
+            let mut state = shared.changed.wait_while(state, |it| it.holds_requests).unwrap();
             self.is_doomed.fetch_or(state.doomed.take_if(|text| has(text)).is_some(), SeqCst);
             let answer = state.answers.iter().find(|(text, _)| has(text)).map(|(_, reply)| *reply);
             drop(state);

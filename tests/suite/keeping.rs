@@ -11,8 +11,6 @@ use testkit::{Relay, Server, eventually, soon};
 use crate::behaviour::keeping::{LONG, cycle, save_up_fences};
 use crate::support::*;
 
-const COUNTER: &[u8] = b"lock:\xfffence";
-
 fn clock(server: &Server) -> u64 {
     let (seconds, micros): (u64, u64) = server.get("TIME");
     seconds * 1_000_000 + micros
@@ -44,7 +42,9 @@ async fn a_grant_owns_no_fence_that_another_may_have_had() {
     // The counter is just behind the clock, and then far ahead of it.
     for lead in [0; 50].into_iter().chain([60_000_000]) {
         let mut latest = cycle(locker.lock(["a"])).await + lead;
-        (lead > 0).then(|| server.run(("SET", COUNTER, latest)));
+        if lead > 0 {
+            server.run(("SET", COUNTER, latest));
+        }
         for _ in 0..3 {
             let fence = cycle(locker.lock(["a"]).keep(LONG)).await;
             assert!(latest < fence && fence <= server.get(("GET", COUNTER)));

@@ -13,6 +13,7 @@ mod memory_store;
 mod outages;
 mod processes;
 mod programs;
+mod quorum;
 mod resending;
 mod runtimes;
 mod sharing;

@@ -35,7 +35,9 @@ fn a_guard_dropped_at_the_end_of_main_has_a_quarter_second_to_free_its_keys() {
         let relay = Relay::to(&server);
         let mut worker = worker(&relay.url(), "leave");
         assert_eq!((worker.line().unwrap().as_str(), server.keys().len()), ("holding", 2000));
-        is_silent.then(|| relay.silence());
+        if is_silent {
+            relay.silence();
+        }
         worker.tell("go on");
         let blocked_ms: u64 = worker.line().unwrap().parse().unwrap();
         assert!(blocked_ms >= 250 || server.keys().is_empty(), "it left after {blocked_ms} ms");

@@ -171,7 +171,7 @@ async fn clients_whose_clocks_differ_by_an_hour_see_no_difference() {
         let mut skewed =
             Process::spawn(command.env("LD_PRELOAD", library.trim()).env("FAKETIME", offset));
         eventually("it waits", || rows(&server, "shared") == 1).await;
-        let row: String = server.get(("HGET", QUEUES, "lock:shared"));
+        let row = queue(&server, "shared");
         let rank: u64 = row.split(' ').next().unwrap().parse().unwrap();
         let (now, _): (u64, u64) = server.get("TIME");
         assert!(now.abs_diff(rank / 1_000_000) < 600, "its place goes by its own clock");

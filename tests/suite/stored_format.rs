@@ -9,8 +9,6 @@ use testkit::{Server, eventually};
 
 use crate::support::*;
 
-const FENCE: &[u8] = b"lock:\xfffence";
-
 #[tokio::test]
 async fn records_are_read_and_written() {
     let server = Server::start();
@@ -117,10 +115,10 @@ async fn a_detached_record_and_its_ticket_are_read() {
 async fn the_fence_counter_wins_over_a_clock_that_is_behind() {
     let server = Server::start();
     let locker = connect(server.url()).await;
-    server.run(("SET", FENCE, "9007199254740001"));
+    server.run(("SET", COUNTER, "9007199254740001"));
     for expected in [9_007_199_254_740_002, 9_007_199_254_740_003] {
         assert_eq!(locker.lock(["a"]).await.unwrap().fence("a"), Some(expected));
-        assert_eq!((server.get(("GET", FENCE)), server.get(("PTTL", FENCE))), (expected, -1));
+        assert_eq!((server.get(("GET", COUNTER)), server.get(("PTTL", COUNTER))), (expected, -1));
     }
 }
 
@@ -132,7 +130,7 @@ async fn rows_and_heartbeats_are_read_and_written() {
     server.run(("HSET", QUEUES, "lock:a", theirs));
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
     eventually("it is behind them", || rows(&server, "a") == 2).await;
-    let queue: String = server.get(("HGET", QUEUES, "lock:a"));
+    let queue = queue(&server, "a");
     let [rank, id, expiry] = queue.strip_prefix(theirs).unwrap().split(' ').collect::<Vec<_>>()[..]
     else {
         panic!("{queue}")

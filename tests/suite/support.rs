@@ -16,6 +16,7 @@ pub const FOR_EVER: Duration = Duration::MAX;
 /// Short enough to wait out, and long enough to be renewed in time on a busy machine.
 pub const SHORT_LEASE: Duration = Duration::from_millis(1500);
 pub const QUEUES: &[u8] = b"lock:\xfflines";
+pub const COUNTER: &[u8] = b"lock:\xfffence";
 
 pub const MODES: [Mode; 3] = [Mode::Exclusive, Mode::Shared, Mode::Permit];
 /// Of the permits that [`in_mode`] asks for.
@@ -95,11 +96,14 @@ pub async fn enqueue(locker: &Locker, request: Request) -> JoinHandle<Result<Gua
     task
 }
 
-/// How many lockers have a row in a key's queue on a single server.
+/// The text of a key's queue on a single server.
+pub fn queue(server: &Server, key: &str) -> String {
+    server.get::<Option<String>>(("HGET", QUEUES, format!("lock:{key}"))).unwrap_or_default()
+}
+
+/// How many lockers have a row in it.
 pub fn rows(server: &Server, key: &str) -> usize {
-    server
-        .get::<Option<String>>(("HGET", QUEUES, format!("lock:{key}")))
-        .map_or(0, |queue| queue.lines().count())
+    queue(server, key).lines().count()
 }
 
 /// How many keys have a queue on a single server.

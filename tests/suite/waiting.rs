@@ -11,14 +11,10 @@ use tokio::task::JoinSet;
 
 use crate::support::*;
 
-async fn lockers(url: &str, count: usize) -> Vec<Locker> {
-    join_all((0..count).map(|_| connect(url.to_owned()))).await
-}
-
 #[tokio::test]
 async fn a_released_key_goes_to_the_oldest_waiter_of_any_locker() {
     let server = Server::start();
-    let lockers = lockers(&server.url(), 3).await;
+    let lockers = lockers::<3>(server.url()).await;
     let guard = lockers[0].lock(["hot"]).await.unwrap();
     let mut waiters = Vec::new();
     for (turn, index) in [1, 2, 0, 0, 2, 1, 1, 0, 2].into_iter().enumerate() {
@@ -65,7 +61,7 @@ async fn waiters_are_woken_under_sentinel() {
 
 /// Narrow batches keep every key busy until a wide batch has had five turns.
 async fn a_wide_batch_gets_its_turn(url: &str) {
-    let lockers = lockers(url, 4).await;
+    let lockers = lockers::<4>(url.to_owned()).await;
     let (in_use, stop) =
         (Arc::new([const { AtomicBool::new(false) }; 12]), Arc::new(AtomicBool::new(false)));
     let work = async |locker: &Locker, keys: Vec<usize>, in_use: &[AtomicBool]| {
@@ -208,7 +204,7 @@ async fn dead_waiters_all_expire_together() {
     locker.lock(["shared"]).await.unwrap().release().await.unwrap();
     // Rows outlast their locker by about two beats. Even with pub/sub not yet up, that is a few attempts.
     assert!(server.script_calls() - before <= 12, "{} calls", server.script_calls() - before);
-    eventually("only the fence counter is left", || server.raw_keys() == [b"lock:\xfffence"]).await;
+    eventually("only the fence counter is left", || server.raw_keys() == [COUNTER]).await;
 }
 
 #[tokio::test]
@@ -227,7 +223,7 @@ async fn dead_queues_are_swept_while_others_wait() {
 #[tokio::test]
 async fn a_batch_in_all_queues_steps_back_for_a_holders_spawned_task() {
     let server = Server::start();
-    let lockers = lockers(&server.url(), 2).await;
+    let lockers = lockers::<2>(server.url()).await;
     let order = Arc::new(Mutex::new(Vec::new()));
     let mut holder = lockers[0].lock(["a"]).await.unwrap();
     let mut tasks = JoinSet::new();

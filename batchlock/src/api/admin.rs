@@ -1,13 +1,15 @@
 //! The locker's calls that take no lock.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::time::Duration;
 
+use super::survey::{self, Occupied};
 use crate::body::scope;
 use crate::engine::Answer;
 use crate::input::keys::{Key, Keys};
-use crate::input::limits;
-use crate::store::{Action, Admin, Occupant, Op, Rank, SetRow, Verdict};
+use crate::input::{limits, quorum};
+use crate::store::{Action, Admin, Op, Rank, SetRow, Verdict};
 use crate::{Diagnosis, Error, Holder, Locker, Result, Waiter};
 
 const KEYS_PER_INSPECTION: usize = 1000;
@@ -40,10 +42,7 @@ impl Locker {
         let keys = self.batch([key]).finish();
         async move {
             let read = Op { keys: keys?, action: Action::Admin(Admin::ReadQueue) };
-            match self.admin(vec![read]).await?.pop().map(|answer| answer.verdict) {
-                Some(Verdict::Queued(all)) => Ok(all.into_iter().map(Waiter).collect()),
-                _ => Ok(Vec::new()),
-            }
+            Ok(survey::queue(self.admin(vec![read]).await?).into_iter().map(Waiter).collect())
         }
     }
 
@@ -84,11 +83,10 @@ impl Locker {
     ) -> impl Future<Output = Result<usize>> + Send {
         let keys = self.batch(keys).finish();
         async move {
-            let held = self.inspect(&keys?).await?.into_iter();
-            let evictions = held
-                .map(|(key, occupant)| Op::on(key, Action::Admin(Admin::Evict(occupant.value))));
+            let evictions = self.inspect(&keys?).await?.into_iter().map(Occupied::eviction);
             let answers = self.admin(evictions.collect()).await?;
-            Ok(answers.iter().filter(|answer| answer.verdict == Verdict::Done).count())
+            let evicted = answers.iter().filter(|answer| answer.verdict == Verdict::Done);
+            Ok(BTreeSet::from_iter(evicted.map(|answer| &answer.op.keys[0])).len())
         }
     }
 
@@ -111,8 +109,8 @@ impl Locker {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` for a bad key or a `ttl` under 1 ms; `Rejected` or `Closed`; `Unavailable`,
-    /// also when a lost reply leaves the winner unknown.
+    /// `InvalidInput` for a bad key, a `ttl` under 1 ms or a [quorum](crate::Builder::connect_quorum);
+    /// `Rejected` or `Closed`; `Unavailable`, also when a lost reply leaves the winner unknown.
     ///
     /// If it set the key, but too few [replicas](crate::Builder::min_replicas) confirmed that, it
     /// deletes the key again before it fails, so that another try can win.
@@ -130,12 +128,14 @@ impl Locker {
     ) -> impl Future<Output = Result<bool>> + Send {
         let (keys, value) = (self.batch([key]).finish(), value.to_string());
         async move {
+            quorum::check_try_set(self.0.defaults.quorum)?;
             limits::check_span("ttl", ttl)?;
             self.mark(keys?, value, ttl).await
         }
     }
 
-    /// Checks that Redis runs the locker's scripts and takes writes. It asks one node of a cluster.
+    /// Checks that Redis runs the locker's scripts and takes writes. It asks one node of a cluster,
+    /// and a majority of a quorum.
     ///
     /// # Errors
     ///
@@ -182,23 +182,12 @@ impl Locker {
         }
     }
 
-    async fn inspect(&self, keys: &[Key]) -> Result<Vec<(Key, Occupant)>> {
+    /// In order of key.
+    async fn inspect(&self, keys: &[Key]) -> Result<Vec<Occupied>> {
         let ops = keys
             .chunks(KEYS_PER_INSPECTION)
             .map(|keys| Op { keys: keys.into(), action: Action::Admin(Admin::Inspect) });
-        let mut held = Vec::new();
-        for Answer { op, verdict, .. } in self.admin(ops.collect()).await? {
-            if let Verdict::Found(occupants) = verdict {
-                held.extend(
-                    op.keys
-                        .iter()
-                        .zip(occupants)
-                        .filter_map(|(key, occupant)| Some((key.clone(), occupant?))),
-                );
-            }
-        }
-        held.sort_by(|a, b| a.0.cmp(&b.0));
-        Ok(held)
+        Ok(survey::occupied(self.admin(ops.collect()).await?, self.0.defaults.quorum))
     }
 
     async fn admin(&self, ops: Vec<Op>) -> Result<Vec<Answer>> {
@@ -207,6 +196,6 @@ impl Locker {
     }
 }
 
-fn holders(held: Vec<(Key, Occupant)>) -> Vec<Holder> {
-    held.iter().flat_map(|(key, occupant)| Holder::all(key, occupant)).collect()
+fn holders(held: Vec<Occupied>) -> Vec<Holder> {
+    held.iter().flat_map(|it| Holder::all(&it.key, &it.occupant)).collect()
 }

@@ -10,10 +10,10 @@ use crate::api::metrics;
 use crate::api::reporter::Reporter;
 use crate::driver::{self, Clock, InProcess, Store};
 use crate::engine::{self, Engine, Settings};
-use crate::input::limits;
+use crate::input::{limits, quorum};
 use crate::store::record::Identity;
-use crate::store::redis::{ConnectOptions, Login, Provider, Redis};
-use crate::store::{Signals, since_1970};
+use crate::store::redis::{Backends, ConnectOptions, Login, Provider, Setup};
+use crate::store::{Quorum, since_1970};
 use crate::{Backoff, Error, Locker, MemoryStore, Result};
 
 const MEMORY_URL: &str = "memory://";
@@ -51,6 +51,7 @@ impl Builder {
                 wait: Duration::from_secs(30),
                 keep: Duration::ZERO,
                 max_keys: 10_000,
+                quorum: Quorum::ONE,
             },
             response_timeout: Duration::from_secs(3),
             backoff: Backoff::default(),
@@ -67,7 +68,8 @@ impl Builder {
 
     /// How long keys outlive a holder that crashed. The default is 10 s, and the least 100 ms.
     ///
-    /// A live holder's keys are renewed, so the lease does not limit how long it may work.
+    /// A live holder's keys are renewed, so the lease does not limit how long it may work. All the
+    /// lockers of a [quorum](Self::connect_quorum) must have the same.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.defaults.lease = lease;
         self
@@ -233,10 +235,42 @@ impl Builder {
     /// `Rejected` if it refuses the login, the certificate or the scripts, or is a replica or a
     /// sharding proxy. A server that says "not now" is given the response timeout to recover.
     pub async fn connect(self, url: impl AsRef<str>) -> Result<Locker> {
-        let locker = self.connect_lazy(url)?;
-        locker.engine().reach().receive().await?;
-        locker.ping().await?;
-        Ok(locker)
+        reach(self.connect_lazy(url)?).await
+    }
+
+    /// Connects to three or more independent servers, and holds a key while a majority of all of
+    /// them says so. No lock is then lost, or delayed, while a minority is slow, dead or restarted
+    /// empty.
+    ///
+    /// ```no_run
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// let urls = ["redis://locks-a", "redis://locks-b", "redis://locks-c"];
+    /// let locker = batchlock::Locker::builder().connect_quorum(urls).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// **Every locker of a quorum must have the same [`lease`](Self::lease)**, since that is how
+    /// long a server that has restarted is distrusted. A request may have a shorter one. A locker
+    /// on just one of the servers does not exclude a quorum.
+    ///
+    /// A quorum has exclusive keys only. The other modes, `lock_any`, `detach`, `resume`, `try_set`
+    /// and a request's `keep` are `InvalidInput`, and this builder's [`keep`](Self::keep) is unused.
+    ///
+    /// # Errors
+    ///
+    /// - `InvalidInput`: fewer than 3 URLs or more than 32, one server named twice, a cluster, a
+    ///   Sentinel, [`min_replicas`](Self::min_replicas), or a bad URL or setting.
+    /// - `Unavailable`: no majority can be reached.
+    /// - `Rejected`: any server says no, as for [`connect`](Self::connect), or denies `INFO`.
+    pub async fn connect_quorum(
+        mut self,
+        urls: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Locker> {
+        let urls = Vec::from_iter(urls.into_iter().map(|url| url.as_ref().to_owned()));
+        quorum::check_urls(&urls)?;
+        self.defaults.quorum = Quorum::new(urls.len(), self.defaults.lease);
+        self.defaults.keep = Duration::ZERO;
+        reach(self.on_redis(&urls)?).await
     }
 
     /// Makes a locker that connects when it is first used. It needs no runtime to be made.
@@ -244,16 +278,12 @@ impl Builder {
     /// # Errors
     ///
     /// `InvalidInput` for a bad URL or setting.
-    pub fn connect_lazy(mut self, url: impl AsRef<str>) -> Result<Locker> {
-        let url = url.as_ref().trim_ascii();
-        if url == MEMORY_URL {
-            return self.in_memory();
+    pub fn connect_lazy(self, url: impl AsRef<str>) -> Result<Locker> {
+        if url.as_ref().trim_ascii() == MEMORY_URL {
+            self.in_memory()
+        } else {
+            self.on_redis(&[url])
         }
-        let (options, timeout) = (std::mem::take(&mut self.redis), self.response_timeout);
-        self.start(|prefix, identity, signals, reporter| {
-            let redis = Redis::new(url, prefix, options, timeout, identity, signals, reporter)?;
-            Ok(Store::Redis(Arc::new(redis)))
-        })
     }
 
     /// Makes a locker with a store of its own in this process, as [`Locker::in_memory`] does.
@@ -272,26 +302,36 @@ impl Builder {
     ///
     /// `InvalidInput` for a bad setting.
     pub fn memory_store(self, store: &MemoryStore) -> Result<Locker> {
-        self.start(|prefix, identity, signals, _| {
-            Ok(Store::Memory(InProcess::new(store.0.clone(), identity, prefix, signals)))
+        self.start(|Setup { prefix, identity, signals, .. }| {
+            Ok(Store::Memory(InProcess::new(store.0.clone(), identity, &prefix, signals)))
         })
     }
 
-    fn start(
-        self,
-        open: impl FnOnce(&str, Arc<Identity>, Signals, Reporter) -> Result<Store>,
-    ) -> Result<Locker> {
+    fn on_redis(self, urls: &[impl AsRef<str>]) -> Result<Locker> {
+        let quorum = self.defaults.quorum;
+        self.start(|setup| Ok(Store::Redis(Arc::new(Backends::new(urls, quorum, &setup)?))))
+    }
+
+    fn start(self, open: impl FnOnce(Setup) -> Result<Store>) -> Result<Locker> {
         self.check()?;
-        let Self { prefix, defaults, response_timeout, backoff, clock, .. } = self;
+        let Self { prefix, defaults, response_timeout, backoff, clock, redis } = self;
         let mut id = [0; 12];
         getrandom::fill(&mut id).map_err(Error::no_randomness)?;
         let (identity, reporter) = (Arc::new(Identity::new(id)), Reporter::new());
         let (report, signals) = mpsc::unbounded_channel();
-        let (store, now) =
-            (open(&prefix, identity.clone(), report, reporter.clone())?, clock.now());
+        let store = open(Setup {
+            prefix: prefix.clone(),
+            options: redis,
+            response_timeout,
+            identity: identity.clone(),
+            signals: report,
+            reporter: reporter.clone(),
+        })?;
+        let now = clock.now();
         let settings = Settings {
             identity: identity.clone(),
             prefix,
+            quorum: defaults.quorum,
             response_timeout,
             window: engine::WINDOW,
             beat: engine::BEAT,
@@ -316,4 +356,10 @@ impl Builder {
         limits::check_lease(self.defaults.lease)?;
         limits::check_span("response_timeout", self.response_timeout)
     }
+}
+
+async fn reach(locker: Locker) -> Result<Locker> {
+    locker.engine().reach().receive().await?;
+    locker.ping().await?;
+    Ok(locker)
 }

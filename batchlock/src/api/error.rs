@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::input::keys::Key;
+use crate::store::Quorum;
 use crate::{Holder, Mode};
 
 /// The result of a batchlock call.
@@ -97,6 +98,15 @@ impl Error {
 
     pub(crate) fn rejected(cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Rejected, cause)
+    }
+
+    /// This is why one of so many members has `failed`, which leaves no majority.
+    pub(crate) fn of_a_quorum(self, quorum: Quorum, failed: usize) -> Self {
+        if !quorum.has_several() {
+            return self;
+        }
+        let message = format!("{self}; {failed} of the quorum's {} servers failed", quorum.size());
+        Self(Arc::new(Details::with_message(self.kind(), message)))
     }
 
     pub(crate) fn lost(key: &str, cause: &str) -> Self {

@@ -8,7 +8,7 @@ use super::metrics::Function;
 use super::tenure::Tenure;
 use crate::body::scope;
 use crate::driver::{Grant, Handle};
-use crate::input::{limits, voucher};
+use crate::input::{limits, quorum, voucher};
 use crate::store::{Label, Token};
 use crate::{ErrorKind, Held, Locker, Result};
 
@@ -143,7 +143,8 @@ impl Guard {
     ///
     /// After any of these the keys have been released, as by [`release`](Self::release).
     ///
-    /// - `InvalidInput`: a `ttl` under 1 ms, or a key that is shared, a permit, borrowed or lent.
+    /// - `InvalidInput`: a `ttl` under 1 ms, a key that is shared, a permit, borrowed or lent, or a
+    ///   [quorum](crate::Builder::connect_quorum).
     /// - `Lost`: the lock was lost at any time.
     /// - `Unavailable` or `Rejected`: Redis did not confirm it.
     ///
@@ -152,7 +153,8 @@ impl Guard {
     /// If this future is dropped after its first poll, the keys may stay locked for `ttl`, as they
     /// do when a ticket is never used.
     pub async fn detach(self, ttl: Duration) -> Result<String> {
-        match limits::check_span("ttl", ttl).and_then(|()| voucher::new_token()) {
+        let checked = quorum::check_detach(self.locker.0.defaults.quorum);
+        match checked.and(limits::check_span("ttl", ttl)).and_then(|()| voucher::new_token()) {
             Ok(token) => {
                 let owner = self.locker.0.identity.owner(token);
                 let ticket = voucher::write(&owner, &self.held.grant.keys);

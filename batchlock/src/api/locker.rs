@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::driver::SharedEngine;
 use crate::input::keys::Batch;
 use crate::input::wish::Wish;
+use crate::store::Quorum;
 use crate::store::record::Identity;
 use crate::{Builder, Request, Result, Stats};
 
@@ -54,6 +55,7 @@ pub(crate) struct Defaults {
     pub(crate) wait: Duration,
     pub(crate) keep: Duration,
     pub(crate) max_keys: usize,
+    pub(crate) quorum: Quorum,
 }
 
 impl Locker {
@@ -68,7 +70,7 @@ impl Locker {
     /// | `memory://` | nothing: see [`in_memory`](Self::in_memory) |
     ///
     /// Write `rediss` for TLS, which needs the `tls` feature. `valkey` and `valkeys` mean the same
-    /// as `redis` and `rediss`.
+    /// as `redis` and `rediss`. For several independent servers, see [`Builder::connect_quorum`].
     ///
     /// # Errors
     ///

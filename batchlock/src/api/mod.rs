@@ -17,5 +17,6 @@ pub(crate) mod metrics;
 pub(crate) mod reporter;
 pub(crate) mod request;
 pub(crate) mod stats;
+mod survey;
 mod tenure;
 pub(crate) mod waiter;

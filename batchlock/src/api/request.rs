@@ -31,7 +31,7 @@ use crate::{Guard, Held, Locker, Result};
 /// - `Busy`: a key was still taken when the wait ended.
 /// - `InvalidInput`: more than `max_keys` keys, an empty key, a key or label over 4 KiB, a lease
 ///   under 100 ms, a `max_hold` of zero, a `keep` over a third of the lease, or a mode, limit or
-///   ticket that cannot be used.
+///   ticket that cannot be used. A [quorum](crate::Builder::connect_quorum) refuses more.
 /// - `Unavailable` or `Rejected`: Redis did not answer, or said no. A request that waits for a
 ///   holder is `Unavailable` only if its wait ends during the outage.
 /// - `Lost`: it needed a key from an enclosing body that has lost it, or its own grant was lost

@@ -9,7 +9,7 @@ use crate::api::events;
 use crate::api::metrics::{Function, Outcome};
 use crate::driver::{Handle, Progress, SharedEngine};
 use crate::engine;
-use crate::input::limits;
+use crate::input::{limits, quorum};
 use crate::{ErrorKind, Guard, Locker, Request, Result};
 
 pub(crate) async fn acquire(request: Request) -> Result<Guard> {
@@ -57,6 +57,7 @@ fn prepare(request: Request) -> Result<(Locker, engine::Request)> {
     limits::check_length("label", &options.label)?;
     own_keep.map_or(Ok(()), |keep| limits::check_keep(keep, options.lease))?;
     options.keep = own_keep.unwrap_or(options.keep).min(limits::most_keep(options.lease));
+    quorum::check_request(locker.0.defaults.quorum, &ways, &goal, &options)?;
     if let Some(max_hold) = options.max_hold {
         limits::check_span("max_hold", max_hold.min(limits::MAX_SPAN))?;
         options.keep = Duration::ZERO;

@@ -78,7 +78,10 @@ impl Callers {
             }
             Output::Lost { label, error } => {
                 stats.lock().lost += 1;
-                let grant = self.holding.get(&id).inspect(|grant| grant.lose(error.clone()));
+                let grant = self.holding.get(&id);
+                if let Some(grant) = grant {
+                    grant.lose(error.clone());
+                }
                 Delivery::Lost(grant.cloned(), label, error)
             }
             Output::Released(result) => Delivery::Released(self.releasing.remove(&id)?, result),
@@ -110,7 +113,9 @@ impl Delivery {
             Self::Released(sender, result) => drop(sender.send(result)),
             Self::Admin(sender, result) => drop(sender.send(result)),
             Self::Lost(grant, label, error) => {
-                grant.inspect(|grant| grant.wake_watchers());
+                if let Some(grant) = grant {
+                    grant.wake_watchers();
+                }
                 reporter.report(move || events::lost(&label, &error));
             }
             Self::ReleaseFailed(label, error) => {

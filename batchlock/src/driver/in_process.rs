@@ -13,8 +13,10 @@ use crate::engine::Engine;
 use crate::input::keys::Key;
 use crate::store::memory::{Lifetimes, Memory, Wake};
 use crate::store::record::Identity;
-use crate::store::{Fault, ServerId, Signal, Signals, since_1970};
+use crate::store::{Fault, Member, ServerId, Signal, Signals, since_1970};
 use crate::{Diagnosis, Error, Result};
+
+const ONLY: Member = Member(0);
 
 #[derive(Default)]
 pub(crate) struct MemoryServer(Mutex<State>);
@@ -66,7 +68,7 @@ impl State {
     }
 
     fn tell_all(&self, signal: Signal) {
-        self.lockers.values().for_each(|locker| _ = locker.send(signal.clone()));
+        self.lockers.values().for_each(|locker| _ = locker.send((ONLY, signal.clone())));
     }
 }
 
@@ -105,9 +107,9 @@ impl InProcess {
                 engine.handle_reply(sent, Ok(reply));
                 for Wake { locker, key, rank } in wakes {
                     if locker == self.identity.id {
-                        engine.handle_signal(Signal::Wake(key, rank));
+                        engine.handle_signal(ONLY, Signal::Wake(key, rank));
                     } else if let Some(other) = state.lockers.get(&locker) {
-                        let _ = other.send(Signal::Wake(key, rank));
+                        let _ = other.send((ONLY, Signal::Wake(key, rank)));
                     }
                 }
             }

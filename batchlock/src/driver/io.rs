@@ -15,14 +15,14 @@ use tokio::task::coop::unconstrained;
 use super::shared::SharedEngine;
 use super::turn::Job;
 use crate::engine::SentCall;
-use crate::store::redis::Redis;
-use crate::store::{Fault, Reply, Signal};
+use crate::store::redis::Backends;
+use crate::store::{Fault, Member, Reply, Signal};
 
 /// Returns when it finds that the engine has stopped.
 pub(super) async fn run(
     shared: Arc<SharedEngine>,
-    redis: Arc<Redis>,
-    mut incoming: UnboundedReceiver<Signal>,
+    redis: Arc<Backends>,
+    mut incoming: UnboundedReceiver<(Member, Signal)>,
 ) {
     let (mut calls, mut jobs) = (FuturesUnordered::new(), FuturesUnordered::new());
     let (mut replies, mut signals) = (Vec::new(), Vec::new());
@@ -67,12 +67,12 @@ fn collect_ready<F: Future>(
     }
 }
 
-async fn send(redis: &Redis, sent: SentCall) -> (SentCall, Result<Reply, Fault>) {
+async fn send(redis: &Backends, sent: SentCall) -> (SentCall, Result<Reply, Fault>) {
     let reply = redis.call(sent.call(), sent.route()).await;
     (sent, reply)
 }
 
-async fn run_job(redis: &Redis, job: Job) {
+async fn run_job(redis: &Backends, job: Job) {
     match job {
         Job::Reach(sender) => drop(sender.send(redis.reach().await)),
         Job::Diagnose(sender) => drop(sender.send(redis.diagnose().await)),

@@ -66,7 +66,9 @@ impl Mailbox {
             }
             contents.idle_io_task.take()
         });
-        io_task.inspect(|task| task.wake_by_ref());
+        if let Some(task) = io_task {
+            task.wake();
+        }
     }
 
     /// One turn's mail, releases first, and whether that is all of it.

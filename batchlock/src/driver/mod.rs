@@ -26,20 +26,20 @@ pub(crate) use self::in_process::{InProcess, MemoryServer};
 pub(crate) use self::shared::{Handle, SharedEngine};
 use crate::api::reporter::Reporter;
 use crate::engine::Engine;
-use crate::store::Signal;
-use crate::store::redis::Redis;
+use crate::store::redis::Backends;
+use crate::store::{Member, Signal};
 use crate::{Error, Result};
 
 pub(crate) enum Store {
     Memory(InProcess),
-    Redis(Arc<Redis>),
+    Redis(Arc<Backends>),
 }
 
 /// Starts the driver. It stops once the engine is closed and its work is done.
 pub(crate) fn start(
     engine: Engine,
     store: Store,
-    mut signals: UnboundedReceiver<Signal>,
+    mut signals: UnboundedReceiver<(Member, Signal)>,
     clock: Clock,
     reporter: Reporter,
 ) -> Result<Arc<SharedEngine>> {
@@ -59,8 +59,8 @@ pub(crate) fn start(
         } else {
             let shared = shared.clone();
             tasks.spawn(async move {
-                while let Some(signal) = signals.recv().await {
-                    shared.signal(signal);
+                while let Some((member, signal)) = signals.recv().await {
+                    shared.signal(member, signal);
                 }
             });
         }

@@ -17,7 +17,7 @@ use crate::api::reporter::Reporter;
 use crate::api::stats::SharedStats;
 use crate::engine::{Answer, Ending, Engine, Request, RequestId, SentCall};
 use crate::input::keys::Key;
-use crate::store::{Fault, Op, Reply, ServerId, Signal, Token};
+use crate::store::{Fault, Member, Op, Reply, ServerId, Signal, Token};
 use crate::{Diagnosis, Error, ErrorKind, Result};
 
 /// A grant that needs no store yields one time in this many, or a tight loop of them would starve
@@ -59,7 +59,7 @@ impl SharedEngine {
     ) -> Self {
         let has_io = memory.is_none();
         if !has_io {
-            engine.handle_signal(Signal::Listening(ServerId::default(), true));
+            engine.handle_signal(Member::default(), Signal::Listening(ServerId::default(), true));
         }
         let (callers, jobs, io_task, alarm, timer_task) = Default::default();
         let state = State { engine, callers, memory, jobs, io_task, alarm, timer_task };
@@ -96,15 +96,13 @@ impl SharedEngine {
 
     /// Ends a request whose caller has no guard.
     pub(crate) fn cancel(&self, handle: Handle) {
-        let _ =
-            self.check_process().map(|()| self.hand_in(handle, Input::Cancel(handle.id), |_| true));
+        self.tell(handle, Input::Cancel(handle.id));
     }
 
     /// Ends a guard: that of a whole hold, or of one `part` of it.
     pub(crate) fn release_in_background(&self, handle: Handle, part: Option<Key>) {
         let (handle, ending) = self.ending(handle, part, None);
-        let release = Input::Release(handle.id, ending, None);
-        let _ = self.check_process().map(|()| self.hand_in(handle, release, |_| true));
+        self.tell(handle, Input::Release(handle.id, ending, None));
     }
 
     /// Ends a guard, and gives the result of releasing or detaching its keys.
@@ -175,10 +173,10 @@ impl SharedEngine {
         &self,
         waker: &Waker,
         replies: impl Iterator<Item = (SentCall, Result<Reply, Fault>)>,
-        signals: impl Iterator<Item = Signal>,
+        signals: impl Iterator<Item = (Member, Signal)>,
     ) -> Option<(Vec<SentCall>, Vec<Job>)> {
         self.turn(|Turn { state, .. }| {
-            signals.for_each(|signal| state.engine.handle_signal(signal));
+            signals.for_each(|(member, signal)| state.engine.handle_signal(member, signal));
             replies.for_each(|(sent, reply)| state.engine.handle_reply(sent, reply));
             state.io_task.get_or_insert_with(|| waker.clone());
             (state.engine.poll_calls(), std::mem::take(&mut state.jobs))
@@ -186,8 +184,8 @@ impl SharedEngine {
     }
 
     /// Hands in news from the memory store, which has no I/O task.
-    pub(super) fn signal(&self, signal: Signal) {
-        self.turn(|Turn { state, .. }| state.engine.handle_signal(signal));
+    pub(super) fn signal(&self, member: Member, signal: Signal) {
+        self.turn(|Turn { state, .. }| state.engine.handle_signal(member, signal));
     }
 
     /// Has the I/O task woken when there is mail. Returns false if there is some already.
@@ -248,6 +246,13 @@ impl SharedEngine {
         }
         let cause = "it was made before this process was forked; make a new locker in the child";
         Err(Error::new(ErrorKind::Closed, cause))
+    }
+
+    /// Hands in an input that has no answer.
+    fn tell(&self, handle: Handle, input: Input) {
+        if self.check_process().is_ok() {
+            self.hand_in(handle, input, |_| true);
+        }
     }
 
     /// Hands in an input that has an answer. Its caller yields unless it `is_done` at once.

@@ -116,6 +116,8 @@ impl Turn<'_> {
 impl Drop for State {
     /// The timer task then finds the engine gone, and ends the driver.
     fn drop(&mut self) {
-        self.timer_task.take().inspect(|task| task.wake_by_ref());
+        if let Some(task) = self.timer_task.take() {
+            task.wake();
+        }
     }
 }

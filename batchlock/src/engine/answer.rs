@@ -1,15 +1,25 @@
 //! An operation together with what the store said of it.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use crate::Error;
 use crate::input::keys::Key;
-use crate::store::{Op, Verdict};
+use crate::store::{Action, Life, Member, Members, Op, Quorum, Verdict};
 
-/// One for each part of a pending operation. Only a cluster splits one into several.
-pub(super) type Answers = SmallVec<[Answer; 1]>;
+/// What came of a pending operation.
+#[derive(Debug)]
+pub(super) struct Outcome {
+    /// One for each part that was answered in time, unless it was outvoted. Only a cluster or a
+    /// quorum makes several parts of an operation.
+    pub(super) answers: SmallVec<[Answer; 1]>,
+    /// Enough members have agreed to it.
+    pub(super) is_carried: bool,
+    /// The members on which any of it may have run.
+    pub(super) reached: Members,
+}
 
 /// One for each key of a batch.
 pub(crate) type Fences = SmallVec<[u64; 2]>;
@@ -26,9 +36,21 @@ pub(crate) struct Answer {
     /// The server's time in µs since 1970, if the call read it.
     pub(crate) clock: Option<u64>,
     pub(crate) sent: Instant,
+    pub(crate) member: Member,
+    pub(crate) life: Option<Life>,
 }
 
 impl Answer {
+    /// A repeated release misses the keys that its first copy freed, which proves nothing.
+    pub(super) fn is_no(&self) -> bool {
+        match self.verdict {
+            Verdict::Missing(_) => {
+                !(self.is_repeat && matches!(self.op.action, Action::Release(_)))
+            }
+            _ => matches!(self.verdict, Verdict::Refused { .. }),
+        }
+    }
+
     pub(super) fn missing_keys(&self) -> impl Iterator<Item = &Key> {
         let positions = match &self.verdict {
             Verdict::Missing(positions) => &positions[..],
@@ -62,10 +84,41 @@ pub(super) fn fences(keys: &[Key], granted: &[Answer], fence: fn(&Answer) -> u64
     fences
 }
 
-/// Fails if a release found a key gone. A repeat misses the keys that its first copy freed, which
-/// proves nothing.
-pub(super) fn check_release(released: &[Answer]) -> Result<(), Error> {
-    let first_copies = released.iter().filter(|answer| !answer.is_repeat);
-    let gone = first_copies.flat_map(Answer::missing_keys).next();
-    gone.map_or(Ok(()), |key| Err(Error::taken_away(key)))
+/// Fails if a release found a key gone from too many members. Each key counts by itself, since the
+/// leases of one hold may be on different majorities.
+pub(super) fn check_release(released: &[Answer], quorum: Quorum) -> Result<(), Error> {
+    let mut lacking = BTreeMap::<&Key, Members>::new();
+    for answer in released.iter().filter(|answer| answer.is_no()) {
+        let never_had = quorum.all() - answer.op.action.members();
+        for key in answer.missing_keys() {
+            let members = lacking.entry(key).or_insert(never_had);
+            members.add(answer.member);
+            if quorum.needs_one_of(*members) {
+                return Err(Error::taken_away(key));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Mode;
+    use crate::engine::testing::{LEASE, answer, keys};
+    use crate::store::Token;
+
+    #[test]
+    fn a_released_key_was_lost_only_if_a_majority_lacked_that_key() {
+        let missed = |key, member, asked| {
+            let release = Op::release(keys(key), Token(1), Mode::Exclusive, asked);
+            let missed = answer(release, Verdict::Missing(vec![0]), Instant::now());
+            Answer { member: Member(member), ..missed }
+        };
+        let is_lost = |answers: &[Answer]| check_release(answers, Quorum::new(3, LEASE)).is_err();
+        let (all, two) = (Members::ALL, Members::ALL - Member(2).into());
+        assert!(!is_lost(&[missed("a", 0, all), missed("b", 1, all)]));
+        assert!(is_lost(&[missed("a", 0, all), missed("a", 1, all)]));
+        assert!(is_lost(&[missed("a", 0, two)]));
+    }
 }

@@ -10,6 +10,7 @@ use crate::store::{ServerId, Slot, slot_of};
 
 pub(super) type Servers = SmallVec<[ServerId; 4]>;
 
+#[derive(Clone)]
 pub(super) struct Slots {
     /// It has a part in each key's slot.
     prefix: String,

@@ -15,7 +15,8 @@ use crate::Mode;
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
 use crate::store::{
-    Acquire, Action, Op, Rank, Renew, ServerId, Take, Token, Usage, Verdict, Way, Ways,
+    Acquire, Action, Member, Members, Op, Rank, Renew, ServerId, Take, Token, Usage, Verdict, Way,
+    Ways,
 };
 
 pub(super) const MS: Duration = Duration::from_millis(1);
@@ -60,12 +61,23 @@ pub(super) fn wanting(way: Way) -> Request {
 
 pub(super) fn acquire(letters: &str, number: u64) -> Op {
     let (token, rank, take) = (Token(number), ticket(number).rank, Take::EXCLUSIVE);
-    let acquire = Acquire { token, ttl: LEASE, label: "test".into(), rank, enqueue: true, take };
+    let acquire = Acquire {
+        token,
+        ttl: LEASE,
+        label: "test".into(),
+        rank,
+        enqueue: true,
+        take,
+        members: Members::ALL,
+    };
     Op { keys: keys(letters), action: Action::Acquire(acquire) }
 }
 
 pub(super) fn renew(letters: &str, token: Token) -> Op {
-    Op { keys: keys(letters), action: Action::Renew(Renew { token, ttl: LEASE, is_share: false }) }
+    Op {
+        keys: keys(letters),
+        action: Action::Renew(Renew { token, ttl: LEASE, is_share: false, fence: 0 }),
+    }
 }
 
 pub(super) fn refused(index: usize) -> Verdict {
@@ -82,6 +94,8 @@ pub(super) fn answer(op: Op, verdict: Verdict, sent: Instant) -> Answer {
         lowest_fence: 1,
         clock: None,
         sent,
+        member: Member(0),
+        life: None,
     }
 }
 
@@ -120,6 +134,7 @@ pub(super) fn open_lease(
         sent: now,
         ttl: LEASE,
         acquired_ms: 0,
+        copies: None,
     };
     leases.open(RequestId(taker), taken, &options(), cutoff);
     token

@@ -1,13 +1,15 @@
-//! Tickets order waiters across processes, so they are timed by the server's clock.
+//! Tickets order waiters across processes, so they are timed by the server's clock. A quorum's
+//! is that of its fastest member, on which every locker agrees.
 
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
+
 use super::request::RequestId;
-use crate::store::Rank;
+use crate::store::{Member, Rank};
 
 /// A nested request holds other keys while it waits, so it counts as this much older.
 pub(super) const HEAD_START: Duration = Duration::from_secs(1);
-const PASSING_OFFSET: i64 = Rank::PASSING_OFFSET;
 /// A clock correction smaller than this never reorders one locker's own requests.
 const SMALL_CORRECTION_MICROS: i64 = 1_000_000;
 
@@ -21,16 +23,21 @@ impl Ticket {
     pub(super) const FIRST: Self = Self { rank: Rank(i64::MIN), id: RequestId(0) };
 
     /// Behind every waiter.
-    pub(super) const LAST_RANK: Rank = Rank(PASSING_OFFSET);
+    pub(super) const LAST_RANK: Rank = Rank(Rank::PASSING_OFFSET);
 
     /// Ahead of every waiter, even those that pass the rest.
+    pub(super) const FOREMOST_RANK: Rank = Rank(-Rank::PASSING_OFFSET);
+
     pub(super) fn foremost(id: RequestId) -> Self {
-        Self { rank: Rank(-PASSING_OFFSET), id }
+        Self { rank: Self::FOREMOST_RANK, id }
     }
 
     /// The ticket that passes every waiter but the older ones of its kind.
     pub(super) fn passing(self) -> Self {
-        Self { rank: Rank(self.rank.0 + HEAD_START.as_micros() as i64 - PASSING_OFFSET), ..self }
+        Self {
+            rank: Rank(self.rank.0 + HEAD_START.as_micros() as i64 - Rank::PASSING_OFFSET),
+            ..self
+        }
     }
 }
 
@@ -38,12 +45,19 @@ pub(super) struct Tickets {
     epoch: Instant,
     /// The estimate of the server's time at `epoch`, in µs.
     offset: i64,
+    /// Likewise for each member that has said.
+    offsets: HashMap<Member, i64>,
     last_start: i64,
 }
 
 impl Tickets {
     pub(super) fn new(now: Instant, clock: Duration) -> Self {
-        Self { epoch: now, offset: clock.as_micros() as i64, last_start: 0 }
+        Self {
+            epoch: now,
+            offset: clock.as_micros() as i64,
+            offsets: HashMap::default(),
+            last_start: 0,
+        }
     }
 
     pub(super) fn issue(&mut self, id: RequestId, nested: bool, now: Instant) -> Ticket {
@@ -60,13 +74,14 @@ impl Tickets {
         Duration::from_micros((self.offset + self.elapsed(now)).max(0) as u64)
     }
 
-    /// The server read `clock` between `sent` and `now`. The estimate moves only as far as that
+    /// A member read `clock` between `sent` and `now`. The estimate moves only as far as that
     /// requires, so a slow reply cannot spoil a good one.
-    pub(super) fn correct(&mut self, clock: Option<u64>, sent: Instant, now: Instant) {
-        if let Some(clock) = clock.map(|clock| clock.min(PASSING_OFFSET as u64) as i64) {
-            self.offset =
-                self.offset.max(clock - self.elapsed(now)).min(clock - self.elapsed(sent));
-        }
+    pub(super) fn correct(&mut self, member: Member, clock: u64, sent: Instant, now: Instant) {
+        let clock = clock.min(Rank::PASSING_OFFSET as u64) as i64;
+        let (least, most) = (clock - self.elapsed(now), clock - self.elapsed(sent));
+        let offset = self.offsets.entry(member).or_insert(self.offset);
+        *offset = (*offset).max(least).min(most);
+        self.offset = self.offsets.values().copied().max().unwrap_or(least);
     }
 
     fn elapsed(&self, at: Instant) -> i64 {
@@ -86,16 +101,26 @@ mod tests {
         for local in [SECOND, 9000 * SECOND] {
             let mut tickets = Tickets::new(now, local);
             tickets.issue(RequestId(1), false, now);
-            tickets.correct(Some(500_000_000), now, now);
+            tickets.correct(Member(0), 500_000_000, now, now);
             assert_eq!(tickets.issue(RequestId(2), false, now + SECOND).rank, Rank(501_000_000));
         }
+    }
+
+    #[test]
+    fn a_quorum_goes_by_its_fastest_clock_whoever_spoke_last() {
+        let now = Instant::now();
+        let mut tickets = Tickets::new(now, 9000 * SECOND);
+        for (member, seconds) in [(0, 500), (1, 700), (2, 600), (0, 500)] {
+            tickets.correct(Member(member), seconds * 1_000_000, now, now);
+        }
+        assert_eq!(tickets.server_time(now), 700 * SECOND);
     }
 
     #[test]
     fn a_slow_reply_leaves_a_good_estimate_alone() {
         let now = Instant::now();
         let mut tickets = Tickets::new(now, 500 * SECOND);
-        tickets.correct(Some(500_000_100), now, now + 2 * SECOND);
+        tickets.correct(Member(0), 500_000_100, now, now + 2 * SECOND);
         assert_eq!(tickets.issue(RequestId(1), false, now + 2 * SECOND).rank, Rank(502_000_000));
     }
 }

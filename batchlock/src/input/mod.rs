@@ -2,5 +2,6 @@
 
 pub(crate) mod keys;
 pub(crate) mod limits;
+pub(crate) mod quorum;
 pub(crate) mod voucher;
 pub(crate) mod wish;

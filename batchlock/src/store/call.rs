@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::op::{Acquire, Action, Admin, Beat, Op, Rank, Release, Renew, SetRow, Verdict};
+use super::quorum::{Life, Member};
 use super::slot::{ServerId, Slot};
 use crate::input::keys::{Key, Keys};
 use crate::{Error, Result};
@@ -33,6 +34,7 @@ pub(crate) enum CallKind {
 /// Where a call runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Route {
+    pub(crate) member: Member,
     /// The slot of every key, once the server has shown that it cares.
     pub(crate) slot: Option<Slot>,
     /// Whether the call may use the helper keys: the queues and the fence counter.
@@ -51,6 +53,7 @@ pub(crate) struct Reply {
     pub(crate) clock: Option<u64>,
     /// Whether `min_replicas` replicas confirmed the call's writes.
     pub(crate) replication: Result<()>,
+    pub(crate) life: Option<Life>,
 }
 
 /// Why a call has no reply.

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::quorum::Members;
 use super::way::{Usage, Way};
 use crate::Mode;
 use crate::input::keys::{Key, KeyMap, Keys};
@@ -56,6 +57,8 @@ pub(crate) struct Release {
     pub(crate) token: Token,
     /// The token is on a row of one shared or permit key.
     pub(crate) is_share: bool,
+    /// Those that may have the token.
+    pub(crate) members: Members,
 }
 
 /// Changes this locker's row in one key's queue.
@@ -80,6 +83,8 @@ pub(crate) struct Acquire {
     /// Whether a refusal sets this locker's row in the queue of the key that refused.
     pub(crate) enqueue: bool,
     pub(crate) take: Take,
+    /// All, unless it retakes the keys of a lease on those that lack them.
+    pub(crate) members: Members,
 }
 
 #[derive(Clone, Debug)]
@@ -109,6 +114,8 @@ pub(crate) struct Renew {
     pub(crate) ttl: Duration,
     /// As for a [`Release`].
     pub(crate) is_share: bool,
+    /// The counter is raised to this, unless it is zero. Each member of a quorum has its own.
+    pub(crate) fence: u64,
 }
 
 /// Keeps all this locker's rows in a slot alive, and looks for free keys among its own.
@@ -127,8 +134,8 @@ pub(crate) enum Admin {
     Inspect,
     /// Reports the other lockers that wait for one key.
     ReadQueue,
-    /// Frees one key if it still has this value (`None`: if it is still not a string). Of a key
-    /// with rows, it removes those whose owners the value names.
+    /// Frees one key if it still has this value's holder (`None`: if it is still not a string). Of
+    /// a key with rows, it removes those whose owners the value names.
     Evict(Option<Vec<u8>>),
     /// Sets one key if it is free.
     Mark { value: String, ttl: Duration },
@@ -190,6 +197,13 @@ impl Rank {
     pub(crate) const PASSING_OFFSET: i64 = 1 << 53;
 }
 
+impl Occupant {
+    /// The same for one holder on every member.
+    pub(crate) fn stamp(&self) -> Option<&[u8]> {
+        self.value.as_deref().map(super::record::stamp_in)
+    }
+}
+
 impl Waiting {
     /// `now` is the server's time since 1970. A nested waiter's rank may be a second early.
     pub(crate) fn new(rank: Rank, now: Duration, process: Option<String>) -> Self {
@@ -203,13 +217,13 @@ impl Op {
         Self { keys: [key].into(), action }
     }
 
-    pub(crate) fn release(keys: Keys, token: Token, mode: Mode) -> Self {
-        Self { keys, action: Action::Release(Release { token, is_share: mode != Mode::Exclusive }) }
+    pub(crate) fn release(keys: Keys, token: Token, mode: Mode, members: Members) -> Self {
+        let is_share = mode != Mode::Exclusive;
+        Self { keys, action: Action::Release(Release { token, is_share, members }) }
     }
 }
 
 impl Take {
-    #[cfg(test)]
     pub(crate) const EXCLUSIVE: Self = Self::All(KeyMap::EMPTY);
 
     pub(crate) fn share(&self, key: &Key) -> Option<&Share> {
@@ -223,7 +237,18 @@ impl Take {
 
 impl Action {
     pub(crate) fn uses_helpers(&self) -> bool {
-        !matches!(self, Self::Renew(_) | Self::Admin(Admin::Inspect | Admin::Mark { .. }))
+        use Admin::{Inspect, Mark};
+        !matches!(self, Self::Renew(Renew { fence: 0, .. }) | Self::Admin(Inspect | Mark { .. }))
+    }
+
+    /// Those that it is for.
+    pub(crate) fn members(&self) -> Members {
+        match self {
+            Self::Release(Release { members, .. }) | Self::Acquire(Acquire { members, .. }) => {
+                *members
+            }
+            _ => Members::ALL,
+        }
     }
 
     /// Whether the action still does its job one key at a time, with no helper keys.

@@ -87,6 +87,13 @@ pub(crate) fn is_ours(value: &[u8]) -> bool {
     value.starts_with(FAMILY.as_bytes())
 }
 
+/// What stays the same in a holder's value on each member of a quorum. Their times differ.
+pub(crate) fn stamp_in(value: &[u8]) -> &[u8] {
+    let owner = value.strip_prefix(VERSION_1.as_bytes());
+    let end = owner.and_then(|rest| rest.iter().position(|byte| *byte == b' '));
+    end.map_or(value, |end| &value[..=VERSION_1.len() + end])
+}
+
 /// Whether `value` is the record of an exclusive key that `owner` has.
 pub(crate) fn is_owned_by(value: &[u8], owner: &str) -> bool {
     let mut parts = [VERSION_1, owner, " "].into_iter();

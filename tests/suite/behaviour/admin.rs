@@ -8,6 +8,10 @@ on_every_store! {
     a_marker_is_set_once_and_expires,
 }
 
+on_a_quorum! {
+    list_takes_its_prefix_literally,
+}
+
 async fn list_takes_its_prefix_literally(locker: Locker) {
     let _guard = locker.lock(["a*1", "a*2", "ab", "a[b]", "a\\", "b"]).await.unwrap();
     let list = async |prefix, limit| {

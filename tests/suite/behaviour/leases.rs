@@ -11,6 +11,11 @@ on_every_store! {
     one_lost_key_loses_the_batch,
 }
 
+on_a_quorum! {
+    max_hold_ends_a_lock_that_is_never_let_go,
+    one_lost_key_loses_the_batch,
+}
+
 async fn renewal_goes_on_while_the_runtime_is_blocked(locker: Locker) {
     let guard = locker.lock(["a", "b"]).lease(SHORT_LEASE).await.unwrap();
     std::thread::sleep(SHORT_LEASE * 3 / 2);

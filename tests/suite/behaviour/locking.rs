@@ -20,6 +20,13 @@ on_every_store! {
     close_fails_waiters_and_waits_for_holders,
 }
 
+on_a_quorum! {
+    keys_are_free_after_every_exit,
+    ten_thousand_keys_and_any_text_are_valid,
+    waiters_go_in_order_and_fences_grow,
+    close_fails_waiters_and_waits_for_holders,
+}
+
 async fn a_batch_is_all_or_nothing(locker: Locker) {
     let guard = locker.lock(["b", "a", "b"]).label("first").await.unwrap();
     assert_eq!(guard.keys().collect::<Vec<_>>(), ["a", "b"]);

@@ -33,6 +33,21 @@ macro_rules! on_every_store {
     };
 }
 
+/// Likewise on a quorum, for those that need only exclusive keys.
+macro_rules! on_a_quorum {
+    ($($test:ident),* $(,)?) => {
+        mod quorum {$(
+            #[tokio::test]
+            async fn $test() {
+                let quorum = testkit::Quorum::start(3);
+                let urls = quorum.urls().into_iter().map(|url| testkit::as_user(&url));
+                let locker = crate::support::builder().connect_quorum(urls).await.unwrap();
+                testkit::soon(super::$test(locker)).await;
+            }
+        )*}
+    };
+}
+
 mod admin;
 mod detaching;
 mod errors;

@@ -15,6 +15,13 @@ on_every_store! {
     nested_requests_go_first,
 }
 
+on_a_quorum! {
+    only_a_nested_call_enters_freely,
+    a_borrower_takes_and_frees_only_new_keys,
+    a_borrower_is_lost_with_its_lender,
+    nested_requests_go_first,
+}
+
 async fn only_a_nested_call_enters_freely(locker: Locker) {
     let two_branches = async || {
         let (first, second) = tokio::join!(biased; locker.try_lock(["a"]), locker.try_lock(["a"]));

@@ -23,10 +23,6 @@ async fn attempts_while_idle(server: &Server, lockers: &[Locker], renewals: u64)
     server.calls("pttl") - before
 }
 
-fn queue(server: &Server, key: &str) -> String {
-    server.get::<Option<String>>(("HGET", QUEUES, format!("lock:{key}"))).unwrap_or_default()
-}
-
 /// Each row's rank and locker.
 fn places(server: &Server, key: &str) -> Vec<String> {
     queue(server, key).lines().map(|row| row.rsplit_once(' ').unwrap().0.to_owned()).collect()
@@ -139,6 +135,14 @@ async fn the_last_waiter_to_leave_takes_its_heartbeat_along() {
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
     let fields = || server.get::<usize>(("HLEN", QUEUES));
     eventually("it beats", || fields() == 2).await;
+    // A first beat has the row posted again, and a post still unanswered would be withdrawn too.
+    // That post leaves before the second beat, and is answered before the call that follows.
+    let names: Vec<Vec<u8>> = server.get(("HKEYS", QUEUES));
+    let name = names.iter().find(|name| name[0] == 0xff).unwrap();
+    let heartbeat = || server.get::<Option<String>>(("HGET", QUEUES, name));
+    let first = heartbeat();
+    eventually("it beats again", || heartbeat() > first).await;
+    locker.holders(["a"]).await.unwrap();
     let before = server.calls("hdel");
     locker.close().await;
     assert_eq!(server.calls("hdel") - before, 2, "its row's queue, and its heartbeat");

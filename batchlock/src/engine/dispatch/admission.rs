@@ -2,23 +2,20 @@
 //! a backlog costs little to keep or to give up, and no lease runs down in it.
 //!
 //! Each server has a backlog, oldest first. An attempt that needs several servers is in one of
-//! theirs, and starts only when all have room.
+//! theirs, and starts only when all have room. No room is kept for one whose server has stalled.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use super::outbox::Outbox;
+use super::outboxes::{Outboxes, STALL};
 use crate::Result;
 use crate::engine::request::RequestId;
 use crate::engine::slots::{Servers, Slots};
 use crate::engine::timers::earliest;
 use crate::input::keys::Keys;
 use crate::store::ServerId;
-
-/// No room is kept on other servers for an attempt whose own has been silent for this long.
-pub(super) const STALL: Duration = Duration::from_millis(100);
 
 /// Where a request stands in a backlog. The earliest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,12 +80,17 @@ impl Admission {
 
     /// The next attempt that may start, or has timed out. One that starts must be in the outbox
     /// before the next is asked for.
-    pub(super) fn pop(&mut self, outbox: &Outbox, now: Instant) -> Option<(RequestId, Result<()>)> {
+    pub(super) fn pop(
+        &mut self,
+        outboxes: &Outboxes,
+        now: Instant,
+    ) -> Option<(RequestId, Result<()>)> {
         self.deadline = None;
         if self.is_empty() {
             return None;
         }
-        self.pop_timed_out(outbox, now).or_else(|| Some((self.pop_admitted(outbox, now)?, Ok(()))))
+        self.pop_timed_out(outboxes, now)
+            .or_else(|| Some((self.pop_admitted(outboxes, now)?, Ok(()))))
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -96,10 +98,14 @@ impl Admission {
     }
 
     /// Only the oldest of each backlog is timed, so a long one costs no more than a short one.
-    fn pop_timed_out(&mut self, outbox: &Outbox, now: Instant) -> Option<(RequestId, Result<()>)> {
+    fn pop_timed_out(
+        &mut self,
+        outboxes: &Outboxes,
+        now: Instant,
+    ) -> Option<(RequestId, Result<()>)> {
         for (&server, backlog) in &self.backlogs {
             let (&place, oldest) = backlog.attempts.first_key_value()?;
-            match outbox.check_silence(&[server], oldest.since, now) {
+            match outboxes.check_silence(server, oldest.since, now) {
                 Ok(next_check) => self.deadline = earliest([self.deadline, Some(next_check)]),
                 Err(error) => {
                     self.take(server, place);
@@ -110,12 +116,12 @@ impl Admission {
         None
     }
 
-    fn pop_admitted(&mut self, outbox: &Outbox, now: Instant) -> Option<RequestId> {
+    fn pop_admitted(&mut self, outboxes: &Outboxes, now: Instant) -> Option<RequestId> {
         let (mut fronts, mut reserved) = (self.fronts(), Servers::new());
         while let Some((place, own)) = fronts.pop() {
             let servers = &self.backlogs[&own].attempts[&place].servers;
-            let full = servers.iter().copied().filter(|server| !outbox.has_room(*server));
-            let stalls_at = |server| Some((outbox.silent_since(server)? + STALL, server));
+            let full = servers.iter().copied().filter(|server| !outboxes.has_room(*server));
+            let stalls_at = |server| Some((outboxes.silent_since(server)? + STALL, server));
             match full.filter_map(stalls_at).min_by_key(|(at, it)| (now.max(*at), *it != own)) {
                 None if !servers.iter().any(|server| reserved.contains(server)) => {
                     self.take(own, place);

@@ -1,19 +1,21 @@
-//! Gets operations to the store and their answers back: admission, splitting by slot, order,
-//! batching, resends and timeouts.
+//! Gets operations to the store and their answers back: admission, a copy for each member, splitting
+//! by slot, order, batching, resends, timeouts and the vote.
 //!
-//! **Invariant.** Each pending operation has exactly one result, unless it is cancelled: all its
-//! answers, a failure, or a timeout. Whatever comes for it after that is dropped.
+//! **Invariant.** Each pending operation has exactly one result, unless it is cancelled: the answers
+//! that decided it, a failure, or a timeout. Whatever comes for it after that is dropped.
 
 mod admission;
 mod lane;
 mod order;
 mod outbox;
+mod outboxes;
 mod part;
 mod pending;
 mod resend;
 mod stages;
 #[cfg(test)]
 mod tests;
+mod vote;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,7 +26,7 @@ use foldhash::HashMap;
 use self::admission::Admission;
 pub(super) use self::admission::Place;
 pub(super) use self::outbox::KEYS_PER_CALL;
-use self::outbox::Outbox;
+use self::outboxes::Outboxes;
 use self::part::Part;
 pub(super) use self::part::PendingId;
 pub(crate) use self::part::SentCall;
@@ -32,13 +34,15 @@ pub(super) use self::pending::Patience;
 use self::pending::Pending;
 pub(super) use self::stages::Sequence;
 use self::stages::Stages;
-use super::answer::{Answer, Answers};
+pub(super) use self::vote::Failure;
+use self::vote::{Decision, Rule, Vote};
+use super::answer::{Answer, Outcome};
 use super::request::RequestId;
 use super::slots::Slots;
 use super::timers::{Timers, earliest};
+use crate::Result;
 use crate::input::keys::Keys;
-use crate::store::{Fault, Op, Reply, ServerId};
-use crate::{Error, Result};
+use crate::store::{Action, Fault, Members, Op, Quorum, Reply, ServerId};
 
 /// No more goes to a server while this many keys are in flight. One batch may still be larger.
 pub(crate) const WINDOW: usize = 4096;
@@ -47,50 +51,46 @@ pub(crate) const WINDOW: usize = 4096;
 pub(super) struct Dispatch<Purpose> {
     pending: HashMap<PendingId, Pending<Purpose>>,
     issued: u64,
-    timeouts: Timers<PendingId>,
-    results: VecDeque<(Purpose, Result<Answers, Failure>)>,
+    timers: Timers<PendingId>,
+    results: VecDeque<(Purpose, Result<Outcome, Failure>)>,
     admission: Admission,
-    outbox: Outbox,
-}
-
-#[derive(Debug)]
-pub(super) struct Failure {
-    pub(super) error: Error,
-    pub(super) may_have_run: bool,
-    /// It ran out of time, and was not refused.
-    pub(super) is_timeout: bool,
+    outboxes: Outboxes,
 }
 
 impl<Purpose> Dispatch<Purpose> {
-    pub(super) fn new(slots: Slots, window: usize, response_timeout: Duration) -> Self {
-        let (pending, timeouts, results, admission) = Default::default();
-        let outbox = Outbox::new(slots, window, response_timeout);
-        Self { pending, issued: 0, timeouts, results, admission, outbox }
+    pub(super) fn new(quorum: Quorum, slots: &Slots, window: usize, timeout: Duration) -> Self {
+        let (pending, timers, results, admission) = Default::default();
+        let outboxes = Outboxes::new(quorum, slots, window, timeout);
+        Self { pending, issued: 0, timers, results, admission, outboxes }
+    }
+
+    pub(super) fn quorum(&self) -> Quorum {
+        self.outboxes.quorum()
     }
 
     pub(super) fn slots(&self) -> &Slots {
-        self.outbox.slots()
+        self.outboxes.slots()
     }
 
     pub(super) fn response_timeout(&self) -> Duration {
-        self.outbox.response_timeout()
+        self.outboxes.response_timeout()
     }
 
     pub(super) fn set_owners(&mut self, owners: Arc<[ServerId]>, now: Instant) {
-        if self.outbox.set_owners(owners, now) {
-            self.admission.reroute(self.outbox.slots());
+        if self.outboxes.set_owners(owners, now) {
+            self.admission.reroute(self.outboxes.slots());
         }
     }
 
     /// Whether any attempt may start, with no need to [wait for room](Self::await_room).
     pub(super) fn has_room(&self) -> bool {
-        self.admission.is_empty() && self.outbox.has_room_everywhere()
+        self.admission.is_empty() && self.outboxes.has_room_everywhere()
     }
 
     /// Puts a request in a backlog, until [`poll_admitted`](Self::poll_admitted) names it. No silence
     /// before `since` counts against it.
     pub(super) fn await_room(&mut self, place: Place, keys: Keys, since: Instant) {
-        self.admission.push(place, keys, since, self.outbox.slots());
+        self.admission.push(place, keys, since, self.outboxes.slots());
     }
 
     pub(super) fn leave_backlog(&mut self, place: Place, has_given_up: bool) {
@@ -99,7 +99,7 @@ impl<Purpose> Dispatch<Purpose> {
 
     /// A request that may make its attempt now, or whose server has been silent for too long.
     pub(super) fn poll_admitted(&mut self, now: Instant) -> Option<(RequestId, Result<()>)> {
-        self.admission.pop(&self.outbox, now)
+        self.admission.pop(&self.outboxes, now)
     }
 
     /// Makes one pending operation of `ops`. With none, its result is ready at once.
@@ -110,62 +110,67 @@ impl<Purpose> Dispatch<Purpose> {
         patience: Patience,
         now: Instant,
     ) {
-        let (id, mut pending) = (self.new_id(), Pending::new(purpose, patience));
-        let persists_until = match patience {
-            Patience::Persist(since, span) => Some(since + span),
-            Patience::Since(_) | Patience::OneTry => None,
+        let mut ops = ops.into_iter().peekable();
+        let rule = match ops.peek().map(|op| &op.action) {
+            Some(Action::Admin(_) | Action::Beat(_)) => Rule::Survey,
+            _ => Rule::Majority,
         };
+        let (id, mut pending) = self.begin(purpose, patience, rule);
         for op in ops {
             pending.keys.push(op.keys.clone());
-            pending.send(Part::new(op, id, persists_until), &mut self.outbox, now);
+            pending.send(Part::new(op, id), &mut self.outboxes, now);
         }
-        match pending.unanswered_keys {
-            0 => self.results.push_back((pending.purpose, Ok(Answers::new()))),
-            _ => self.insert(id, pending),
-        }
+        self.insert(id, pending, now);
     }
 
-    /// Its result has answers only for the stages that were asked.
-    pub(super) fn submit_acquire(
+    /// Asks for a grant, or has the `voters` who gave one confirm it. The result has answers only
+    /// for the stages that were asked.
+    pub(super) fn submit_grant(
         &mut self,
         purpose: Purpose,
-        (acquire, sequence): (Op, Sequence),
+        (op, sequence): (Op, Sequence),
+        voters: Members,
         since: Instant,
         now: Instant,
     ) -> PendingId {
-        let (id, mut pending) = (self.new_id(), Pending::new(purpose, Patience::Since(since)));
-        pending.keys.push(acquire.keys.clone());
-        let whole = Part::new(acquire, id, None);
+        let (id, mut pending) = self.begin(purpose, Patience::Since(since), Rule::Grant { voters });
+        pending.keys.push(op.keys.clone());
+        let whole = Part::new(op, id);
         pending.stages = Stages::new(&whole, sequence, self.slots());
-        if !pending.send_next_stage(&mut self.outbox, now) {
-            pending.send(whole, &mut self.outbox, now);
+        if !pending.send_next_stage(&mut self.outboxes, now) {
+            pending.send(whole, &mut self.outboxes, now);
         }
-        self.insert(id, pending);
+        self.insert(id, pending, now);
         id
     }
 
-    /// Ends an operation with no result, and returns whether any of it may have run.
-    pub(super) fn cancel(&mut self, id: PendingId) -> bool {
-        self.remove(id).parts_out > 0
+    /// Ends an operation with no result, and returns where any of it may have run.
+    pub(super) fn cancel(&mut self, id: PendingId) -> Members {
+        self.remove(id).vote.reached()
     }
 
     /// No row that comes later goes before what has been submitted so far.
     pub(super) fn fix_order(&mut self, now: Instant) {
-        self.outbox.unstage(now);
+        self.outboxes.iter_mut().for_each(|outbox| outbox.unstage(now));
     }
 
     pub(super) fn has_calls(&self) -> bool {
-        self.outbox.can_send()
+        self.outboxes.iter().any(|outbox| outbox.can_send())
     }
 
     pub(super) fn poll_calls(&mut self, now: Instant) -> Vec<SentCall> {
-        let calls = self.outbox.pack(now, |Part { tag, .. }| {
-            self.pending.contains_key(&tag.pending) || tag.persists_until.is_some_and(|at| now < at)
+        let is_pending = |Part { tag, .. }: &Part| {
+            self.pending.get(&tag.pending).is_some_and(|it| it.vote.open().has(tag.member))
+        };
+        let each = self.outboxes.iter_mut().map(|outbox| outbox.pack(now, is_pending));
+        let calls = each.reduce(|mut all, more| {
+            all.extend(more);
+            all
         });
-        for tag in calls.iter().flat_map(SentCall::tags) {
-            self.pending.entry(tag.pending).and_modify(|pending| pending.parts_out += 1);
+        for tag in calls.iter().flatten().flat_map(SentCall::tags) {
+            self.pending.entry(tag.pending).and_modify(|it| it.vote.note_sent(tag.member));
         }
-        calls
+        calls.unwrap_or_default()
     }
 
     /// Splits a reply into answers. Each must then be passed to [`record`](Self::record).
@@ -175,61 +180,69 @@ impl<Purpose> Dispatch<Purpose> {
         reply: Reply,
         now: Instant,
     ) -> impl Iterator<Item = (PendingId, Answer)> + use<Purpose> {
-        self.outbox.note_reply(&sent, &reply, now);
-        let (Reply { verdicts, fence, lowest_fence, clock, replication }, sent_at) =
-            (reply, sent.sent_at());
-        let answer = move |(part, verdict): (Part, _)| {
-            let (op, is_repeat, sent) = (part.op, part.tag.may_have_run, sent_at);
-            let replication = replication.clone();
-            (
-                part.tag.pending,
-                Answer { op, verdict, is_repeat, replication, fence, lowest_fence, clock, sent },
-            )
+        let (member, sent_at) = (sent.route().member, sent.sent_at());
+        self.outboxes.of(member).note_reply(&sent, &reply, now);
+        let Reply { verdicts, fence, lowest_fence, clock, replication, life } = reply;
+        let answer = move |(Part { op, tag }, verdict)| {
+            let answer = Answer {
+                op,
+                verdict,
+                is_repeat: tag.may_have_run,
+                replication: replication.clone(),
+                fence,
+                lowest_fence,
+                clock,
+                sent: sent_at,
+                member,
+                life,
+            };
+            (tag.pending, answer)
         };
         sent.into_parts().zip(verdicts).map(answer)
     }
 
+    /// Whether a majority has decided the operation, so that other members have gone on from it.
+    pub(super) fn is_outrun(&self, id: PendingId) -> bool {
+        self.quorum().has_several() && !self.pending.contains_key(&id)
+    }
+
     /// The operation may have had its result while this part was in flight.
     pub(super) fn record(&mut self, id: PendingId, answer: Answer, now: Instant) {
-        let Some(pending) = self.pending.get_mut(&id) else { return };
-        pending.unanswered_keys -= answer.op.keys.len();
+        let pending = self.pending.get_mut(&id).filter(|it| it.vote.open().has(answer.member));
+        let Some(pending) = pending else { return };
+        pending.vote.note_answer(&answer);
         pending.stages.take_if(|stages| !stages.note(&answer.verdict));
-        if pending.unanswered_keys > 0 || pending.send_next_stage(&mut self.outbox, now) {
-            return pending.answers.push(answer);
+        if pending.vote.open().is_empty() {
+            pending.send_next_stage(&mut self.outboxes, now);
         }
-        if let Some(error) = pending.failure.take() {
-            return self.fail(id, error, false);
-        }
-        let Pending { purpose, answers, .. } = self.remove(id);
-        let all = match answers.is_empty() {
-            true => Answers::from_buf([answer]),
-            false => answers.into_iter().chain([answer]).collect(),
-        };
-        self.results.push_back((purpose, Ok(all)));
+        self.count(id, Some(answer), now);
     }
 
     /// Sends a failed call's operations again where that is safe, and fails the rest.
     pub(super) fn handle_fault(&mut self, sent: SentCall, fault: &Fault, now: Instant) {
-        let failing_since = self.outbox.note_fault(&sent, fault, now);
+        let member = sent.route().member;
+        let failing_since = self.outboxes.of(member).note_fault(&sent, fault, now);
         let (was_shared, timeout) = (sent.tags().len() > 1, self.response_timeout());
         for mut part in sent.into_parts() {
             let (id, plan) = (part.tag.pending, resend::plan(&mut part, fault, was_shared));
-            if let Some(pending) = self.pending.get_mut(&id) {
-                pending.parts_out -= usize::from(!fault.may_have_run());
-                let since = pending.patience.since().unwrap_or(now).max(failing_since);
-                if plan.is_none() && part.kind().is_upkeep() {
-                    pending.unanswered_keys -= part.op.keys.len();
-                    pending.failure = Some(fault.error());
-                    (pending.unanswered_keys == 0).then(|| self.fail(id, fault.error(), false));
-                } else if plan.is_none() || since + timeout <= now {
-                    self.fail(id, fault.error(), plan.is_some());
+            let is_given_up = plan.is_none() && part.kind().is_upkeep();
+            if let Some(Pending { vote, patience, .. }) = self.pending.get_mut(&id) {
+                if !fault.may_have_run() {
+                    vote.note_not_run(member);
+                }
+                let since = patience.since().unwrap_or(now).max(failing_since);
+                if vote.open().has(member) && (plan.is_none() || since + timeout <= now) {
+                    let keys = is_given_up.then(|| part.op.keys.len());
+                    vote.note_failure(member, keys, (fault.error(), plan.is_some()));
+                    self.count(id, None, now);
                 }
             }
             // One that must not go again still keeps its turn, and is dropped when that comes.
             part.tag.persists_until.take_if(|_| plan.is_none());
-            match plan {
-                None if part.kind().is_upkeep() => self.outbox.finish(&part, now),
-                plan => self.outbox.resend(part, plan.unwrap_or(resend::Resend::Whole), now),
+            let outbox = self.outboxes.of(member);
+            match is_given_up {
+                true => outbox.finish(&part, now),
+                false => outbox.resend(part, plan.unwrap_or(resend::Resend::Whole), now),
             }
         }
     }
@@ -237,55 +250,75 @@ impl<Purpose> Dispatch<Purpose> {
     pub(super) fn poll_result(
         &mut self,
         now: Instant,
-    ) -> Option<(Purpose, Result<Answers, Failure>)> {
-        self.outbox.handle_timers(now);
+    ) -> Option<(Purpose, Result<Outcome, Failure>)> {
+        self.outboxes.iter_mut().for_each(|outbox| outbox.handle_timers(now));
         while self.results.is_empty()
-            && let Some(id) = self.timeouts.due(now)
+            && let Some(id) = self.timers.due(now)
         {
-            self.check_silence(id, now);
+            self.pending.get_mut(&id).expect(PENDING).check_silence(&self.outboxes, now);
+            self.count(id, None, now);
         }
         self.results.pop_front()
     }
 
     /// Whether nothing is pending but upkeep, which nobody waits for.
     pub(super) fn is_idle(&self) -> bool {
-        self.timeouts.next().is_none() && self.results.is_empty()
+        self.timers.next().is_none() && self.results.is_empty()
+    }
+
+    /// Until when closing should wait for the members that a majority did not wait for.
+    pub(super) fn stragglers_until(&self) -> Option<Instant> {
+        self.outboxes.stragglers_until()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        earliest([self.timeouts.next(), self.outbox.deadline(), self.admission.deadline()])
+        earliest([self.timers.next(), self.outboxes.deadline(), self.admission.deadline()])
     }
 
-    /// Times an operation out, unless all its servers have answered something meanwhile.
-    fn check_silence(&mut self, id: PendingId, now: Instant) {
+    /// Gives an operation its result, if its vote is decided now that it has the `latest` answer.
+    fn count(&mut self, id: PendingId, latest: Option<Answer>, now: Instant) {
         let pending = self.pending.get_mut(&id).expect(PENDING);
-        let servers = self.outbox.slots().servers(pending.keys.iter().flat_map(|keys| keys.iter()));
-        match self.outbox.check_silence(&servers, pending.patience.since().unwrap_or(now), now) {
-            Ok(next_check) => self.timeouts.set(&id, &mut pending.timeout, Some(next_check)),
-            Err(error) => self.fail(id, error, true),
-        }
+        let Some(decision) = pending.vote.decide(self.outboxes.lagging(), now) else {
+            pending.answers.extend(latest);
+            let next = earliest([pending.check_at, pending.vote.grace_ends()]);
+            return self.timers.set(&id, &mut pending.timer, next);
+        };
+        let Pending { purpose, vote, answers, .. } = self.remove(id);
+        let (counted, is_carried) = match decision {
+            Decision::Carried(members) => (members, true),
+            Decision::Defeated => (Members::ALL, false),
+            Decision::Failed(failure) => return self.results.push_back((purpose, Err(failure))),
+        };
+        self.outboxes.note_passed(vote.open(), now);
+        let answers = answers.into_iter().chain(latest).filter(|it| counted.has(it.member));
+        let outcome = Outcome { answers: answers.collect(), is_carried, reached: vote.reached() };
+        self.results.push_back((purpose, Ok(outcome)));
     }
 
-    fn fail(&mut self, id: PendingId, error: Error, is_timeout: bool) {
-        let Pending { purpose, parts_out, .. } = self.remove(id);
-        let failure = Failure { error, may_have_run: parts_out > 0, is_timeout };
-        self.results.push_back((purpose, Err(failure)));
-    }
-
-    fn new_id(&mut self) -> PendingId {
+    fn begin(
+        &mut self,
+        purpose: Purpose,
+        patience: Patience,
+        rule: Rule,
+    ) -> (PendingId, Pending<Purpose>) {
         self.issued += 1;
-        PendingId(self.issued)
+        (PendingId(self.issued), Pending::new(purpose, patience, Vote::new(self.quorum(), rule)))
     }
 
-    fn insert(&mut self, id: PendingId, mut pending: Pending<Purpose>) {
-        let answer_by = pending.patience.since().map(|since| since + self.response_timeout());
-        self.timeouts.set(&id, &mut pending.timeout, answer_by);
+    fn insert(&mut self, id: PendingId, mut pending: Pending<Purpose>, now: Instant) {
+        if pending.vote.open().is_empty() {
+            let (answers, reached) = Default::default();
+            let outcome = Outcome { answers, is_carried: true, reached };
+            return self.results.push_back((pending.purpose, Ok(outcome)));
+        }
+        pending.check_at = pending.patience.since().map(|since| since + self.response_timeout());
         self.pending.insert(id, pending);
+        self.count(id, None, now);
     }
 
     fn remove(&mut self, id: PendingId) -> Pending<Purpose> {
         let mut pending = self.pending.remove(&id).expect(PENDING);
-        self.timeouts.set(&id, &mut pending.timeout, None);
+        self.timers.set(&id, &mut pending.timer, None);
         pending
     }
 }
@@ -294,9 +327,9 @@ impl<Purpose> Dispatch<Purpose> {
 impl<Purpose> Dispatch<Purpose> {
     /// Returns who waits for room.
     pub(super) fn check(&self) -> std::collections::BTreeSet<Place> {
-        assert!(self.pending.values().all(|pending| pending.unanswered_keys > 0));
-        self.timeouts.check(self.pending.iter().map(|(id, pending)| (id, &pending.timeout)));
-        self.outbox.check();
+        assert!(self.pending.values().all(|pending| !pending.vote.open().is_empty()));
+        self.timers.check(self.pending.iter().map(|(id, pending)| (id, &pending.timer)));
+        self.outboxes.iter().for_each(|outbox| outbox.check());
         self.admission.places()
     }
 }

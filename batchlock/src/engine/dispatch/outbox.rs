@@ -1,4 +1,5 @@
-//! Holds each part until its turn has come and its lane is open, and packs parts into shared calls.
+//! Holds each part for one member until its turn has come and its lane is open, and packs parts
+//! into shared calls.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -11,10 +12,10 @@ use super::lane::{Lane, MEMORY, Traffic};
 use super::order::Order;
 use super::part::{Part, SentCall, Tag};
 use super::resend::Resend;
+use crate::Error;
 use crate::engine::slots::Slots;
 use crate::engine::timers::earliest;
 use crate::store::{Action, CallKind, Fault, Reply, ServerId, Slot};
-use crate::{Error, Result};
 
 /// Keeps Redis's pauses short. One batch may still be larger.
 pub(in crate::engine) const KEYS_PER_CALL: usize = 1000;
@@ -24,6 +25,8 @@ pub(super) const KEYS_PER_LOCK_CALL: usize = 320;
 const PAUSE: Duration = Duration::from_millis(50);
 
 type LaneId = (Traffic, ServerId);
+/// Since when a server has owed an answer, and why, if that is known.
+pub(super) type Silence<'a> = (Instant, Option<&'a Error>);
 
 pub(super) struct Outbox {
     slots: Slots,
@@ -35,14 +38,17 @@ pub(super) struct Outbox {
     /// The first and the latest of a run of faults in each slot. A server that answers for its other
     /// slots is not silent, so this is what ends the wait for one that is moving or down.
     slot_faults: HashMap<Option<Slot>, (Instant, Instant)>,
+    /// The start of a silence during which a majority has gone on without this member.
+    lagging_since: Option<Instant>,
+    /// What has come meanwhile. Most will be decided before it can go, and so need no release.
+    deferred: VecDeque<Part>,
     calls_made: usize,
     window: usize,
-    response_timeout: Duration,
 }
 
 impl Outbox {
-    pub(super) fn new(slots: Slots, window: usize, response_timeout: Duration) -> Self {
-        let (staged, order, lanes, paused, slot_faults) = Default::default();
+    pub(super) fn new(slots: Slots, window: usize) -> Self {
+        let (staged, order, lanes, paused, slot_faults, deferred) = Default::default();
         Self {
             slots,
             staged,
@@ -50,9 +56,10 @@ impl Outbox {
             lanes,
             paused,
             slot_faults,
+            lagging_since: None,
+            deferred,
             calls_made: 0,
             window,
-            response_timeout,
         }
     }
 
@@ -71,6 +78,9 @@ impl Outbox {
     }
 
     pub(super) fn push(&mut self, part: Part, now: Instant) {
+        if self.is_lagging() && part.tag.may_be_deferred {
+            return self.deferred.push_back(part);
+        }
         if !part.is_routed(&self.slots) {
             return part.by_slot(&self.slots).into_iter().for_each(|part| self.push(part, now));
         }
@@ -98,9 +108,14 @@ impl Outbox {
     pub(super) fn pack(
         &mut self,
         now: Instant,
-        is_wanted: impl Fn(&Part) -> bool,
+        is_pending: impl Fn(&Part) -> bool,
     ) -> Vec<SentCall> {
+        while self.deferred.front().is_some_and(|part| !is_pending(part)) {
+            self.deferred.pop_front();
+        }
         self.unstage(now);
+        let persists = |part: &Part| part.tag.persists_until.is_some_and(|until| now < until);
+        let is_wanted = |part: &Part| is_pending(part) || persists(part);
         let mut calls = Vec::<SentCall>::new();
         let mut filling = HashMap::<(CallKind, Option<Slot>), usize>::default();
         for id in SmallVec::<[LaneId; 4]>::from_iter(self.lanes.keys().copied()) {
@@ -119,7 +134,7 @@ impl Outbox {
                     *index = calls.len();
                     calls.push(SentCall::new(&part, now));
                 }
-                self.load_call(part, &mut calls[*index], self.calls_made + *index, &is_wanted);
+                self.load_call(part, &mut calls[*index], self.calls_made + *index, is_wanted);
             }
         }
         self.calls_made += calls.len();
@@ -189,32 +204,22 @@ impl Outbox {
         !is_closed && self.lanes_to(server).map(Lane::load).sum::<usize>() < self.window
     }
 
-    /// Since when the server has owed an answer.
-    pub(super) fn silent_since(&self, server: ServerId) -> Option<Instant> {
-        self.silence(server).map(|(since, _)| since)
+    pub(super) fn silence(&self, server: ServerId) -> Option<Silence<'_>> {
+        self.lanes_to(server).find_map(Lane::silence)
     }
 
-    /// Fails if one of `servers` has been silent for the response timeout, counted from `since` at
-    /// the earliest. Otherwise gives the first time at which it may have been.
-    pub(super) fn check_silence(
-        &self,
-        servers: &[ServerId],
-        since: Instant,
-        now: Instant,
-    ) -> Result<Instant> {
-        let silences = servers.iter().filter_map(|server| self.silence(*server));
-        let (began, trouble) = silences.min_by_key(|(began, _)| *began).unwrap_or((now, None));
-        let timeout = self.response_timeout;
-        let give_up_at = began.max(since) + timeout;
-        if now < give_up_at {
-            return Ok(give_up_at);
-        }
-        let silence = || Error::unavailable(format_args!("no answer within {timeout:?}"));
-        Err(trouble.cloned().unwrap_or_else(silence))
+    /// For a member that is one server.
+    pub(super) fn owes_work_since(&self) -> Option<Instant> {
+        Some(self.lanes.get(&(Traffic::Work, ServerId::default()))?.silence()?.0)
     }
 
-    pub(super) fn response_timeout(&self) -> Duration {
-        self.response_timeout
+    pub(super) fn is_lagging(&self) -> bool {
+        self.lagging_since.is_some()
+    }
+
+    /// It lasts until the server answers, or owes nothing.
+    pub(super) fn begin_lagging(&mut self) {
+        self.lagging_since = self.owes_work_since();
     }
 
     pub(super) fn handle_timers(&mut self, now: Instant) {
@@ -223,6 +228,14 @@ impl Outbox {
             && let Some((_, part)) = self.paused.pop_front()
         {
             self.schedule(part, now);
+        }
+        if self.is_lagging() && self.lagging_since != self.owes_work_since() {
+            self.lagging_since = None;
+            for part in std::mem::take(&mut self.deferred) {
+                self.push(part, now);
+                // Or later rows would pass earlier ones.
+                self.unstage(now);
+            }
         }
     }
 
@@ -271,7 +284,9 @@ impl Outbox {
     }
 
     fn replace(&mut self, whole: &Part, pieces: Vec<Part>, now: Instant) {
-        whole.tag.turn.inspect(|turn| self.order.split(*turn, pieces.len()));
+        if let Some(turn) = whole.tag.turn {
+            self.order.split(turn, pieces.len());
+        }
         for piece in pieces {
             self.add_load(&piece, now);
             self.schedule(piece, now);
@@ -293,10 +308,6 @@ impl Outbox {
 
     fn lane(&mut self, id: LaneId) -> &mut Lane {
         self.lanes.get_mut(&id).expect("a part's load has made its lane")
-    }
-
-    fn silence(&self, server: ServerId) -> Option<(Instant, Option<&Error>)> {
-        self.lanes_to(server).find_map(Lane::silence)
     }
 
     /// Work first, since that is what requests wait for.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::engine::slots::Slots;
 use crate::input::keys::Keys;
-use crate::store::{Action, Call, CallKind, Op, Route, ServerId, Slot};
+use crate::store::{Action, Call, CallKind, Member, Op, Route, ServerId, Slot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(in crate::engine) struct PendingId(pub(super) u64);
@@ -13,7 +13,8 @@ pub(in crate::engine) struct PendingId(pub(super) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TurnId(pub(super) u64);
 
-/// What travels of a pending operation: one of its `Op`s, or the keys of it that are in one slot.
+/// What travels to one member of a pending operation: one of its `Op`s, or the keys of it that are
+/// in one slot.
 pub(super) struct Part {
     pub(super) op: Op,
     pub(super) tag: Tag,
@@ -24,11 +25,14 @@ pub(super) struct Tag {
     pub(super) pending: PendingId,
     /// Upkeep has none.
     pub(super) turn: Option<TurnId>,
+    pub(super) member: Member,
     pub(super) slot: Option<Slot>,
     pub(super) server: ServerId,
     pub(super) packing: Packing,
     /// Until then it is sent even if nobody waits for it any more.
     pub(super) persists_until: Option<Instant>,
+    /// It can wait while its member lags, and be passed by what cannot.
+    pub(super) may_be_deferred: bool,
     pub(super) may_have_run: bool,
 }
 
@@ -52,14 +56,16 @@ pub(crate) struct SentCall {
 }
 
 impl Part {
-    pub(super) fn new(op: Op, pending: PendingId, persists_until: Option<Instant>) -> Self {
+    pub(super) fn new(op: Op, pending: PendingId) -> Self {
         let tag = Tag {
             pending,
             turn: None,
+            member: Member::default(),
             slot: None,
             server: ServerId::default(),
             packing: Packing::Shared,
-            persists_until,
+            persists_until: None,
+            may_be_deferred: false,
             may_have_run: false,
         };
         Self { op, tag }
@@ -107,8 +113,8 @@ impl SentCall {
 
     /// An empty call that can take `part`.
     pub(super) fn new(part: &Part, sent_at: Instant) -> Self {
-        let (call, Tag { slot, server, .. }) = (Call::empty(part.kind()), part.tag);
-        let route = Route { slot, has_helpers: false };
+        let (call, Tag { member, slot, server, .. }) = (Call::empty(part.kind()), part.tag);
+        let route = Route { member, slot, has_helpers: false };
         Self { call, route, server, sent_at, tags: Vec::new(), key_count: 0 }
     }
 

@@ -4,29 +4,27 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::outbox::Outbox;
+use super::outboxes::Outboxes;
 use super::part::Part;
 use super::stages::Stages;
-use crate::Error;
+use super::vote::Vote;
 use crate::engine::answer::Answer;
-use crate::engine::timers::Timer;
+use crate::engine::timers::{Timer, earliest};
 use crate::input::keys::Keys;
+use crate::store::{Action, Members};
 
 pub(super) struct Pending<Purpose> {
     pub(super) purpose: Purpose,
     /// Their servers' silence is what times it out.
     pub(super) keys: SmallVec<[Keys; 1]>,
     pub(super) patience: Patience,
-    pub(super) timeout: Timer,
+    /// When one of its servers may have been silent for too long.
+    pub(super) check_at: Option<Instant>,
+    pub(super) timer: Timer,
     pub(super) stages: Option<Box<Stages>>,
-    /// Counted in keys, because an operation may be split on its way.
-    pub(super) unanswered_keys: usize,
+    pub(super) vote: Vote,
     /// Those of its parts but the last, so usually none.
     pub(super) answers: Vec<Answer>,
-    /// The fault of an upkeep part, which must not keep the other parts from going.
-    pub(super) failure: Option<Error>,
-    /// How many of its parts have left, less those that are known not to have run.
-    pub(super) parts_out: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -41,31 +39,50 @@ pub(in crate::engine) enum Patience {
 }
 
 impl<Purpose> Pending<Purpose> {
-    pub(super) fn new(purpose: Purpose, patience: Patience) -> Self {
-        let (keys, timeout, stages, answers, failure) = Default::default();
-        let (unanswered_keys, parts_out) = (0, 0);
-        Self {
-            purpose,
-            keys,
-            patience,
-            timeout,
-            stages,
-            unanswered_keys,
-            answers,
-            failure,
-            parts_out,
+    pub(super) fn new(purpose: Purpose, patience: Patience, vote: Vote) -> Self {
+        let (keys, check_at, timer, stages, answers) = Default::default();
+        Self { purpose, keys, patience, check_at, timer, stages, vote, answers }
+    }
+
+    /// Sends a copy to each member that it is for.
+    pub(super) fn send(&mut self, mut part: Part, outboxes: &mut Outboxes, now: Instant) {
+        let members = part.op.action.members();
+        let is_release = matches!(part.op.action, Action::Release(_));
+        // A retake that its release had passed would strand its keys.
+        part.tag.may_be_deferred =
+            members == Members::ALL && !is_release && self.patience.since().is_some();
+        if let Patience::Persist(since, span) = self.patience {
+            part.tag.persists_until = Some(since + span);
+        }
+        let mut members = outboxes.quorum().members().filter(|it| members.has(*it)).peekable();
+        while let Some(member) = members.next() {
+            part.tag.member = member;
+            self.vote.ask(member, part.op.keys.len());
+            if members.peek().is_none() {
+                return outboxes.of(member).push(part, now);
+            }
+            outboxes.of(member).push(part.with_keys(part.op.keys.clone(), part.tag), now);
         }
     }
 
-    pub(super) fn send(&mut self, part: Part, outbox: &mut Outbox, now: Instant) {
-        self.unanswered_keys += part.op.keys.len();
-        outbox.push(part, now);
+    /// Returns whether there was one.
+    pub(super) fn send_next_stage(&mut self, outboxes: &mut Outboxes, now: Instant) -> bool {
+        let parts = self.stages.as_mut().map(|stages| stages.next(outboxes.slots()));
+        parts.into_iter().flatten().map(|part| self.send(part, outboxes, now)).count() > 0
     }
 
-    /// Returns whether there was one.
-    pub(super) fn send_next_stage(&mut self, outbox: &mut Outbox, now: Instant) -> bool {
-        let parts = self.stages.as_mut().map(|stages| stages.next(outbox.slots()));
-        parts.into_iter().flatten().map(|part| self.send(part, outbox, now)).count() > 0
+    /// Fails each member that has been silent for too long.
+    pub(super) fn check_silence(&mut self, outboxes: &Outboxes, now: Instant) {
+        let Some(since) = self.patience.since() else { return };
+        let servers = outboxes.slots().servers(self.keys.iter().flat_map(|keys| keys.iter()));
+        let open = self.vote.open();
+        self.check_at = None;
+        for member in outboxes.quorum().members().filter(|it| open.has(*it)) {
+            match outboxes.check_member(member, &servers, since, now) {
+                Ok(next_check) => self.check_at = earliest([self.check_at, Some(next_check)]),
+                Err(error) => self.vote.note_failure(member, None, (error, true)),
+            }
+        }
     }
 }
 

@@ -1,12 +1,12 @@
-use super::admission::STALL;
 use super::outbox::KEYS_PER_LOCK_CALL;
+use super::outboxes::STALL;
 use super::*;
-use crate::ErrorKind;
 use crate::Mode;
 use crate::engine::testing::{
     LEASE, MS, acquire, key, keys, one_server, refused, renew, two_owners,
 };
 use crate::store::{Action, Admin, Take, Token, Verdict};
+use crate::{Error, ErrorKind};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -18,7 +18,10 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        Self { dispatch: Dispatch::new(one_server(), WINDOW, TIMEOUT), now: Instant::now() }
+        Self {
+            dispatch: Dispatch::new(Quorum::ONE, &one_server(), WINDOW, TIMEOUT),
+            now: Instant::now(),
+        }
     }
 
     fn submit(&mut self, number: u32, op: Op) {
@@ -40,7 +43,7 @@ impl Rig {
     /// Sends a window's worth of keys to the server of `letter`.
     fn fill(&mut self, letter: &str) -> SentCall {
         let keys = (0..WINDOW).map(|number| format!("{{{letter}}}{number}").into()).collect();
-        self.submit(0, Op::release(keys, Token(1), Mode::Exclusive));
+        self.submit(0, Op::release(keys, Token(1), Mode::Exclusive, Members::ALL));
         self.dispatch.poll_calls(self.now).pop().unwrap()
     }
 
@@ -61,7 +64,14 @@ impl Rig {
 
     fn reply_with(&mut self, sent: SentCall, verdict: &Verdict) -> Vec<bool> {
         let verdicts = sent.call().clone().into_ops().map(|_| verdict.clone()).collect();
-        let reply = Reply { verdicts, fence: 1, lowest_fence: 1, clock: None, replication: Ok(()) };
+        let reply = Reply {
+            verdicts,
+            fence: 1,
+            lowest_fence: 1,
+            clock: None,
+            replication: Ok(()),
+            life: None,
+        };
         let answers = Vec::from_iter(self.dispatch.handle_reply(sent, reply, self.now));
         let repeats = answers.iter().map(|(_, answer)| answer.is_repeat).collect();
         answers.into_iter().for_each(|(id, answer)| self.dispatch.record(id, answer, self.now));
@@ -83,7 +93,7 @@ impl Rig {
 }
 
 fn release(letters: &str) -> Op {
-    Op::release(keys(letters), Token(1), Mode::Exclusive)
+    Op::release(keys(letters), Token(1), Mode::Exclusive, Members::ALL)
 }
 
 #[test]
@@ -202,9 +212,8 @@ fn a_timeout_is_the_only_result_and_names_the_latest_trouble() {
     let [second] = rig.expect(["a"]);
     assert!(rig.dispatch.poll_result(rig.now + TIMEOUT - MS).is_none());
     rig.now += TIMEOUT;
-    let Failure { error, may_have_run, .. } =
-        rig.dispatch.poll_result(rig.now).unwrap().1.unwrap_err();
-    assert!(may_have_run && error.kind() == ErrorKind::Unavailable);
+    let Failure { error, reached, .. } = rig.dispatch.poll_result(rig.now).unwrap().1.unwrap_err();
+    assert!(!reached.is_empty() && error.kind() == ErrorKind::Unavailable);
     assert!(error.to_string().ends_with("the test's fault"));
     rig.reply(second);
     assert!(rig.results().is_empty() && rig.dispatch.is_idle());
@@ -298,13 +307,13 @@ fn each_caller_that_gives_up_at_the_front_lets_one_in_from_the_back() {
 fn a_server_that_is_down_gets_one_part_at_a_time_and_what_never_ran_says_so() {
     let mut rig = Rig::new();
     let (now, together) = (rig.now, |op| (op, Sequence::Together));
-    let ids =
-        ["a", "b"].map(|it| rig.dispatch.submit_acquire(1, together(acquire(it, 1)), now, now));
+    let ids = ["a", "b"]
+        .map(|it| rig.dispatch.submit_grant(1, together(acquire(it, 1)), Members::ALL, now, now));
     let [both] = rig.expect(["ab"]);
     rig.fail(both, Fault::NotRun);
     let [probe] = rig.expect(["a"]);
     rig.expect([]);
-    assert_eq!(ids.map(|id| rig.dispatch.cancel(id)), [true, false]);
+    assert_eq!(ids.map(|id| rig.dispatch.cancel(id).len()), [1, 0]);
     rig.reply(probe);
     rig.expect([]);
 }
@@ -318,7 +327,7 @@ fn a_slot_that_keeps_failing_times_out_though_its_server_answers() {
         let [moving] = rig.expect(["a"]);
         assert!(rig.now <= give_up_at);
         rig.fail(moving, |_| Fault::Migrating);
-        rig.now = rig.dispatch.outbox.deadline().unwrap();
+        rig.now = rig.dispatch.outboxes.deadline().unwrap();
     }
     assert!(rig.now >= give_up_at);
 }
@@ -339,7 +348,7 @@ fn a_later_stage_goes_only_if_the_last_was_granted() {
     let mut rig = Rig::on_two_servers();
     let now = rig.now;
     let start = |rig: &mut Rig, sequence| {
-        rig.dispatch.submit_acquire(1, (acquire("abf", 1), sequence), now, now);
+        rig.dispatch.submit_grant(1, (acquire("abf", 1), sequence), Members::ALL, now, now);
     };
     start(&mut rig, Sequence::StartingWith(key("a")));
     let [first] = rig.expect(["a"]);
@@ -361,7 +370,7 @@ fn candidates_are_asked_for_in_order_until_enough_are_picked() {
     let (mut rig, mut op) = (Rig::on_two_servers(), acquire("dbaf", 1));
     let Action::Acquire(acquire) = &mut op.action else { unreachable!() };
     acquire.take = Take::Any(1);
-    rig.dispatch.submit_acquire(1, (op, Sequence::Together), rig.now, rig.now);
+    rig.dispatch.submit_grant(1, (op, Sequence::Together), Members::ALL, rig.now, rig.now);
     for (candidate, picked) in [("d", vec![]), ("b", vec![0])] {
         let [sent] = rig.expect([candidate]);
         rig.reply_with(sent, &Verdict::Picked(picked));

@@ -81,7 +81,9 @@ fn a_renewal_extends_borrowers_too_but_not_the_lost() {
     family.lose(3);
     let at = family.now + LEASE / 2;
     let Some(Due::Renewal(id, _)) = family.leases.pop_due(&one_server(), at) else { panic!() };
-    let renewed = family.leases.finish_renewal(id, true, at);
+    let Some(Due::Extension(renewed)) = family.leases.finish_renewal(id, true, at) else {
+        panic!()
+    };
     let until = Some(family.leases.safe_until(family.token));
     assert!(until > Some(Expiry::of_the_lease(family.now + LEASE)));
     family.holds.unsettle(renewed);

@@ -5,15 +5,21 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use super::copies::Copies;
 use super::renewal::{Renewal, Schedule};
+use crate::engine::answer::Answer;
 use crate::engine::request::Options;
 use crate::engine::slots::Slots;
+use crate::engine::ticket::Ticket;
 use crate::engine::timers::earliest;
 use crate::engine::ttl::{Expiry, ttl_for};
 use crate::input::keys::{self, Key, Keys};
 use crate::store::record::{Identity, Shares};
-use crate::store::{Action, Label, Occupant, Op, Renew, ServerId, Token};
+use crate::store::{Acquire, Action, Label, Members, Occupant, Op, Renew, ServerId, Take, Token};
 use crate::{Error, Mode};
+
+/// How soon a lease that a bare majority has granted is renewed, and so taken on the other members.
+const SPREAD: Duration = Duration::from_millis(100);
 
 /// Keys that bear one token in the store: a batch's exclusive keys, or the row of one other key.
 #[derive(Debug)]
@@ -25,6 +31,8 @@ pub(in crate::engine) struct Taken {
     pub(in crate::engine) sent: Instant,
     pub(in crate::engine) ttl: Duration,
     pub(in crate::engine) acquired_ms: u64,
+    /// `None` with one member.
+    pub(in crate::engine) copies: Option<Box<Copies>>,
 }
 
 pub(super) struct Lease {
@@ -35,6 +43,7 @@ pub(super) struct Lease {
     released: BTreeSet<Key>,
     /// One for each server, once it has been renewed. Their positions never change.
     renewals: SmallVec<[Renewal; 1]>,
+    copies: Option<Box<Copies>>,
     schedule: Schedule,
     length: Duration,
     label: Label,
@@ -44,11 +53,16 @@ pub(super) struct Lease {
 
 impl Lease {
     pub(super) fn new(taken: Taken, options: &Options, schedule: Schedule) -> Self {
-        let Taken { token, keys, mode, sent, ttl, acquired_ms } = taken;
+        let Taken { token, keys, mode, sent, ttl, acquired_ms, copies } = taken;
+        let mut renewal = Renewal::new(keys.clone(), sent, ttl, schedule);
+        if copies.as_ref().is_some_and(|copies| !copies.is_on_all()) {
+            renewal.set_due_by(sent + SPREAD);
+        }
         Self {
             token,
             mode,
-            renewals: [Renewal::new(keys.clone(), sent, ttl, schedule)].into(),
+            renewals: [renewal].into(),
+            copies,
             keys,
             released: BTreeSet::new(),
             schedule,
@@ -81,8 +95,37 @@ impl Lease {
         Occupant { value: Some(value), ttl }
     }
 
-    pub(super) fn mode(&self) -> Mode {
-        self.mode
+    pub(super) fn release_of(&self, keys: Keys) -> Op {
+        let members = self.copies.as_ref().map_or(Members::ALL, |copies| copies.reached());
+        Op::release(keys, self.token, self.mode, members)
+    }
+
+    /// What a member has said of its keys: that one is `missing`, or that none is. Returns whether
+    /// that loses it.
+    pub(super) fn note(&mut self, answer: &Answer, missing: Option<&Key>, now: Instant) -> bool {
+        let Some(copies) = &mut self.copies else { return missing.is_some() };
+        if missing.is_some() {
+            return copies.note_missing(answer, now);
+        }
+        // A borrower's last renewal names only its own.
+        let is_named = |key| answer.op.keys.binary_search(key).is_ok();
+        if self.keys.iter().all(|key| is_named(key) || self.released.contains(key)) {
+            copies.note_present(answer, now);
+        }
+        false
+    }
+
+    /// Takes its keys on the members that lack them, ahead of any waiter there.
+    pub(super) fn start_retake(&mut self, now: Instant) -> Option<Op> {
+        let members = self.copies.as_mut().filter(|_| self.loss.is_none())?.start_retake()?;
+        let (Renew { token, ttl, .. }, label) = (self.renew(now), self.label.clone());
+        let (rank, take) = (Ticket::FOREMOST_RANK, Take::EXCLUSIVE);
+        let acquire = Acquire { token, ttl, label, rank, enqueue: false, take, members };
+        Some(Op { keys: self.keys(), action: Action::Acquire(acquire) })
+    }
+
+    pub(super) fn is_forgotten(&self) -> bool {
+        self.copies.as_ref().is_some_and(|copies| copies.is_forgotten())
     }
 
     pub(super) fn label(&self) -> &Label {
@@ -119,10 +162,11 @@ impl Lease {
     /// Returns its keys, unless it was lost already. It is still renewed: the keys that it has left
     /// stay held until their bodies stop.
     pub(super) fn lose(&mut self, error: &Error) -> Option<Keys> {
-        self.loss.is_none().then(|| {
-            self.loss = Some(error.clone());
-            self.keys()
-        })
+        if self.loss.is_some() {
+            return None;
+        }
+        self.loss = Some(error.clone());
+        Some(self.keys())
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -141,15 +185,18 @@ impl Lease {
             return None;
         }
         renewal.start(renew.ttl, now);
+        self.copies.iter_mut().for_each(|copies| copies.begin_round(now));
         Some((position, Op { keys: renewal.keys.clone(), action: Action::Renew(renew) }))
     }
 
     pub(super) fn renew(&self, now: Instant) -> Renew {
         let ttl = ttl_for(self.length, self.schedule.cutoff.map(|cutoff| cutoff - now));
-        Renew { token: self.token, ttl, is_share: self.mode != Mode::Exclusive }
+        let fence = self.copies.as_ref().map_or(0, |copies| copies.fence());
+        Renew { token: self.token, ttl, is_share: self.mode != Mode::Exclusive, fence }
     }
 
     pub(super) fn finish_renewal(&mut self, position: usize, is_confirmed: bool, now: Instant) {
+        let is_confirmed = is_confirmed && self.copies.as_ref().is_none_or(|it| it.is_confirmed());
         self.renewals[position].finish(is_confirmed, now, self.schedule);
     }
 

@@ -5,6 +5,7 @@
 //! **Invariant.** A lease ends with its last user. Unless it is shared, it is renewed only until
 //! its taker's `max_hold` is up. A token that has been released is never used again.
 
+mod copies;
 mod lease;
 mod renewal;
 #[cfg(test)]
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
+pub(super) use self::copies::Copies;
 use self::lease::Lease;
 pub(super) use self::lease::Taken;
 use self::renewal::Schedule;
@@ -27,7 +29,7 @@ use super::timers::{Timer, Timers};
 use super::ttl::Expiry;
 use crate::input::keys::{Key, Keys};
 use crate::store::record::Identity;
-use crate::store::{Action, Admin, Label, Op, ServerId, Token, Verdict};
+use crate::store::{Acquire, Action, Admin, Label, Op, Renew, ServerId, Token, Verdict};
 use crate::{Error, Holder, Mode};
 
 pub(super) struct Leases {
@@ -48,7 +50,8 @@ struct User {
 
 pub(super) enum Due {
     Renewal(RenewalId, Op),
-    /// The server that held a lease back has none of its keys left, so these users are safer.
+    Retake(Op),
+    /// These users are safe until another time.
     Extension(Vec<RequestId>),
     Loss(Loss),
 }
@@ -127,16 +130,18 @@ impl Leases {
     ) -> Option<Op> {
         let Entry::Occupied(mut user) = self.users.entry((token, user)) else { return None };
         user.get_mut().claims -= claims;
-        (user.get().claims == 0).then(|| user.remove());
-        let mode = if self.users(token).next().is_some() {
+        if user.get().claims == 0 {
+            user.remove();
+        }
+        let release = if self.users(token).next().is_some() {
             self.change(token, |lease| lease.release(&unused));
-            self.live[&token].0.mode()
+            self.live[&token].0.release_of(unused)
         } else {
             let (lease, timer) = &mut *self.live.remove(&token).expect(LIVE);
             self.timers.set(&token, timer, None);
-            lease.mode()
+            lease.release_of(unused)
         };
-        (!unused.is_empty()).then(|| Op::release(unused, token, mode))
+        Some(release).filter(|release| !release.keys.is_empty())
     }
 
     pub(super) fn is_used_by(&self, token: Token, user: RequestId) -> bool {
@@ -168,33 +173,31 @@ impl Leases {
         tokens.iter().any(|token| self.live.contains_key(token))
     }
 
-    /// Looks for losses in any answer. The leases that it speaks of may have ended since.
-    pub(super) fn note(&mut self, answer: &Answer) -> Vec<Loss> {
-        let (missing, mut gone) = (answer.missing_keys(), Vec::new());
-        match (&answer.op.action, &answer.verdict) {
-            (Action::Renew(renew), _) => gone.extend(missing.map(|key| (renew.token, key))),
+    /// Looks for losses in any answer, and for members that lack keys. The leases that it speaks of
+    /// may have ended since.
+    pub(super) fn note(&mut self, answer: &Answer, now: Instant) -> Vec<Due> {
+        let (Answer { op, verdict, .. }, mut due) = (answer, Vec::new());
+        match (&op.action, verdict) {
+            (Action::Renew(Renew { token, .. }), _)
+            | (Action::Acquire(Acquire { token, .. }), Verdict::Done) => {
+                due.extend(self.note_of(*token, answer, answer.missing_keys(), now));
+            }
             (Action::Acquire(acquire), _) => {
-                gone.extend(missing.filter_map(|key| Some((acquire.take.share(key)?.token, key))));
+                for key in answer.missing_keys() {
+                    if let Some(share) = acquire.take.share(key) {
+                        due.extend(self.note_of(share.token, answer, [key], now));
+                    }
+                }
             }
             // A key forced free by this locker need not wait for a renewal to find that out.
             (Action::Admin(Admin::Evict(Some(value))), Verdict::Done) => {
-                let tokens = self.identity.tokens_in(value).into_iter();
-                gone.extend(tokens.map(|token| (token, &answer.op.keys[0])));
+                for token in self.identity.tokens_in(value) {
+                    due.extend(self.note_of(token, answer, op.keys.iter(), now));
+                }
             }
             _ => {}
         }
-        let lose = |(token, key): (Token, &Key)| {
-            // A key released while the call was in flight is gone, but not lost.
-            self.live.get(&token).filter(|live| live.0.loss().is_none() && live.0.has(key))?;
-            self.lose(
-                token,
-                match answer.verdict {
-                    Verdict::Done => Error::lost(key, "was freed by force_release"),
-                    _ => Error::taken_away(key),
-                },
-            )
-        };
-        gone.into_iter().filter_map(lose).collect()
+        due
     }
 
     /// A renewal out of turn. It finds a loss, and is not counted on to extend the lease.
@@ -202,19 +205,21 @@ impl Leases {
         Op { keys, action: Action::Renew(self.live[&token].0.renew(now)) }
     }
 
-    /// Ends a renewal, and returns the users that are now safe for longer. The lease may have ended
-    /// while it was in flight.
+    /// Ends a renewal. The lease may have ended while it was in flight.
     pub(super) fn finish_renewal(
         &mut self,
         RenewalId(token, position): RenewalId,
         is_confirmed: bool,
         now: Instant,
-    ) -> Vec<RequestId> {
-        if !self.live.contains_key(&token) {
-            return Vec::new();
-        }
+    ) -> Option<Due> {
+        let is_forgotten = self.live.get(&token)?.0.is_forgotten();
         let finish = |lease: &mut Lease| lease.finish_renewal(position, is_confirmed, now);
-        self.change_safety(token, finish).1
+        let ((), users) = self.change_safety(token, finish);
+        if is_forgotten {
+            let error = Error::taken_away(&self.live[&token].0.keys()[0]);
+            return self.lose(token, error).map(Due::Loss);
+        }
+        Some(Due::Extension(users))
     }
 
     /// Checks the leases on a server now, since it may have lost keys.
@@ -234,7 +239,9 @@ impl Leases {
             }
             let longest = self.users.range(all_of(token)).filter_map(|(_, it)| it.length).max();
             let start = |lease: &mut Lease| {
-                longest.inspect(|length| lease.set_length(*length, now));
+                if let Some(length) = longest {
+                    lease.set_length(length, now);
+                }
                 lease.start_renewal(slots, now)
             };
             match self.change_safety(token, start) {
@@ -249,6 +256,27 @@ impl Leases {
 
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.timers.next()
+    }
+
+    /// `answer` says that these keys are `gone`, and that any others of the lease are not.
+    fn note_of<'a>(
+        &mut self,
+        token: Token,
+        answer: &Answer,
+        gone: impl IntoIterator<Item = &'a Key>,
+        now: Instant,
+    ) -> Option<Due> {
+        let (lease, _) = &mut **self.live.get_mut(&token)?;
+        // A key released while the call was in flight is gone, but not lost.
+        let missing = gone.into_iter().find(|key| lease.has(key));
+        let (true, Some(key)) = (lease.note(answer, missing, now), missing) else {
+            return lease.start_retake(now).map(Due::Retake);
+        };
+        let error = match answer.verdict {
+            Verdict::Done => Error::lost(key, "was freed by force_release"),
+            _ => Error::taken_away(key),
+        };
+        self.lose(token, error).map(Due::Loss)
     }
 
     /// `None` if it was lost already.

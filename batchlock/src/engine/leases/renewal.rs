@@ -84,6 +84,11 @@ impl Renewal {
         };
     }
 
+    /// Has it sent by `at`, even if the keys need no more time.
+    pub(super) fn set_due_by(&mut self, at: Instant) {
+        self.phase = Phase::Due(self.due_at().map_or(at, |due| due.min(at)));
+    }
+
     /// One that is failing keeps its own pace, or a server that drops each connection would be
     /// hammered.
     pub(super) fn hasten(&mut self, now: Instant) {

@@ -15,6 +15,20 @@ fn one_lease(max_hold: Option<Duration>) -> (Leases, Token, Instant) {
 }
 
 impl Leases {
+    /// Ends a renewal, and returns the users that it has made safer.
+    fn finish(&mut self, id: RenewalId, is_confirmed: bool, now: Instant) -> Vec<RequestId> {
+        match self.finish_renewal(id, is_confirmed, now) {
+            Some(Due::Extension(users)) => users,
+            None => Vec::new(),
+            Some(_) => panic!("it was lost"),
+        }
+    }
+
+    fn losses(&mut self, answer: &Answer) -> Vec<Loss> {
+        let loss = |due| if let Due::Loss(loss) = due { loss } else { panic!("it is no loss") };
+        self.note(answer, answer.sent).into_iter().map(loss).collect()
+    }
+
     /// Waits for the next renewal, and returns when it was sent, its keys and its TTL.
     fn next_renewal(&mut self) -> (Instant, Keys, Duration) {
         let at = self.deadline().unwrap();
@@ -46,7 +60,7 @@ fn a_renewal_counts_from_when_it_was_sent() {
     let (sent, ..) = leases.next_renewal();
     assert_eq!(sent, start + LEASE / 3);
     assert_eq!(leases.safe_until(token).at, start + safe_for);
-    assert_eq!(leases.finish_renewal(RenewalId(token, 0), true, sent + 900 * MS), [RequestId(1)]);
+    assert_eq!(leases.finish(RenewalId(token, 0), true, sent + 900 * MS), [RequestId(1)]);
     assert_eq!(leases.safe_until(token).at, sent + safe_for);
 }
 
@@ -63,7 +77,7 @@ fn a_failed_renewal_is_repeated_at_once_and_then_at_a_pace() {
     let safe_until = leases.safe_until(token).at;
     let sent = [(); 3].map(|()| {
         let (sent, ..) = leases.next_renewal();
-        assert_eq!(leases.finish_renewal(RenewalId(token, 0), false, sent), []);
+        assert_eq!(leases.finish(RenewalId(token, 0), false, sent), []);
         sent
     });
     assert_eq!([sent[1] - sent[0], sent[2] - sent[1]], [Duration::ZERO, 250 * MS]);
@@ -95,7 +109,7 @@ fn a_lease_outlives_its_taker_with_only_the_keys_in_use() {
     let (sent, renewed, _) = leases.next_renewal();
     assert_eq!(renewed, keys("b"));
     assert_eq!(leases.leave(token, RequestId(2), 1, keys("b")).unwrap().keys, keys("b"));
-    assert_eq!(leases.finish_renewal(RenewalId(token, 0), true, sent), []);
+    assert_eq!(leases.finish(RenewalId(token, 0), true, sent), []);
     assert_eq!(leases.deadline(), None);
 }
 
@@ -129,7 +143,7 @@ fn each_servers_keys_are_renewed_by_themselves() {
     let (safe_until, (healthy, keys, at)) =
         (leases.safe_until(token).at, next(&mut leases).unwrap());
     assert_eq!([keys, next(&mut leases).unwrap().1], ["b", "a"]);
-    assert_eq!(leases.finish_renewal(healthy, true, at), []);
+    assert_eq!(leases.finish(healthy, true, at), []);
     assert_eq!(leases.safe_until(token).at, safe_until, "the silent server's keys bound it");
     let rounds = [(); 4].map(|()| {
         let (id, keys, at) = next(&mut leases)?;
@@ -154,8 +168,8 @@ fn a_missing_key_is_a_loss_unless_it_was_released_meanwhile() {
     leases.join(token, RequestId(2), 1);
     leases.leave(token, RequestId(1), 2, keys("a"));
     let missing = |position| answer(renew("ab", token), Verdict::Missing(vec![position]), now);
-    assert!(leases.note(&missing(0)).is_empty());
-    assert_eq!(leases.note(&missing(1))[0].keys, keys("b"));
+    assert!(leases.losses(&missing(0)).is_empty());
+    assert_eq!(leases.losses(&missing(1))[0].keys, keys("b"));
 }
 
 #[test]
@@ -165,8 +179,8 @@ fn an_eviction_loses_only_the_lease_whose_record_it_removed() {
         let evict = Action::Admin(Admin::Evict(Some(who.record(token, 0, ""))));
         answer(Op::on(key("a"), evict), Verdict::Done, now)
     };
-    assert!(leases.note(&evicted(&Identity::new([8; 12]))).is_empty());
-    assert_eq!(leases.note(&evicted(&identity()))[0].token, token);
+    assert!(leases.losses(&evicted(&Identity::new([8; 12]))).is_empty());
+    assert_eq!(leases.losses(&evicted(&identity()))[0].token, token);
 }
 
 #[test]
@@ -174,7 +188,15 @@ fn a_shared_lease_lasts_for_its_longest_reader_whatever_the_takers_max_hold() {
     let start = Instant::now();
     let mut leases = Leases::new(identity(), start);
     let (token, mode) = (leases.new_token(0), Mode::Shared);
-    let taken = Taken { token, keys: keys("a"), mode, sent: start, ttl: LEASE, acquired_ms: 0 };
+    let taken = Taken {
+        token,
+        keys: keys("a"),
+        mode,
+        sent: start,
+        ttl: LEASE,
+        acquired_ms: 0,
+        copies: None,
+    };
     leases.open(RequestId(1), taken, &options(), Some(start + MS));
     let next_ttl = |leases: &mut Leases| {
         let (sent, _, ttl) = leases.next_renewal();

@@ -15,7 +15,7 @@ impl LockTable {
             let leased = entry.claims.check().iter().filter(|claim| claim.fence != 0);
             uses.extend(leased.map(|claim| (claim.token, claim.request, key.clone())));
             for (ticket, lender) in entry.queue.iter().flat_map(|queue| queue.check()) {
-                let ancestors = &self.members[&ticket.id].ancestors;
+                let ancestors = &self.entrants[&ticket.id].ancestors;
                 let claim = entry.claims.lender(key, ancestors);
                 assert_eq!(lender, claim.map(|claim| claim.request));
                 places.insert((ticket.id, key));
@@ -32,9 +32,9 @@ impl LockTable {
             assert!(live.iter().all(|claim| claim.token == token), "a kept key has two leases");
             uses.insert((token, RequestId::KEEPER, key.clone()));
         }
-        let members = self.members.iter();
-        let memberships = members.flat_map(|(id, it)| it.queues.iter().map(|key| (*id, key)));
-        assert_eq!(places, memberships.collect());
+        let entrants = self.entrants.iter();
+        let entered = entrants.flat_map(|(id, it)| it.queues.iter().map(|key| (*id, key)));
+        assert_eq!(places, entered.collect());
         let queues = self.entries.iter().filter_map(|(key, it)| Some((key, it.queue.as_ref()?)));
         self.retries.check(queues.clone().map(|(key, queue)| (key, &queue.retry)));
         self.idle.check(queues.map(|(key, queue)| (key, &queue.idle)));
@@ -44,6 +44,6 @@ impl LockTable {
     /// Apart from the keys that it keeps.
     pub(in crate::engine) fn is_empty(&self) -> bool {
         let are_kept = self.entries.keys().all(|key| self.keeping.is_exclusive(key));
-        are_kept && self.members.is_empty() && self.ready.is_empty()
+        are_kept && self.entrants.is_empty() && self.ready.is_empty()
     }
 }

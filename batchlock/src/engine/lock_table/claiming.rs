@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 
 use super::claims::{Claim, Source};
 use super::entry::Entry;
-use crate::engine::lock_table::{Applicant, LockTable, Member};
+use crate::engine::lock_table::{Applicant, Entrant, LockTable};
 use crate::engine::request::{Goal, Request, RequestId};
 use crate::engine::ticket::Ticket;
 use crate::input::keys::{self, Key, KeyMap, Keys};
-use crate::store::{Share, Token};
+use crate::store::{Members, Share, Token};
 use crate::{Error, Mode};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -137,7 +137,9 @@ impl LockTable {
             if source == Source::Store && mode != Mode::Exclusive {
                 shares.push((key.clone(), Share { way, token, is_join: leased.is_some() }));
             }
-            entry.is_woken &= source != Source::Store || entry.claims.has_attempts();
+            if source == Source::Store && !entry.claims.has_attempts() {
+                entry.woken_by = Members::NONE;
+            }
             entry.claims.add(Claim {
                 request: id,
                 token,
@@ -210,7 +212,7 @@ impl LockTable {
             let lost = entry.claims.lose(token);
             if entry.queue.is_some() {
                 for id in lost {
-                    self.ready.extend(replace_lender(entry, key, id, &self.members));
+                    self.ready.extend(replace_lender(entry, key, id, &self.entrants));
                 }
                 entry.release_watchers(&mut self.ready);
                 self.changed.insert(key.clone());
@@ -263,12 +265,13 @@ impl LockTable {
         }
         let (is_unused, claim) = (!entry.claims.has_company(id), entry.claims.remove(id));
         if entry.queue.is_some() {
-            replace_lender(entry, key, id, &self.members);
+            replace_lender(entry, key, id, &self.entrants);
             entry.release_watchers(&mut self.ready);
             self.changed.insert(key.clone());
             // The next attempt can share a call with the release.
-            (is_unused && claim.is_granted && !claim.is_lost)
-                .then(|| self.lift_refusal(key, false));
+            if is_unused && claim.is_granted && !claim.is_lost {
+                self.lift_refusal(key, false);
+            }
         } else if entry.claims.is_empty() {
             slot.remove();
         }
@@ -308,11 +311,11 @@ fn replace_lender(
     entry: &mut Entry,
     key: &Key,
     gone: RequestId,
-    members: &HashMap<RequestId, Member>,
+    entrants: &HashMap<RequestId, Entrant>,
 ) -> Vec<Ticket> {
     let borrowers = Vec::from_iter(entry.queue_mut().borrowers_from(gone));
     for ticket in &borrowers {
-        let lender = entry.claims.lender(key, &members[&ticket.id].ancestors);
+        let lender = entry.claims.lender(key, &entrants[&ticket.id].ancestors);
         let lender = lender.map(|lender| lender.request);
         entry.queue_mut().set_lender(*ticket, lender);
     }

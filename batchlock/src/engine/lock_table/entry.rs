@@ -5,19 +5,20 @@ use std::time::Duration;
 
 use super::Head;
 use super::claims::Claims;
-use super::queue::{Queue, Refusal};
+use super::queue::Queue;
+use super::refusing::Refusal;
 use crate::Mode;
 use crate::engine::request::RequestId;
 use crate::engine::ticket::Ticket;
-use crate::store::Way;
+use crate::store::{Members, Way};
 
 #[derive(Default)]
 pub(super) struct Entry {
     pub(super) claims: Claims,
     /// Boxed, because most keys never have one.
     pub(super) queue: Option<Box<Queue>>,
-    /// A wake-up has come since the attempts on this key began.
-    pub(super) is_woken: bool,
+    /// Those from which a wake-up has come since the attempts on this key began.
+    pub(super) woken_by: Members,
 }
 
 impl Entry {
@@ -49,6 +50,10 @@ impl Entry {
         let usages = [self.claims.usage(), self.refusal().map(|it| it.usage).unwrap_or_default()];
         let by_way = self.queue.iter().flat_map(|queue| queue.may_pass());
         by_way.filter(move |(way, _)| usages.iter().all(|it| way.fits(*it))).map(|(_, all)| all)
+    }
+
+    pub(super) fn is_woken_by(&self, members: Members) -> bool {
+        !(self.woken_by & members).is_empty()
     }
 
     pub(super) fn queue_mut(&mut self) -> &mut Queue {

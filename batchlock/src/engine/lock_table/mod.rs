@@ -14,6 +14,7 @@ mod claims;
 mod entry;
 mod keeping;
 mod queue;
+mod refusing;
 #[cfg(test)]
 mod tests;
 
@@ -26,20 +27,19 @@ pub(super) use self::claiming::{Asked, Blocker, Dropped, Tokens};
 use self::entry::Entry;
 use self::keeping::Keeping;
 use self::queue::Place;
-pub(super) use self::queue::Refusal;
+pub(super) use self::refusing::Refusal;
 use super::request::{Ancestors, Request, RequestId};
 use super::ticket::Ticket;
 use super::timers::{Timers, earliest};
 use crate::input::keys::{Key, Keys};
-use crate::store::{Rank, Usage, Way, Ways};
-use crate::{Error, Holder};
+use crate::store::{Rank, Way, Ways};
 
 #[derive(Default)]
 pub(super) struct LockTable {
     entries: HashMap<Key, Entry>,
     keeping: Keeping,
     /// The waiters that are in a queue.
-    members: HashMap<RequestId, Member>,
+    entrants: HashMap<RequestId, Entrant>,
     /// When each refusal lapses.
     retries: Timers<Key>,
     /// When each key's queue alone has kept a nested waiter back for too long.
@@ -52,7 +52,7 @@ pub(super) struct LockTable {
     touched: BTreeSet<Key>,
 }
 
-struct Member {
+struct Entrant {
     queues: Keys,
     ways: Ways,
     ancestors: Ancestors,
@@ -82,20 +82,10 @@ pub(super) struct Head {
 }
 
 impl LockTable {
-    /// Who left no room for `way` when the store last refused `key`.
-    pub(super) fn holder_elsewhere(&self, key: &Key, way: Way) -> Option<Holder> {
-        self.entries.get(key)?.refusal().filter(|it| !way.fits(it.usage))?.holder.clone()
-    }
-
     /// That of the first waiter for `key`. A resume is ahead of all, but waits for no holder.
     pub(super) fn first_rank(&self, key: &Key) -> Option<Rank> {
         let mut tickets = self.entries.get(key)?.queue.as_ref()?.tickets();
         tickets.find(|it| **it != Ticket::foremost(it.id)).map(|it| it.rank)
-    }
-
-    /// Why the store cannot be asked about `key`.
-    pub(super) fn outage(&self, key: &Key) -> Option<Error> {
-        self.entries.get(key)?.refusal()?.outage.clone()
     }
 
     /// Whether those who want `key` this `way` wait for a holder, and not just for attempts.
@@ -107,7 +97,7 @@ impl LockTable {
     /// Puts a waiter in the queues of `keys`, and takes it out of any others.
     pub(super) fn enqueue(&mut self, applicant: &Applicant, keys: &Keys) {
         let Applicant { ticket, request, patience, .. } = *applicant;
-        if self.members.get(&ticket.id).is_some_and(|member| member.queues == *keys) {
+        if self.entrants.get(&ticket.id).is_some_and(|entrant| entrant.queues == *keys) {
             return;
         }
         self.dequeue(ticket);
@@ -123,13 +113,14 @@ impl LockTable {
                 None => self.touch(key),
             }
         }
-        self.members.insert(ticket.id, Member { queues: keys.clone(), ways, ancestors, patience });
+        self.entrants
+            .insert(ticket.id, Entrant { queues: keys.clone(), ways, ancestors, patience });
     }
 
     /// Forgets a waiter, whether or not it is in a queue.
     pub(super) fn dequeue(&mut self, ticket: Ticket) {
         self.ready.remove(&ticket);
-        let Some(Member { queues, ways, patience, .. }) = self.members.remove(&ticket.id) else {
+        let Some(Entrant { queues, ways, patience, .. }) = self.entrants.remove(&ticket.id) else {
             return;
         };
         for key in queues.iter() {
@@ -156,65 +147,6 @@ impl LockTable {
             queue.shown = Some(ticket);
             self.touch(key);
         }
-    }
-
-    /// Records the store's refusal of a key. It lasts until a wake-up, or `retry_at`.
-    pub(super) fn refuse(&mut self, key: &Key, refusal: Refusal, retry_at: Option<Instant>) {
-        let entry = self.entries.entry(key.clone()).or_default();
-        // A wake-up that overtook this refusal was sent after it, so the key may be free already.
-        let retry_at = if entry.is_woken { Some(refusal.asked_at) } else { retry_at };
-        let queue = entry.queue_mut();
-        queue.meet(Usage::Exclusive);
-        // Readers ask together, and the refusal of the first answers for the rest.
-        if queue.refusal.is_some() && queue.first(None).is_some_and(|it| it.0.rank < refusal.rank) {
-            return;
-        }
-        queue.refusal = Some(refusal);
-        self.retries.set(key, &mut queue.retry, retry_at);
-        self.touched.insert(key.clone());
-    }
-
-    /// What a beat has seen of a key, whose refusal may have ended meanwhile.
-    pub(super) fn update_refusal(&mut self, key: &Key, usage: Usage, retry_at: Option<Instant>) {
-        let Some(queue) = self.entries.get_mut(key).and_then(|it| it.queue.as_mut()) else {
-            return;
-        };
-        let Some(refusal) = &mut queue.refusal else { return };
-        if std::mem::replace(&mut refusal.usage, usage) != usage {
-            self.changed.insert(key.clone());
-        }
-        retry_at.inspect(|at| self.retries.hasten(key, &mut queue.retry, *at));
-    }
-
-    /// Ends a refusal that was asked for before `since`, and returns whether there was one.
-    pub(super) fn lapse(&mut self, key: &Key, since: Instant) -> bool {
-        let refusal = self.entries.get(key).and_then(Entry::refusal);
-        refusal
-            .is_some_and(|it| it.asked_at < since)
-            .then(|| self.lift_refusal(key, true))
-            .is_some()
-    }
-
-    pub(super) fn has_lapsed(&self, key: &Key) -> bool {
-        self.entries.get(key).and_then(|it| it.queue.as_ref()).is_some_and(|it| it.has_lapsed)
-    }
-
-    /// The store says that `key` may have room. Nobody here may want it any more.
-    pub(super) fn wake(&mut self, key: &Key) {
-        if let Some(entry) = self.entries.get_mut(key) {
-            entry.is_woken = true;
-            self.lift_refusal(key, false);
-        }
-    }
-
-    /// Whether a wake-up has come since the key's attempt began.
-    pub(super) fn is_woken(&self, key: &Key) -> bool {
-        self.entries.get(key).is_some_and(|entry| entry.is_woken)
-    }
-
-    pub(super) fn wake_all(&mut self, is_meant: impl Fn(&Key) -> bool) {
-        let keys = Vec::from_iter(self.entries.keys().filter(|key| is_meant(key)).cloned());
-        keys.iter().for_each(|key| self.wake(key));
     }
 
     pub(super) fn recheck(&mut self, ticket: Ticket) {
@@ -279,15 +211,6 @@ impl LockTable {
     fn touch(&mut self, key: &Key) {
         if !self.keeping.is_exclusive(key) {
             self.touched.insert(key.clone());
-        }
-    }
-
-    fn lift_refusal(&mut self, key: &Key, has_lapsed: bool) {
-        let entry = self.entries.get_mut(key).expect(QUEUED);
-        if let Some(queue) = &mut entry.queue {
-            (queue.refusal, queue.has_lapsed) = (None, has_lapsed && !entry.is_woken);
-            self.retries.set(key, &mut queue.retry, None);
-            self.changed.insert(key.clone());
         }
     }
 }

@@ -1,13 +1,13 @@
 //! The requests of this locker that wait for one key.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::refusing::Refusal;
 use crate::engine::request::RequestId;
 use crate::engine::ticket::Ticket;
 use crate::engine::timers::Timer;
-use crate::store::{Rank, Usage, Way};
-use crate::{Error, Holder};
+use crate::store::{Usage, Way};
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -32,19 +32,6 @@ pub(super) struct Queue {
     pub(super) idle: Timer,
 }
 
-/// The store's latest no. It answers for all who want the key in the same way, so many waiters cost
-/// no more than one.
-pub(in crate::engine) struct Refusal {
-    pub(in crate::engine) rank: Rank,
-    pub(in crate::engine) way: Way,
-    pub(in crate::engine) holder: Option<Holder>,
-    /// At the latest look. If it leaves room, only another locker's row was in the way.
-    pub(in crate::engine) usage: Usage,
-    pub(in crate::engine) asked_at: Instant,
-    /// The store said nothing, for this reason, so its last no is taken to stand.
-    pub(in crate::engine) outage: Option<Error>,
-}
-
 /// Where a waiter stands in one key's queue.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
@@ -61,7 +48,9 @@ impl Queue {
     ) {
         self.lenders.insert(ticket, lender);
         self.by_lender.insert((lender, ticket), way);
-        patience.inspect(|it| _ = self.may_pass.entry(way).or_default().insert((*it, ticket)));
+        if let Some(patience) = patience {
+            self.may_pass.entry(way).or_default().insert((patience, ticket));
+        }
     }
 
     /// Returns whether it was the first of those with its lender.
@@ -72,7 +61,9 @@ impl Queue {
         self.watchers.remove(&ticket);
         if let Some((patience, nested)) = patience.zip(self.may_pass.get_mut(&way)) {
             nested.remove(&(patience, ticket));
-            nested.is_empty().then(|| self.may_pass.remove(&way));
+            if nested.is_empty() {
+                self.may_pass.remove(&way);
+            }
         }
         self.first(lender).is_none_or(|(next, _)| ticket < next)
     }

@@ -1,7 +1,7 @@
 use super::claiming::Lenders;
 use super::*;
 use crate::engine::testing::{MS, key, keys, request, ticket, wanting};
-use crate::store::Token;
+use crate::store::{Member, Members, Token, Usage};
 
 fn nested(number: u64) -> Ticket {
     Ticket { rank: Rank(number as i64 - 1000), id: RequestId(number) }
@@ -48,6 +48,7 @@ impl LockTable {
         let refusal = Refusal {
             rank: ticket(number).rank,
             holder: None,
+            by: Members::ALL,
             way: Way::Exclusive,
             usage: Usage::Exclusive,
             asked_at,
@@ -154,9 +155,13 @@ fn a_wake_up_lifts_a_refusal_even_if_it_comes_first() {
     for is_early in [false, true] {
         let (mut table, now) = (LockTable::default(), Instant::now());
         table.try_for(1, "a");
-        is_early.then(|| table.wake(&key("a")));
+        if is_early {
+            table.wake(&key("a"), Member(0));
+        }
         table.be_refused(1, now, now + 100 * MS);
-        (!is_early).then(|| table.wake(&key("a")));
+        if !is_early {
+            table.wake(&key("a"), Member(0));
+        }
         assert_eq!(table.all_ready(now), [1]);
         assert_eq!(table.blocks("a", ticket(1), &[]), None);
     }
@@ -206,7 +211,12 @@ fn a_nested_waiter_is_held_back_only_while_nobody_has_its_key() {
     table.be_refused(1, now, now + 9000 * MS);
     table.wait(ticket(2), "a", &[7]);
     let mut after = |is_free, ms: u32| {
-        table.update_refusal(&key("a"), if is_free { Usage::Free } else { Usage::Exclusive }, None);
+        table.update_refusal(
+            &key("a"),
+            Member(0),
+            if is_free { Usage::Free } else { Usage::Exclusive },
+            None,
+        );
         table.all_ready(now + ms * MS);
         table.pop_held_back(now + ms * MS)
     };

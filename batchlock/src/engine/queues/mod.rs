@@ -91,8 +91,8 @@ impl Queues {
         }
     }
 
-    /// A wake-up overtook the refusal that posted this row, and so may be having it withdrawn.
-    pub(super) fn note_early_wake(&mut self, key: &Key) {
+    /// Has a row posted again, though a refusal has just set it.
+    pub(super) fn repost(&mut self, key: &Key) {
         self.unsettle(key).is_due = true;
     }
 
@@ -120,6 +120,15 @@ impl Queues {
                 sightings.iter().for_each(|it| self.note_ttl(&op.keys[it.index], it.ttl, now));
             }
             _ => {}
+        }
+    }
+
+    /// A member has answered after the rest, and so after whatever has been sent to them since.
+    pub(super) fn note_outrun(&mut self, Answer { op, verdict, .. }: &Answer) {
+        if let Action::Acquire(Acquire { rank, enqueue: true, .. }) = op.action
+            && let Verdict::Refused { index, .. } = verdict
+        {
+            self.note_wake(&op.keys[*index], rank);
         }
     }
 

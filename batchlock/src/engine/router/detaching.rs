@@ -5,16 +5,16 @@
 use std::time::Duration;
 
 use super::Engine;
-use super::Purpose;
 use super::holding::Releases;
-use crate::engine::answer::{Answer, Answers};
+use super::purpose::Purpose;
+use crate::engine::answer::{Answer, Outcome};
 use crate::engine::dispatch::{Failure, Patience};
 use crate::engine::holds::Claimed;
 use crate::engine::output::Output;
 use crate::engine::request::RequestId;
 use crate::engine::ticket::Ticket;
 use crate::input::keys::Keys;
-use crate::store::{Acquire, Action, Op, Take, Token};
+use crate::store::{Acquire, Action, Members, Op, Take, Token};
 use crate::{Error, Mode};
 
 pub(super) struct Detachment {
@@ -39,7 +39,8 @@ impl Engine {
             let Action::Release(old) = action else { unreachable!("they are releases") };
             let (token, label, rank) = (*token, claimed.label.clone(), Ticket::LAST_RANK);
             let take = Take::From(self.leases.owner(old.token).into());
-            let acquire = Acquire { token, ttl, label, rank, enqueue: false, take };
+            let acquire =
+                Acquire { token, ttl, label, rank, enqueue: false, take, members: old.members };
             Op { keys: keys.clone(), action: Action::Acquire(acquire) }
         };
         let (rewrites, now) = (Vec::from_iter(releases.iter().map(rewrite)), self.now);
@@ -52,20 +53,25 @@ impl Engine {
     }
 
     /// Nobody gets a ticket after a failure, so the keys are freed under either token.
-    pub(super) fn finish_detach(&mut self, it: Detachment, result: Result<Answers, Failure>) {
+    pub(super) fn finish_detach(&mut self, it: Detachment, result: Result<Outcome, Failure>) {
         let Detachment { hold, id, claimed, mut releases, token } = it;
         let error = match &result {
             Err(failure) => Some(failure.error.clone()),
-            Ok(answers) => match answers.iter().flat_map(Answer::missing_keys).next() {
-                Some(key) => Some(Error::taken_away(key))
-                    .inspect(|error| self.note_late_loss(hold, claimed.label.clone(), error)),
-                None => answers.iter().find_map(|answer| answer.replication.clone().err()),
-            },
+            Ok(Outcome { answers, .. }) => {
+                match answers.iter().flat_map(Answer::missing_keys).next() {
+                    Some(key) => {
+                        let error = Error::taken_away(key);
+                        self.note_late_loss(hold, claimed.label.clone(), &error);
+                        Some(error)
+                    }
+                    None => answers.iter().find_map(|answer| answer.replication.clone().err()),
+                }
+            }
         };
         if error.is_none() {
             return self.outputs.push_back((id, Output::Released(Ok(()))));
         }
-        releases.push(Op::release(claimed.keys.clone(), token, Mode::Exclusive));
+        releases.push(Op::release(claimed.keys.clone(), token, Mode::Exclusive, Members::ALL));
         self.release(hold, id, claimed, releases, error);
     }
 }

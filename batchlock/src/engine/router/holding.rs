@@ -1,15 +1,17 @@
 //! A request's way from its grant to its release or its loss.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
 use super::Engine;
-use super::Purpose;
 use super::detaching::Detachment;
+use super::purpose::Purpose;
 use super::waiting::Then;
-use crate::engine::answer::{self, Answer, Answers};
+use crate::engine::answer::{self, Answer, Outcome};
 use crate::engine::dispatch::{Failure, Patience};
 use crate::engine::holds::{Basis, Claimed, Ended, Lost};
-use crate::engine::leases::{Loss, Taken};
+use crate::engine::leases::{Due, Loss, Taken};
 use crate::engine::lock_table::Dropped;
 use crate::engine::output::Output;
 use crate::engine::request::{Ending, RequestId};
@@ -46,13 +48,17 @@ impl Engine {
         let basis = Basis { cutoff, leases, lenders };
         let (safe_until, loss) = self.holds.begin(id, request, basis, &self.leases);
         self.outputs.push_back((id, Output::Granted { keys, fences, safe_until }));
-        loss.inspect(|error| self.lose_hold(id, error));
+        if let Some(error) = loss {
+            self.lose_hold(id, &error);
+        }
     }
 
     /// Frees or detaches the keys of a guard that nothing else in this process is using.
     pub(super) fn end_guard(&mut self, hold: RequestId, ending: Ending) {
         let (id, Ending { loss, part, detach }) = (ending.result_id(hold), ending);
-        loss.inspect(|error| self.lose_hold(hold, error));
+        if let Some(error) = loss {
+            self.lose_hold(hold, &error);
+        }
         let part = part.map(|(key, _)| key);
         let Ended { claimed, loss } = self.holds.end(hold, part.as_ref());
         let error = loss.or_else(|| detach.and_then(|_| self.why_not_detach(hold, &claimed.keys)));
@@ -80,13 +86,17 @@ impl Engine {
         releases: Releases,
         error: Option<Error>,
     ) {
-        let purpose = Purpose::Release { hold, id, label, error };
-        self.dispatch.submit(
-            purpose,
-            releases,
-            Patience::Persist(self.now, lease_length),
-            self.now,
-        );
+        self.send_releases(Purpose::Release { hold, id, label, error }, releases, lease_length);
+    }
+
+    /// They are resent for as long as their keys could last.
+    pub(super) fn send_releases(
+        &mut self,
+        purpose: Purpose,
+        releases: impl IntoIterator<Item = Op>,
+        lease: Duration,
+    ) {
+        self.dispatch.submit(purpose, releases, Patience::Persist(self.now, lease), self.now);
     }
 
     /// What a guard is told of its release.
@@ -95,10 +105,10 @@ impl Engine {
         hold: RequestId,
         label: Label,
         known: Option<Error>,
-        result: Result<Answers, Failure>,
+        result: Result<Outcome, Failure>,
     ) -> Result<()> {
         match (known, result) {
-            (None, Ok(answers)) => answer::check_release(&answers)
+            (None, Ok(outcome)) => answer::check_release(&outcome.answers, self.dispatch.quorum())
                 .inspect_err(|error| self.note_late_loss(hold, label, error)),
             (Some(error), Ok(_)) => Err(error),
             (known, Err(Failure { error, .. })) => {
@@ -121,12 +131,7 @@ impl Engine {
     pub(super) fn strip(&mut self, id: RequestId, Claimed { keys, label, lease_length }: Claimed) {
         let releases = self.unclaim(id, &keys);
         let purpose = Purpose::Rollback { id, label, then: Then::Nothing };
-        self.dispatch.submit(
-            purpose,
-            releases,
-            Patience::Persist(self.now, lease_length),
-            self.now,
-        );
+        self.send_releases(purpose, releases, lease_length);
     }
 
     /// Drops a request's claims, and returns releases for the leased keys that it leaves unused.
@@ -135,8 +140,22 @@ impl Engine {
         self.table.unclaim(id, keys).into_iter().filter_map(leave).collect()
     }
 
+    pub(super) fn tend_lease(&mut self, due: Due) {
+        let now = self.now;
+        match due {
+            Due::Loss(loss) => self.lose_lease(loss),
+            Due::Extension(users) => self.holds.unsettle(users),
+            Due::Renewal(id, op) => {
+                self.dispatch.submit(Purpose::Renewal(id), [op], Patience::OneTry, now);
+            }
+            Due::Retake(op) => {
+                self.dispatch.submit(Purpose::Retake, [op], Patience::Since(now), now)
+            }
+        }
+    }
+
     /// A lease's users that are not holds are attempts, which find out when they end, or its keeper.
-    pub(super) fn lose_lease(&mut self, Loss { token, keys, mut users, error }: Loss) {
+    fn lose_lease(&mut self, Loss { token, keys, mut users, error }: Loss) {
         self.stop_keeping(&keys);
         self.table.mark_lost(token, &keys);
         users.retain(|id| self.holds.contains(*id));

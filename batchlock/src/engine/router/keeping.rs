@@ -1,9 +1,8 @@
 //! Keys that stay leased between requests. Their lease has one more user meanwhile, the keeper.
 
 use super::Engine;
-use super::Purpose;
+use super::purpose::Purpose;
 use crate::engine::answer::{self, Answer};
-use crate::engine::dispatch::Patience;
 use crate::engine::lock_table::Dropped;
 use crate::engine::request::{Request, RequestId};
 use crate::input::keys::Keys;
@@ -24,8 +23,7 @@ impl Engine {
         for Dropped { token, count, unused } in self.table.stop_keeping(keys) {
             let (label, length) = self.leases.terms(token);
             if let Some(release) = self.leases.leave(token, RequestId::KEEPER, count, unused) {
-                let patience = Patience::Persist(self.now, length);
-                self.dispatch.submit(Purpose::KeptRelease(label), [release], patience, self.now);
+                self.send_releases(Purpose::KeptRelease(label), [release], length);
             }
         }
     }

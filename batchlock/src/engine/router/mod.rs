@@ -3,11 +3,13 @@
 //! **Invariant.** Between inputs it is settled: no timer is due, no result is unread, and no waiter
 //! could move.
 
+mod concluding;
 mod detaching;
 mod explaining;
 mod holding;
 mod keeping;
 mod picking;
+mod purpose;
 #[cfg(test)]
 mod tests;
 mod verifying;
@@ -16,14 +18,12 @@ mod waiting;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::detaching::Detachment;
-use self::verifying::Verification;
-use self::waiting::{Room, Then};
-use super::answer::Answers;
+use self::purpose::Purpose;
+use self::waiting::Room;
 use super::deadlocks::Deadlocks;
-use super::dispatch::{Dispatch, Failure, Patience, SentCall};
+use super::dispatch::{Dispatch, Patience, SentCall};
 use super::holds::{Holds, Overdue};
-use super::leases::{Due, Leases, RenewalId};
+use super::leases::Leases;
 use super::lock_table::LockTable;
 use super::output::{Output, Outputs};
 use super::queues::{Queues, REPOST};
@@ -31,11 +31,11 @@ use super::request::{Ending, Goal, Request, RequestId};
 use super::slots::Slots;
 use super::ticket::{Ticket, Tickets};
 use super::timers::earliest;
-use super::waiter::{Phase, Retry, Waiter, Waiters};
+use super::waiter::{Retry, Waiter, Waiters};
 use crate::input::limits::MAX_SPAN;
 use crate::store::record::Identity;
-use crate::store::{Action, Admin, Fault, Label, Op, Reply, Signal, Slot};
-use crate::{Backoff, Error, ErrorKind};
+use crate::store::{Action, Admin, Fault, Member, Op, Quorum, Reply, Signal};
+use crate::{Backoff, ErrorKind};
 
 /// A holder that outlasts this is likely to be a loop that nobody has told to stop.
 const SLOW_CLOSE: Duration = Duration::from_secs(5);
@@ -43,6 +43,7 @@ const SLOW_CLOSE: Duration = Duration::from_secs(5);
 pub(crate) struct Settings {
     pub(crate) identity: Arc<Identity>,
     pub(crate) prefix: String,
+    pub(crate) quorum: Quorum,
     pub(crate) response_timeout: Duration,
     pub(crate) window: usize,
     pub(crate) beat: Duration,
@@ -71,33 +72,6 @@ pub(crate) struct Engine {
     warn_of_slow_close_at: Option<Instant>,
 }
 
-/// Why an operation was sent.
-enum Purpose {
-    Attempt(RequestId),
-    Rollback {
-        id: RequestId,
-        label: Label,
-        then: Then,
-    },
-    Release {
-        hold: RequestId,
-        /// That of the hold, unless it was split.
-        id: RequestId,
-        label: Label,
-        /// What its guard is told, even if the release succeeds.
-        error: Option<Error>,
-    },
-    /// Of kept keys that no request was using.
-    KeptRelease(Label),
-    Detach(Box<Detachment>),
-    Renewal(RenewalId),
-    Verification(Verification),
-    Beat(Option<Slot>),
-    /// Pending only so that closing waits for withdrawals.
-    Rows,
-    Admin(RequestId),
-}
-
 impl Engine {
     pub(crate) fn new(settings: Settings, now: Instant) -> Self {
         Self {
@@ -107,7 +81,8 @@ impl Engine {
             leases: Leases::new(settings.identity, now),
             queues: Queues::new(settings.beat),
             dispatch: Dispatch::new(
-                Slots::new(settings.prefix),
+                settings.quorum,
+                &Slots::new(settings.prefix),
                 settings.window,
                 settings.response_timeout,
             ),
@@ -165,7 +140,9 @@ impl Engine {
         marks.for_each(|op| self.stop_keeping(&op.keys));
         // Between a row's withdrawal and its attempt, these would let other lockers pass a waiter.
         self.post_rows();
-        self.dispatch.submit(Purpose::Admin(id), ops, Patience::Since(self.now), self.now);
+        // An eviction should also reach a member that the majority does not wait for.
+        let patience = Patience::Persist(self.now, self.dispatch.response_timeout());
+        self.dispatch.submit(Purpose::Admin(id), ops, patience, self.now);
         self.dispatch.fix_order(self.now);
         self.settle();
     }
@@ -189,12 +166,17 @@ impl Engine {
         let now = self.now;
         match reply {
             Ok(reply) => {
-                self.tickets.correct(reply.clock, sent.sent_at(), now);
+                if let Some(clock) = reply.clock {
+                    self.tickets.correct(sent.route().member, clock, sent.sent_at(), now);
+                }
                 for (pending, answer) in self.dispatch.handle_reply(sent, reply, now) {
-                    self.queues.note(&answer, self.dispatch.slots(), now);
+                    match self.dispatch.is_outrun(pending) {
+                        true => self.queues.note_outrun(&answer),
+                        false => self.queues.note(&answer, self.dispatch.slots(), now),
+                    }
                     self.note_sightings(&answer);
-                    for loss in self.leases.note(&answer) {
-                        self.lose_lease(loss);
+                    for due in self.leases.note(&answer, now) {
+                        self.tend_lease(due);
                     }
                     self.dispatch.record(pending, answer, now);
                 }
@@ -209,17 +191,17 @@ impl Engine {
         self.settle();
     }
 
-    pub(crate) fn handle_signal(&mut self, signal: Signal) {
+    pub(crate) fn handle_signal(&mut self, member: Member, signal: Signal) {
         let (slots, now) = (self.dispatch.slots(), self.now);
         match signal {
             Signal::Wake(key, rank) => {
-                self.table.wake(&key);
+                self.table.wake(&key, member);
                 self.queues.note_wake(&key, rank);
             }
             // Wake-ups may have been missed just before either change.
             Signal::Listening(server, is_listening) => {
-                if self.retry.set_listening(server, is_listening) {
-                    self.table.wake_all(|key| slots.server(key) == server);
+                if self.retry.set_listening(member, server, is_listening) {
+                    self.table.wake_all(member, |key| slots.server(key) == server);
                 }
             }
             Signal::Disconnected(server) => {
@@ -253,13 +235,18 @@ impl Engine {
         let Self { table, waiters, holds, leases, queues, dispatch, .. } = self;
         let local = earliest([table.deadline(), waiters.deadline(), holds.deadline()]);
         let remote = earliest([leases.deadline(), queues.deadline(), dispatch.deadline()]);
-        earliest([local, remote, self.warn_of_slow_close_at])
+        earliest([local, remote, self.warn_of_slow_close_at, self.lingers_until()])
     }
 
     /// Whether it is closed, every request has ended, and every release is confirmed or timed out.
     pub(crate) fn is_finished(&self) -> bool {
         let is_unused = || self.waiters.is_empty() && self.holds.is_empty();
-        self.is_closing && is_unused() && self.dispatch.is_idle() && !self.has_calls()
+        let is_done = || self.dispatch.is_idle() && self.lingers_until().is_none();
+        self.is_closing && is_unused() && is_done() && !self.has_calls()
+    }
+
+    fn lingers_until(&self) -> Option<Instant> {
+        self.is_closing.then(|| self.dispatch.stragglers_until())?.filter(|until| self.now < *until)
     }
 
     /// Each goes before the acquires that are still staged, to share a call with that of its key.
@@ -279,13 +266,7 @@ impl Engine {
         let now = self.now;
         loop {
             if let Some(due) = self.leases.pop_due(self.dispatch.slots(), now) {
-                match due {
-                    Due::Loss(loss) => self.lose_lease(loss),
-                    Due::Extension(users) => self.holds.unsettle(users),
-                    Due::Renewal(id, op) => {
-                        self.dispatch.submit(Purpose::Renewal(id), [op], Patience::OneTry, now);
-                    }
-                }
+                self.tend_lease(due);
             } else if let Some(overdue) = self.holds.pop_overdue(now) {
                 match overdue {
                     Overdue::Cutoff(id, error) => self.lose_hold(id, &error),
@@ -319,55 +300,6 @@ impl Engine {
         }
         if self.warn_of_slow_close_at.take_if(|at| *at <= now).is_some() && !self.holds.is_empty() {
             self.outputs.push_back((RequestId::KEEPER, Output::SlowClose(self.holds.labels())));
-        }
-    }
-
-    fn route_result(&mut self, purpose: Purpose, result: Result<Answers, Failure>) {
-        match purpose {
-            Purpose::Attempt(id) => self.finish_attempt(id, result),
-            Purpose::Rollback { id, label, then } => {
-                if let Err(Failure { error, .. }) = result {
-                    self.outputs.push_back((id, Output::ReleaseFailed { label, error }));
-                }
-                match then {
-                    Then::Nothing => {}
-                    Then::Fail(error) => self.outputs.push_back((id, Output::Failed(error))),
-                    // Its request may have ended meanwhile.
-                    Then::TryAgain => {
-                        if let Some(mut waiter) = self.waiters.try_take(id) {
-                            waiter.enter(Phase::Idle);
-                            self.consider(waiter, Room::Unknown);
-                        }
-                    }
-                }
-            }
-            Purpose::Release { hold, id, label, error } => {
-                let result = self.finish_release(hold, label, error, result);
-                self.outputs.push_back((id, Output::Released(result)));
-            }
-            Purpose::KeptRelease(label) => {
-                let _ = self.finish_release(RequestId::KEEPER, label, None, result);
-            }
-            Purpose::Detach(detachment) => self.finish_detach(*detachment, result),
-            Purpose::Renewal(id) => {
-                let is_confirmed =
-                    result.is_ok_and(|all| all.iter().all(|it| it.replication.is_ok()));
-                let users = self.leases.finish_renewal(id, is_confirmed, self.now);
-                self.holds.unsettle(users);
-            }
-            Purpose::Verification(it) => self.finish_verification(it, result),
-            // With no beat, nothing makes up for a lost wake-up. So the waiters poll.
-            Purpose::Beat(slot) => {
-                for key in self.queues.finish_beat(slot, result.as_deref().ok(), self.now) {
-                    self.table.lapse(&key, self.now);
-                }
-            }
-            Purpose::Rows => {}
-            Purpose::Admin(id) => {
-                let mut result = result.map(Answers::into_vec).map_err(|failure| failure.error);
-                result.iter_mut().flatten().for_each(|answer| self.add_own_waiter(answer));
-                self.outputs.push_back((id, Output::AdminDone(result)));
-            }
         }
     }
 }

@@ -1,10 +1,9 @@
 //! A request for any of its keys. It skips each that is blocked, and so never waits for a holder.
 
 use super::Engine;
-use super::Purpose;
+use super::purpose::Purpose;
 use super::waiting::{Room, Then};
-use crate::engine::answer::Answer;
-use crate::engine::dispatch::Patience;
+use crate::engine::answer::Outcome;
 use crate::engine::lock_table::Blocker;
 use crate::engine::request::Request;
 use crate::engine::waiter::{Attempt, Waiter};
@@ -44,13 +43,12 @@ impl Engine {
         waiter: &mut Waiter,
         kept: Keys,
         attempt: &Attempt,
-        answers: &[Answer],
+        outcome: &Outcome,
     ) {
         let (id, Request { keys, options, .. }) = (waiter.id(), waiter.request());
         self.table.unclaim(id, &keys::filter(keys, |key| kept.binary_search(key).is_err()));
         let purpose = Purpose::Rollback { id, label: options.label.clone(), then: Then::Nothing };
-        let patience = Patience::Persist(self.now, options.lease);
-        self.dispatch.submit(purpose, attempt.rollback(answers, &kept), patience, self.now);
+        self.send_releases(purpose, attempt.rollback(outcome, &kept), options.lease);
         waiter.narrow(kept);
     }
 }

@@ -8,7 +8,7 @@ use crate::engine::testing::{LEASE, MS, STEPS, identity, key, options, request, 
 use crate::input::keys::Keys;
 use crate::store::memory::{Lifetimes, Memory};
 use crate::store::{
-    Acquire, Action, Beat, Call, CallKind, Rank, Route, ServerId, SetRow, Take, Token, Way,
+    Acquire, Action, Beat, Call, CallKind, Members, Rank, Route, ServerId, SetRow, Take, Token, Way,
 };
 
 fn numbered(keys: impl IntoIterator<Item = usize>) -> Request {
@@ -29,6 +29,7 @@ impl Rig {
         let settings = Settings {
             identity: identity(),
             prefix: String::new(),
+            quorum: Quorum::ONE,
             response_timeout: BEAT,
             window: WINDOW,
             beat: BEAT,
@@ -39,7 +40,7 @@ impl Rig {
         };
         let (started, store) = (Instant::now(), Memory::new(Lifetimes::REAL));
         let mut engine = Engine::new(settings, started);
-        engine.handle_signal(Signal::Listening(ServerId::default(), true));
+        engine.handle_signal(Member(0), Signal::Listening(ServerId::default(), true));
         Self { engine, store, started, made: 0, granted: 0 }
     }
 
@@ -72,7 +73,7 @@ impl Rig {
     fn elsewhere(&mut self, locker: u8, action: Action) {
         let (mut call, time) = (Call::empty(CallKind::of(&action)), self.time());
         call.add(Op::on(format!("{:09}", 0).into(), action));
-        let route = Route { slot: None, has_helpers: true };
+        let route = Route { has_helpers: true, ..Route::default() };
         self.store.run(&Identity::new([locker; 12]), &call, route, time);
     }
 
@@ -167,7 +168,9 @@ fn a_recursion_that_ends_from_the_inside_or_the_outside() {
                 ids.push(rig.lock([0], &inside));
                 inside = inside.with(RequestId(rig.made), None);
             }
-            is_from_inside.then(|| ids.reverse());
+            if is_from_inside {
+                ids.reverse();
+            }
             rig.end_all(ids);
         });
     }
@@ -181,6 +184,7 @@ fn whoever_is_first_by_then_notices_an_expiry_at_once() {
         rig.elsewhere(
             1,
             Action::Acquire(Acquire {
+                members: Members::ALL,
                 token,
                 ttl,
                 label: "".into(),
@@ -267,7 +271,7 @@ fn a_waiter_with_no_room_keeps_its_row_when_a_wake_up_overtakes_its_refusal() {
     let (reply, _) = rig.store.run(&identity(), refused.call(), refused.route(), rig.time());
     let Call::Lock { acquires, .. } = refused.call() else { panic!() };
     let rank = acquires[0].action.rank;
-    rig.engine.handle_signal(Signal::Wake(acquires[0].keys[0].clone(), rank));
+    rig.engine.handle_signal(Member(0), Signal::Wake(acquires[0].keys[0].clone(), rank));
     assert!(rig.engine.poll_calls().is_empty());
 
     rig.engine.request(RequestId(2), numbered(1..1 + WINDOW));
@@ -282,18 +286,29 @@ fn a_waiter_with_no_room_keeps_its_row_when_a_wake_up_overtakes_its_refusal() {
 fn looking_at_a_key_does_not_cost_its_waiter_its_place() {
     let take = |rank| {
         let (token, label, take) = (Token(1), "".into(), Take::EXCLUSIVE);
-        Action::Acquire(Acquire { token, ttl: LEASE, label, rank, enqueue: true, take })
+        Action::Acquire(Acquire {
+            token,
+            ttl: LEASE,
+            label,
+            rank,
+            enqueue: true,
+            take,
+            members: Members::ALL,
+        })
     };
     let (mut rig, Request { keys, .. }, later) = (Rig::new(), numbered(0..1), Rank(1000));
     rig.elsewhere(1, take(Rank(0)));
     rig.lender(1);
     rig.elsewhere(2, take(later));
-    rig.elsewhere(1, Op::release(keys.clone(), Token(1), crate::Mode::Exclusive).action);
+    rig.elsewhere(
+        1,
+        Op::release(keys.clone(), Token(1), crate::Mode::Exclusive, Members::ALL).action,
+    );
 
     let look = Op { keys: keys.clone(), action: Action::Admin(Admin::Inspect) };
     rig.engine.admin(RequestId(2), vec![look], false);
     let rank = rig.engine.table.first_rank(&keys[0]).unwrap();
-    rig.engine.handle_signal(Signal::Wake(keys[0].clone(), rank));
+    rig.engine.handle_signal(Member(0), Signal::Wake(keys[0].clone(), rank));
     for sent in rig.engine.poll_calls() {
         let (reply, _) = rig.store.run(&identity(), sent.call(), sent.route(), rig.time());
         rig.engine.handle_reply(sent, Ok(reply));

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::Engine;
-use super::Purpose;
+use super::purpose::Purpose;
 use crate::ErrorKind;
-use crate::engine::answer::Answers;
+use crate::engine::answer::Outcome;
 use crate::engine::dispatch::{Failure, Patience};
 use crate::engine::output::Output;
 use crate::engine::request::RequestId;
@@ -35,7 +35,7 @@ impl Engine {
     pub(super) fn finish_verification(
         &mut self,
         it: Verification,
-        result: Result<Answers, Failure>,
+        result: Result<Outcome, Failure>,
     ) {
         let has_time = self.now < it.since + self.dispatch.response_timeout();
         match result.map_err(|failure| failure.error) {
@@ -43,7 +43,7 @@ impl Engine {
                 self.send_verification(it);
             }
             result => {
-                self.outputs.push_back((it.id, Output::AdminDone(result.map(Answers::into_vec))))
+                self.outputs.push_back((it.id, Output::AdminDone(result.map(|_| Vec::new()))))
             }
         }
     }

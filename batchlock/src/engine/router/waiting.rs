@@ -1,21 +1,16 @@
-//! A request's way from its arrival to its grant or its failure.
-
-use std::time::Duration;
+//! A request's way from its arrival to its attempt, and back to its queues.
 
 use super::Engine;
-use super::Purpose;
-use crate::engine::answer::{Answer, Answers};
-use crate::engine::dispatch::{Failure, Patience};
-use crate::engine::lock_table::{Blocker, Refusal};
+use super::purpose::Purpose;
+use crate::engine::answer::Answer;
+use crate::engine::dispatch::Sequence;
+use crate::engine::lock_table::Blocker;
 use crate::engine::output::Output;
 use crate::engine::request::{Request, RequestId};
-use crate::engine::waiter::{Attempt, Conclusion, MAX_PAUSE, Phase, Retry, Waiter};
+use crate::engine::waiter::{Attempt, MAX_PAUSE, Phase, Retry, Waiter};
 use crate::input::keys::Key;
-use crate::store::{Op, Sighting, Usage, Verdict};
-use crate::{Error, ErrorKind, Result};
-
-/// Between a waiter's attempts during an outage. Others can claim its keys meanwhile.
-const OUTAGE_PAUSE: Duration = Duration::from_millis(100);
+use crate::store::{Members, Op, Sighting, Usage, Verdict};
+use crate::{Error, Result};
 
 /// Whether a waiter has just been given room for an attempt.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +54,7 @@ impl Engine {
         };
         // A refusal can stand for hours, and the key change hands unseen.
         let fresh_since = waiter.report_due_since(now).and_then(|due| due.checked_sub(MAX_PAUSE));
+        let patient_until = waiter.patient_since() + self.dispatch.response_timeout();
         match blocker {
             // During an attempt nobody knows who has the key, so there is nothing to report yet.
             Blocker::Attempt(_) => {}
@@ -72,12 +68,17 @@ impl Engine {
             {
                 return self.await_room(waiter, true);
             }
+            // Nor does anybody know while too few members answer, and the first waiter asks again.
+            Blocker::Waiter(_) | Blocker::Store
+                if is_overdue && self.table.is_undecided(&key) && now < patient_until => {}
             _ if fresh_since.is_some_and(|since| self.table.lapse(&key, since)) => {
                 return self.park_for_recheck(waiter);
             }
             _ => {
                 let is_new = waiter.is_news(&key, now);
-                matches!(blocker, Blocker::Holder(_)).then(|| waiter.note_holder());
+                if matches!(blocker, Blocker::Holder(_)) {
+                    waiter.note_holder();
+                }
                 self.report_refusal(&mut waiter, &key, blocker, is_new);
                 if is_overdue {
                     let outage =
@@ -103,23 +104,6 @@ impl Engine {
         match result {
             Ok(()) => self.consider(waiter, Room::Given),
             Err(error) => self.wait_out(waiter, error),
-        }
-    }
-
-    pub(super) fn finish_attempt(&mut self, id: RequestId, result: Result<Answers, Failure>) {
-        let mut waiter = self.waiters.take(id);
-        let Phase::Attempting(attempt, _) = waiter.enter(Phase::Idle) else {
-            unreachable!("an attempt has exactly one result")
-        };
-        match result {
-            Ok(answers) => self.conclude(waiter, &attempt, &answers),
-            Err(Failure { error, may_have_run, is_timeout }) => {
-                self.roll_back(&mut waiter, attempt.abort(may_have_run), Then::Nothing);
-                match is_timeout {
-                    true => self.wait_out(waiter, error),
-                    false => self.abort(waiter, Some(error)),
-                }
-            }
         }
     }
 
@@ -151,17 +135,18 @@ impl Engine {
     }
 
     /// Acts on what a beat has seen of the keys that refused us.
-    pub(super) fn note_sightings(&mut self, Answer { op, verdict, .. }: &Answer) {
+    pub(super) fn note_sightings(&mut self, &Answer { ref op, ref verdict, member, .. }: &Answer) {
         let Verdict::Beaten { sightings, .. } = verdict else { return };
         let mut sightings = sightings.iter().peekable();
         for (index, key) in op.keys.iter().enumerate() {
             match sightings.next_if(|it| it.index == index) {
-                Some(Sighting { ttl: None, is_next: true, .. }) => self.table.wake(key),
+                Some(Sighting { ttl: None, is_next: true, .. }) => self.table.wake(key, member),
                 Some(&Sighting { usage, ttl, is_next, .. }) => {
                     let pause = Retry::until_expiry(ttl).filter(|_| is_next);
-                    self.table.update_refusal(key, usage, pause.map(|pause| self.now + pause));
+                    let retry_at = pause.map(|pause| self.now + pause);
+                    self.table.update_refusal(key, member, usage, retry_at);
                 }
-                None => self.table.update_refusal(key, Usage::Exclusive, None),
+                None => self.table.update_refusal(key, member, Usage::Exclusive, None),
             }
         }
     }
@@ -184,9 +169,22 @@ impl Engine {
         if asked.keys.is_empty() {
             return self.grant(waiter, [], asked.kept, &[]);
         }
-        let (attempt, acquire) = waiter.plan_attempt(asked, is_poll, now);
-        let since = waiter.patient_since();
-        let pending = self.dispatch.submit_acquire(Purpose::Attempt(id), acquire, since, now);
+        // A poll should write nothing. And a quorum's members free a key at different moments, so a
+        // waiter that left their queues for its attempt could be passed.
+        let stays_queued = is_poll || self.dispatch.quorum().has_several();
+        let (attempt, acquire) = waiter.plan_attempt(asked, stays_queued, now);
+        self.ask(waiter, attempt, acquire, Members::ALL);
+    }
+
+    pub(super) fn ask(
+        &mut self,
+        mut waiter: Box<Waiter>,
+        attempt: Attempt,
+        op: (Op, Sequence),
+        voters: Members,
+    ) {
+        let (purpose, since) = (Purpose::Attempt(waiter.id()), waiter.patient_since());
+        let pending = self.dispatch.submit_grant(purpose, op, voters, since, self.now);
         waiter.enter(Phase::Attempting(attempt, pending));
         self.park(waiter);
     }
@@ -201,92 +199,12 @@ impl Engine {
         self.park(waiter);
     }
 
-    fn conclude(&mut self, mut waiter: Box<Waiter>, attempt: &Attempt, answers: &[Answer]) {
-        let (rollback, timeout) =
-            (|| attempt.rollback(answers, &[]), self.dispatch.response_timeout());
-        let (key, occupant, is_first, refusal) = match attempt.conclude(answers, self.now) {
-            Conclusion::Granted(taken)
-                if attempt.joins().all(|it| self.leases.loss(it).is_none()) =>
-            {
-                if waiter.is_picking() {
-                    let kept = taken.first().map(|taken| taken.keys.clone()).unwrap_or_default();
-                    self.keep_picked(&mut waiter, kept, attempt, answers);
-                }
-                return self.grant(waiter, taken, attempt.joins(), answers);
-            }
-            Conclusion::Missing(key) if waiter.is_resuming() => {
-                self.roll_back(&mut waiter, rollback(), Then::Fail(Error::stale_ticket(key)));
-                return self.forget_waiter(&waiter);
-            }
-            // A lease that it was to use is lost, so it needs its own.
-            Conclusion::Granted(_) | Conclusion::Missing(_) => {
-                self.roll_back(&mut waiter, rollback(), Then::Nothing);
-                return self.park_for_recheck(waiter);
-            }
-            Conclusion::Unconfirmed(error, waited) => {
-                self.roll_back(&mut waiter, rollback(), Then::Nothing);
-                return match waiter.note_untrusted(waited, self.now) < timeout {
-                    _ if error.kind() == ErrorKind::Rejected => self.abort(waiter, Some(error)),
-                    true => self.park_for_recheck(waiter),
-                    false => self.wait_out(waiter, error),
-                };
-            }
-            Conclusion::TooLate(error) => {
-                self.roll_back(&mut waiter, rollback(), Then::Nothing);
-                return match waiter.note_untrusted(Duration::ZERO, self.now) < timeout {
-                    true => self.park_for_recheck(waiter),
-                    false => self.abort(waiter, Some(error)),
-                };
-            }
-            Conclusion::Refused { key, occupant, is_first, refusal } => {
-                (key, occupant, is_first, refusal)
-            }
-        };
-        let is_overdue = waiter.is_overdue(self.now);
-        let won_a_slot = answers.iter().any(|answer| answer.verdict == Verdict::Done);
-        let must_pass = is_overdue && waiter.may_pass() && occupant.is_none();
-        if waiter.note_store_refusal(won_a_slot, self.now) || must_pass {
-            self.roll_back(&mut waiter, rollback(), Then::TryAgain);
-            waiter.enter(Phase::RollingBack);
-            return self.park(waiter);
-        }
-        let server = self.dispatch.slots().server(key);
-        let pause = self.retry.pause(server, waiter.refusals(), occupant, is_first);
-        if self.table.is_woken(key) {
-            self.queues.note_early_wake(key);
-        }
-        self.table.refuse(key, refusal, pause.map(|pause| self.now + pause));
-        self.report_refusal(&mut waiter, key, Blocker::Store, true);
-        if is_overdue {
-            let busy = self.busy(&waiter, key, Blocker::Store);
-            self.roll_back(&mut waiter, rollback(), Then::Fail(busy));
-            return self.forget_waiter(&waiter);
-        }
-        self.roll_back(&mut waiter, rollback(), Then::Nothing);
-        waiter.wait_for(key, self.least_stay, self.now);
-        self.park(waiter);
-    }
-
-    /// The store has been no use for the response timeout. That ends a request, unless it was
-    /// waiting for a holder anyway.
-    fn wait_out(&mut self, mut waiter: Box<Waiter>, outage: Error) {
-        let (now, rank) = (self.now, waiter.ticket().rank);
-        let Some(key) = waiter.note_outage(self.dispatch.response_timeout(), now) else {
-            return self.abort(waiter, Some(outage));
-        };
-        let (way, usage, outage) = (waiter.way(&key), Usage::Exclusive, Some(outage));
-        let refusal = Refusal { rank, way, holder: None, usage, asked_at: now, outage };
-        self.table.refuse(&key, refusal, Some(now + OUTAGE_PAUSE));
-        waiter.wait_for(&key, self.least_stay, now);
-        self.park(waiter);
-    }
-
     /// Ends its attempt, or its wait for room.
     pub(super) fn stop_asking(&mut self, waiter: &mut Waiter, has_given_up: bool) {
         match waiter.enter(Phase::Idle) {
             Phase::Attempting(attempt, pending) => {
-                let may_have_run = self.dispatch.cancel(pending);
-                self.roll_back(waiter, attempt.abort(may_have_run), Then::Nothing);
+                let reached = self.dispatch.cancel(pending);
+                self.roll_back(waiter, attempt.abort(reached), Then::Nothing);
             }
             Phase::AwaitingRoom(place) => self.dispatch.leave_backlog(place, has_given_up),
             Phase::Idle | Phase::RollingBack => {}
@@ -295,16 +213,16 @@ impl Engine {
 
     /// Drops an attempt's claims, and sends the `releases` of what it took. Its kept keys go too, or
     /// two lockers that each keep half of a batch would both wait.
-    fn roll_back(&mut self, waiter: &mut Waiter, releases: Vec<Op>, then: Then) {
+    pub(super) fn roll_back(&mut self, waiter: &mut Waiter, releases: Vec<Op>, then: Then) {
         let (id, Request { keys, options, .. }) = (waiter.id(), waiter.request());
         self.stop_keeping(keys);
         let borrowed = self.unclaim(id, keys);
         let purpose = Purpose::Rollback { id, label: options.label.clone(), then };
-        let patience = Patience::Persist(self.now, options.lease);
+        let lease = options.lease;
         if !releases.is_empty() {
             waiter.replace_token(self.leases.new_token(waiter.request().ways.len()));
         }
-        self.dispatch.submit(purpose, borrowed.into_iter().chain(releases), patience, self.now);
+        self.send_releases(purpose, borrowed.into_iter().chain(releases), lease);
     }
 
     pub(super) fn park(&mut self, waiter: Box<Waiter>) {

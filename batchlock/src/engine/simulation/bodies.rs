@@ -46,7 +46,9 @@ impl World {
             let resume = Origin::Resume(keys, self.identities[id.0].owner(token));
             self.releasing.insert((id.0, result), ending.detach.map(|_| resume));
         }
-        is_over.then(|| self.forget(id));
+        if is_over {
+            self.forget(id);
+        }
         assert_eq!(self.tell(id.0, |engine| engine.end(id.1, ending)), Some(is_over));
     }
 
@@ -82,8 +84,8 @@ impl World {
             Output::Extended { safe_until } => {
                 request.unwrap().grant.as_mut().unwrap().safe_until = safe_until;
             }
-            Output::Lost { .. } => {
-                assert!(self.has_faults, "{id:?} was lost");
+            Output::Lost { error, .. } => {
+                assert!(self.run == Run::Faults, "{id:?} was lost: {error}");
                 let grant = request.map(|request| request.grant.as_mut().unwrap());
                 assert!(grant.is_none_or(|grant| !std::mem::replace(&mut grant.is_lost, true)));
             }
@@ -95,7 +97,7 @@ impl World {
                     }
                 }
                 (Some(_), Err(error)) if error.kind() == ErrorKind::InvalidInput => {}
-                (_, result) => assert!(result.is_ok() || self.has_faults),
+                (_, result) => assert!(result.is_ok() || self.run == Run::Faults, "{result:?}"),
             },
             Output::Blocked { report: Report::Deadlock, .. } => {
                 assert!(self.run == Run::Deadlocks, "{id:?} cannot be in a cycle");
@@ -107,7 +109,7 @@ impl World {
                 request.has_met_a_holder |= obstacle.holder.is_some();
                 assert!(request.grant.is_none() && matches!(request.goal, Goal::All));
             }
-            Output::ReleaseFailed { .. } => assert!(self.has_faults),
+            Output::ReleaseFailed { .. } => assert!(self.run == Run::Faults),
             Output::AdminDone(_) | Output::SlowClose(_) => unreachable!(),
         }
     }
@@ -116,6 +118,7 @@ impl World {
         // It may have been cancelled while its rollback was in flight.
         let Some(request) = self.requests.live.get(&id) else { return };
         request.check_failure(error);
+        assert!(self.run != Run::Minority || error.kind() == ErrorKind::Busy, "{id:?}: {error}");
         let may_deadlock = self.run == Run::Deadlocks;
         assert!(may_deadlock || !error.is_deadlock(), "{id:?} cannot be in a cycle");
         if may_deadlock && error.kind() == ErrorKind::Busy {
@@ -162,7 +165,7 @@ impl World {
         if self.streams.contains_key(&id) {
             return self.plan_within(30 * MS, Step::Finish(id, None));
         }
-        let is_split = !keys.is_empty() && self.is_mixed(3);
+        let is_split = !keys.is_empty() && self.is_varied(3);
         let guards = if is_split { keys } else { vec![None] };
         // Only a nested request that comes a second after a batch is behind it.
         let (before_nesting, work, children) = match self.run {
@@ -178,7 +181,9 @@ impl World {
         }
         let work = if self.has_faults && self.rng.u8(..8) == 0 { 3 * LEASE } else { work };
         for part in guards {
-            part.as_ref().inspect(|_| self.requests.count("a split key"));
+            if part.is_some() {
+                self.requests.count("a split key");
+            }
             self.plan_within(work, Step::Finish(id, part));
         }
         if self.has_faults && self.rng.u8(..5) == 0 {

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::workload::LONGEST_KEEP;
+use super::workload::{LEASE, LONGEST_KEEP};
 use super::{MS, World};
 use crate::engine::{Expiry, Goal, RequestId};
 use crate::input::keys::Key;
-use crate::store::{Admin, Call, Op, Route, Verdict, Way};
+use crate::store::{Admin, Call, Members, Op, Route, Verdict, Way};
 use crate::{Error, ErrorKind, Holder, Mode};
 
 /// More than the nodes' clocks differ by, and than it takes a waiter to post its row.
@@ -216,22 +216,32 @@ impl fmt::Display for Requests {
 }
 
 impl World {
-    /// While a holder believes in its lock, the store agrees with it.
+    /// While a holder believes in its lock, no rival could be granted it.
     pub(super) fn check_holders_own_their_keys(&mut self) {
-        let now = self.server_time();
-        for (id, request) in &self.requests.live {
+        // A run that is sabotaged must go on until the harm is done.
+        for (id, request) in self.requests.live.iter().filter(|_| self.sabotage.is_none()) {
             let Some(grant) = request.valid_grant(self.now) else { continue };
             let who = &self.identities[id.0];
             for (key, fence) in &grant.fences {
                 let call =
                     Call::Admin(vec![Op { keys: [key.clone()].into(), action: Admin::Inspect }]);
-                let (reply, _) = self.store.run(who, &call, Route::default(), now);
-                let [Verdict::Found(found)] = &reply.verdicts[..] else { unreachable!() };
                 let stored = self.requests.keys[key].leases[fence];
                 let is_ours =
                     |it: Holder| it.mode() == stored && it.value().unwrap().contains(&who.id);
-                let mut holders = found.iter().flatten().flat_map(|it| Holder::all(key, it));
-                assert!(holders.any(is_ours), "{id:?} has lost {key} unawares");
+                let (mut open, mut young) = (Members::NONE, Members::NONE);
+                for member in self.quorum.members() {
+                    let (now, server) =
+                        (self.server_time(member), &mut self.servers[member.index()]);
+                    let (reply, _) = server.store.run(who, &call, Route::default(), now);
+                    let [Verdict::Found(found)] = &reply.verdicts[..] else { unreachable!() };
+                    if !found.iter().flatten().flat_map(|it| Holder::all(key, it)).any(is_ours) {
+                        open.add(member);
+                    }
+                    if self.now < server.up_since + LEASE {
+                        young.add(member);
+                    }
+                }
+                assert!(!self.quorum.is_carried(open, young), "{id:?} has lost {key} unawares");
             }
         }
     }

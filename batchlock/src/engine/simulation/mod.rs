@@ -4,6 +4,8 @@ mod bodies;
 mod checker;
 mod cycles;
 mod network;
+mod servers;
+mod tests;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -12,14 +14,15 @@ use std::time::{Duration, Instant};
 
 use self::checker::{Id, Requests, Tally};
 use self::cycles::Cycles;
-use self::workload::{HOT_KEY, Origin};
+use self::servers::{Server, Trouble};
+use self::workload::{HOT_KEY, LEASE, Origin};
 use super::testing::two_owners;
 use super::{BEAT, Engine, SentCall, Settings, WINDOW};
 use crate::Backoff;
 use crate::input::keys::Key;
-use crate::store::memory::{Lifetimes, Memory};
+use crate::store::memory::Lifetimes;
 use crate::store::record::Identity;
-use crate::store::{Call, Fault, Reply, Route, ServerId, Signal};
+use crate::store::{Call, Fault, Member, Quorum, Reply, Route, ServerId, Signal};
 
 const MS: Duration = Duration::from_millis(1);
 /// For a timer that is off. A run that needs one takes too long, and fails.
@@ -35,20 +38,24 @@ enum Step {
     /// The body has done its own work, or that on one key if it was split.
     Finish(Id, Option<Key>),
     Cancel(Id),
-    /// A call reaches the server.
-    Serve(usize, SentCall),
+    /// A call reaches its server, if that is still in this life.
+    Serve(usize, SentCall, u64),
     /// A copy of a call reaches the server, and nobody hears its reply.
-    ServeCopy(usize, Call, Route),
+    ServeCopy(usize, Call, Route, u64),
     Reply(usize, SentCall, Result<Reply, Fault>),
-    Signal(usize, Signal),
+    Signal(usize, Member, Signal),
     Crash(usize),
-    /// A node cannot reach the server for several response timeouts.
+    /// A node cannot reach any server for several response timeouts.
     Outage(usize),
+    Trouble(Member, Trouble),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Run {
+    /// Messages are lost, late and repeated, and nodes crash. A quorum's members suffer too.
     Faults,
+    /// Only a minority of a quorum's members suffers.
+    Minority,
     /// Nothing fails, and nobody beats or polls. Only wake-ups move the waiters.
     NoBeats,
     /// Nothing fails, and a batch never leaves all its queues. Only nested requests' passing them
@@ -62,6 +69,13 @@ enum Run {
     Deadlocks,
 }
 
+/// A rule of a quorum that is taken out, to see the checker catch that.
+#[derive(Clone, Copy, PartialEq)]
+enum Sabotage {
+    NoRestartRule,
+    NoWriteBack,
+}
+
 struct World {
     rng: fastrand::Rng,
     run: Run,
@@ -71,11 +85,12 @@ struct World {
     now: Instant,
     steps: BTreeMap<(Instant, u64), Step>,
     steps_planned: u64,
-    store: Memory,
+    quorum: Quorum,
+    servers: Vec<Server>,
+    sabotage: Option<Sabotage>,
     identities: Vec<Arc<Identity>>,
     /// `None` after a crash.
     engines: Vec<Option<Engine>>,
-    cut_off_until: [Instant; NODES],
     /// In quarters, how much of the work is not plain exclusive batches.
     mixing: u32,
     /// In quarters, how many requests have a `keep`.
@@ -91,14 +106,23 @@ struct World {
 }
 
 impl World {
-    fn new(seed: u64, run: Run) -> Self {
-        let has_faults = run == Run::Faults;
+    fn new(seed: u64, run: Run, size: usize) -> Self {
+        let has_faults = matches!(run, Run::Faults | Run::Minority);
         let lasting = Lifetimes { row: NEVER, heartbeat: NEVER };
-        let (mut rng, now) = (fastrand::Rng::with_seed(seed), Instant::now());
+        let lifetimes = if run == Run::NoBeats { lasting } else { Lifetimes::REAL };
+        let (mut rng, up_since) = (fastrand::Rng::with_seed(seed), Instant::now());
+        // Some runs begin with every server too young to be trusted.
+        let now = up_since + if run != Run::Minority && seed % 7 == 6 { MS } else { LEASE };
+        let is_skewed = has_faults && size > 1;
+        let mut skew = || if is_skewed { LEASE * rng.u32(..90) / 100 } else { Duration::ZERO };
+        let server = |_| Server::new(lifetimes, skew(), up_since);
         let mut world = Self {
-            slots: [1, 1, 2, 5][rng.usize(..4)],
+            quorum: Quorum::new(size, LEASE),
+            servers: (0..size).map(server).collect(),
+            sabotage: None,
+            slots: if size > 1 { 1 } else { [1, 1, 2, 5][rng.usize(..4)] },
             mixing: rng.u32(..4),
-            keeping: [0, 0, 2, 4][rng.usize(..4)],
+            keeping: if size > 1 { 0 } else { [0, 0, 2, 4][rng.usize(..4)] },
             rng,
             run,
             has_faults,
@@ -106,10 +130,8 @@ impl World {
             now,
             steps: BTreeMap::new(),
             steps_planned: 0,
-            store: Memory::new(if run == Run::NoBeats { lasting } else { Lifetimes::REAL }),
             identities: (0..NODES).map(|node| Arc::new(Identity::new([node as u8; 12]))).collect(),
             engines: Vec::new(),
-            cut_off_until: [now; NODES],
             requests_made: 0,
             requests: Requests::default(),
             cycles: Cycles::default(),
@@ -130,10 +152,13 @@ impl World {
             let node = world.rng.usize(..if run == Run::Deadlocks { 2 } else { NODES });
             world.plan_within(spread, Step::Start(node, Origin::Once));
         }
-        if has_faults && world.rng.bool() {
+        if has_faults {
+            world.plan_troubles(spread);
+        }
+        if run == Run::Faults && world.rng.bool() {
             world.plan_within(spread, Step::Crash(0));
         }
-        if has_faults && world.rng.bool() {
+        if run == Run::Faults && world.rng.bool() {
             world.plan_within(spread, Step::Outage(1));
         }
         world
@@ -143,6 +168,7 @@ impl World {
         let settings = Settings {
             identity: self.identities[node].clone(),
             prefix: String::new(),
+            quorum: self.quorum,
             response_timeout: 500 * MS,
             window: [1, 3, 10, WINDOW][self.rng.usize(..4)],
             beat: if self.run == Run::NoBeats { NEVER } else { BEAT },
@@ -155,23 +181,28 @@ impl World {
         // Some clusters never give their map.
         let has_map = self.slots > 1 && self.rng.u8(..4) > 0;
         if has_map {
-            self.tell(node, |engine| engine.handle_signal(Signal::Owners(two_owners())));
+            self.tell(node, |engine| engine.handle_signal(Member(0), Signal::Owners(two_owners())));
         }
         if has_map && self.has_faults {
             let moved = (0..16384).map(|slot| ServerId(slot / 4096 % 2 * 8192)).collect();
-            self.plan_within(3000 * MS, Step::Signal(node, Signal::Owners(moved)));
+            self.plan_within(3000 * MS, Step::Signal(node, Member(0), Signal::Owners(moved)));
         }
         for server in [0, 8192].into_iter().take(1 + usize::from(has_map)) {
-            self.plan_within(
-                20 * MS,
-                Step::Signal(node, Signal::Listening(ServerId(server), true)),
-            );
+            for member in self.quorum.members() {
+                let listening = Signal::Listening(ServerId(server), true);
+                self.plan_within(20 * MS, Step::Signal(node, member, listening));
+            }
         }
     }
 
     fn plan_within(&mut self, span: Duration, step: Step) {
+        let delay = span.mul_f64(self.rng.f64());
+        self.plan_at(delay, step);
+    }
+
+    fn plan_at(&mut self, delay: Duration, step: Step) {
         self.steps_planned += 1;
-        self.steps.insert((self.now + span.mul_f64(self.rng.f64()), self.steps_planned), step);
+        self.steps.insert((self.now + delay, self.steps_planned), step);
     }
 
     /// Gives an engine one input, and checks every invariant after it. `None` if it has crashed.
@@ -206,9 +237,12 @@ impl World {
                 self.collect_outputs();
             }
             for node in 0..NODES {
-                self.tell(node, |_| ());
-                self.collect_outputs();
                 // As the driver does, so that work which is not announced hangs the run.
+                let deadline = self.engines[node].as_ref().and_then(Engine::deadline);
+                if deadline.is_some_and(|at| at <= self.now) {
+                    self.tell(node, |_| ());
+                }
+                self.collect_outputs();
                 while self.engines[node].as_ref().is_some_and(Engine::has_calls) {
                     let calls = self.tell(node, Engine::poll_calls).unwrap();
                     calls.into_iter().for_each(|sent| self.send(node, sent));
@@ -225,8 +259,11 @@ impl World {
         }
         assert!(have_ended(&self), "a caller never heard: {}", self.requests);
         // After a fault a stray acquire can leave a key, but only for one lease.
-        let grace = if self.has_faults { workload::LEASE } else { Duration::ZERO };
-        assert!(self.store.scan("", 1, self.server_time() + grace).is_empty(), "a key was left");
+        let grace = if self.has_faults { LEASE } else { Duration::ZERO };
+        for (member, server) in self.quorum.members().zip(&self.servers) {
+            let left = server.store.scan("", 1, self.server_time(member) + grace);
+            assert!(left.is_empty(), "a key was left");
+        }
         self.requests.tally
     }
 
@@ -235,70 +272,28 @@ impl World {
             Step::Start(node, origin) => self.start(node, origin),
             Step::Finish(id, part) => self.finish(id, part),
             Step::Cancel(id) => self.end(id, None),
-            Step::Serve(node, sent) => self.serve(node, sent),
-            Step::ServeCopy(node, call, route) => drop(self.run_call(node, &call, route)),
+            Step::Serve(node, sent, life) => self.serve(node, sent, life),
+            Step::ServeCopy(node, call, route, life) => {
+                if self.servers[route.member.index()].life == life {
+                    self.run_call(node, &call, route);
+                }
+            }
             Step::Reply(node, sent, reply) => {
                 _ = self.tell(node, |it| it.handle_reply(sent, reply))
             }
-            Step::Signal(node, signal) => _ = self.tell(node, |it| it.handle_signal(signal)),
+            Step::Signal(node, member, signal) => {
+                _ = self.tell(node, |it| it.handle_signal(member, signal))
+            }
             Step::Crash(node) => {
                 self.engines[node] = None;
                 self.requests.live.retain(|id, _| id.0 != node);
                 self.releasing.retain(|id, _| id.0 != node);
             }
-            Step::Outage(node) => self.cut_off_until[node] = self.now + 2000 * MS,
+            Step::Outage(node) => {
+                let until = self.now + 2000 * MS;
+                self.servers.iter_mut().for_each(|server| server.cut_off_until[node] = until);
+            }
+            Step::Trouble(member, trouble) => self.suffer(member, trouble),
         }
     }
-
-    fn server_time(&self) -> Duration {
-        SERVER_EPOCH + (self.now - self.started)
-    }
-}
-
-/// Runs so many seeds, and returns how often each thing happened in them.
-fn simulate(run: Run, seeds: u64) -> Tally {
-    let (mut total, mut runs) = (Tally::new(), 0);
-    for seed in testkit::seeds(seeds) {
-        let tally = World::new(seed.0, run).run();
-        assert!(run == Run::Faults || !tally.contains_key("a failure"));
-        tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
-        runs += 1;
-    }
-    let company = ["a borrower", "a second reader here", "a reader elsewhere", "a second permit"];
-    let workers = ["a pick", "a split key", "a resume", "a stale ticket"];
-    let passing = (run == Run::Streams).then_some("a waiter passed");
-    let kept = ["a kept key", "a kept read"].into_iter().chain(passing);
-    let cycles =
-        ["a deadlock warning", "a wait that ended in a cycle", "a wait that ended in none"];
-    let own = if run == Run::Deadlocks { Vec::from(cycles) } else { kept.collect() };
-    let missed =
-        company.into_iter().chain(workers).chain(own).find(|what| !total.contains_key(what));
-    assert!(runs < seeds || missed.is_none(), "no run had {missed:?}");
-    total
-}
-
-#[test]
-fn locks_are_safe_and_every_request_ends_under_faults() {
-    let total = simulate(Run::Faults, 300);
-    assert!(total.get("a grant") > total.get("a failure"), "{total:?} tests too little");
-}
-
-#[test]
-fn without_faults_no_beat_or_poll_is_needed_to_grant_everything() {
-    simulate(Run::NoBeats, 300);
-}
-
-#[test]
-fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
-    simulate(Run::NoSteppingBack, 100);
-}
-
-#[test]
-fn only_a_wait_that_is_in_a_cycle_is_reported_as_a_deadlock() {
-    println!("{:#?}", simulate(Run::Deadlocks, 200));
-}
-
-#[test]
-fn nobody_starves_among_endless_readers_permit_holders_and_keepers() {
-    simulate(Run::Streams, 60);
 }

@@ -2,23 +2,28 @@
 
 use std::time::Duration;
 
-use super::{MS, Step, World};
+use super::{MS, Run, Sabotage, Step, World};
 use crate::engine::SentCall;
 use crate::store::{Call, Fault, Reply, Route, Signal};
 use crate::{Error, ErrorKind};
 
 impl World {
     fn strikes(&mut self, one_in: u32) -> bool {
-        self.has_faults && self.rng.u32(..one_in) == 0
+        self.run == Run::Faults && self.rng.u32(..one_in) == 0
     }
 
     fn latency(&mut self) -> Duration {
         if self.strikes(60) { 1500 * MS } else { MS }
     }
 
+    fn is_cut_off(&self, node: usize, route: Route) -> bool {
+        self.now < self.servers[route.member.index()].cut_off_until[node]
+    }
+
     fn fail(&mut self, node: usize, sent: SentCall, fault: Fault) {
         if matches!(fault, Fault::Unanswered(_)) {
-            self.plan_within(100 * MS, Step::Signal(node, Signal::Disconnected(None)));
+            let signal = Step::Signal(node, sent.route().member, Signal::Disconnected(None));
+            self.plan_within(100 * MS, signal);
         }
         let span = if matches!(fault, Fault::CrossSlot) { MS } else { 100 * MS };
         self.plan_within(span, Step::Reply(node, sent, Err(fault)));
@@ -26,15 +31,17 @@ impl World {
 
     pub(super) fn send(&mut self, node: usize, sent: SentCall) {
         let error = || Error::from(ErrorKind::Unavailable);
-        if self.now < self.cut_off_until[node] {
+        self.requests.count("a call");
+        if self.is_cut_off(node, sent.route()) {
             return self.fail(node, sent, Fault::Unreachable(error()));
         }
         if self.slots > 1 && sent.route().slot.is_none() {
             return self.fail(node, sent, Fault::CrossSlot);
         }
+        let life = self.servers[sent.route().member.index()].life;
         if self.strikes(15) {
             let span = [10 * MS, 300 * MS, 3000 * MS][self.rng.usize(..3)];
-            self.plan_within(span, Step::ServeCopy(node, sent.call().clone(), sent.route()));
+            self.plan_within(span, Step::ServeCopy(node, sent.call().clone(), sent.route(), life));
         }
         if self.strikes(15) {
             let faults = [
@@ -47,30 +54,47 @@ impl World {
             return self.fail(node, sent, fault);
         }
         let latency = self.latency();
-        self.plan_within(latency, Step::Serve(node, sent));
+        self.plan_within(latency, Step::Serve(node, sent, life));
     }
 
-    pub(super) fn serve(&mut self, node: usize, sent: SentCall) {
-        let mut reply = self.run_call(node, sent.call(), sent.route());
-        if self.strikes(20) {
-            return self.fail(node, sent, Fault::Unanswered(ErrorKind::Unavailable.into()));
+    /// A call goes by a connection to one `life` of its server.
+    pub(super) fn serve(&mut self, node: usize, sent: SentCall, life: u64) {
+        let (route, unanswered) = (sent.route(), Fault::Unanswered(ErrorKind::Unavailable.into()));
+        let server = &self.servers[route.member.index()];
+        if server.life != life || self.is_cut_off(node, route) {
+            return self.fail(node, sent, unanswered);
         }
-        reply.replication = if self.strikes(40) { Err(Error::unreplicated()) } else { Ok(()) };
+        if self.now < server.frozen_until {
+            return self.plan_at(server.frozen_until - self.now, Step::Serve(node, sent, life));
+        }
+        let is_asked = self.quorum.has_several() && self.sabotage != Some(Sabotage::NoRestartRule);
+        let life = is_asked.then(|| server.life(sent.sent_at()));
+        let mut reply = Reply { life, ..self.run_call(node, sent.call(), route) };
+        if self.strikes(20) {
+            return self.fail(node, sent, unanswered);
+        }
+        if self.strikes(40) && !self.quorum.has_several() {
+            reply.replication = Err(Error::unreplicated());
+        }
         let latency = self.latency();
         self.plan_within(latency, Step::Reply(node, sent, Ok(reply)));
     }
 
     /// Runs a call in the store, and sends the wake-ups that it causes.
     pub(super) fn run_call(&mut self, node: usize, call: &Call, route: Route) -> Reply {
-        let now = self.server_time();
-        let (reply, wakes) = self.store.run(&self.identities[node], call, route, now);
+        let (now, mut call) = (self.server_time(route.member), call.clone());
+        if let (Call::Renew(ops), Some(Sabotage::NoWriteBack)) = (&mut call, self.sabotage) {
+            ops.iter_mut().for_each(|op| op.action.fence = 0);
+        }
+        let store = &mut self.servers[route.member.index()].store;
+        let (reply, wakes) = store.run(&self.identities[node], &call, route, now);
         for wake in wakes {
             let target =
                 self.identities.iter().position(|identity| identity.id == wake.locker).unwrap();
             let copies = if self.strikes(5) { self.rng.usize(..3) } else { 1 };
-            for _ in 0..copies {
+            for _ in 0..copies * usize::from(!self.is_cut_off(target, route)) {
                 let (latency, wake) = (self.latency(), Signal::Wake(wake.key.clone(), wake.rank));
-                self.plan_within(latency, Step::Signal(target, wake));
+                self.plan_within(latency, Step::Signal(target, route.member, wake));
             }
         }
         reply

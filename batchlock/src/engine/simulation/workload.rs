@@ -131,6 +131,11 @@ impl World {
 
     /// Whether to do what only a run that mixes the modes does, one time in so many of those.
     pub(super) fn is_mixed(&mut self, one_in: u32) -> bool {
+        self.is_varied(one_in) && !self.quorum.has_several()
+    }
+
+    /// Likewise, for what a quorum can do too.
+    pub(super) fn is_varied(&mut self, one_in: u32) -> bool {
         self.rng.u32(..4 * one_in) < self.mixing
     }
 
@@ -149,8 +154,9 @@ impl World {
             return Options { wait: Duration::MAX, lease: NEVER, max_hold: None, keep, label };
         }
         let waits = [Duration::ZERO, 50 * MS, 5000 * MS, Duration::MAX, Duration::MAX];
-        let max_hold = (self.rng.u8(..4) == 0).then(|| [300 * MS, 2 * LEASE][self.rng.usize(..2)]);
-        let lease = if self.is_mixed(4) { LEASE / 2 } else { LEASE };
+        let has_max_hold = self.rng.u8(..4) == 0 && self.run == Run::Faults;
+        let max_hold = has_max_hold.then(|| [300 * MS, 2 * LEASE][self.rng.usize(..2)]);
+        let lease = if self.is_varied(4) { LEASE / 2 } else { LEASE };
         let keep = if max_hold.is_some() { Duration::ZERO } else { keep };
         Options { wait: waits[self.rng.usize(..5)], lease, max_hold, keep, label }
     }

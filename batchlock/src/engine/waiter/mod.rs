@@ -4,19 +4,20 @@
 //! that waits holds nothing.
 
 mod attempt;
+mod objection;
 mod retry;
+mod state;
 #[cfg(test)]
 mod tests;
-#[expect(clippy::module_inception)]
-mod waiter;
 
 use std::time::Instant;
 
 use foldhash::HashMap;
 
 pub(super) use self::attempt::{Attempt, Conclusion};
+pub(super) use self::objection::Objection;
 pub(super) use self::retry::{MAX_PAUSE, Retry};
-pub(super) use self::waiter::{Phase, Waiter};
+pub(super) use self::state::{Phase, Waiter};
 use super::request::{Request, RequestId};
 use super::timers::{Timer, Timers};
 

@@ -1,8 +1,9 @@
 use std::time::Duration;
 
-use super::waiter::{LONG_WAIT, MOVES_BEFORE_ALL_QUEUES};
+use super::state::{LONG_WAIT, MOVES_BEFORE_ALL_QUEUES};
 use super::*;
 use crate::Backoff;
+use crate::engine::answer::{Answer, Outcome};
 use crate::engine::dispatch::Sequence;
 use crate::engine::lock_table::Asked;
 use crate::engine::output::Report;
@@ -11,7 +12,9 @@ use crate::engine::testing::{
     LEASE, MS, acquire, answer, identity, key, keys, refused, request, ticket,
 };
 use crate::input::keys::KeyMap;
-use crate::store::{Action, Occupant, Op, ServerId, Token, Usage, Verdict};
+use crate::store::{
+    Action, Member, Members, Occupant, Op, Quorum, ServerId, Token, Usage, Verdict,
+};
 
 fn waiter(wait: Duration, now: Instant) -> Box<Waiter> {
     let mut request = request("abc", &[]);
@@ -111,12 +114,20 @@ fn each_new_refusal_is_reported_and_a_long_wait_once() {
     assert_eq!(reports(true, now + 2 * LONG_WAIT), [Report::Refused { attempt: 2 }]);
 }
 
+/// On one server.
+fn outcome<const N: usize>(answers: [Answer; N]) -> Outcome {
+    let is_carried = !answers.iter().any(Answer::is_no);
+    Outcome { answers: answers.into_iter().collect(), is_carried, reached: Member(0).into() }
+}
+
 #[test]
 fn a_lease_counts_from_the_first_part_that_was_sent() {
     let now = Instant::now();
     let parts = [("a", now + 9 * MS), ("bc", now + 2 * MS)];
-    let answers = parts.map(|(letters, sent)| answer(acquire(letters, 1), Verdict::Done, sent));
-    let Conclusion::Granted(taken) = attempt(now).conclude(&answers, now + 10 * MS) else {
+    let ended =
+        outcome(parts.map(|(letters, sent)| answer(acquire(letters, 1), Verdict::Done, sent)));
+    let tried = attempt(now);
+    let Conclusion::Granted(taken) = tried.conclude(&ended, Quorum::ONE, now + 10 * MS) else {
         panic!("it was not granted")
     };
     assert_eq!((taken[0].keys.clone(), taken[0].sent), (keys("abc"), now + 2 * MS));
@@ -125,11 +136,14 @@ fn a_lease_counts_from_the_first_part_that_was_sent() {
 #[test]
 fn a_grant_that_is_late_or_not_replicated_is_not_trusted() {
     let now = Instant::now();
-    let mut answers = [answer(acquire("abc", 1), Verdict::Done, now)];
-    assert!(matches!(attempt(now).conclude(&answers, now + LEASE), Conclusion::TooLate(_)));
-    answers[0].replication = Err(crate::Error::unreplicated());
-    assert!(matches!(attempt(now).conclude(&answers, now), Conclusion::Unconfirmed(..)));
-    assert_eq!(released(attempt(now).rollback(&answers, &[])), ["abc"]);
+    let mut ended = outcome([answer(acquire("abc", 1), Verdict::Done, now)]);
+    assert!(matches!(
+        attempt(now).conclude(&ended, Quorum::ONE, now + LEASE),
+        Conclusion::TooLate(_)
+    ));
+    ended.answers[0].replication = Err(crate::Error::unreplicated());
+    assert!(matches!(attempt(now).conclude(&ended, Quorum::ONE, now), Conclusion::Unconfirmed(..)));
+    assert_eq!(released(attempt(now).rollback(&ended, &[])), ["abc"]);
 }
 
 #[test]
@@ -143,22 +157,23 @@ fn a_refusal_rolls_back_only_the_parts_that_may_have_keys() {
         is_first: true,
     };
     let parts = [("a", Verdict::Done), ("b", refused(0)), ("c", after_a_copy)];
-    let answers = parts.map(|(letters, verdict)| answer(acquire(letters, 1), verdict, now));
-    let conclusion = attempt(now).conclude(&answers, now);
-    assert!(matches!(conclusion, Conclusion::Refused { key, .. } if **key == *"b"));
-    assert_eq!(released(attempt(now).rollback(&answers, &[])), ["a", "c"]);
-    assert_eq!(released(attempt(now).abort(true)), ["abc"]);
-    assert!(attempt(now).abort(false).is_empty());
+    let ended = outcome(parts.map(|(letters, verdict)| answer(acquire(letters, 1), verdict, now)));
+    let tried = attempt(now);
+    let conclusion = tried.conclude(&ended, Quorum::ONE, now);
+    assert!(matches!(conclusion, Conclusion::Refused(Objection { key, .. }, _) if **key == *"b"));
+    assert_eq!(released(attempt(now).rollback(&ended, &[])), ["a", "c"]);
+    assert_eq!(released(attempt(now).abort(Members::ALL)), ["abc"]);
+    assert!(attempt(now).abort(Members::NONE).is_empty());
 }
 
 #[test]
 fn a_waiter_polls_only_where_no_wake_up_will_come() {
     let mut retry = Retry::new(Backoff::fixed(20 * MS), 0);
-    retry.set_listening(ServerId(0), true);
+    retry.set_listening(Member(0), ServerId(0), true);
     let ours = &identity().record(Token(1), 0, "")[..];
     let mut pause = |server, value: &[u8], ttl, is_first| {
         let occupant = Occupant { value: Some(value.to_vec()), ttl: Some(ttl) };
-        retry.pause(ServerId(server), 0, Some(&occupant), is_first)
+        retry.pause((Members::ALL, ServerId(server)), 0, Some(&occupant), is_first)
     };
     assert_eq!(pause(0, ours, LEASE, true), None);
     assert_eq!(pause(1, ours, LEASE, true), Some(20 * MS));
@@ -168,4 +183,17 @@ fn a_waiter_polls_only_where_no_wake_up_will_come() {
         [true, false].map(|is_first| pause(0, ours, NEAR, is_first)),
         [Some(NEAR + MS), None]
     );
+}
+
+/// Or it would time out and try again without end, at one instant.
+#[test]
+fn an_attempt_after_an_outage_has_time_left_even_in_overtime() {
+    let (start, timeout) = (Instant::now(), 500 * MS);
+    let mut waiter = Waiter::new(request("a", &[]), ticket(1), Token(1), start);
+    waiter.wait_for(&key("a"), MS, start);
+    waiter.note_holder();
+    let now = start + waiter.request().options.wait;
+    waiter.note_firmness(false, now);
+    assert_eq!(waiter.note_outage(timeout, now), Some(key("a")));
+    assert!(now < waiter.patient_since() + timeout);
 }

@@ -63,7 +63,7 @@ impl Memory {
             self.values.get(&it.key).is_none_or(|it| it.usage(now) != Usage::Exclusive)
         });
         let clock = Some(now.as_micros() as u64);
-        (Reply { verdicts, fence, lowest_fence, clock, replication: Ok(()) }, wakes)
+        (Reply { verdicts, fence, lowest_fence, clock, replication: Ok(()), life: None }, wakes)
     }
 
     /// The counters stay, since a paused clock would not carry fences past them as a server's does.
@@ -130,7 +130,9 @@ impl Step<'_> {
             SetRow::Post(rank) => self.queues.post(key, rank, true),
             SetRow::Withdraw { rank, is_last } => {
                 self.queues.withdraw(key, rank);
-                is_last.then(|| self.queues.stop_beating());
+                if is_last {
+                    self.queues.stop_beating();
+                }
             }
         }
     }
@@ -155,7 +157,8 @@ impl Step<'_> {
         self.note_freed(key);
     }
 
-    fn renew(&mut self, keys: &[Key], Renew { token, ttl, .. }: &Renew) -> Verdict {
+    fn renew(&mut self, keys: &[Key], Renew { token, ttl, fence, .. }: &Renew) -> Verdict {
+        *self.counter = (*self.counter).max(*fence);
         self.each_owned(keys, *token, |step, key, owner| {
             step.values.entry(key.clone()).and_modify(|it| it.extend(owner, step.now + *ttl));
         })

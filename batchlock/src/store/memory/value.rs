@@ -83,7 +83,9 @@ impl Value {
     /// Ends the holders that the value `seen` shows, and returns whether there were any.
     pub(super) fn evict(&mut self, seen: &[u8], now: Duration) -> bool {
         match self {
-            Self::Plain { bytes, expires } => **bytes == *seen && now < std::mem::take(expires),
+            Self::Plain { bytes, expires } => {
+                record::stamp_in(bytes) == record::stamp_in(seen) && now < std::mem::take(expires)
+            }
             Self::Rows(..) => {
                 let seen = String::from_utf8_lossy(seen);
                 let owners = Vec::from_iter(Shares::parse(&seen).iter().flat_map(Shares::owners));

@@ -1,5 +1,6 @@
 //! Looks for the unsafe and missing settings that the deployment page lists.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::try_join_all;
@@ -47,13 +48,16 @@ const SLOW_SHARES: &str = "renewing a shared key or a permit rewrites all its ho
 const POLLING: &str = "waiters poll";
 
 impl Redis {
-    pub(crate) async fn diagnose(&self) -> Result<Diagnosis> {
+    pub(super) async fn diagnose(&self) -> Result<Diagnosis> {
         self.refresh().await.map_err(|fault| fault.error())?;
         let mut primaries = self.topology.primaries();
         primaries.sort_by_key(Address::to_string);
         let examining = try_join_all(primaries.iter().map(|address| self.examine(address)));
         let servers = examining.await.map_err(|fault| fault.error())?;
         let mut all = self.topology.diagnose().await;
+        if self.is_in_a_quorum() {
+            all.facts.clear();
+        }
         if self.trusts_any_certificate {
             let warning = "the server's certificate is not verified, so whoever can intercept the \
                            connection has the password and the locks; trust it with tls_roots instead";
@@ -73,7 +77,10 @@ impl Redis {
         let (info, probed) = found.split_first().unwrap_or((&Value::Nil, &[]));
         let info = redis::from_redis_value_ref::<InfoDict>(info).ok();
         let mut warnings = match &info {
-            Some(info) => unsafe_settings(info, self.min_replicas),
+            Some(info) => {
+                let replicas = replica_warning(info, self.min_replicas, self.is_in_a_quorum());
+                unsafe_settings(info).into_iter().chain(replicas).collect()
+            }
             None => vec![
                 "does not answer INFO, so its settings are unchecked; grant +info, or make sure \
                  that its maxmemory-policy is noeviction"
@@ -146,8 +153,8 @@ fn describe(info: &InfoDict) -> String {
     format!("{}, {log}", product.as_deref().unwrap_or("version unknown"))
 }
 
-fn unsafe_settings(info: &InfoDict, min_replicas: u32) -> Vec<String> {
-    let (mut warnings, replicas) = (Vec::new(), info.get("connected_slaves").unwrap_or(0));
+fn unsafe_settings(info: &InfoDict) -> Vec<String> {
+    let mut warnings = Vec::new();
     if version(info).is_some_and(|version| version < (6, 2)) {
         warnings.push("is too old; upgrade it to Redis 6.2 or later".into());
     }
@@ -156,22 +163,30 @@ fn unsafe_settings(info: &InfoDict, min_replicas: u32) -> Vec<String> {
             "has maxmemory-policy {policy}, so it may evict a held lock; set that to noeviction"
         ));
     }
-    if min_replicas != replicas {
-        let harm = match min_replicas < replicas {
-            true => "a failover can give a key two holders",
-            false => "no lock can be granted",
-        };
-        warnings.push(format!(
-            "has a replica count of {replicas} and min_replicas is {min_replicas}, so {harm}; \
-             set min_replicas to {replicas} on every locker"
-        ));
-    }
     if info.contains_key(&"garnet_version") {
         let warning = "is Garnet, where a key can have two holders unless scripts are transactions; \
                        make sure that it runs with --lua-transaction-mode";
         warnings.push(warning.into());
     }
     warnings
+}
+
+fn replica_warning(info: &InfoDict, min_replicas: u32, is_in_a_quorum: bool) -> Option<String> {
+    let replicas = info.get("connected_slaves").unwrap_or(0);
+    let harm = match min_replicas.cmp(&replicas) {
+        Ordering::Equal => return None,
+        _ if is_in_a_quorum => {
+            let warning = "has a replica, and a failover to it would lose locks with no restart to \
+                           show it; a quorum needs no replicas, so remove it";
+            return Some(warning.into());
+        }
+        Ordering::Less => "a failover can give a key two holders",
+        Ordering::Greater => "no lock can be granted",
+    };
+    Some(format!(
+        "has a replica count of {replicas} and min_replicas is {min_replicas}, so {harm}; \
+         set min_replicas to {replicas} on every locker"
+    ))
 }
 
 /// Major and minor. Other servers give that of the Redis which they match.
@@ -187,7 +202,7 @@ mod tests {
 
     #[test]
     fn servers_that_the_tests_cannot_start_are_known_by_their_info() {
-        let warnings = |info| unsafe_settings(&InfoDict::new(info), 0).concat();
+        let warnings = |info| unsafe_settings(&InfoDict::new(info)).concat();
         assert!(warnings("redis_version:6.0.20").contains("Redis 6.2 or later"));
         assert!(warnings("garnet_version:1.0.0").contains("--lua-transaction-mode"));
         assert_eq!(warnings("redis_version:6.2.0") + &warnings("redis_version:10.0.0"), "");

@@ -6,6 +6,7 @@ use futures_util::future::try_join_all;
 use redis::InfoDict;
 
 use super::Redis;
+use super::connect::links::Use;
 use super::connect::replicas::{Wait, wait_refusal};
 use super::connect::replies::{self, Meaning};
 use super::connect::url::Address;
@@ -17,8 +18,15 @@ use crate::store::{Call, CallKind, Fault, Route};
 impl Redis {
     /// Fails at once if the URL leads nowhere, or its server says no. What may pass is left for the
     /// first call to wait out.
-    pub(crate) async fn reach(&self) -> Result<()> {
-        match self.introduce().await {
+    pub(super) async fn reach(&self) -> Result<()> {
+        let reached = async {
+            // A link is what finds a member that is named twice, or denies `INFO`.
+            if self.is_in_a_quorum() {
+                self.links.get(&self.topology.route(&|| 0), Use::Work).await?;
+            }
+            self.introduce().await
+        };
+        match reached.await {
             Err(Fault::Unreachable(error) | Fault::Rejected(error)) => Err(error),
             _ => Ok(()),
         }

@@ -1,8 +1,10 @@
-//! The store for Redis: one server, a cluster, or a primary named by Sentinels.
+//! The store for Redis: one server, a cluster or a primary named by Sentinels, or a quorum of
+//! servers.
 //!
 //! It owns slots, redirects and connections. It never resends a call that may have run: it
 //! reports a [`Fault`], and the engine decides.
 
+mod backends;
 mod beat;
 mod connect;
 mod diagnose;
@@ -21,6 +23,7 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, OnceCell, watch};
 
+pub(crate) use self::backends::Backends;
 use self::connect::credentials::Credentials;
 pub(crate) use self::connect::credentials::Login;
 use self::connect::dial::Dialer;
@@ -28,16 +31,19 @@ use self::connect::greeting::Greeting;
 use self::connect::links::Links;
 pub(crate) use self::connect::options::ConnectOptions;
 pub(crate) use self::connect::provider::Provider;
+use self::connect::roll::Roll;
 use self::connect::socket::Transport;
 use self::connect::url::{Address, Layout, Target};
 use self::script::Scripts;
 use self::topology::Topology;
 use super::record::Identity;
-use super::{Fault, ServerId, Signal, Signals};
+use super::{Fault, Member, ServerId, Signal, Signals};
 use crate::api::reporter::Reporter;
 use crate::{Error, Result};
 
-pub(crate) struct Redis {
+/// What one URL leads to.
+struct Redis {
+    member: Member,
     scripts: Scripts,
     links: Links,
     topology: Box<dyn Topology>,
@@ -52,18 +58,19 @@ pub(crate) struct Redis {
     has_waited: watch::Sender<bool>,
 }
 
+/// What all of a locker's members have in common.
+pub(crate) struct Setup {
+    pub(crate) prefix: String,
+    pub(crate) options: ConnectOptions,
+    pub(crate) response_timeout: Duration,
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) signals: Signals,
+    pub(crate) reporter: Reporter,
+}
+
 impl Redis {
-    /// Checks the URL and options, and connects to nothing yet.
-    pub(crate) fn new(
-        url: &str,
-        prefix: &str,
-        mut options: ConnectOptions,
-        response_timeout: Duration,
-        identity: Arc<Identity>,
-        signals: Signals,
-        reporter: Reporter,
-    ) -> Result<Self> {
-        let mut target = connect::url::parse(url)?;
+    fn new(member: Member, mut target: Target, roll: Option<Roll>, setup: &Setup) -> Result<Self> {
+        let (mut options, response_timeout) = (setup.options.clone(), setup.response_timeout);
         options.tls.is_insecure |= target.is_insecure;
         let transport = Transport::new(target.tls, &options.tls)?;
         let credentials = match options.provider {
@@ -72,14 +79,15 @@ impl Redis {
         };
         target.sentinel_login = options.sentinel_login.unwrap_or(target.sentinel_login);
         let greeting = Greeting { credentials, database: target.database, is_for_sentinels: false };
-        let dialer = Dialer { transport, greeting, response_timeout };
+        let dialer = Dialer { transport, greeting, response_timeout, roll };
         Ok(Self {
-            scripts: Scripts::new(prefix, identity),
+            member,
+            scripts: Scripts::new(&setup.prefix, setup.identity.clone()),
             topology: topology_for(target, &dialer)?,
-            links: Links::new(dialer, reporter),
+            links: Links::new(dialer, setup.reporter.clone()),
             min_replicas: options.min_replicas,
             trusts_any_certificate: options.tls.is_insecure,
-            signals,
+            signals: setup.signals.clone(),
             introduced: OnceCell::new(),
             stale: Notify::new(),
             primaries: watch::Sender::default(),
@@ -87,8 +95,7 @@ impl Redis {
         })
     }
 
-    /// The store's background work. It runs until it is dropped.
-    pub(crate) async fn maintain(&self) {
+    async fn maintain(&self) {
         tokio::join!(
             self.listen(),
             self.follow_primaries(),
@@ -97,14 +104,18 @@ impl Redis {
         );
     }
 
+    fn is_in_a_quorum(&self) -> bool {
+        self.links.dialer.roll.is_some()
+    }
+
     fn signal(&self, signal: Signal) {
-        let _ = self.signals.send(signal);
+        let _ = self.signals.send((self.member, signal));
     }
 }
 
-#[cfg_attr(not(any(feature = "cluster", feature = "sentinel")), expect(unused_variables))]
 fn topology_for(target: Target, dialer: &Dialer) -> Result<Box<dyn Topology>> {
     match target.layout {
+        Layout::Plain if dialer.roll.is_some() => Ok(Box::new(target.addresses[0].clone())),
         #[cfg(feature = "cluster")]
         Layout::Plain | Layout::Cluster => {
             Ok(Box::new(topology::cluster::Cluster::new(dialer.clone(), target.addresses)))

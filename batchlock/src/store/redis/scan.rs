@@ -17,7 +17,7 @@ const KEYS_PER_STEP: usize = 1000;
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 impl Redis {
-    pub(crate) async fn scan(&self, start: &str, limit: usize) -> Result<Vec<Key>> {
+    pub(super) async fn scan(&self, start: &str, limit: usize) -> Result<Vec<Key>> {
         let give_up_at = Instant::now() + self.links.dialer.response_timeout;
         loop {
             // A cursor means nothing to another server, so a failed scan starts again.

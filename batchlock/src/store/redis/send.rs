@@ -8,6 +8,7 @@ use super::connect::link::Link;
 use super::connect::links::Use;
 use super::connect::replicas::{Wait, wait_refusal};
 use super::connect::replies::{self, Meaning};
+use super::connect::roll::Seen;
 use super::connect::socket::pipeline;
 use super::script::Form;
 use super::{Redis, strange_reply};
@@ -21,7 +22,7 @@ const WAIT_OVERRUN: Duration = Duration::from_millis(250);
 const TIME_PER_KEY: Duration = Duration::from_micros(30);
 
 impl Redis {
-    pub(crate) async fn call(&self, call: &Call, route: Route) -> Result<Reply, Fault> {
+    pub(super) async fn call(&self, call: &Call, route: Route) -> Result<Reply, Fault> {
         self.introduce().await?;
         let result = self.deliver(call, route).await;
         match &result {
@@ -39,6 +40,7 @@ impl Redis {
         let purpose = if call.kind().is_upkeep() { Use::Upkeep } else { Use::Work };
         for _ in 0..MAX_HOPS {
             let link = self.links.get(&address, purpose).await?;
+            let life = link.seen.map(Seen::life);
             let short = match call {
                 Call::Beat(ops) => Some(Box::pin(self.shorten_beat(&link, ops)).await?),
                 _ => None,
@@ -48,7 +50,9 @@ impl Redis {
             let (value, replication) = self.exchange(&link, call, script, asking).await?;
             let Value::ServerError(error) = &value else {
                 let reply = self.scripts.decode(call, &value, replication);
-                return reply.ok_or_else(|| strange_reply(&address));
+                return reply
+                    .map(|reply| Reply { life, ..reply })
+                    .ok_or_else(|| strange_reply(&address));
             };
             let follow = |moved| {
                 let to = replies::destination(error);

@@ -7,6 +7,7 @@ use redis::aio::{MultiplexedConnection, PubSub};
 use redis::{AsyncConnectionConfig, Cmd, RedisConnectionInfo, Value};
 
 use super::greeting::Greeting;
+use super::roll::{Roll, Seen};
 use super::socket::{Socket, Transport, failed, pipeline};
 use super::url::Address;
 use crate::Error;
@@ -17,22 +18,32 @@ pub(crate) struct Dialer {
     pub(crate) transport: Transport,
     pub(crate) greeting: Greeting,
     pub(crate) response_timeout: Duration,
+    /// Only for a member of a quorum.
+    pub(crate) roll: Option<Roll>,
 }
 
 impl Dialer {
-    /// A connection, and the future that runs it until it ends.
+    /// A connection, the future that runs it until it ends, and the life of a quorum's member.
     pub(crate) async fn connect(
         &self,
         address: &Address,
-    ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>), Fault> {
-        self.dial(address, |Socket { stream, .. }| async move {
+    ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>, Option<Seen>), Fault> {
+        let connecting = self.dial(address, |mut socket| async move {
+            let seen = match &self.roll {
+                Some(roll) => Some(roll.call(&mut socket).await?),
+                None => None,
+            };
             let (info, config) = (no_handshake(), AsyncConnectionConfig::new());
             let config = config.set_response_timeout(None);
-            let opening = MultiplexedConnection::new_with_config(&info, stream, config);
+            let opening = MultiplexedConnection::new_with_config(&info, socket.stream, config);
             let (connection, run) = opening.await.map_err(|error| failed(address, &error))?;
-            Ok((connection, Box::pin(run) as _))
-        })
-        .await
+            Ok((connection, Box::pin(run) as _, seen))
+        });
+        match connecting.await {
+            // A quorum goes on without it, and would otherwise dial it again for every call.
+            Err(Fault::Rejected(error)) if self.roll.is_some() => Err(Fault::Unreachable(error)),
+            result => result,
+        }
     }
 
     /// Sends `commands` on a connection of their own. A reply may be an error.

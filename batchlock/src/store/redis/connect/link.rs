@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Pipeline, RedisError, Value};
 use tokio::sync::Notify;
-use tokio::task::yield_now;
+use tokio::task::{JoinSet, yield_now};
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::dial::Dialer;
 use super::greeting::say_hello;
 use super::replicas::Waits;
+use super::roll::Seen;
 use super::url::Address;
 use crate::Error;
 use crate::store::Fault;
@@ -23,10 +23,12 @@ const MAX_PATIENCE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Link {
     pub(crate) address: Address,
+    pub(crate) seen: Option<Seen>,
     connection: MultiplexedConnection,
     shared: Arc<Shared>,
     pub(super) waits: Waits,
-    _task: AbortOnDropHandle<()>,
+    /// Its one task ends when the link is dropped.
+    _task: JoinSet<()>,
 }
 
 #[derive(Default)]
@@ -55,9 +57,10 @@ impl Link {
         address: Address,
         on_end: impl FnOnce(String) + Send + 'static,
     ) -> Result<Self, Fault> {
-        let (connection, mut run) = dialer.connect(&address).await?;
+        let (connection, mut run, seen) = dialer.connect(&address).await?;
         let shared = Arc::new(Shared::default());
-        let task = tokio::spawn({
+        let mut task = JoinSet::new();
+        task.spawn({
             let (shared, address) = (shared.clone(), address.clone());
             async move {
                 let reason = tokio::select! {
@@ -70,13 +73,7 @@ impl Link {
                 on_end(reason);
             }
         });
-        Ok(Self {
-            address,
-            connection,
-            shared,
-            waits: Waits::default(),
-            _task: AbortOnDropHandle::new(task),
-        })
+        Ok(Self { address, seen, connection, shared, waits: Waits::default(), _task: task })
     }
 
     pub(crate) fn is_open(&self) -> bool {

@@ -41,11 +41,11 @@ struct Server {
     /// Changes whenever one of its links ends.
     endings: watch::Sender<()>,
     /// One for each [`Use`].
-    sockets: [Socket; 2],
+    cells: [LinkCell; 2],
 }
 
 #[derive(Default)]
-struct Socket {
+struct LinkCell {
     state: Mutex<State>,
     /// Held while dialing, so that all who need the link share one try.
     dialing: tokio::sync::Mutex<()>,
@@ -81,8 +81,8 @@ impl Links {
     pub(crate) fn close_all_but(&self, primaries: &[Address]) {
         let servers = self.servers.lock();
         let others = servers.values().filter(|server| !primaries.contains(&server.address));
-        for socket in others.flat_map(|server| &server.sockets) {
-            socket.state.lock().link.iter().for_each(|link| link.close());
+        for cell in others.flat_map(|server| &server.cells) {
+            cell.state.lock().link.iter().for_each(|link| link.close());
         }
     }
 
@@ -93,7 +93,7 @@ impl Links {
             reporter: self.reporter.clone(),
             report_end: self.report_end.clone(),
             endings: watch::Sender::new(()),
-            sockets: Default::default(),
+            cells: Default::default(),
         };
         let mut servers = self.servers.lock();
         let known = servers.get(address).cloned();
@@ -104,7 +104,7 @@ impl Links {
 impl Server {
     /// Or else, how often it has been dialed.
     fn open_link(&self, purpose: Use) -> Result<Arc<Link>, u64> {
-        let state = self.sockets[purpose as usize].state.lock();
+        let state = self.cells[purpose as usize].state.lock();
         state.link.clone().filter(|link| link.is_open()).ok_or(state.tries)
     }
 
@@ -124,16 +124,20 @@ impl Server {
     }
 
     async fn dial(self: Arc<Self>, purpose: Use, tries_seen: u64) -> Result<Arc<Link>, Fault> {
-        let socket = &self.sockets[purpose as usize];
-        let _dialing = socket.dialing.lock().await;
-        let state = socket.state.lock().clone();
+        let cell = &self.cells[purpose as usize];
+        let _dialing = cell.dialing.lock().await;
+        let state = cell.state.lock().clone();
         match state {
             State { tries, fault: Some(fault), .. } if tries > tries_seen => return Err(fault),
             State { link: Some(link), .. } if link.is_open() => return Ok(link),
             _ => {}
         }
         let server = Arc::downgrade(&self);
-        let on_end = move |reason| drop(server.upgrade().inspect(|it| it.note_end(reason)));
+        let on_end = move |reason| {
+            if let Some(server) = server.upgrade() {
+                server.note_end(reason);
+            }
+        };
         let opening = Link::open(self.dialer.clone(), self.address.clone(), on_end);
         let result = opening.await.map(Arc::new);
         if result.is_ok() && state.link.is_some() {
@@ -141,7 +145,7 @@ impl Server {
             self.reporter.report(move || events::reconnect(&address));
         }
         let link = result.clone().ok().or(state.link);
-        *socket.state.lock() = State { link, tries: state.tries + 1, fault: result.clone().err() };
+        *cell.state.lock() = State { link, tries: state.tries + 1, fault: result.clone().err() };
         result
     }
 

@@ -9,6 +9,7 @@ pub(super) mod options;
 pub(super) mod provider;
 pub(super) mod replicas;
 pub(super) mod replies;
+pub(super) mod roll;
 pub(super) mod socket;
 #[cfg(feature = "tls")]
 mod tls;

@@ -4,8 +4,8 @@
 -- ARGV   the locker's id, and how many keys the operations have; then for each
 --          "inspect"  and a key count
 --          "queue"
---          "evict"    whether its key should be a string, and the value that it should have. If that
---                     has rows, those of its owners are removed instead
+--          "evict"    whether its key should be a string, and a value of the holder that it should
+--                     have. If that has rows, those of its owners are removed instead
 --          "mark"     the value, and a TTL in ms
 -- Reply  notes: { position, { ttl, value } } for each key that an inspection found,
 --        { position, the time in µs, { { rank, heartbeat }, ... } } for a queue, { position } for an
@@ -29,6 +29,13 @@ local function occupant(key)
   return ttl ~= -2 and { ttl, call('MGET', key)[1] }
 end
 
+-- What stays the same in a holder's value on each server of a quorum.
+---@param value string|false
+---@return string|false
+local function stamp(value)
+  return value and (value:match('^batchlock/1 [^ ]* ') or value)
+end
+
 local shares = open_shares()
 
 ---@param key string
@@ -44,7 +51,7 @@ local function evict(key, expected)
     return was_held
   end
   local found = occupant(key)
-  return found and found[2] == expected and call('DEL', key) == 1
+  return found and stamp(found[2]) == stamp(expected) and call('DEL', key) == 1
 end
 
 local notes, at, first = {}, 3, 1

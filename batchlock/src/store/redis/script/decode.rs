@@ -68,7 +68,7 @@ impl Scripts {
         }
         let clock = Some(clock).filter(|clock| *clock != 0);
         let is_sound = notes.rest.is_empty() && (fence.min(1)..=fence).contains(&lowest_fence);
-        is_sound.then_some(Reply { verdicts, fence, lowest_fence, clock, replication })
+        is_sound.then_some(Reply { verdicts, fence, lowest_fence, clock, replication, life: None })
     }
 }
 
@@ -197,7 +197,7 @@ mod tests {
 
     use super::*;
     use crate::store::record::Identity;
-    use crate::store::{Acquire, Action, CallKind, Rank, Renew, Token};
+    use crate::store::{Acquire, Action, CallKind, Members, Rank, Renew, Token};
 
     fn decode(action: &Action, reply: &str) -> Option<Vec<Verdict>> {
         let mut call = Call::empty(CallKind::of(action));
@@ -216,6 +216,7 @@ mod tests {
             rank: Rank(1),
             enqueue: true,
             take: Take::EXCLUSIVE,
+            members: Members::ALL,
         });
         let with_note = |note| format!("*5\r\n:1\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
         assert_eq!(decode(acquire, "$3\r\n5 7\r\n").unwrap(), [Verdict::Done]);
@@ -239,7 +240,12 @@ mod tests {
 
     #[test]
     fn nor_is_it_a_renewal() {
-        let renew = &Action::Renew(Renew { token: Token(1), ttl: Duration::MAX, is_share: false });
+        let renew = &Action::Renew(Renew {
+            token: Token(1),
+            ttl: Duration::MAX,
+            is_share: false,
+            fence: 0,
+        });
         assert_eq!(decode(renew, "*0\r\n").unwrap(), [Verdict::Done]);
         assert_eq!(decode(renew, "*1\r\n*1\r\n:1\r\n").unwrap(), [Verdict::Missing(vec![0])]);
         for reply in ["+OK\r\n", "$-1\r\n", ":0\r\n", "*1\r\n:1\r\n", "*1\r\n*1\r\n:2\r\n"] {

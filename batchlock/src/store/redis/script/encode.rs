@@ -60,7 +60,7 @@ impl Scripts {
                     (itoa::Buffer::new(), String::with_capacity(32 * acquires.len()));
                 let now_ms = digits.format(millis(since_1970()));
                 for Op { keys, action } in acquires {
-                    let Acquire { token, ttl, label, rank, enqueue, take } = action;
+                    let Acquire { token, ttl, label, rank, enqueue, take, .. } = action;
                     self.identity.write_record(*token, now_ms, label, &mut text);
                     cmd.arg((keys.len(), &text, millis(*ttl)));
                     terms.push_str(itoa::Buffer::new().format(rank.0));
@@ -73,7 +73,8 @@ impl Scripts {
             }
             Call::Renew(ops) => {
                 cmd.arg(key_count - ops.iter().filter(|op| op.action.is_share).count());
-                for Op { keys, action: Renew { token, ttl, is_share } } in ops {
+                cmd.arg((key_count, ops.iter().map(|op| op.action.fence).max().unwrap_or(0)));
+                for Op { keys, action: Renew { token, ttl, is_share, .. } } in ops {
                     match is_share {
                         true => cmd.arg((self.identity.owner(*token), millis(*ttl))),
                         false => cmd.arg((

@@ -1,7 +1,9 @@
 -- Extends the keys and the shares that still bear their lease's token.
 --
--- KEYS   each operation's keys in turn, with the shares last
--- ARGV   where the other keys end in KEYS; then for each
+-- KEYS   each operation's keys in turn, with the shares last; then, if declared, the queues and the
+--        fence counter
+-- ARGV   where the other keys and the shares end in KEYS, and a fence to raise the counter to; then
+--        for each
 --          lease  a key count, the stamp (its record up to the end of the token), and a TTL in ms
 --          share  its owner, and a TTL in ms
 -- Reply  a note, { position }, for each key that does not bear the token
@@ -10,8 +12,8 @@ local call, sub, KEYS, ARGV = redis.call, string.sub, KEYS, ARGV
 -- `unpack` fails at 8,000 values.
 local CHUNK = 1000
 
-local notes, last_exclusive = {}, ARGV[1] + 0
-local at, op_end, stamp, ttl = 2, 0, nil, nil
+local notes, last_exclusive, last_key = {}, ARGV[1] + 0, ARGV[2] + 0
+local at, op_end, stamp, ttl = 4, 0, nil, nil
 for from = 1, last_exclusive, CHUNK do
   local to = math.min(from + CHUNK - 1, last_exclusive)
   local values = call('MGET', unpack(KEYS, from, to))
@@ -28,11 +30,20 @@ for from = 1, last_exclusive, CHUNK do
   end
 end
 
+-- After those writes, since a full server refuses SET only as a script's first.
+local counter, fence = KEYS[last_key + 2], ARGV[3]
+if counter and (tonumber(call('MGET', counter)[1]) or 0) < fence + 0 then
+  call('SET', counter, fence)
+end
+if last_exclusive == last_key then
+  return notes
+end
+
 local shares, uses = open_shares(), {}
-for index = last_exclusive + 1, #KEYS do
+for index = last_exclusive + 1, last_key do
   uses[KEYS[index]] = (uses[KEYS[index]] or 0) + 1
 end
-for index = last_exclusive + 1, #KEYS do
+for index = last_exclusive + 1, last_key do
   local key, owner = KEYS[index], ARGV[at]
   local share = uses[key] == 1 and shares.read_one_row(key, owner) or shares.read(key)
   if not shares.extend(share, owner, ARGV[at + 1]) then

@@ -13,8 +13,8 @@ use crate::input::keys::{Key, KeyMap, Keys};
 use crate::store::memory::{Lifetimes, Memory};
 use crate::store::record::{Identity, Shares};
 use crate::store::{
-    Acquire, Action, Admin, Beat, Call, CallKind, Occupant, Op, Rank, Renew, Route, SetRow, Share,
-    Take, Token, Verdict, Way,
+    Acquire, Action, Admin, Beat, Call, CallKind, Members, Occupant, Op, Rank, Renew, Route,
+    SetRow, Share, Take, Token, Verdict, Way,
 };
 use crate::{Holder, Mode};
 
@@ -75,11 +75,23 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> Op {
             let label = LABELS[rng.usize(..3)]
                 .repeat([1, 1, 4096 / LABELS[1].len()][rng.usize(..3)])
                 .into();
-            let acquire = Acquire { token, ttl, label, rank, enqueue: rng.u8(..3) == 0, take };
+            let acquire = Acquire {
+                token,
+                ttl,
+                label,
+                rank,
+                enqueue: rng.u8(..3) == 0,
+                take,
+                members: Members::ALL,
+            };
             return Op { keys, action: Action::Acquire(acquire) };
         }
-        9..=13 => return Op::release(pick(rng, lease_size), token, mode),
-        14..=17 => (Action::Renew(Renew { token, ttl, is_share }), lease_size),
+        9..=13 => return Op::release(pick(rng, lease_size), token, mode, Members::ALL),
+        14..=17 => {
+            // Below the counter, or above it and the clock.
+            let fence = [0, 0, 1, 1_800_000_000_000_000 + rng.u64(..40_000_000)][rng.usize(..4)];
+            (Action::Renew(Renew { token, ttl, is_share, fence }), lease_size)
+        }
         18..=20 => {
             let withdraw = SetRow::Withdraw { rank, is_last: rng.u8(..4) == 0 };
             (Action::SetRow(if rng.bool() { SetRow::Post(rank) } else { withdraw }), 1)
@@ -122,7 +134,8 @@ fn random_call(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> (Call, Route) {
             ops.push(op);
         }
     }
-    let route = Route { slot: None, has_helpers: ops.iter().any(|op| op.action.uses_helpers()) };
+    let route =
+        Route { has_helpers: ops.iter().any(|op| op.action.uses_helpers()), ..Route::default() };
     let mut call = Call::empty(kind);
     for op in ops {
         call.add(op);

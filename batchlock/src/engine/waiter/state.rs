@@ -15,7 +15,7 @@ use crate::engine::timers::earliest;
 use crate::engine::ttl::ttl_for;
 use crate::input::keys::{self, Key, Keys};
 use crate::input::limits::MAX_SPAN;
-use crate::store::{Acquire, Action, Op, Take, Token, Way};
+use crate::store::{Acquire, Action, Members, Op, Take, Token, Way};
 
 /// A batch joins all its queues after moving between them this often. Sooner idles keys that others
 /// could use; never starves wide batches.
@@ -23,6 +23,8 @@ pub(super) const MOVES_BEFORE_ALL_QUEUES: u32 = 8;
 /// After this, a waiter is worth a row in the store and a search for a deadlock.
 pub(super) const SLOW: Duration = Duration::from_secs(1);
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(5);
+/// Long enough for rivals to give up on a silent member, and roll back.
+const OVERTIME: Duration = Duration::from_millis(200);
 
 pub(in crate::engine) struct Waiter {
     request: Request,
@@ -39,6 +41,8 @@ pub(in crate::engine) struct Waiter {
     refusals: u32,
     started: Instant,
     give_up_at: Instant,
+    /// It goes on until this, if that is later, while a quorum's members disagree.
+    overtime: Option<Instant>,
     warn_at: Option<Instant>,
     /// Since when its grants have had to be rolled back.
     untrusted_since: Option<Instant>,
@@ -86,6 +90,7 @@ impl Waiter {
             refusals: 0,
             started: now,
             give_up_at: now + wait.min(MAX_SPAN),
+            overtime: None,
             warn_at: Some(now + LONG_WAIT),
             untrusted_since: None,
             has_met_a_holder: false,
@@ -177,7 +182,9 @@ impl Waiter {
 
     /// Takes the ticket that passes every waiter. It must be in no queue under its old one.
     pub(in crate::engine) fn pass(&mut self) {
-        self.patience.take().inspect(|_| self.ticket = self.ticket.passing());
+        if self.patience.take().is_some() {
+            self.ticket = self.ticket.passing();
+        }
     }
 
     pub(in crate::engine) fn is_slow(&self, now: Instant) -> bool {
@@ -185,12 +192,27 @@ impl Waiter {
     }
 
     pub(in crate::engine) fn is_overdue(&self, now: Instant) -> bool {
-        self.give_up_at <= now
+        self.ends_at() <= now
+    }
+
+    /// A refusal is `firm` if it is no mere race. Each of those who split the members gives back,
+    /// and the oldest then wins, so even a try stays for that.
+    pub(in crate::engine) fn note_firmness(&mut self, is_firm: bool, now: Instant) {
+        if is_firm {
+            self.overtime = self.overtime.map(|_| self.give_up_at);
+        } else if self.give_up_at <= now {
+            self.overtime.get_or_insert(now + OVERTIME);
+        }
+    }
+
+    /// No member has refused it, yet too few have granted it. That is given as long as an outage is.
+    pub(in crate::engine) fn note_undecided(&mut self, timeout: Duration) {
+        self.overtime = self.overtime.max(Some(self.started + timeout));
     }
 
     /// Since when it has had an answer or a warning to give, as soon as it knows who has a key.
     pub(in crate::engine) fn report_due_since(&self, now: Instant) -> Option<Instant> {
-        [Some(self.give_up_at), self.warn_at].into_iter().flatten().find(|at| *at <= now)
+        [Some(self.ends_at()), self.warn_at].into_iter().flatten().find(|at| *at <= now)
     }
 
     /// It fails as busy only on a refusal that is no older than itself.
@@ -256,17 +278,16 @@ impl Waiter {
         }
     }
 
-    /// Plans an attempt for the keys that only the store can give.
+    /// Plans an attempt for the keys that only the store can give. That uses up its turn in one
+    /// queue, unless it `stays_queued`. All its queues are kept until it succeeds.
     pub(in crate::engine) fn plan_attempt(
         &mut self,
         Asked { keys, shares, kept, .. }: Asked,
-        is_poll: bool,
+        stays_queued: bool,
         now: Instant,
     ) -> (Attempt, (Op, Sequence)) {
         assert!(matches!(self.phase, Phase::Idle), "a waiter makes one attempt at a time");
-        // An attempt uses up a turn in one queue, unless it is a poll, which should write nothing.
-        // All queues are kept until it succeeds.
-        if matches!(self.queued, Queued::One(_)) && !is_poll {
+        if matches!(self.queued, Queued::One(_)) && !stays_queued {
             self.queued = Queued::Nowhere;
         }
         let (keys, take, rank) = match &self.request.goal {
@@ -286,7 +307,7 @@ impl Waiter {
             _ => Sequence::Together,
         };
         let enqueue = !self.is_overdue(now);
-        let acquire = Acquire { token, ttl, label, rank, enqueue, take };
+        let acquire = Acquire { token, ttl, label, rank, enqueue, take, members: Members::ALL };
         let attempt = Attempt::new(keys.clone(), kept, &acquire, now);
         (attempt, (Op { keys, action: Action::Acquire(acquire) }, sequence))
     }
@@ -320,7 +341,7 @@ impl Waiter {
         timeout: Duration,
         now: Instant,
     ) -> Option<Key> {
-        let latest = self.give_up_at.checked_sub(timeout).unwrap_or(self.started);
+        let latest = self.ends_at().checked_sub(timeout).unwrap_or(self.started);
         self.patient_since = now.min(latest).max(self.started);
         self.blocked_by.clone().filter(|_| self.has_met_a_holder && !self.is_overdue(now))
     }
@@ -331,9 +352,13 @@ impl Waiter {
         let is_ahead = |at: &Instant| now < *at && !self.awaits_the_store();
         earliest([
             step_back_at,
-            Some(self.give_up_at).filter(is_ahead),
+            Some(self.ends_at()).filter(is_ahead),
             Some(self.started + SLOW).filter(is_ahead),
             self.warn_at.filter(is_ahead),
         ])
+    }
+
+    fn ends_at(&self) -> Instant {
+        self.overtime.map_or(self.give_up_at, |until| until.max(self.give_up_at))
     }
 }

@@ -1,0 +1,90 @@
+//! The runs, and what each must have tried.
+
+use std::panic::catch_unwind;
+
+use super::checker::Tally;
+use super::{Run, Sabotage, World};
+
+/// Runs so many seeds, and returns how often each thing happened in them.
+fn simulate(run: Run, sizes: &[usize], seeds: u64, must_happen: &[&[&str]]) -> Tally {
+    let (mut total, mut runs) = (Tally::new(), 0);
+    for seed in testkit::seeds(seeds) {
+        let tally = World::new(seed.0, run, sizes[seed.0 as usize % sizes.len()]).run();
+        assert!(matches!(run, Run::Faults | Run::Minority) || !tally.contains_key("a failure"));
+        tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+        runs += 1;
+    }
+    let missed = must_happen.iter().copied().flatten().find(|what| !total.contains_key(**what));
+    assert!(runs < seeds || missed.is_none(), "no run had {missed:?}");
+    println!("{total:#?}");
+    total
+}
+
+const ONE: &[usize] = &[1];
+const SEVERAL: &[usize] = &[3, 5, 3, 4, 3, 5];
+
+const COMPANY: &[&str] =
+    &["a borrower", "a second reader here", "a reader elsewhere", "a second permit"];
+const WORKERS: &[&str] = &["a pick", "a split key", "a resume", "a stale ticket"];
+const KEEPING: &[&str] = &["a kept key", "a kept read"];
+const QUORUM: &[&str] = &["a borrower", "a split key"];
+const TROUBLES: &[&str] = &["a kill", "a restart", "a freeze", "a cut"];
+
+#[test]
+fn locks_are_safe_and_every_request_ends_under_faults() {
+    let total = simulate(Run::Faults, ONE, 300, &[COMPANY, WORKERS, KEEPING]);
+    assert!(total.get("a grant") > total.get("a failure"), "{total:?} tests too little");
+}
+
+#[test]
+fn without_faults_no_beat_or_poll_is_needed_to_grant_everything() {
+    simulate(Run::NoBeats, ONE, 300, &[COMPANY, WORKERS, KEEPING]);
+}
+
+#[test]
+fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
+    simulate(Run::NoSteppingBack, ONE, 100, &[COMPANY, WORKERS, KEEPING]);
+}
+
+#[test]
+fn only_a_wait_that_is_in_a_cycle_is_reported_as_a_deadlock() {
+    let cycles =
+        &["a deadlock warning", "a wait that ended in a cycle", "a wait that ended in none"];
+    simulate(Run::Deadlocks, ONE, 200, &[COMPANY, WORKERS, cycles]);
+}
+
+#[test]
+fn nobody_starves_among_endless_readers_permit_holders_and_keepers() {
+    simulate(Run::Streams, ONE, 60, &[COMPANY, WORKERS, KEEPING, &["a waiter passed"]]);
+}
+
+#[test]
+fn a_quorum_is_safe_and_every_request_ends_under_faults() {
+    let total = simulate(Run::Faults, SEVERAL, 120, &[QUORUM, TROUBLES]);
+    assert!(total.get("a grant") > total.get("a failure"), "{total:?} tests too little");
+}
+
+#[test]
+fn trouble_with_a_minority_loses_no_lock_and_fails_no_request() {
+    simulate(Run::Minority, SEVERAL, 72, &[QUORUM, TROUBLES]);
+}
+
+#[test]
+fn without_faults_a_quorum_grants_everything_in_order() {
+    simulate(Run::NoBeats, SEVERAL, 48, &[QUORUM]);
+}
+
+#[test]
+fn a_quorum_is_not_safe_without_its_restart_rule_or_its_write_back() {
+    let cases = [(Sabotage::NoRestartRule, "both hold"), (Sabotage::NoWriteBack, "the fence of")];
+    for (sabotage, complaint) in cases {
+        let is_caught = |seed| {
+            let world = || World { sabotage: Some(sabotage), ..World::new(seed, Run::Faults, 3) };
+            let panic = catch_unwind(|| world().run()).err();
+            panic
+                .and_then(|it| it.downcast::<String>().ok())
+                .is_some_and(|it| it.contains(complaint))
+        };
+        assert!((0..1000).any(is_caught), "no run showed {complaint:?}");
+    }
+}

@@ -26,6 +26,7 @@ Exit status:
   70        the lock was lost
   126, 127  the command cannot be run, or was not found
   2         the arguments are not valid
+  71        a system call failed
 
 Examples:
   batchlock run account:1 account:2 -- ./transfer.sh 1 2
@@ -102,7 +103,8 @@ pub struct Run {
     /// How long to wait for busy keys, such as 0s, 250ms, 5m or forever
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
     pub wait: Duration,
-    /// How long the keys outlive a crash. They are renewed while the command runs
+    /// How long the keys outlive a crash. They are renewed while the command runs. On a quorum it
+    /// must be the same as your services'
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub lease: Duration,
     /// How long the command has between SIGTERM and SIGKILL
@@ -120,9 +122,10 @@ pub struct Run {
 #[command(next_help_heading = "Server")]
 pub struct Server {
     /// redis://user:password@host:6379/0, redis+cluster://host1:6379,host2:6379,
-    /// redis+sentinel://host1:26379,host2:26379/name or unix:///path. Write rediss for TLS
+    /// redis+sentinel://host1:26379,host2:26379/name or unix:///path. Write rediss for TLS.
+    /// For a quorum, repeat it for each server, or put spaces between the URLs
     #[arg(long, global = true, env = "REDIS_URL", hide_env_values = true)]
-    url: Option<String>,
+    url: Vec<String>,
     /// The text before every key in Redis. It must be the same as your services'
     #[arg(long, global = true, value_name = "TEXT", default_value = "lock:")]
     prefix: String,
@@ -136,23 +139,41 @@ pub struct Server {
 
 impl Server {
     pub async fn connect(&self) -> Result<Locker, Failure> {
-        Ok(self.builder()?.connect(self.url()?).await?)
+        self.connect_with(self.builder()?).await
     }
 
-    pub fn connect_lazy(&self) -> Result<Locker, Failure> {
-        Ok(self.builder()?.connect_lazy(self.url()?)?)
+    pub async fn connect_with(&self, builder: Builder) -> Result<Locker, Failure> {
+        Ok(match self.urls()?[..] {
+            [url] => builder.connect(url).await?,
+            ref urls => builder.connect_quorum(urls).await?,
+        })
     }
 
-    fn builder(&self) -> Result<Builder, Failure> {
+    /// Connects no sooner than it must, so that a diagnosis can say why it cannot.
+    pub async fn connect_late(&self) -> Result<Locker, Failure> {
+        match self.urls()?[..] {
+            [url] => Ok(self.builder()?.connect_lazy(url)?),
+            _ => self.connect().await,
+        }
+    }
+
+    pub fn builder(&self) -> Result<Builder, Failure> {
         let builder = Locker::builder().prefix(&self.prefix).min_replicas(self.min_replicas);
         #[cfg(feature = "tls")]
         let builder = self.tls.apply(builder)?;
         Ok(builder)
     }
 
-    fn url(&self) -> Result<&str, Failure> {
+    fn urls(&self) -> Result<Vec<&str>, Failure> {
+        // clap drops those before the subcommand if any follow it, and part of a quorum is no lock.
+        let options = std::env::args_os().take_while(|word| word != "--");
+        if options.filter(|it| it.as_encoded_bytes().starts_with(b"--url")).count() > self.url.len()
+        {
+            return Err(Failure::new(USAGE, "give every --url on the same side of the subcommand"));
+        }
+        let urls = Vec::from_iter(self.url.iter().flat_map(|url| url.split_ascii_whitespace()));
         let missing = "no server is named; give --url redis://host, or set REDIS_URL";
-        self.url.as_deref().ok_or_else(|| Failure::new(USAGE, missing))
+        if urls.is_empty() { Err(Failure::new(USAGE, missing)) } else { Ok(urls) }
     }
 }
 

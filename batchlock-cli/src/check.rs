@@ -12,7 +12,7 @@ const PINGS: usize = 5;
 
 /// The settings come first, since they may be why no lock can be taken.
 pub async fn check(server: &Server) -> Result<u8, Failure> {
-    let diagnosis = server.connect_lazy()?.diagnose().await;
+    let diagnosis = server.connect_late().await?.diagnose().await;
     if let Ok(diagnosis) = &diagnosis {
         print::lines(diagnosis.facts())?;
         print::lines(diagnosis.warnings().map(|warning| format!("warning: {warning}")))?;
@@ -25,6 +25,7 @@ pub async fn check(server: &Server) -> Result<u8, Failure> {
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
     let key = format!("batchlock-check:{}:{now}", std::process::id());
     locker.try_lock([key]).label("batchlock check").await?.release().await?;
+    locker.close().await;
     print::lines(["lock: a key was taken and released"])?;
     Ok(if is_sound { 0 } else { WARNED })
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use batchlock::{ErrorKind, Guard};
+use batchlock::{ErrorKind, Guard, Locker};
 use nix::sys::signal::Signal::{SIGINT, SIGQUIT, SIGTERM};
 
 use crate::args::{Run, Server};
@@ -13,12 +13,15 @@ use crate::signals::Signals;
 
 pub async fn run(server: &Server, run: Run) -> Result<u8, Failure> {
     let mut signals = Signals::catch()?;
-    let guard = tokio::select! {
-        guard = lock(server, &run) => guard?,
+    let (locker, guard) = tokio::select! {
+        locked = lock(server, &run) => locked?,
         signal = signals.next() => return Ok(status_after(signal)),
     };
     let result = supervise(&guard, &run, &mut signals).await;
-    match guard.release().await {
+    let released = guard.release().await;
+    // A release is confirmed by a majority, and the rest of a quorum should have it too.
+    locker.close().await;
+    match released {
         Err(error) if error.kind() == ErrorKind::Lost => return Err(error.into()),
         Err(error) => {
             print::complain(&format!("the keys stay until their lease ends, since {error}"))
@@ -28,14 +31,15 @@ pub async fn run(server: &Server, run: Run) -> Result<u8, Failure> {
     result
 }
 
-async fn lock(server: &Server, run: &Run) -> Result<Guard, Failure> {
+async fn lock(server: &Server, run: &Run) -> Result<(Locker, Guard), Failure> {
     // Not its arguments, which may be secret.
     let label = run.label.clone().unwrap_or_else(|| run.command[0].to_string_lossy().into());
-    let mut request = server.connect().await?.lock(&run.keys).shared(&run.shared);
+    let locker = server.connect_with(server.builder()?.lease(run.lease)).await?;
+    let mut request = locker.lock(&run.keys).shared(&run.shared);
     if let Some((key, limit)) = run.permit.as_ref().zip(run.limit) {
         request = request.permit(key, limit);
     }
-    Ok(request.wait(run.wait).lease(run.lease).label(label).await?)
+    Ok((locker, request.wait(run.wait).label(label).await?))
 }
 
 /// Returns the command's exit status.

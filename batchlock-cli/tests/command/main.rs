@@ -2,5 +2,6 @@
 
 mod check;
 mod inspect;
+mod quorum;
 mod run;
 mod support;

@@ -15,9 +15,10 @@ use testkit::{Cluster, Process, Relay, SentinelSet, Server, as_user, wait_until}
 use crate::LEASE;
 use crate::check::Excuse;
 use crate::history::{Time, now};
+use crate::quorum::Members;
 use crate::worker::KEYS;
 
-const WORKERS: usize = 4;
+pub const WORKERS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -36,12 +37,20 @@ pub enum Fault {
     Restart,
     Failover,
     MoveSlot,
+    KillMinority,
+    RestartMinority,
+    FreezeMinority,
+    CutMinority,
+    SilenceMinority,
+    SkewClock,
+    RestartBehindCut,
 }
 
 impl Fault {
     fn may_lose_holds(self) -> bool {
         use Fault::*;
-        !matches!(self, KillHolder | FlushScripts | KillConnections | MoveSlot | Burst | Crowd)
+        let of_links = matches!(self, CutLink | SilenceLink | DelayLink | RestartBehindCut);
+        of_links || matches!(self, FreezeHolder | FreezeServer | FreezePrimary | Restart | Failover)
     }
 }
 
@@ -50,6 +59,7 @@ enum Deployment {
     Single(Server, Vec<Relay>),
     Sentinel(Box<SentinelSet>),
     Cluster(Cluster),
+    Quorum(Members),
 }
 
 /// One build of this program, which runs some of the workers, and where they record.
@@ -86,6 +96,8 @@ impl Arena {
                 cluster.nodes.iter().for_each(|node| node.add_user(true));
                 Deployment::Cluster(cluster)
             }
+            "quorum3" => Deployment::Quorum(Members::start(3)),
+            "quorum5" => Deployment::Quorum(Members::start(5)),
             _ => bail!("no deployment is called {name}"),
         };
         let (workers, deck, tally, data_losses, excuses) = Default::default();
@@ -109,6 +121,7 @@ impl Arena {
             Deployment::Single(_, relays) => as_user(&relays[index].url()),
             Deployment::Sentinel(set) => set.url(),
             Deployment::Cluster(cluster) => as_user(&cluster.url()),
+            Deployment::Quorum(members) => members.urls(index),
         };
         let Build { program, history } = &self.builds[index % self.builds.len()];
         let mut command = Command::new(program);
@@ -126,6 +139,7 @@ impl Arena {
                 set.servers.iter().filter(|server| server.is_primary()).collect()
             }
             Deployment::Cluster(cluster) => cluster.primaries().collect(),
+            Deployment::Quorum(members) => members.quorum.servers.iter().collect(),
         }
     }
 
@@ -135,9 +149,18 @@ impl Arena {
             Deployment::Single(..) => &[CutLink, SilenceLink, DelayLink, Restart],
             Deployment::Sentinel(_) => &[KillHolder, FreezeHolder, Failover],
             Deployment::Cluster(_) => &[MoveSlot, MoveSlot, MoveSlot, Failover],
+            Deployment::Quorum(_) => {
+                let usual = [KillHolder, FreezeHolder, FlushScripts, KillConnections];
+                let down = [KillMinority, RestartMinority, FreezeMinority, RestartBehindCut];
+                return [&usual, &down, &[CutMinority, SilenceMinority, SkewClock][..]].concat();
+            }
         };
         let workers = [KillHolder, FreezeHolder, FreezeHolder, Burst, Crowd];
         [&workers, &[FlushScripts, KillConnections, FreezeServer, FreezePrimary][..], own].concat()
+    }
+
+    pub fn is_quorum(&self) -> bool {
+        matches!(self.deployment, Deployment::Quorum(_))
     }
 
     pub fn has_tried_every_fault(&self) -> bool {
@@ -190,7 +213,7 @@ impl Arena {
                 assert_eq!(worker.line().as_deref(), Some("done"));
                 sleep(LEASE);
             }
-            _ => self.deployment.suffer(fault, worker, span, pick),
+            _ => self.strike_deployment(fault, worker, span, pick),
         }
         if matches!(fault, Fault::Restart | Fault::Failover) {
             self.data_losses.push(started..=now());
@@ -204,8 +227,10 @@ impl Arena {
     /// Kills every worker, and lists the lock keys that outlast `lease`.
     pub fn keys_left_after(&mut self, lease: Duration) -> Vec<String> {
         self.workers.clear();
-        if let Deployment::Single(_, relays) = &mut self.deployment {
-            relays.clear();
+        match &mut self.deployment {
+            Deployment::Single(_, relays) => relays.clear(),
+            Deployment::Quorum(members) => members.links.clear(),
+            Deployment::Sentinel(_) | Deployment::Cluster(_) => {}
         }
         for server in self.servers() {
             // A dead worker's last call may still be waiting to be read.
@@ -214,13 +239,14 @@ impl Arena {
         sleep(lease + Duration::from_millis(2));
         self.servers().into_iter().flat_map(Server::keys).collect()
     }
-}
 
-impl Deployment {
-    fn suffer(&mut self, fault: Fault, worker: usize, span: Duration, pick: usize) {
-        match (self, fault) {
-            (Self::Single(server, _), Fault::Restart) => server.restart(),
-            (Self::Single(_, relays), _) => {
+    fn strike_deployment(&mut self, fault: Fault, worker: usize, span: Duration, pick: usize) {
+        match (&mut self.deployment, fault) {
+            (Deployment::Quorum(members), _) => {
+                members.suffer(fault, (worker, &self.workers[worker]), span, &mut self.rng);
+            }
+            (Deployment::Single(server, _), Fault::Restart) => server.restart(),
+            (Deployment::Single(_, relays), _) => {
                 match fault {
                     Fault::CutLink => relays[worker].cut(),
                     Fault::SilenceLink => relays[worker].silence(),
@@ -229,7 +255,7 @@ impl Deployment {
                 sleep(span);
                 relays[worker].mend();
             }
-            (Self::Sentinel(set), _) => {
+            (Deployment::Sentinel(set), _) => {
                 let old = set.primary().unwrap();
                 set.fail_over();
                 // The Sentinels would do this too, but only after some seconds.
@@ -238,10 +264,10 @@ impl Deployment {
                     set.servers[old].is_synced_replica()
                 });
             }
-            (Self::Cluster(cluster), Fault::MoveSlot) => {
+            (Deployment::Cluster(cluster), Fault::MoveSlot) => {
                 cluster.migrate(&format!("lock:{}", pick % KEYS), || sleep(span / 10));
             }
-            (Self::Cluster(cluster), _) => {
+            (Deployment::Cluster(cluster), _) => {
                 let primary = cluster.owner(&format!("lock:{}", pick % KEYS));
                 cluster.settle();
                 let replica = cluster.replica_of(primary);

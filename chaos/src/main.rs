@@ -2,7 +2,7 @@
 //! reads what they recorded.
 //!
 //! ```text
-//! cargo run --release -p chaos -- <seed> <seconds> [single|sentinel|cluster [<another build>]]
+//! cargo run --release -p chaos -- <seed> <seconds> [<deployment> [<another build>]]
 //! ```
 //!
 //! The seed fixes the faults and the batches, but not how they interleave. Given the path of
@@ -11,6 +11,7 @@
 mod check;
 mod faults;
 mod history;
+mod quorum;
 mod stalls;
 mod worker;
 
@@ -24,7 +25,7 @@ use crate::check::Report;
 use crate::faults::{Arena, Build};
 
 const LEASE: Duration = Duration::from_millis(600);
-const DEPLOYMENTS: [&str; 3] = ["single", "sentinel", "cluster"];
+const DEPLOYMENTS: [&str; 5] = ["single", "sentinel", "cluster", "quorum3", "quorum5"];
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -89,9 +90,19 @@ fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) ->
         grants.iter().filter(|grant| grant.was_fenced_off).count(),
         report.excused,
     );
-    let Report { of_readers, of_permits, .. } = report;
-    println!("  readers overlapped {of_readers} times, and permits {of_permits} times");
     println!("  the machine itself stalled {stall_count} times");
+    if !arena.is_quorum() {
+        check_variety(&report, &ledger)?;
+    }
+    ensure!(left.is_empty(), "keys were left after one lease: {left:?}");
+    if let Some(first) = report.violations.first() {
+        bail!("{} violations, the first being {first}", report.violations.len());
+    }
+    Ok(())
+}
+
+/// A quorum has only plain batches. Any other run must have tried every kind.
+fn check_variety(&Report { of_readers, of_permits, .. }: &Report, ledger: &Server) -> Result<()> {
     let [picks, splits, resumes, kept] =
         worker::COUNTS.map(|name| ledger.get::<Option<u64>>(("GET", name)));
     let (Some(picks), Some(splits), Some(resumes), Some(kept), 1.., 1..) =
@@ -99,11 +110,8 @@ fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) ->
     else {
         bail!("some mode or kind of batch was never tried")
     };
+    println!("  readers overlapped {of_readers} times, and permits {of_permits} times");
     println!("  {picks} batches came from lock_any, {splits} were split and {resumes} resumed");
     println!("  {kept} had the next fence of the one before, as a kept key does");
-    ensure!(left.is_empty(), "keys were left after one lease: {left:?}");
-    if let Some(first) = report.violations.first() {
-        bail!("{} violations, the first being {first}", report.violations.len());
-    }
     Ok(())
 }

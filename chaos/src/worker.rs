@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use batchlock::{ErrorKind, Guard, Locker, Request};
+use batchlock::{Builder, ErrorKind, Guard, Locker, Request};
 use fastrand::Rng;
 use redis::{AsyncCommands, AsyncConnectionConfig, Script, aio::MultiplexedConnection};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -50,14 +50,26 @@ pub async fn run(seed: u64, url: &str, ledger: &str, folder: &str) -> Result<()>
     let ledger =
         redis::Client::open(ledger)?.get_multiplexed_async_connection_with_config(&patient).await?;
     let history = Arc::new(File::create_new(Path::new(folder).join(seed.to_string()))?);
-    let mut first = Task { locker: connect(url)?, ledger, history, rng: Rng::with_seed(seed) };
+    let is_quorum = url.contains(' ');
+    let locker = if is_quorum { join_quorum(url).await? } else { builder().connect_lazy(url)? };
+    let mut first = Task { locker, is_quorum, ledger, history, rng: Rng::with_seed(seed) };
     let mut tasks = JoinSet::from_iter((0..TASKS).map(|_| first.sibling().run()));
     tasks.spawn(first.obey(url.to_owned()));
     tasks.join_next().await.transpose()?.unwrap_or(Ok(()))
 }
 
-fn connect(url: &str) -> batchlock::Result<Locker> {
-    Locker::builder().lease(LEASE).wait(3 * LEASE).response_timeout(2 * LEASE).connect_lazy(url)
+fn builder() -> Builder {
+    Locker::builder().lease(LEASE).wait(3 * LEASE).response_timeout(2 * LEASE)
+}
+
+/// A fault may strike while it starts.
+async fn join_quorum(urls: &str) -> batchlock::Result<Locker> {
+    loop {
+        match builder().connect_quorum(urls.split(' ')).await {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {}
+            result => return result,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -80,6 +92,7 @@ fn add(request: Request, key: usize, way: Way) -> Request {
 #[derive(Clone)]
 struct Task {
     locker: Locker,
+    is_quorum: bool,
     ledger: MultiplexedConnection,
     history: Arc<File>,
     rng: Rng,
@@ -92,7 +105,7 @@ impl Task {
 
     async fn run(mut self) -> Result<()> {
         loop {
-            let (batch, keeps) = (self.rng.u64(..), self.rng.u8(..5) == 0);
+            let (batch, keeps) = (self.rng.u64(..), self.rng.u8(..5) == 0 && !self.is_quorum);
             let mut last_fence = None;
             for _ in 0..if keeps { 6 } else { 1 } {
                 let fence = self.take_turn(Rng::with_seed(batch), keeps).await?;
@@ -131,6 +144,9 @@ impl Task {
 
     async fn random_request(&mut self, mut dice: Rng) -> Result<(Request, Ways)> {
         let (size, kind) = ([1, 1, 1, 2, 2, 3, 5][dice.usize(..7)], dice.u8(..10));
+        if self.is_quorum {
+            return Ok((self.locker.lock(dice.choose_multiple(0..KEYS, size)), Ways::default()));
+        }
         let of = |origin| Ways { origin: Some(origin), ..Ways::default() };
         if kind == 0 {
             return Ok((self.locker.lock_any(dice.choose_multiple(0..KEYS, 9), size), of(PICKS)));
@@ -218,7 +234,8 @@ impl Task {
 
     /// Hundreds of waiters from ten more lockers, on three of the keys that all use.
     fn crowd(&mut self, url: &str) -> Result<JoinSet<Result<()>>> {
-        let lockers = (0..10).map(|_| connect(url)).collect::<Result<Vec<_>, _>>()?;
+        let lockers =
+            (0..10).map(|_| builder().connect_lazy(url)).collect::<Result<Vec<_>, _>>()?;
         let waiter = |index: usize| {
             let mut task =
                 Self { locker: lockers[index % lockers.len()].clone(), ..self.sibling() };

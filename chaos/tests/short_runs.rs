@@ -30,3 +30,13 @@ fn chaos_under_sentinel() {
 fn chaos_on_a_cluster() {
     run("cluster");
 }
+
+#[test]
+fn chaos_on_a_quorum_of_three() {
+    run("quorum3");
+}
+
+#[test]
+fn chaos_on_a_quorum_of_five() {
+    run("quorum5");
+}

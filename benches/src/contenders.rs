@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use distributed_lock_core::traits::{DistributedLock, LockHandle, LockProvider};
 use distributed_lock_redis::RedisLockProvider;
 use fred::prelude::{Builder, ClientLike, RedisConfig};
+use futures_util::future::{join_all, try_join_all};
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
@@ -69,6 +70,8 @@ pub enum Contender {
     Background(Locker),
     AsyncRedisLock(async_redis_lock::Locker),
     Rslock(rslock::LockManager),
+    /// In no order, so that two such batches could deadlock.
+    RslockAtOnce(rslock::LockManager),
     DistributedLock(RedisLockProvider),
     KeyByKey(MultiplexedConnection),
     PlainLua(MultiplexedConnection, Script),
@@ -131,6 +134,12 @@ impl Contender {
                 for guard in guards {
                     guard.release().await;
                 }
+            }
+            Self::RslockAtOnce(manager) => {
+                let ttl = Duration::from_millis(TTL_MS);
+                let guards =
+                    try_join_all(keys.iter().map(|key| manager.acquire(key.as_str(), ttl)));
+                join_all(guards.await?.into_iter().map(|guard| guard.release())).await;
             }
             Self::DistributedLock(provider) => {
                 let mut handles = Vec::new();

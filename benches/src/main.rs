@@ -7,6 +7,7 @@ mod contention;
 mod guards;
 mod load;
 mod local;
+mod quorum;
 mod sample;
 mod sharing;
 mod sizes;
@@ -17,8 +18,18 @@ mod waiting;
 use anyhow::{Result, bail};
 
 /// `guards` goes first, because it measures how the process's memory grows.
-const PARTS: [&str; 9] =
-    ["guards", "local", "sizes", "speed", "contention", "keeping", "cluster", "sharing", "load"];
+const PARTS: [&str; 10] = [
+    "guards",
+    "local",
+    "sizes",
+    "speed",
+    "contention",
+    "keeping",
+    "cluster",
+    "quorum",
+    "sharing",
+    "load",
+];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -50,6 +61,7 @@ async fn main() -> Result<()> {
             "speed" => speed::run(&server).await?,
             "contention" => contention::hand_overs().await?,
             "keeping" => contention::keeping().await?,
+            "quorum" => quorum::run().await?,
             "sharing" => sharing::run().await?,
             "load" => load::run()?,
             _ => sizes::on_a_cluster().await?,

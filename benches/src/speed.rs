@@ -14,7 +14,7 @@ use crate::contenders::Kind::{self, *};
 use crate::sample::{Sample, cpu_micros, turns};
 use crate::usage::client_cpu;
 
-const ROUNDS: usize = 31;
+pub const ROUNDS: usize = 31;
 const SLICE: Duration = Duration::from_millis(100);
 const EVERYONE: &[Kind] = &[
     Batchlock,
@@ -31,7 +31,7 @@ const EVERYONE: &[Kind] = &[
 const FEW: &[Kind] = &[Batchlock, Background, Keeping, AsyncRedisLock, KeyByKey];
 
 #[derive(Clone, Copy)]
-struct Workload {
+pub struct Workload {
     callers: usize,
     keys: usize,
     is_delayed: bool,
@@ -40,7 +40,11 @@ struct Workload {
 }
 
 impl Workload {
-    fn name(self) -> String {
+    pub fn direct(callers: usize, keys: usize) -> Self {
+        Self { callers, keys, is_delayed: false, repeats: false }
+    }
+
+    pub fn name(self) -> String {
         let count = |number, noun| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
         let delay = if self.is_delayed { ", 1 ms delay" } else { "" };
         let repeats = if self.repeats { ", same keys" } else { "" };
@@ -65,7 +69,7 @@ pub async fn run(server_name: &str) -> Result<()> {
     }
     let relay = Relay::to(&server);
     relay.delay(Duration::from_millis(1));
-    let direct = |callers, keys| Workload { callers, keys, is_delayed: false, repeats: false };
+    let direct = Workload::direct;
     let workloads = [
         direct(1, 10),
         direct(1, 100),
@@ -152,7 +156,7 @@ async fn compare(
 }
 
 /// `name` sets its keys apart from every other slice's.
-async fn slice(
+pub async fn slice(
     contender: &Arc<Contender>,
     workload: Workload,
     name: &str,
@@ -185,7 +189,7 @@ async fn slice(
 }
 
 /// Lets the releases finish that no caller waited for, so that they count against their own slice.
-async fn drain(server: &Server) {
+pub async fn drain(server: &Server) {
     let has_locks = || server.raw_keys().iter().any(|key| key.starts_with(b"lock:item:"));
     while has_locks() {
         tokio::time::sleep(Duration::from_millis(1)).await;

@@ -8,3 +8,6 @@ mod testing {}
 
 #[doc = include_str!("guarantees.md")]
 mod guarantees {}
+
+#[doc = include_str!("deployment.md")]
+mod deployment {}

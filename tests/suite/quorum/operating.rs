@@ -74,7 +74,11 @@ async fn a_split_batch_frees_each_key_by_itself_and_restores_only_the_rest() {
 async fn a_diagnosis_covers_each_server_and_warns_of_one_that_is_down() {
     let mut quorum = Quorum::start(3);
     let locker = direct(&quorum, builder().response_timeout(2 * SECOND)).await;
-    assert_eq!(locker.diagnose().await.unwrap().warnings().count(), 0);
+    let sound = locker.diagnose().await.unwrap();
+    assert_eq!(sound.warnings().count(), 0);
+    // Unlike a lone server's, that is no reason to fear a restart.
+    let unlogged = sound.facts().filter(|fact| fact.ends_with("append-only file off"));
+    assert_eq!(unlogged.count(), 3, "{sound:?}");
     quorum.servers[0].run(("CONFIG", "SET", "maxmemory-policy", "allkeys-lru"));
     quorum.servers[0].run(("CONFIG", "SET", "maxmemory", "1gb"));
     let _replica = Server::replica_of(quorum.servers[1].port());

@@ -88,7 +88,10 @@ impl Redis {
             ],
         };
         warnings.extend(self.missing_rights(probed, info.as_ref()));
-        let about = info.as_ref().map_or_else(|| "version unknown".into(), describe);
+        let about = match &info {
+            Some(info) => describe(info, self.is_in_a_quorum()),
+            None => "version unknown".into(),
+        };
         Ok(Diagnosis {
             facts: vec![format!("server: {address}, {about}")],
             warnings: warnings.iter().map(|warning| format!("{address} {warning}")).collect(),
@@ -140,7 +143,7 @@ impl Redis {
     }
 }
 
-fn describe(info: &InfoDict) -> String {
+fn describe(info: &InfoDict, is_in_a_quorum: bool) -> String {
     let named = |name: &str| {
         let version: String = info.get(&format!("{}_version", name.to_lowercase()))?;
         Some(format!("{name} {version}"))
@@ -148,6 +151,7 @@ fn describe(info: &InfoDict) -> String {
     let product = ["Valkey", "Garnet", "Dragonfly", "Kvrocks", "Redis"].into_iter().find_map(named);
     let log = match info.get("aof_enabled") {
         Some(1) => "append-only file on",
+        _ if is_in_a_quorum => "append-only file off",
         _ => "append-only file off, so a restart loses its locks",
     };
     format!("{}, {log}", product.as_deref().unwrap_or("version unknown"))

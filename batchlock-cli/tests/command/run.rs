@@ -2,6 +2,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use testkit::{Port, Process, Relay, Server, Signal, wait_until};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::support::*;
 
@@ -80,8 +81,15 @@ fn a_batch_may_have_every_mode_and_its_fences_are_json() {
     exits(75, &mut script(url, "--wait 0s --permit p --limit 1", "true"));
 }
 
+/// The tests may run under `nohup`. A child inherits an ignored signal, but not a caught one.
+#[tokio::main(flavor = "current_thread")]
+async fn let_children_hear_hangups() {
+    drop(signal(SignalKind::hangup()).unwrap());
+}
+
 #[test]
 fn signals_are_passed_on_and_the_keys_stay_held_until_the_command_ends() {
+    let_children_hear_hangups();
     let server = Server::start();
     let traps =
         "for s in HUP INT QUIT USR1 USR2 ALRM; do trap \"echo $s\" $s; done; trap 'exit 9' TERM";

@@ -113,12 +113,21 @@ impl Quorum {
         (0..self.size).map(Member)
     }
 
+    pub(crate) fn each_of(self, members: Members) -> impl Iterator<Item = Member> {
+        self.members().filter(move |member| members.has(*member))
+    }
+
     pub(crate) fn all(self) -> Members {
         Members(u32::MAX >> (u32::BITS - u32::from(self.size)))
     }
 
     pub(crate) fn majority(self) -> usize {
         self.size() / 2 + 1
+    }
+
+    /// How many members it can do without.
+    pub(crate) fn spare(self) -> usize {
+        self.size() - self.majority()
     }
 
     /// Whether there is no majority without these.

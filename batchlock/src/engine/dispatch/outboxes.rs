@@ -68,7 +68,7 @@ impl Outboxes {
 
     /// An operation has been decided without these members.
     pub(super) fn note_passed(&mut self, members: Members, now: Instant) {
-        for member in self.quorum.members().filter(|it| members.has(*it)) {
+        for member in self.quorum.each_of(members) {
             if self.of(member).owes_work_since().is_some_and(|since| since + STALL <= now) {
                 self.of(member).begin_lagging();
             }
@@ -102,9 +102,8 @@ impl Outboxes {
         since: Instant,
         now: Instant,
     ) -> Result<Instant> {
-        let missing = self.quorum.size() - self.quorum.majority() + 1;
         let checked = self.time(self.silence(server), since, now);
-        checked.map_err(|error| error.of_a_quorum(self.quorum, missing))
+        checked.map_err(|error| error.of_a_quorum(self.quorum, self.quorum.spare() + 1))
     }
 
     /// Likewise for one member, and whichever of its `servers` has been silent for longest.
@@ -132,7 +131,7 @@ impl Outboxes {
     fn silence(&self, server: ServerId) -> Option<Silence<'_>> {
         let mut all: SmallVec<[_; 5]> = self.all.iter().flat_map(|it| it.silence(server)).collect();
         all.sort_by_key(|(began, _)| *began);
-        all.get(self.quorum.size() - self.quorum.majority()).copied()
+        all.get(self.quorum.spare()).copied()
     }
 
     fn time(&self, silence: Option<Silence>, since: Instant, now: Instant) -> Result<Instant> {

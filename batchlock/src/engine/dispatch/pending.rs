@@ -54,7 +54,7 @@ impl<Purpose> Pending<Purpose> {
         if let Patience::Persist(since, span) = self.patience {
             part.tag.persists_until = Some(since + span);
         }
-        let mut members = outboxes.quorum().members().filter(|it| members.has(*it)).peekable();
+        let mut members = outboxes.quorum().each_of(members).peekable();
         while let Some(member) = members.next() {
             part.tag.member = member;
             self.vote.ask(member, part.op.keys.len());
@@ -75,9 +75,8 @@ impl<Purpose> Pending<Purpose> {
     pub(super) fn check_silence(&mut self, outboxes: &Outboxes, now: Instant) {
         let Some(since) = self.patience.since() else { return };
         let servers = outboxes.slots().servers(self.keys.iter().flat_map(|keys| keys.iter()));
-        let open = self.vote.open();
         self.check_at = None;
-        for member in outboxes.quorum().members().filter(|it| open.has(*it)) {
+        for member in outboxes.quorum().each_of(self.vote.open()) {
             match outboxes.check_member(member, &servers, since, now) {
                 Ok(next_check) => self.check_at = earliest([self.check_at, Some(next_check)]),
                 Err(error) => self.vote.note_failure(member, None, (error, true)),

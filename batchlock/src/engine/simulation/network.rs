@@ -31,7 +31,6 @@ impl World {
 
     pub(super) fn send(&mut self, node: usize, sent: SentCall) {
         let error = || Error::from(ErrorKind::Unavailable);
-        self.requests.count("a call");
         if self.is_cut_off(node, sent.route()) {
             return self.fail(node, sent, Fault::Unreachable(error()));
         }

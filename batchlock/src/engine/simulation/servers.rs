@@ -49,7 +49,7 @@ impl World {
 
     /// In each round, as many members as the quorum can spare.
     pub(super) fn plan_troubles(&mut self, spread: Duration) {
-        let spare = self.quorum.size() - self.quorum.majority();
+        let spare = self.quorum.spare();
         for round in (0..).map(|round| ROUND * round).take_while(|at| *at < spread) {
             if self.run == Run::Faults && spare > 0 && self.rng.bool() {
                 self.plan_restart_behind_a_cut(round, spare);

@@ -118,7 +118,7 @@ impl Backends {
     /// Fails once there can be no majority.
     fn count_failure(&self, failed: &mut usize, error: Error) -> Result<()> {
         *failed += 1;
-        match self.quorum.size() - *failed < self.quorum.majority() {
+        match *failed > self.quorum.spare() {
             true => Err(error.of_a_quorum(self.quorum, *failed)),
             false => Ok(()),
         }

@@ -239,8 +239,8 @@ impl Builder {
     }
 
     /// Connects to three or more independent servers, and holds a key while a majority of all of
-    /// them says so. No lock is then lost, or delayed, while a minority is slow, dead or restarted
-    /// empty.
+    /// them says so. While a minority is slow, dead or restarted empty, no leases overlap, requests
+    /// go on, and a hold that has reached every server survives.
     ///
     /// ```no_run
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {

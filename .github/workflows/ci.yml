@@ -14,7 +14,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # compat/run takes the first release from the history.
+          # The benchmarks take the first release from the history.
           fetch-depth: 0
       # The snapshots in tests/ui are this compiler's wording.
       - run: rustup default 1.95.0

@@ -22,7 +22,6 @@ pub const KEEP: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Default)]
 pub struct Setup {
     pub is_on_runtime: bool,
-    pub user: Option<&'static str>,
     pub lease: Option<Duration>,
     pub max_keys: Option<usize>,
     /// The release cannot.
@@ -47,9 +46,6 @@ macro_rules! calls {
             ) -> Result<Locker> {
                 if setup.is_on_runtime {
                     builder = builder.runtime(tokio::runtime::Handle::current());
-                }
-                if let Some(user) = setup.user {
-                    builder = builder.credentials(user, "any");
                 }
                 if let Some(lease) = setup.lease {
                     builder = builder.lease(lease);

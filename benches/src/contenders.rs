@@ -25,8 +25,6 @@ pub enum Kind {
     OnRuntime,
     Background,
     Keeping,
-    /// As a user who is denied `MSETEX`.
-    NoMsetex,
     AsyncRedisLock,
     Rslock,
     DistributedLock,
@@ -39,7 +37,7 @@ impl Kind {
     pub fn is_ours(self) -> bool {
         matches!(
             self,
-            Self::Batchlock | Self::OnRuntime | Self::Background | Self::Keeping | Self::NoMsetex
+            Self::Batchlock | Self::OnRuntime | Self::Background | Self::Keeping
         )
     }
 
@@ -54,7 +52,6 @@ impl Kind {
             Self::OnRuntime => "batchlock, `runtime`",
             Self::Background => "batchlock, `background`",
             Self::Keeping => "batchlock, `keep`",
-            Self::NoMsetex => "batchlock, no `MSETEX`",
             Self::AsyncRedisLock => "async-redis-lock",
             Self::Rslock => "rslock",
             Self::DistributedLock => "distributed-lock-redis",
@@ -103,9 +100,6 @@ impl Contender {
             Kind::Batchlock => Self::Confirmed(ours(default).await?),
             Kind::OnRuntime => {
                 Self::Confirmed(ours(Setup { is_on_runtime: true, ..default }).await?)
-            }
-            Kind::NoMsetex => {
-                Self::Confirmed(ours(Setup { user: Some("plain"), ..default }).await?)
             }
             Kind::Keeping => Self::Confirmed(ours(Setup { keeps: true, ..default }).await?),
             Kind::Background => Self::Background(ours(default).await?),

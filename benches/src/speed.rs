@@ -62,11 +62,6 @@ struct Figures {
 
 pub async fn run(server_name: &str) -> Result<()> {
     let server = Server::start();
-    let mut everyone = EVERYONE.to_vec();
-    if server.has_command("msetex") {
-        server.run(("ACL", "SETUSER", "plain", "on", "nopass", "~*", "&*", "+@all", "-msetex"));
-        everyone.insert(4, NoMsetex);
-    }
     let relay = Relay::to(&server);
     relay.delay(Duration::from_millis(1));
     let direct = Workload::direct;
@@ -87,7 +82,7 @@ pub async fn run(server_name: &str) -> Result<()> {
     );
     let mut bars = Vec::new();
     for workload in workloads {
-        let kinds = if workload.is_delayed || workload.repeats { FEW } else { &everyone[..] };
+        let kinds = if workload.is_delayed || workload.repeats { FEW } else { EVERYONE };
         let url = if workload.is_delayed { relay.url() } else { server.url() };
         let mut entrants = Vec::new();
         for kind in kinds {

@@ -12,15 +12,21 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start() -> Self {
-        Self::of(PRIMARIES, 15_000)
+        Self::with("")
+    }
+
+    /// `config` is in the form of `redis.conf`.
+    pub fn with(config: &str) -> Self {
+        Self::of((0..PRIMARIES).map(|_| start_node(15_000, config)).collect())
     }
 
     pub fn with_replicas() -> Self {
-        Self::of(2 * PRIMARIES, 2000)
+        Self::of((0..2 * PRIMARIES).map(|_| start_node(2000, "")).collect())
     }
 
-    fn of(size: usize, node_timeout_ms: u32) -> Self {
-        let cluster = Self { nodes: (0..size).map(|_| start_node(node_timeout_ms)).collect() };
+    /// Joins servers that have `cluster-enabled yes`.
+    pub fn of(nodes: Vec<Server>) -> Self {
+        let cluster = Self { nodes };
         for (index, node) in cluster.nodes.iter().enumerate() {
             node.run(("CLUSTER", "SET-CONFIG-EPOCH", index + 1));
             if index < PRIMARIES {
@@ -91,7 +97,7 @@ impl Cluster {
 
     /// Adds a primary with no slots, as the first node.
     pub fn grow(&mut self) {
-        let newcomer = start_node(15_000);
+        let newcomer = start_node(15_000, "");
         let knows =
             |node: &Server, other| node.get::<String>(("CLUSTER", "NODES")).contains(&id(other));
         for node in &self.nodes {
@@ -124,10 +130,10 @@ impl Cluster {
     }
 }
 
-fn start_node(timeout_ms: u32) -> Server {
+fn start_node(timeout_ms: u32, config: &str) -> Server {
     Server::with(&format!(
         "cluster-enabled yes\ncluster-node-timeout {timeout_ms}\ncluster-replica-validity-factor 0\n\
-         cluster-allow-replica-migration no\nrepl-ping-replica-period 1"
+         cluster-allow-replica-migration no\nrepl-ping-replica-period 1\n{config}"
     ))
 }
 

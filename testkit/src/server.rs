@@ -128,10 +128,6 @@ impl Server {
         stats.map_or(0, |stats| stats.split([',', '=']).nth(1).unwrap().parse().unwrap())
     }
 
-    pub fn has_command(&self, name: &str) -> bool {
-        self.get::<Vec<Value>>(("COMMAND", "INFO", name)) != [Value::Nil]
-    }
-
     pub fn script_calls(&self) -> u64 {
         self.calls("evalsha") + self.calls("eval")
     }

@@ -49,8 +49,7 @@ fn documented_rights() -> Vec<&'static str> {
 fn each_documented_right_that_is_missing_is_named_alone() {
     let server = Server::with("cluster-enabled yes");
     server.serve_every_slot();
-    let mut rights = documented_rights();
-    rights.extend(server.has_command("msetex").then_some("+msetex"));
+    let rights = documented_rights();
     let check_without = |missing: &str| {
         let given = Vec::from_iter(rights.iter().filter(|right| **right != missing));
         server.run(("ACL", "SETUSER", "app", "reset", "resetchannels", "on", ">secret", given));

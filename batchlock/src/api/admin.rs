@@ -55,6 +55,7 @@ impl Locker {
     ///
     /// `Unavailable`, `Rejected` or `Closed`.
     pub async fn list(&self, prefix: impl AsRef<str>, limit: usize) -> Result<Vec<Holder>> {
+        limits::check_length("prefix", prefix.as_ref())?;
         let mut scan_limit = limit;
         loop {
             let keys = self.engine().scan(prefix.as_ref().to_owned(), scan_limit).receive().await?;
@@ -109,8 +110,9 @@ impl Locker {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` for a bad key, a `ttl` under 1 ms or a [quorum](crate::Builder::connect_quorum);
-    /// `Rejected` or `Closed`; `Unavailable`, also when a lost reply leaves the winner unknown.
+    /// `InvalidInput` for a bad key, a value over 1 MiB, a `ttl` under 1 ms or a
+    /// [quorum](crate::Builder::connect_quorum); `Rejected` or `Closed`; `Unavailable`, also when a
+    /// lost reply leaves the winner unknown.
     ///
     /// If it set the key, but too few [replicas](crate::Builder::min_replicas) confirmed that, it
     /// deletes the key again before it fails, so that another try can win.
@@ -130,6 +132,7 @@ impl Locker {
         async move {
             quorum::check_try_set(self.0.defaults.quorum)?;
             limits::check_span("ttl", ttl)?;
+            limits::check_value(&value)?;
             self.mark(keys?, value, ttl).await
         }
     }

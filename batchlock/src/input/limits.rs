@@ -5,6 +5,8 @@ use std::time::Duration;
 use crate::{Error, Result};
 
 pub(crate) const MAX_TEXT_BYTES: usize = 4096;
+/// Redis sends the value of `try_set` back to everyone whom its key refuses.
+const MAX_VALUE_BYTES: usize = 1 << 20;
 /// Each permit is a row of one value, which every call on its key reads whole.
 const MAX_PERMITS: u32 = 1000;
 const MIN_LEASE: Duration = Duration::from_millis(100);
@@ -57,6 +59,15 @@ fn check_between(name: &str, span: Duration, min: Duration) -> Result<()> {
     Err(Error::invalid(format_args!(
         "{name} is {span:?}, but must be at least {min} ms and at most 10 years"
     )))
+}
+
+pub(crate) fn check_value(value: &str) -> Result<()> {
+    match value.len() {
+        ..=MAX_VALUE_BYTES => Ok(()),
+        length => Err(Error::invalid(format_args!(
+            "the value has {length} bytes, over the limit of 1 MiB; store it elsewhere, and set its id"
+        ))),
+    }
 }
 
 pub(crate) fn check_length(name: &str, text: &str) -> Result<()> {

@@ -29,7 +29,10 @@ pub(crate) fn read(voucher: &str, keys: &[Key]) -> Result<Arc<str>> {
     let is_hex = |text: &str, digits| {
         text.len() == digits && text.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))
     };
-    let is_detached = |token: &str| token.parse().is_ok_and(|token: u64| token >= DETACHED);
+    // `parse` alone would accept any number of leading zeros.
+    let is_detached = |text: &str| {
+        text.parse().is_ok_and(|token: u64| token >= DETACHED && token.to_string() == text)
+    };
     match voucher.splitn(3, '-').collect::<Vec<_>>()[..] {
         [locker, token, seen]
             if is_hex(locker, LOCKER_DIGITS) && is_detached(token) && is_hex(seen, HASH_DIGITS) =>

@@ -85,6 +85,10 @@ async fn a_wrong_ticket_touches_nothing(locker: Locker) {
     for text in malformed {
         assert_fails(locker.lock(SEATS).resume(text).await, InvalidInput, "malformed");
     }
+    for padding in ["0".into(), "+".into(), "0".repeat(50 << 20)] {
+        let padded = ticket.replacen('-', &format!("-{padding}"), 1);
+        assert_fails(locker.lock(SEATS).resume(padded).await, InvalidInput, "malformed");
+    }
     for keys in [&SEATS[1..], &["seat:1seat:2", "seat:3"], &[]] {
         assert_fails(locker.lock(keys).resume(&ticket).await, Lost, "ticket");
     }

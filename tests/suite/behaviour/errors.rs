@@ -1,5 +1,6 @@
 //! What an error says, beyond its kind.
 
+use batchlock::ErrorKind::InvalidInput;
 use batchlock::{Error, Locker};
 
 use crate::support::*;
@@ -8,6 +9,7 @@ on_every_store! {
     an_error_names_its_key,
     a_nested_busy_names_the_first_keys_held_around_it,
     a_holder_in_the_same_locker_is_pointed_out,
+    oversized_text_is_not_sent,
 }
 
 async fn an_error_names_its_key(locker: Locker) {
@@ -43,4 +45,11 @@ async fn a_holder_in_the_same_locker_is_pointed_out(locker: Locker) {
     }
     locker.lock(["b"]).await.unwrap().detach(60 * SECOND).await.unwrap();
     assert!(!locker.try_lock(["b"]).await.unwrap_err().to_string().contains("lend"));
+}
+
+async fn oversized_text_is_not_sent(locker: Locker) {
+    let (most, too_much) = ("0".repeat(1 << 20), "0".repeat((1 << 20) + 1));
+    assert_fails(locker.try_set("a", &too_much, SECOND).await, InvalidInput, "1 MiB");
+    assert_fails(locker.list(&most, 1).await, InvalidInput, "4 KiB");
+    assert!(locker.try_set("a", &most, SECOND).await.unwrap());
 }

@@ -48,9 +48,6 @@ async fn the_least_documented_rights_are_enough_for_everything() {
 async fn the_optional_rights_leave_nothing_denied() {
     let server = Server::start();
     server.run(("ACL", "SETUSER", "app", documented_rules(0), documented_rules(1)));
-    if server.has_command("msetex") {
-        server.run(("ACL", "SETUSER", "app", "+msetex"));
-    }
     use_everything(server.url()).await;
     assert!(server.calls("publish") > 0);
     assert_eq!(server.get::<Vec<redis::Value>>(("ACL", "LOG")), []);
@@ -114,4 +111,32 @@ async fn a_lazy_locker_connects_when_the_server_appears() {
     server.restart();
     let _guard = soon(waiter).await.unwrap().unwrap();
     eventually("it holds the key", || server.keys() == ["lock:a"]).await;
+}
+
+#[tokio::test]
+async fn a_server_that_is_too_old_is_refused_with_the_version_that_is_needed() {
+    let server = Server::start();
+    let relay = Relay::to(&server);
+    let old_hello = "*2\r\n$7\r\nversion\r\n$6\r\n6.0.20";
+    let old_info = "$20\r\nredis_version:6.0.20";
+    for reply in [old_info, old_hello] {
+        relay.answer("INFO", reply);
+        assert_fails(builder().connect(relay.url()).await, Rejected, "needs Redis 6.2 or later");
+        let lazy = builder().connect_lazy(relay.url()).unwrap();
+        assert_fails(lazy.ping().await, Rejected, "6.0.20");
+        assert_fails(lazy.lock(["a"]).await, Rejected, "6.0.20");
+        relay.mend();
+    }
+}
+
+/// `MSETEX` is such a command. An older replica skips it, and an atomic slot migration loses it.
+#[tokio::test]
+async fn no_command_is_tried_that_the_oldest_supported_server_lacks() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    // The test's own connections may cause errors too, the same number each time.
+    let errors = || server.info::<u64>("total_error_replies").unwrap();
+    let (first, second) = (errors(), errors());
+    locker.lock(numbered(3)).await.unwrap().release().await.unwrap();
+    assert_eq!((errors() - second, server.calls("msetex")), (second - first, 0));
 }

@@ -1,4 +1,4 @@
-use batchlock::ErrorKind::{Busy, Unavailable};
+use batchlock::ErrorKind::{Busy, Rejected, Unavailable};
 use futures_util::future::join_all;
 use testkit::{Cluster, Relay, Server, eventually, soon, wait_until};
 
@@ -147,4 +147,17 @@ async fn of_ten_lockers_that_try_the_same_free_keys_one_wins() {
         let winners = join_all(tries).await.iter().filter(|result| result.is_ok()).count();
         assert_eq!(winners, 1, "in round {round}");
     }
+}
+
+#[tokio::test]
+async fn a_node_that_announces_no_host_is_named_with_its_setting() {
+    let server = Server::start();
+    let relay = Relay::to(&server);
+    relay.answer("SLOTS", "*1\r\n*3\r\n:0\r\n:16383\r\n*2\r\n$1\r\n?\r\n:7000");
+    assert_fails(builder().connect(relay.url()).await, Rejected, "cluster-announce-hostname");
+
+    relay.mend();
+    let locker = connect(relay.url()).await;
+    relay.answer("lock:a", "-MOVED 1 ?:7000");
+    assert_fails(locker.lock(["a"]).await, Rejected, "cluster-announce-hostname");
 }

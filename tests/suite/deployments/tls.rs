@@ -163,3 +163,19 @@ fn bad_certificates_are_refused_at_once() {
         "rediss",
     );
 }
+
+/// `openssl x509 -req` made such certificates until OpenSSL 3.2. The file has its key too.
+const VERSION_1: &str = include_str!("x509-version-1.pem");
+
+#[tokio::test]
+async fn a_version_1_certificate_works_unverified_and_is_otherwise_named() {
+    for version in ["TLSv1.2", "TLSv1.3"] {
+        let (own, config) =
+            ((VERSION_1.into(), VERSION_1.into()), format!("tls-protocols {version}"));
+        let TlsServer { url, .. } = &TlsServer::with(VERSION_1, &own, &config);
+        connect(format!("{url}#insecure")).await;
+        assert_fails(builder().tls_roots(VERSION_1).connect(url).await, Rejected, "version 1");
+        let client = builder().tls_insecure().tls_identity(VERSION_1, VERSION_1);
+        assert_fails(client.connect_lazy(url), InvalidInput, "version 1");
+    }
+}

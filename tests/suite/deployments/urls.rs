@@ -26,7 +26,6 @@ fn a_bad_url_or_setting_says_what_to_change() {
         ("redis://", "host or port"),
         ("redis://localhost:port", "host or port"),
         ("redis://localhost:1,localhost:2", "redis+cluster://"),
-        ("redis+cluster://localhost/1", "database 0"),
         ("redis+sentinel://localhost", "master name"),
         ("unix://relative", "absolute path"),
         ("redis://localhost#insecure", "rediss://"),
@@ -68,9 +67,20 @@ async fn a_lone_name_is_a_user_and_a_password_in_its_place_is_explained() {
 }
 
 #[tokio::test]
+async fn a_plus_that_was_read_as_a_space_is_explained() {
+    let server = Server::with("requirepass a+b");
+    for query in ["pass=a+b", "user=a+b&pass=c"] {
+        assert_fails(builder().connect(format!("{}?{query}", server.url())).await, Rejected, "%2B");
+    }
+    connect(format!("{}?pass=a%2Bb", server.url())).await;
+}
+
+#[tokio::test]
 async fn a_cluster_node_says_that_it_has_only_database_0() {
     let cluster = Cluster::start();
     let result = builder().connect(cluster.nodes[0].url() + "/1").await;
+    assert_fails(result, Rejected, "a cluster has only database 0");
+    let result = builder().connect(format!("{}/1", cluster.url())).await;
     assert_fails(result, Rejected, "a cluster has only database 0");
 }
 

@@ -9,14 +9,14 @@ use redis::{Cmd, InfoDict, Value};
 use super::Redis;
 use super::connect::replies;
 use super::connect::url::Address;
-use super::introduce::eviction_policy;
+use super::introduce::{eviction_policy, is_too_old, version};
 use crate::store::Fault;
 use crate::{Diagnosis, Result};
 
 /// An ACL right, a command that needs it and changes nothing, and what goes wrong without it.
 ///
 /// Redis checks rights first, so `HSET` may lack a value. `SUBSCRIBE` is last, as it ends the talk.
-const RIGHTS: [(&str, &str, &str); 24] = [
+const RIGHTS: [(&str, &str, &str); 23] = [
     ("evalsha", "EVALSHA 0 0", NO_LOCKS),
     ("eval", "EVAL return 0", NO_LOCKS),
     ("time", "TIME", NO_LOCKS),
@@ -34,11 +34,10 @@ const RIGHTS: [(&str, &str, &str); 24] = [
     ("asking", "ASKING", NO_CLUSTER),
     ("cluster|slots", "CLUSTER SLOTS", NO_CLUSTER),
     ("ping", "PING", "the first release's checks show up in the ACL log"),
-    ("select", "SELECT 0", "only database 0 can be used"),
+    ("select", "SELECT <database>", "only database 0 can be used"),
     ("wait", "WAIT 0 1", "min_replicas cannot be used"),
     ("getrange", "GETRANGE <key> 0 0", SLOW_SHARES),
     ("setrange", "SETRANGE <key> -1 0", SLOW_SHARES),
-    ("msetex", "MSETEX 1 <key> 0 XX", "batches are set key by key, which is slower"),
     ("publish", "PUBLISH <channel> 0", POLLING),
     ("subscribe", "SUBSCRIBE <channel>", POLLING),
 ];
@@ -105,6 +104,8 @@ impl Redis {
                 // Text, since an error reply may quote it.
                 "<key>" => probe.arg(format!("{}check:{:x}", names.prefix, fastrand::u128(..))),
                 "<channel>" => probe.arg(names.channel("check")),
+                // A user may be limited to one.
+                "<database>" => probe.arg(self.links.dialer.greeting.database),
                 word => probe.arg(word),
             };
         }
@@ -159,7 +160,7 @@ fn describe(info: &InfoDict, is_in_a_quorum: bool) -> String {
 
 fn unsafe_settings(info: &InfoDict) -> Vec<String> {
     let mut warnings = Vec::new();
-    if version(info).is_some_and(|version| version < (6, 2)) {
+    if is_too_old(info) {
         warnings.push("is too old; upgrade it to Redis 6.2 or later".into());
     }
     if let Some(policy) = eviction_policy(info) {
@@ -193,13 +194,6 @@ fn replica_warning(info: &InfoDict, min_replicas: u32, is_in_a_quorum: bool) -> 
     ))
 }
 
-/// Major and minor. Other servers give that of the Redis which they match.
-fn version(info: &InfoDict) -> Option<(u32, u32)> {
-    let version: String = info.get("redis_version")?;
-    let mut numbers = version.split('.').map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -210,5 +204,6 @@ mod tests {
         assert!(warnings("redis_version:6.0.20").contains("Redis 6.2 or later"));
         assert!(warnings("garnet_version:1.0.0").contains("--lua-transaction-mode"));
         assert_eq!(warnings("redis_version:6.2.0") + &warnings("redis_version:10.0.0"), "");
+        assert_eq!(warnings("redis_version:4.0.0\nkvrocks_version:2.14.0"), "");
     }
 }

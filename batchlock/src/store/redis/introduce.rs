@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use redis::InfoDict;
+use redis::{InfoDict, Value};
 
 use super::Redis;
+use super::connect::greeting::{hello, version_in_hello};
 use super::connect::links::Use;
 use super::connect::replicas::{Wait, wait_refusal};
 use super::connect::replies::{self, Meaning};
 use super::connect::url::Address;
 use super::script::Form;
-use crate::Result;
 use crate::api::events;
 use crate::store::{Call, CallKind, Fault, Route};
+use crate::{Error, Result};
 
 impl Redis {
     /// Fails at once if the URL leads nowhere, or its server says no. What may pass is left for the
@@ -64,21 +65,25 @@ impl Redis {
     /// it must work: a call loads a missing script, and an ACL may hide `INFO`.
     async fn prepare(&self, address: &Address) -> Result<(), Fault> {
         let load = |kind| self.scripts.encode(&Call::empty(kind), Route::default(), Form::Source);
-        let info = redis::cmd("INFO").arg("memory").take();
         let wait = Some(Wait { replicas: self.min_replicas, limit: Duration::ZERO });
         let wait = wait.filter(|wait| wait.replicas > 0);
-        let commands = [info].into_iter().chain(CallKind::ALL.map(load));
+        let commands = [redis::cmd("INFO"), hello()].into_iter().chain(CallKind::ALL.map(load));
         let asking = self.links.dialer.ask(address, commands.chain(wait.map(Wait::command)));
         let found = asking.await.unwrap_or_default();
-        let [info, .., last] = &found[..] else { return Ok(()) };
+        let [info, greeting, .., last] = &found[..] else { return Ok(()) };
+        let info = settings(info, greeting);
+        if is_too_old(&info) {
+            let version: String = info.get("redis_version").unwrap_or_default();
+            return Err(Fault::Rejected(Error::rejected(format_args!(
+                "{address} runs Redis {version:?}, and batchlock needs Redis 6.2 or later, or Valkey"
+            ))));
+        }
         if let Some(error) = wait.and(replies::error_of(last))
             && replies::meaning(error) == Meaning::Refused
         {
             return Err(Fault::Rejected(wait_refusal(address, error)));
         }
-        if let Some(policy) =
-            redis::from_redis_value_ref(info).ok().as_ref().and_then(eviction_policy)
-        {
+        if let Some(policy) = eviction_policy(&info) {
             let address = address.clone();
             self.links.reporter.report(move || events::eviction_policy(&address, &policy));
         }
@@ -89,4 +94,23 @@ impl Redis {
 /// The policy of a server that may drop locks to free memory.
 pub(super) fn eviction_policy(info: &InfoDict) -> Option<String> {
     info.get("maxmemory_policy").filter(|policy| policy != "noeviction")
+}
+
+/// Kvrocks gives an old Redis version, but has every command that the scripts need.
+pub(super) fn is_too_old(info: &InfoDict) -> bool {
+    version(info).is_some_and(|version| version < (6, 2)) && !info.contains_key(&"kvrocks_version")
+}
+
+/// Major and minor. Other servers give that of the Redis which they match.
+pub(super) fn version(info: &InfoDict) -> Option<(u32, u32)> {
+    let version: String = info.get("redis_version")?;
+    let mut numbers = version.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
+
+/// The reply to `INFO`. If that is denied, `HELLO` still gives the version.
+fn settings(info: &Value, greeting: &Value) -> InfoDict {
+    redis::from_redis_value_ref(info).unwrap_or_else(|_| {
+        InfoDict::new(&format!("redis_version:{}", version_in_hello(greeting).unwrap_or_default()))
+    })
 }

@@ -68,6 +68,7 @@ impl Redis {
                 Meaning::WrongType => {
                     return Err(Box::pin(self.name_bad_helper(&link, route)).await);
                 }
+                Meaning::CounterFull => return Err(self.name_full_counter(route)),
                 _ => return Err(self.fault_on(&link, error)),
             }
         }
@@ -147,6 +148,15 @@ impl Redis {
         let timeout = self.links.dialer.response_timeout;
         let limit = share.min(timeout - WAIT_OVERRUN.clamp(timeout / 4, timeout / 4 * 3));
         Some(Wait { replicas: self.min_replicas, limit })
+    }
+
+    fn name_full_counter(&self, route: Route) -> Fault {
+        let [_, counter] = self.scripts.names.helpers(route.slot);
+        Fault::Rejected(Error::rejected(format_args!(
+            "the fence counter has been set so high that fences cannot grow; delete the key \"{}\", \
+             and fences start again from the server's clock",
+            counter.escape_ascii()
+        )))
     }
 
     /// Redis does not say which key had the wrong type, so one of the two is tried.

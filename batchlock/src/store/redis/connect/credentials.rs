@@ -31,9 +31,12 @@ impl Login {
 
     /// It names no user, since that may be a password in the wrong place.
     pub(super) fn refusal(&self, address: &Address) -> Error {
-        let hint = match self.password.is_empty() {
-            true => "; there is only a username, so if that is the password, write :password@host",
-            false => "",
+        let hint = if self.password.is_empty() {
+            "; there is only a username, so if that is the password, write :password@host"
+        } else if self.password.contains(' ') || self.username.contains(' ') {
+            "; after the ? of a URL a + stands for a space, so write a + there as %2B"
+        } else {
+            ""
         };
         Error::rejected(format_args!("{address} refused the username or password{hint}"))
     }

@@ -36,8 +36,12 @@ pub(crate) async fn say_hello(mut socket: Socket<'_>) -> Result<(), Fault> {
     socket.ask(&pipeline([hello()])).await.map(drop)
 }
 
-fn hello() -> Cmd {
+pub(crate) fn hello() -> Cmd {
     redis::cmd("HELLO").arg(2).take()
+}
+
+pub(crate) fn version_in_hello(reply: &Value) -> Option<String> {
+    redis::from_redis_value_ref(Hello::read(Some(reply)).0.get("version")?).ok()
 }
 
 impl Greeting {
@@ -54,8 +58,7 @@ impl Greeting {
                 return Err(replies::discreet_fault(address, error));
             }
         }
-        let fields = heard.replies[2].as_ref().and_then(|it| redis::from_redis_value_ref(it).ok());
-        let hello = Hello(fields.unwrap_or_default());
+        let hello = Hello::read(heard.replies[2].as_ref());
         match heard.errors() {
             [Some(_), ..] => Err(self.credentials.refused(login.refusal(address))),
             [_, Some(error), _] => Err(self.bad_database(address, error, &hello)),
@@ -77,8 +80,10 @@ impl Greeting {
         if replies::meaning(error) == Meaning::NeedsLogin {
             return replies::fault(address, error);
         }
-        let cause = match hello.says("mode", "cluster") {
-            true => "a cluster has only database 0; take the number out of the URL".to_owned(),
+        let cause = match hello.says("mode", "cluster") && error.code() != "NOPERM" {
+            true => "a cluster has only database 0, unless it runs Valkey 9 or later with more \
+                     cluster-databases; take the number out of the URL"
+                .to_owned(),
             false => replies::quote(error),
         };
         let database = self.database;
@@ -95,6 +100,10 @@ impl Heard {
 }
 
 impl Hello {
+    fn read(reply: Option<&Value>) -> Self {
+        Self(reply.and_then(|it| redis::from_redis_value_ref(it).ok()).unwrap_or_default())
+    }
+
     fn says(&self, field: &str, text: &str) -> bool {
         matches!(self.0.get(field), Some(Value::BulkString(it)) if it == text.as_bytes())
     }

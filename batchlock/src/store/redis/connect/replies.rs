@@ -28,6 +28,8 @@ pub(crate) enum Meaning {
     Protected,
     /// A helper key has the wrong type. No command on a lock key minds that.
     WrongType,
+    /// `lock.lua` cannot make the next fence.
+    CounterFull,
     NoCluster,
     Refused,
 }
@@ -59,6 +61,7 @@ const TABLE: &[(&str, Meaning)] = &[
     ("NOAUTH", NeedsLogin),
     ("unauthenticated", NeedsLogin),
     ("WRONGTYPE", WrongType),
+    ("the fence counter is full", CounterFull),
     ("cluster support disabled", NoCluster),
     ("Cluster mode is not enabled", NoCluster),
     ("DENIED", Protected),
@@ -127,7 +130,7 @@ fn explain(address: &Address, meaning: Meaning, reply: &str) -> Fault {
         Protected => Fault::Rejected(Error::rejected(format_args!(
             "{address} answered DENIED, as it is in protected mode; give it a password, or set protected-mode no"
         ))),
-        WrongType | NoCluster | Refused => Fault::Rejected(Error::rejected(cause)),
+        WrongType | CounterFull | NoCluster | Refused => Fault::Rejected(Error::rejected(cause)),
     }
 }
 

@@ -17,6 +17,9 @@ use super::trust::{Roots, Trust};
 use super::url::Address;
 use crate::{Error, Result};
 
+const OLD_VERSION: &str = "the certificate is X.509 version 1, and only version 3 can be verified; \
+                           issue it again with a subjectAltName";
+
 #[derive(Clone)]
 pub(crate) struct Tls {
     connector: TlsConnector,
@@ -41,7 +44,10 @@ impl Tls {
                     .map_err(|_| Error::invalid("tls_identity needs a private key in PEM form"))?;
                 config
                     .with_client_auth_cert(read_certificates(chain, "tls_identity")?, key)
-                    .map_err(|error| Error::invalid(format_args!("tls_identity: {error}")))?
+                    .map_err(|error| match is_old_version(&error) {
+                        true => Error::invalid(format_args!("tls_identity: {OLD_VERSION}")),
+                        false => Error::invalid(format_args!("tls_identity: {error}")),
+                    })?
             }
         };
         let server_name = options.server_name.clone().map(ServerName::try_from).transpose();
@@ -63,6 +69,7 @@ pub(super) fn refusal(address: &Address, error: &io::Error) -> Option<Error> {
         rustls::Error::InvalidCertificate(
             CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
         ) => "give tls_server_name a name in the certificate's subjectAltName, or use tls_insecure",
+        cause if is_old_version(cause) => OLD_VERSION,
         rustls::Error::InvalidCertificate(_) => {
             "the certificate must be in date, and it or its issuer's be given to tls_roots"
         }
@@ -72,6 +79,12 @@ pub(super) fn refusal(address: &Address, error: &io::Error) -> Option<Error> {
         _ => "check that this is the server's TLS port",
     };
     Some(Error::rejected(format_args!("TLS with {address} failed: {error}; {fix}")))
+}
+
+/// rustls passes this error on from webpki, and does not export its type.
+fn is_old_version(error: &rustls::Error) -> bool {
+    matches!(error, rustls::Error::InvalidCertificate(CertificateError::Other(cause))
+        if cause.to_string().contains("UnsupportedCertVersion"))
 }
 
 fn read_roots(options: &TlsOptions, crypto: &Arc<CryptoProvider>) -> Result<Roots> {

@@ -89,9 +89,6 @@ pub(crate) fn parse(url: &str) -> Result<Target> {
         }
     }
     target.read_query(query)?;
-    if target.layout == Layout::Cluster && target.database != 0 {
-        return Err(malformed("names a database, but a cluster has only database 0"));
-    }
     Ok(target)
 }
 

@@ -1,6 +1,5 @@
 //! Reads a script's reply. Whatever the script could not have said is refused whole.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use redis::{Value, from_redis_value_ref};
@@ -21,8 +20,7 @@ impl Scripts {
     ) -> Option<Reply> {
         let mut was_beating = false;
         let (lowest_fence, fence, clock, rest) = match (call, list(value)) {
-            (Call::Lock { .. }, Some([lowest, fence, clock, use_msetex, notes])) => {
-                self.use_msetex.fetch_and(number::<u8>(use_msetex)? == 1, Ordering::Relaxed);
+            (Call::Lock { .. }, Some([lowest, fence, clock, notes])) => {
                 (number(lowest)?, number(fence)?, number(clock)?, list(notes)?)
             }
             (Call::Lock { .. }, _) if *value == Value::Int(0) => (0, 0, 0, &[][..]),
@@ -218,7 +216,7 @@ mod tests {
             take: Take::EXCLUSIVE,
             members: Members::ALL,
         });
-        let with_note = |note| format!("*5\r\n:1\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
+        let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
         assert_eq!(decode(acquire, "$3\r\n5 7\r\n").unwrap(), [Verdict::Done]);
         assert!(decode(acquire, &with_note("*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:0\r\n")).is_some());
         let notes = [

@@ -1,7 +1,6 @@
 //! Writes a call as its script's keys and arguments.
 
 use std::fmt::Write;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use once_cell::sync::Lazy;
@@ -40,7 +39,7 @@ impl Scripts {
                     releases.split_at(releases.partition_point(|op| !op.action.is_share));
                 let last_released: usize = releases.iter().map(|op| op.keys.len()).sum();
                 let is_plain = |take: &Take| matches!(take, Take::All(_)) && !take.has_shares();
-                cmd.arg((&self.identity.id, self.use_msetex.load(Ordering::Relaxed)));
+                cmd.arg(&self.identity.id);
                 cmd.arg((last_released, last_released + shares.len() + rows.len(), key_count));
                 cmd.arg(acquires.iter().all(|op| is_plain(&op.action.take)));
                 for Op { keys, action } in releases {

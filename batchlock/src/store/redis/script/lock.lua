@@ -1,7 +1,7 @@
 -- Releases keys and shares, sets this locker's rows in the queues, and acquires keys, in that order.
 --
 -- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
--- ARGV   the six values read below; then for each
+-- ARGV   the five values read below; then for each
 --          release  a key count, and the stamp: its record up to the end of the token
 --          share    "leave", and its owner
 --          row      "post", "withdraw" or "last" (to withdraw, and stop beating), and a rank
@@ -9,18 +9,19 @@
 --        and last, as one value, a line for each acquire: "<rank> <whether to enqueue> <take>".
 --        A take is "any <count>", or "from <owner>", or "all" and then, for each key that is not
 --        exclusive, " <position in the batch> <way> <owner> <whether its row should exist>".
--- Reply  { lowest fence, fence, clock, whether MSETEX works, notes }. A note is { position } for a key
---        that was missed or that "any" took, or for a refusal { position, { ttl, value } or nil, keys
---        already owned, whether nobody is ahead, usage }.
+-- Reply  { lowest fence, fence, clock, notes }. A note is { position } for a key that was missed or
+--        that "any" took, or for a refusal { position, { ttl, value } or nil, keys already owned,
+--        whether nobody is ahead, usage }.
 --        If there is nothing more to say: "<lowest fence> <fence, which is also the clock>", or 0.
 --
 -- Redis does not roll a script back, so each operation checks everything before it writes.
 --
 -- Most calls end with step 2, and what they cost is mostly what Lua allocates: each string and
--- table, and each local that a function captures. So these three functions capture none. They take
--- 1,000 keys at a time, since `unpack` fails at 8,000 values.
+-- table, and each local that a function captures. So these three functions capture none.
+--
+-- The scripts print numbers with "%.0f", because "%d" takes a C long, which may have only 32 bits.
 
--- Runs DEL or EXISTS on KEYS[first..last].
+-- Runs DEL or EXISTS on KEYS[first..last], 1,000 keys at a time: `unpack` fails at 8,000 values.
 ---@param command 'DEL'|'EXISTS'
 ---@param first integer
 ---@param last integer
@@ -39,51 +40,46 @@ end
 ---@param clock integer
 ---@return integer, integer
 local function take_fences(counter, clock)
-  local latest = tonumber(redis.call('SET', counter, string.format('%d', clock), 'GET')) or clock - 1
+  local stored = redis.call('SET', counter, string.format('%.0f', clock), 'GET')
+  local latest = tonumber(stored) or clock - 1
   if latest < clock then
     return latest < clock - 1000 and clock - 999 or latest + 1, clock
   end
-  redis.call('SET', counter, string.format('%d', latest + 1))
+  -- From 2^53 on, adding 1 no longer changes a Lua number.
+  local can_grow = latest + 1 < 2 ^ 53
+  redis.call('SET', counter, can_grow and string.format('%.0f', latest + 1) or stored)
+  if not can_grow then
+    error('the fence counter is full')
+  end
   return latest + 1, latest + 1
 end
 
--- Gives KEYS[first..last] the record, and returns whether MSETEX is still worth a try. Each command
--- sets the TTL with the value, so no failure can leave a lock without one.
+-- Gives KEYS[first..last] the record. Each command sets the TTL with the value, so no failure can
+-- leave a lock without one. MSETEX would be faster, but an atomic slot migration loses what it
+-- writes, and an older replica skips it and still confirms WAIT.
 ---@param first integer
 ---@param last integer
 ---@param record string
 ---@param ttl string
----@param use_msetex boolean
----@return boolean
-local function write(first, last, record, ttl, use_msetex)
+local function write(first, last, record, ttl)
   local call, keys = redis.call, KEYS
-  while use_msetex and first < last do
-    local args, size, to = {}, 0, math.min(first + 999, last)
-    for index = first, to do
-      args[size + 1], args[size + 2], size = keys[index], record, size + 2
-    end
-    args[size + 1], args[size + 2] = 'PX', ttl
-    use_msetex = redis.pcall('MSETEX', string.format('%d', size / 2), unpack(args)) == 1
-    first = use_msetex and to + 1 or first
-  end
   for index = first, last do
     -- Without GET, each reply would be a table.
     call('SET', keys[index], record, 'PX', ttl, 'GET')
   end
-  return use_msetex
 end
 
 local call, unpack, find, KEYS, ARGV = redis.call, unpack, string.find, KEYS, ARGV
 local CHUNK = 1000
 
-local me, use_msetex = ARGV[1], ARGV[2] == '1'
+local me = ARGV[1]
 -- Where the keys of the releases, the shares and rows, and the acquires end in KEYS.
-local last_released, last_row, last_key = ARGV[3] + 0, ARGV[4] + 0, ARGV[5] + 0
+local last_released, last_row, last_key = ARGV[2] + 0, ARGV[3] + 0, ARGV[4] + 0
 -- Whether each acquire takes all its keys, exclusively.
-local is_plain = ARGV[6] == '1'
+local is_plain = ARGV[5] == '1'
 local queues_key, fence_key = KEYS[last_key + 1], KEYS[last_key + 2]
 -- The next argument to read.
-local at = 7
+local at = 6
 local notes = {}
 
 -- 1. Release the keys that still bear their operation's stamp.
@@ -135,13 +131,13 @@ if is_flat then
   end
   while first <= last_key do
     local last = first + ARGV[at] - 1
-    use_msetex = write(first, last, ARGV[at + 1], ARGV[at + 2], use_msetex)
+    write(first, last, ARGV[at + 1], ARGV[at + 2])
     first, at = last + 1, at + 3
   end
-  if not notes[1] and fence == clock and use_msetex == (ARGV[2] == '1') then
-    return string.format('%d %d', lowest, fence)
+  if not notes[1] and fence == clock then
+    return string.format('%.0f %.0f', lowest, fence)
   end
-  return { lowest, fence, clock, use_msetex and 1 or 0, notes }
+  return { lowest, fence, clock, notes }
 end
 
 -- 3. Leave the shares, and set the rows.
@@ -185,7 +181,7 @@ local function grant(batch, from, to)
   if fence == 0 then
     lowest, fence = take_fences(fence_key, clock)
   end
-  use_msetex = write(from, to, batch.record, batch.ttl, use_msetex)
+  write(from, to, batch.record, batch.ttl)
 end
 
 -- The owner of each key of the batch that exists, by position, or true if that is no batchlock.
@@ -316,4 +312,4 @@ for rank, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*
 end
 
 queues.save(must_write, shares)
-return { lowest, fence, clock, use_msetex and 1 or 0, notes }
+return { lowest, fence, clock, notes }

@@ -6,7 +6,6 @@ mod encode;
 mod replay;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::names::Names;
 use crate::store::CallKind;
@@ -15,8 +14,6 @@ use crate::store::record::Identity;
 pub(super) struct Scripts {
     pub(super) names: Names,
     pub(super) identity: Arc<Identity>,
-    /// Cleared by the first server that lacks the command, or denies it.
-    use_msetex: AtomicBool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,7 +25,7 @@ pub(super) enum Form {
 
 impl Scripts {
     pub(super) fn new(prefix: &str, identity: Arc<Identity>) -> Self {
-        Self { names: Names::new(prefix), identity, use_msetex: AtomicBool::new(true) }
+        Self { names: Names::new(prefix), identity }
     }
 }
 

@@ -39,7 +39,7 @@ local function open_queues(hash, texts, now, me)
   -- A row's "+", its 16 digits, and its newline.
   local EXPIRY_SIZE = 18
   local call, find, match, sub = redis.call, string.find, string.match, string.sub
-  local row_end = string.format(' %s +%d\n', me, now + ROW_TTL)
+  local row_end = string.format(' %s +%.0f\n', me, now + ROW_TTL)
 
   ---@param heartbeat string|false
   ---@return boolean
@@ -216,7 +216,7 @@ local function open_queues(hash, texts, now, me)
   ---@return boolean
   function queues.beat(process)
     local was_beating = is_beating(call('HMGET', hash, '\255' .. me)[1])
-    call('HSET', hash, '\255' .. me, string.format('%s %d\n', process, now + HEARTBEAT_TTL))
+    call('HSET', hash, '\255' .. me, string.format('%s %.0f\n', process, now + HEARTBEAT_TTL))
     return was_beating
   end
 

@@ -29,13 +29,22 @@ local function on_the_clock(call)
     args[ttl_at] = ttl and '3600000' or args[ttl_at]
     local reply = call(command, unpack(args))
     if ttl and (reply == 1 or is_get or type(reply) == 'table' and reply.ok) then
-      local is_many = command == 'MSETEX'
-      for index = is_many and 2 or 1, is_many and #args - 2 or 1, 2 do
-        call('HSET', 'expiries', args[index], string.format('%d', now + ttl))
-      end
+      call('HSET', 'expiries', args[1], string.format('%.0f', now + ttl))
     end
     return reply
   end
+end
+
+-- As on a 32-bit server, where "%d" prints a C long.
+local lua_string = string
+local string = { find = string.find, match = string.match, sub = string.sub }
+function string.format(pattern, ...)
+  local args, index = { ... }, 0
+  for kind in pattern:gmatch('%%[%d.]*(%a)') do
+    index = index + 1
+    args[index] = kind == 'd' and math.min(args[index], 2 ^ 31 - 1) or args[index]
+  end
+  return lua_string.format(pattern, unpack(args))
 end
 
 local redis = {

@@ -126,7 +126,7 @@ local function open_shares()
   ---@param expiry number
   ---@return string
   local function header(mode, expiry)
-    return format('batchlock/2 %s %013d\n', mode, expiry)
+    return format('batchlock/2 %s %013.0f\n', mode, expiry)
   end
 
   ---@param share Share
@@ -146,11 +146,11 @@ local function open_shares()
     end
     -- The TTL is read again, or each script's running time would slow the rows' clock. And unlike
     -- the writes below, this may be a script's first when memory is full.
-    call('PEXPIRE', key, format('%d', math.max(latest - share.expiry + call('PTTL', key), 1)))
+    call('PEXPIRE', key, format('%.0f', math.max(latest - share.expiry + call('PTTL', key), 1)))
 
     if share.offset then
       local at = share.offset + edits[1].last - DIGITS - 1
-      call('SETRANGE', key, format('%d', at), format('%013d', edits[1].expiry))
+      call('SETRANGE', key, format('%.0f', at), format('%013.0f', edits[1].expiry))
       return call('SETRANGE', key, '0', header(share.mode, latest))
     end
     edits[#edits + 1] = share.new_row and insertion(text, share.new_row)
@@ -160,7 +160,7 @@ local function open_shares()
     for _, row in ipairs(edits) do
       local is_kept = row.expiry > 0
       pieces[#pieces + 1] = sub(text, from, (is_kept and row.last - DIGITS or row.first) - 1)
-      pieces[#pieces + 1] = is_kept and format('%013d\n', row.expiry) or row.text
+      pieces[#pieces + 1] = is_kept and format('%013.0f\n', row.expiry) or row.text
       from = row.last + 1
     end
     pieces[#pieces + 1] = sub(text, from)
@@ -190,8 +190,8 @@ local function open_shares()
       return nil
     end
     local function read(offset, size)
-      local last = format('%d', offset + size - 1)
-      local piece = redis.pcall('GETRANGE', key, format('%d', offset), last)
+      local last = format('%.0f', offset + size - 1)
+      local piece = redis.pcall('GETRANGE', key, format('%.0f', offset), last)
       return type(piece) == 'string' and piece or ''
     end
     local start, head = '\n' .. owner .. ' ', read(0, PIECE)
@@ -255,7 +255,7 @@ local function open_shares()
       local expiry = (share and share.now or math.floor(clock / 1000)) + ttl
       -- A newline in a label would forge a row.
       local escaped = who:gsub('[\\\n]', { ['\\'] = '\\\\', ['\n'] = '\\n' })
-      local row = owner .. ' ' .. escaped .. format(' %013d\n', expiry)
+      local row = owner .. ' ' .. escaped .. format(' %013.0f\n', expiry)
       if not share then
         return call('SET', key, header(mode, expiry) .. row, 'PX', ttl)
       end

@@ -16,6 +16,8 @@ use crate::{Error, Result};
 
 /// How many nodes are asked for the map at once, so that a dead one costs no time.
 const NODES_ASKED: usize = 3;
+/// The host of a node that should announce a host name, and has none.
+const NAMELESS: &str = "?";
 
 pub(crate) struct Cluster {
     dialer: Dialer,
@@ -53,16 +55,22 @@ impl Cluster {
                 _ => Err(replies::fault(&map.source, error)),
             };
         }
+        let mut has_nameless_node = false;
         for range in replies.first().and_then(Value::as_sequence).unwrap_or_default() {
             let Some([Value::Int(first), Value::Int(last), nodes @ ..]) = range.as_sequence()
             else {
                 continue;
             };
+            has_nameless_node |=
+                nodes.iter().any(|node| host_of(node).as_deref() == Some(NAMELESS));
             let nodes: Vec<_> = nodes.iter().map(|node| node_address(node, &map.source)).collect();
             if let Some(Some(primary)) = nodes.first() {
                 map.assign(*first as usize..=*last as usize, primary);
             }
             nodes.into_iter().flatten().for_each(|node| map.add_node(node));
+        }
+        if map.owners.is_empty() && has_nameless_node {
+            return Err(Fault::Rejected(nameless(&map.source)));
         }
         if map.owners.is_empty() {
             return Err(Fault::NotRun(Error::unavailable(format_args!(
@@ -133,6 +141,9 @@ impl Topology for Cluster {
     }
 
     fn follow(&self, from: &Address, to: &str, moved: Option<Slot>) -> Result<Address> {
+        if to.starts_with(NAMELESS) {
+            return Err(nameless(from));
+        }
         let address =
             to.rsplit_once(':').and_then(|(host, port)| beside(from, host, port.parse().ok()?));
         let address = address
@@ -147,16 +158,27 @@ impl Topology for Cluster {
 }
 
 fn node_address(node: &Value, source: &Address) -> Option<Address> {
-    let [host, Value::Int(port), ..] = node.as_sequence()? else { return None };
-    let host: Option<String> = redis::from_redis_value_ref(host).ok()?;
-    beside(source, &host.unwrap_or_default(), u16::try_from(*port).ok()?)
+    let [_, Value::Int(port), ..] = node.as_sequence()? else { return None };
+    beside(source, &host_of(node)?, u16::try_from(*port).ok()?)
+}
+
+fn host_of(node: &Value) -> Option<String> {
+    let host: Option<String> = redis::from_redis_value_ref(node.as_sequence()?.first()?).ok()?;
+    Some(host.unwrap_or_default())
+}
+
+fn nameless(source: &Address) -> Error {
+    Error::rejected(format_args!(
+        "{source} gives a node's host as \"{NAMELESS}\"; set cluster-announce-hostname on every \
+         node, or cluster-preferred-endpoint-type to ip"
+    ))
 }
 
 /// A node that announces no host shares that of the node that named it.
 fn beside(source: &Address, host: &str, port: u16) -> Option<Address> {
     match (host, source) {
         ("", Address::Tcp(host, _)) => Some(Address::Tcp(host.clone(), port)),
-        ("" | "?", _) => None,
+        ("" | NAMELESS, _) => None,
         _ => Some(Address::Tcp(host.to_owned(), port)),
     }
 }

@@ -46,13 +46,17 @@ export PATH="$PATH:/usr/sbin:/sbin"
     { has apt-get && install_package libnss-wrapper; } ||
     echo "nss_wrapper is missing, so one test will fail: install it" >&2
 
-# Another sets a process's clock.
+# Two others set a process's clock.
 has faketime || install_package faketime libfaketime ||
-    echo "faketime is missing, so one test will fail: install it" >&2
+    echo "faketime is missing, so two tests will fail: install it" >&2
 
 # Another, on Linux, needs a terminal.
 [ "$(uname)" != Linux ] || has script || { has apt-get && install_package bsdutils; } ||
     echo "script is missing, so one test will fail: install util-linux" >&2
+
+# The command's tests look at other processes.
+has pkill || { has apt-get && install_package procps; } ||
+    echo "ps and pkill are missing, so some tests will fail: install procps" >&2
 
 # Most tests wait on servers and timers, so more threads than cores is faster.
 export RUST_TEST_THREADS="${RUST_TEST_THREADS:-8}"

@@ -48,6 +48,8 @@ mod body;
 mod driver;
 mod engine;
 mod input;
+#[cfg(test)]
+mod steps;
 mod store;
 mod thread;
 

@@ -24,8 +24,14 @@ impl Cluster {
         Self::of((0..2 * PRIMARIES).map(|_| start_node(2000, "")).collect())
     }
 
-    /// Joins servers that have `cluster-enabled yes`.
-    pub fn of(nodes: Vec<Server>) -> Self {
+    /// The first primary's clock is so many seconds ahead of the others'.
+    pub fn with_a_clock_ahead(seconds: u32) -> Self {
+        let mut nodes = Vec::from_iter((0..PRIMARIES).map(|_| start_node(15_000, "")));
+        nodes[0].set_clock_ahead(seconds);
+        Self::of(nodes)
+    }
+
+    fn of(nodes: Vec<Server>) -> Self {
         let cluster = Self { nodes };
         for (index, node) in cluster.nodes.iter().enumerate() {
             node.run(("CLUSTER", "SET-CONFIG-EPOCH", index + 1));

@@ -11,6 +11,8 @@ const FIRST_ACL: &str = "on >secret ~lock:* resetchannels -@all +evalsha +eval +
     +set +del +pexpire +pttl +hmget +hset +hdel +hrandfield +scan +asking +cluster|slots";
 const FIRST_OPTIONAL_ACL: &str = "&lock:* +publish +subscribe +info +ping +select +wait";
 
+const CLOCK_LIBRARY: &str = "clock.so";
+
 /// `url`, for the user that [`Server::add_user`] adds.
 pub fn as_user(url: &str) -> String {
     url.replacen("://", "://app:secret@", 1)
@@ -51,6 +53,16 @@ impl Server {
             Self { process: spawn(folder.path(), is_sentinel), port, is_sentinel, folder };
         server.wait_until_ready();
         server
+    }
+
+    /// Restarts the server, with its clock so many seconds ahead from now on. It needs Linux.
+    pub fn set_clock_ahead(&mut self, seconds: u32) {
+        let folder = self.folder.path();
+        std::fs::write(folder.join("clock.c"), include_str!("clock.c")).unwrap();
+        let mut compile = Command::new("cc");
+        compile.current_dir(folder).args(["-shared", "-fPIC", "clock.c", "-o", CLOCK_LIBRARY]);
+        assert!(compile.arg(format!("-DAHEAD={seconds}")).status().unwrap().success());
+        self.restart();
     }
 
     /// Kills the server, and starts it again with no data.
@@ -161,7 +173,8 @@ impl Server {
 
 fn spawn(folder: &Path, is_sentinel: bool) -> Process {
     let binary = std::env::var_os("REDIS_SERVER").unwrap_or_else(|| "redis-server".into());
-    let mut command = Command::new(binary);
+    let (mut command, clock) = (Command::new(binary), folder.join(CLOCK_LIBRARY));
+    command.envs(clock.exists().then_some(("LD_PRELOAD", clock)));
     Process::spawn(
         command.current_dir(folder).arg("config").args(is_sentinel.then_some("--sentinel")),
     )

@@ -50,3 +50,35 @@ async fn each_request_is_measured_under_its_function_alone() {
         text.contains(r#"function="none""#) && text.contains("# HELP") && !text.contains("secret")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_runs_on_after_a_loss_no_longer_counts_as_held() {
+    let (_log, recorder) = (Log::start(), PrometheusBuilder::new().build_recorder());
+    let (_recording, locker) = (metrics::set_default_local_recorder(&recorder), paused());
+    let assert_held = |count| {
+        let (text, series) = (recorder.handle().render(), r#"batchlock_held{function="none"}"#);
+        assert!(text.contains(&format!("{series} {count}\n")), "{text}");
+        assert_eq!(locker.stats().held(), count);
+    };
+    let parts = locker.lock(["a", "b"]).await.unwrap().split();
+    let lead = async |held: batchlock::Held| {
+        assert_held(2);
+        locker.force_release(["leader", "a"]).await.unwrap();
+        tokio::join!(held.lost(), parts[1].lost());
+        assert_held(0);
+    };
+    locker.lock(["leader"]).on_lost(batchlock::OnLost::Finish).run(lead).await.unwrap();
+    drop(parts);
+    assert_held(0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_outcome_has_a_series_after_one_lock() {
+    let (_log, recorder) = (Log::start(), PrometheusBuilder::new().build_recorder());
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    work(&paused(), ["a"], 0).await.unwrap();
+    let text = recorder.handle().render();
+    for outcome in "cancelled busy lost unavailable rejected invalid_input closed".split(' ') {
+        assert!(text.contains(&format!("work\",outcome={outcome:?}}} 0\n")), "{outcome}: {text}");
+    }
+}

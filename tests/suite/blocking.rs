@@ -5,9 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use batchlock::ErrorKind::{Busy, InvalidInput, Lost};
-use batchlock::{Locker, OnLost, Result, locked};
+use batchlock::{Locker, Mode, OnLost, Request, Result, locked};
+use futures_util::future::try_join_all;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use pollster::block_on;
 use rayon::prelude::*;
-use testkit::{Server, wait_until};
+use testkit::{Server, eventually, wait_until};
 
 use crate::support::*;
 
@@ -232,4 +236,145 @@ fn the_attribute_takes_plain_functions_of_any_shape_and_every_option() {
     assert!(table.row("x").is_err() && table.row("1").is_err());
     assert_eq!(*table.first::<String>(FOR_EVER).unwrap(), "row 0!");
     assert_eq!(table.first::<String>(MS), None);
+}
+
+/// Runs `on_top` on the thread of an async body that holds "room:0" in this mode, as rayon does with
+/// a job that it steals.
+fn stolen<T: Send>(locker: &Locker, mode: Mode, on_top: impl FnOnce() -> T + Send) -> T {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let body = async |_| assert_eq!(rayon::yield_now(), Some(rayon::Yield::Executed));
+    let below = || block_on(in_mode(locker, "room:0", mode).run(body)).unwrap();
+    pool.install(|| rayon::join(below, on_top)).1
+}
+
+#[test]
+fn an_async_call_that_rayon_runs_on_top_of_a_body_borrows_only_to_read() {
+    let (locker, other) = (builder().in_memory().unwrap(), builder().in_memory().unwrap());
+    for (held, wanted) in MODES.into_iter().flat_map(|held| MODES.map(|wanted| (held, wanted))) {
+        let request = || in_mode(&locker, "room:0", wanted).into_future();
+        let results = [
+            stolen(&locker, held, || block_on(request()).map(drop)),
+            stolen(&locker, held, || block_on(try_join_all((0..50).map(|_| request()))).map(drop)),
+            stolen(&locker, held, || {
+                block_on(locker.lock(["b"]).run(async |_| request().await.map(drop)))?
+            }),
+            stolen(&locker, held, || {
+                block_on(other.lock(["b"]).run(async |_| request().await.map(drop)))?
+            }),
+        ];
+        for result in results {
+            let expected =
+                if [held, wanted] == [Mode::Shared; 2] { Ok(()) } else { Err((Busy, true)) };
+            assert_eq!(result.map_err(|it| (it.kind(), it.is_deadlock())), expected);
+        }
+    }
+    let nested = async |_| locker.lock(["b"]).run(async |_| ()).await;
+    stolen(&locker, Mode::Exclusive, || block_on(locker.lock(["b"]).run(nested))).unwrap().unwrap();
+}
+
+#[test]
+fn async_bodies_that_use_rayon_never_overlap() {
+    let (locker, room) = (builder().wait(100 * MS).in_memory().unwrap(), Room::default());
+    let body = async |_| {
+        let _inside = room.enter();
+        (0..16).into_par_iter().for_each(|_| std::thread::sleep(MS / 20));
+        rayon::yield_now();
+    };
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
+    let run = |_| block_on(locker.lock(["room:0"]).run(body)).map_err(|error| error.kind());
+    let results: Vec<_> = pool.install(|| (0..120).into_par_iter().map(run).collect());
+    assert!(results.iter().all(|it| matches!(it, Ok(()) | Err(Busy))) && results.contains(&Ok(())));
+}
+
+#[test]
+fn calls_that_a_body_awaits_through_other_wakers_borrow_in_order() {
+    let locker = builder().in_memory().unwrap();
+    let order = std::cell::RefCell::new(Vec::new());
+    let nested = async |number| {
+        let inner =
+            async |_| try_join_all((0..40).map(|_| locker.lock(["a"]).run(async |_| ()))).await;
+        locker.lock(["a"]).run(inner).await??;
+        order.borrow_mut().push(number);
+        Ok::<_, batchlock::Error>(())
+    };
+    let body = async |_| {
+        try_join_all((0..100).map(nested)).await.unwrap();
+
+        // A sibling that is always awake, and so uses up each wake-up that would reach the body.
+        let spin = futures_util::future::poll_fn(|cx| {
+            cx.waker().wake_by_ref();
+            std::task::Poll::Pending
+        });
+        let mut both = FuturesUnordered::from_iter([spin.boxed_local(), nested(100).boxed_local()]);
+        both.next().await.unwrap().unwrap();
+
+        // Siblings that are always ready, so that the body goes on for long without returning.
+        let step = async |number| if number == 0 { nested(101).await } else { Ok(()) };
+        let steps = futures_util::stream::iter(0..5000).map(step).buffer_unordered(4);
+        steps.for_each(async |result| result.unwrap()).await;
+    };
+    block_on(locker.lock(["a"]).run(body)).unwrap();
+    assert_eq!(order.into_inner(), Vec::from_iter(0..102));
+}
+
+#[track_caller]
+fn assert_stops_its_holder(result: Result<batchlock::Guard>) {
+    assert!(result.as_ref().is_err_and(|error| error.is_deadlock()), "{result:?}");
+    assert_fails(result, Busy, "spawn_blocking");
+}
+
+#[tokio::test]
+async fn a_blocking_call_fails_at_once_if_it_would_stop_the_runtime_of_its_holder() {
+    let locker = builder().in_memory().unwrap();
+    let hold = |request: Request| tokio::spawn(request.run(async |held| held.lost().await));
+    let permit = |limit| locker.lock_permit("p", limit);
+    let holders = [locker.lock(["a"]).shared(["r"]), permit(2), permit(2)].map(hold);
+    eventually("they hold", || locker.stats().held() == 3).await;
+    for request in
+        [locker.lock(["a", "b"]), locker.lock_shared(["a"]), locker.lock(["r"]), permit(2)]
+    {
+        assert_stops_its_holder(request.blocking());
+    }
+    drop(locker.lock(["b"]).shared(["r"]).permit("p", 3).blocking().unwrap());
+
+    let request = locker.lock(["a"]);
+    let elsewhere = tokio::task::spawn_blocking(|| request.blocking());
+    eventually("it waits", || locker.stats().waiting() == 1).await;
+    holders.iter().for_each(|holder| holder.abort());
+    drop(elsewhere.await.unwrap().unwrap());
+}
+
+#[tokio::test]
+async fn it_fails_too_once_an_earlier_waiter_on_that_runtime_is_granted() {
+    let locker = builder().in_memory().unwrap();
+    let (guard, watcher) = (locker.lock(["a"]).await.unwrap(), locker.clone());
+    let earlier = enqueue(&locker, locker.lock(["a"])).await;
+    std::thread::spawn(move || {
+        wait_until("both wait", || watcher.stats().waiting() == 2);
+        drop(guard);
+    });
+    assert_stops_its_holder(locker.lock(["a"]).blocking());
+    drop(earlier.await.unwrap().unwrap());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn on_a_runtime_with_more_threads_it_stops_only_its_own_task() {
+    let locker = builder().in_memory().unwrap();
+    let task = async move {
+        let (holder, watcher) = (locker.lock(["a"]), locker.clone());
+        let other_task = tokio::spawn(holder.run(async move |_| {
+            eventually("the call waits", || watcher.stats().waiting() == 1).await;
+        }));
+        eventually("it holds", || locker.stats().held() == 1).await;
+        tokio::task::block_in_place(|| drop(locker.lock(["a"]).blocking().unwrap()));
+        other_task.await.unwrap().unwrap();
+
+        let blocking = async {
+            eventually("it holds", || locker.stats().held() == 1).await;
+            assert_stops_its_holder(locker.lock(["a"]).blocking());
+        };
+        let holding = locker.lock(["a"]).run(async |held| held.lost().await);
+        tokio::select! { () = blocking => {}, _ = holding => unreachable!() }
+    };
+    tokio::spawn(task).await.unwrap();
 }

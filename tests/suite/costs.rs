@@ -104,3 +104,37 @@ async fn ten_thousand_waiters_cost_what_one_does() {
     );
     assert_eq!(rows(&server, "hot"), 1);
 }
+
+/// ElastiCache Serverless takes no more.
+#[tokio::test]
+async fn calls_that_merge_requests_have_at_most_3999_arguments() {
+    let server = Server::with("slowlog-log-slower-than 0\nslowlog-max-len 1000000");
+    let builder = builder().prefix("{app}:").runtime(tokio::runtime::Handle::current());
+    let locker = builder.connect(server.url()).await.unwrap();
+    let take_all = || {
+        try_join_all(numbered(3000).map(|key| locker.lock([key]).lease(30 * SECOND).into_future()))
+    };
+    let guards = take_all().await.unwrap();
+    // A lost connection has every lease renewed at once.
+    server.run(("CLIENT", "KILL", "TYPE", "normal"));
+    eventually("they are renewed", || server.calls("pexpire") >= 3000).await;
+    assert_eq!(locker.force_release(numbered(3000)).await.unwrap(), 3000);
+    drop(guards);
+
+    // One release, behind which thousands of acquires are ready to share its call.
+    let batch = locker.lock(numbered(3000)).await.unwrap();
+    let (next, ()) = tokio::join!(take_all(), async {
+        eventually("they wait", || locker.stats().waiting() == 3000).await;
+        drop(batch);
+    });
+    drop(next.unwrap());
+
+    // The log gives 31 arguments of a long command, and then "... (N more arguments)".
+    type Entry = (u64, u64, u64, Vec<Vec<u8>>, String, String);
+    let more = |(.., arguments, _, _): Entry| {
+        String::from_utf8_lossy(arguments.get(31)?).split(['(', ' ']).nth(2)?.parse::<usize>().ok()
+    };
+    let log: Vec<Entry> = server.get(("SLOWLOG", "GET", 1_000_000));
+    let most = 31 + log.into_iter().filter_map(more).max().unwrap();
+    assert!((3000..=3999).contains(&most), "a command had {most} arguments");
+}

@@ -11,6 +11,7 @@ mod keeping;
 mod load;
 mod losses;
 mod memory_store;
+mod mixing;
 mod newer_servers;
 mod outages;
 mod processes;

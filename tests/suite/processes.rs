@@ -69,3 +69,27 @@ async fn a_holder_frozen_past_its_lease_is_not_polled_again() {
     assert!(holder.wait().success());
     guard.release().await.expect("its release leaves the new holder alone");
 }
+
+/// libfaketime holds back the clock that `Instant` reads, as a suspension does. It does not reach the
+/// clock that counts suspensions, which is read without the C library.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_holder_whose_machine_was_suspended_past_its_lease_knows_at_once() {
+    let (server, offset) = (Server::start(), tempfile::NamedTempFile::new().unwrap());
+    let relay = Relay::to(&server);
+    std::fs::write(&offset, "+0").unwrap();
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_worker"));
+    command.args([&relay.url(), "ask"]).env("LD_PRELOAD", faketime_library());
+    command.env("FAKETIME_TIMESTAMP_FILE", offset.path()).env("FAKETIME_NO_CACHE", "1");
+    let mut worker = testkit::Process::spawn(command.env("FAKETIME_DONT_FAKE_MONOTONIC", "0"));
+    assert_eq!(worker.line().unwrap(), "holding");
+
+    worker.freeze();
+    let frozen = std::time::Instant::now();
+    relay.silence();
+    testkit::wait_until("the key expires", || server.keys().is_empty());
+    std::fs::write(&offset, format!("-{:.3}", frozen.elapsed().as_secs_f64())).unwrap();
+    worker.tell("well?");
+    worker.thaw();
+    assert_eq!(worker.line().unwrap(), "lost");
+}

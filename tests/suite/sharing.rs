@@ -159,8 +159,6 @@ async fn processes_with_different_limits_are_each_held_to_their_own() {
 
 #[tokio::test]
 async fn clients_whose_clocks_differ_by_an_hour_see_no_difference() {
-    let library = Command::new("faketime").args(["-f", "+0", "printenv", "LD_PRELOAD"]).output();
-    let library = String::from_utf8(library.expect("faketime is installed").stdout).unwrap();
     for (offset, is_ahead) in [("+1h", true), ("-1h", false)] {
         let server = Server::start();
         let locker = connect(server.url()).await;
@@ -169,7 +167,7 @@ async fn clients_whose_clocks_differ_by_an_hour_see_no_difference() {
         let permit = || locker.lock_permit("shared", 2).lease(SHORT_LEASE);
         let (kept, given_up) = (permit().await.unwrap(), permit().await.unwrap());
         let mut skewed =
-            Process::spawn(command.env("LD_PRELOAD", library.trim()).env("FAKETIME", offset));
+            Process::spawn(command.env("LD_PRELOAD", faketime_library()).env("FAKETIME", offset));
         eventually("it waits", || rows(&server, "shared") == 1).await;
         let row = queue(&server, "shared");
         let rank: u64 = row.split(' ').next().unwrap().parse().unwrap();
@@ -292,4 +290,22 @@ async fn a_thousand_lockers_share_one_key() {
     assert_eq!(server.get::<String>(("GET", "lock:a")), value(998));
     let can_ask = server.get::<bool>(("EVAL", "return redis.acl_check_cmd ~= nil", 0));
     assert_eq!(server.calls("setrange") > 0, can_ask, "a renewal edits its row in place");
+}
+
+#[tokio::test]
+async fn a_reader_that_joins_a_shorter_lease_has_its_own_from_its_grant_on() {
+    let shorter: [fn(batchlock::Request) -> _; 2] =
+        [|it| it.max_hold(2 * SECOND), |it| it.lease(2 * SECOND)];
+    join_all(shorter.map(async |shorten| {
+        let (server, relay, locker) = relayed().await;
+        let first = shorten(locker.lock_shared(["k"])).await.unwrap();
+        // No renewal gets through from now on. Only that script has no helper keys.
+        relay.answer("\r\n$1\r\n1\r\n$6\r\nlock:k\r\n$1", "-LOADING");
+        let second = locker.lock_shared(["k"]).await.unwrap();
+        first.release().await.unwrap();
+        relay.cut();
+        assert!(server.get::<u64>(("PTTL", "lock:k")) > 3_000_000);
+        assert!(tokio::time::timeout(3 * SECOND, second.lost()).await.is_err());
+    }))
+    .await;
 }

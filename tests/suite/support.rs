@@ -120,6 +120,12 @@ pub fn worker(url: &str, job: &str) -> Process {
     Process::spawn(command.args([url, job]).env("RUST_BACKTRACE", "0"))
 }
 
+/// What to put in `LD_PRELOAD` to set a process's clock.
+pub fn faketime_library() -> String {
+    let output = Command::new("faketime").args(["-f", "+0", "printenv", "LD_PRELOAD"]).output();
+    String::from_utf8(output.expect("faketime is installed").stdout).unwrap().trim().into()
+}
+
 /// Runs a closure when dropped.
 pub struct OnDrop<F: FnMut()>(pub F);
 

@@ -1,8 +1,10 @@
 //! Worker batches between lockers.
 
 use batchlock::ErrorKind::{Lost, Unavailable};
+use batchlock::{Guard, Locker, Request};
 use futures_util::future::join_all;
-use testkit::{Cluster, Server, eventually, soon};
+use testkit::{Cluster, Relay, Server, eventually, soon};
+use tokio::task::JoinSet;
 
 use crate::behaviour::picking::drain_jobs;
 use crate::support::*;
@@ -88,4 +90,45 @@ async fn a_detach_that_is_not_confirmed_frees_its_keys() {
     assert_eq!(kind(guard.detach(600 * SECOND).await), Unavailable);
     relay.mend();
     eventually("the key is free", || server.keys().is_empty()).await;
+}
+
+/// Starts 8 workers on each of 4 lockers. Each repeats its request until that gets a key. Then this
+/// frees "job:2", while "job:1" stays held.
+async fn workers_around_a_held_job(
+    ask: fn(&Locker) -> Request,
+) -> (Server, Relay, Guard, JoinSet<Guard>) {
+    let server = Server::start();
+    let (relay, mut workers) = (Relay::to(&server), JoinSet::new());
+    relay.delay(MS);
+    let both = connect(server.url()).await.lock(["job:1", "job:2"]).await.unwrap();
+    let [job_1, job_2] = both.split().try_into().unwrap();
+    for locker in lockers::<4>(relay.url()).await.iter().cycle().take(32).cloned() {
+        workers.spawn(async move {
+            loop {
+                if let Some(guard) = ask(&locker).await.ok().filter(|it| it.keys().len() > 0) {
+                    return guard;
+                }
+            }
+        });
+    }
+    let calls = server.script_calls();
+    eventually("they have all asked often", || server.script_calls() > calls + 500).await;
+    assert_eq!(server.calls("hset"), 0, "a request that never waits had a row in a queue");
+    job_2.release().await.unwrap();
+    (server, relay, job_1, workers)
+}
+
+#[tokio::test]
+async fn workers_do_not_keep_each_other_from_the_last_free_job() {
+    let (_server, _relay, _held, mut workers) =
+        workers_around_a_held_job(|locker| locker.lock_any(["job:1", "job:2"], 1)).await;
+    let guard = soon(workers.join_next()).await.unwrap().unwrap();
+    assert_eq!(Vec::from_iter(guard.keys()), ["job:2"]);
+}
+
+#[tokio::test]
+async fn nor_do_tries_that_always_fail_keep_anyone_from_it() {
+    let (server, _relay, _held, _workers) =
+        workers_around_a_held_job(|locker| locker.try_lock(["job:2", "job:1"])).await;
+    connect(server.url()).await.try_lock(["job:2"]).await.unwrap().release().await.unwrap();
 }

@@ -53,7 +53,7 @@ impl Locker {
     ///
     /// # Errors
     ///
-    /// `Unavailable`, `Rejected` or `Closed`.
+    /// `InvalidInput` for a prefix over 4 KiB; `Unavailable`, `Rejected` or `Closed`.
     pub async fn list(&self, prefix: impl AsRef<str>, limit: usize) -> Result<Vec<Holder>> {
         limits::check_length("prefix", prefix.as_ref())?;
         let mut scan_limit = limit;
@@ -194,8 +194,7 @@ impl Locker {
     }
 
     async fn admin(&self, ops: Vec<Op>) -> Result<Vec<Answer>> {
-        let is_nested = !scope::enclosing(self).all.is_empty();
-        self.engine().admin(ops, is_nested).receive().await
+        self.engine().admin(ops, scope::is_nested(self)).receive().await
     }
 }
 

@@ -22,6 +22,8 @@ impl Request {
     /// Blocking calls do not re-enter. rayon can run an unrelated call on top of a body, on the same
     /// thread, so borrowing would give a key two holders. A call for a key that a body on its own
     /// thread holds, in any mode, is `Busy` at once, with [`is_deadlock`](crate::Error::is_deadlock).
+    /// So is a call that blocks the tokio task or one-thread runtime on which an async body holds
+    /// the key.
     ///
     /// # Errors
     ///

@@ -232,15 +232,16 @@ impl Builder {
     /// # Errors
     ///
     /// `InvalidInput` for a bad URL or setting, `Unavailable` if Redis cannot be reached, and
-    /// `Rejected` if it refuses the login, the certificate or the scripts, or is a replica or a
-    /// sharding proxy. A server that says "not now" is given the response timeout to recover.
+    /// `Rejected` if it refuses the login, the certificate or the scripts, or is a replica, a
+    /// sharding proxy or older than Redis 6.2. A server that says "not now" is given the response
+    /// timeout to recover.
     pub async fn connect(self, url: impl AsRef<str>) -> Result<Locker> {
         reach(self.connect_lazy(url)?).await
     }
 
     /// Connects to three or more independent servers, and holds a key while a majority of all of
     /// them says so. While a minority is slow, dead or restarted empty, no leases overlap, requests
-    /// go on, and a hold that has reached every server survives.
+    /// go on, and holds survive.
     ///
     /// ```no_run
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {

@@ -58,7 +58,8 @@ impl Error {
     /// would have helped.
     ///
     /// Either its wait ended in a cycle of this locker's nested requests, which the message gives in
-    /// full, or it was [blocking](crate::Request::blocking) a body that holds its key.
+    /// full, or it was [blocking](crate::Request::blocking) the thread or task of a body that holds
+    /// its key, as `block_on` also does.
     pub fn is_deadlock(&self) -> bool {
         self.0.is_deadlock
     }

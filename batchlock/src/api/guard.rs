@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::metrics::Function;
+use super::stats::Holding;
 use super::tenure::Tenure;
-use crate::body::scope;
+use crate::body::scope::Scope;
 use crate::driver::{Grant, Handle};
 use crate::input::{limits, quorum, voucher};
 use crate::store::{Label, Token};
@@ -32,11 +33,13 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub(crate) fn new(locker: Locker, handle: Handle, grant: Arc<Grant>) -> Self {
-        let mut stats = locker.engine().stats().lock();
-        stats.held += 1;
-        stats.granted += 1;
-        drop(stats);
+    pub(crate) fn new(
+        locker: Locker,
+        handle: Handle,
+        grant: Arc<Grant>,
+        function: Function,
+    ) -> Self {
+        grant.count_while_held(Holding::new(locker.engine().stats(), function));
         let held = Held { grant, clock: locker.engine().clock().clone() };
         Self { held, tenure: None, locker, handle, is_ended: false }
     }
@@ -181,12 +184,12 @@ impl Guard {
     /// # Ok(()) }
     /// ```
     pub async fn lend<F: IntoFuture>(&self, future: F) -> F::Output {
-        let mut future = pin!(future.into_future());
-        poll_fn(|cx| self.lend_to(false, || future.as_mut().poll(cx))).await
+        let (mut future, mut scope) = (pin!(future.into_future()), self.scope(false));
+        poll_fn(|cx| scope.poll(cx, |cx| future.as_mut().poll(cx))).await
     }
 
-    pub(crate) fn lend_to<T>(&self, is_blocking: bool, poll: impl FnOnce() -> T) -> T {
-        scope::inside(&self.locker, self.handle.id, self.held.grant.part(), is_blocking, poll)
+    pub(crate) fn scope(&self, is_blocking: bool) -> Scope<'_> {
+        Scope::new(&self.locker, self.handle.id, self.held.grant.part(), is_blocking)
     }
 
     /// Renews the keys if their release would not reach the store, so that any loss is found.
@@ -222,9 +225,7 @@ impl Guard {
 
     fn stop_holding(&mut self) {
         self.is_ended = true;
-        if self.held.grant.end() {
-            self.locker.engine().stats().lock().held -= 1;
-        }
+        self.held.grant.end();
     }
 }
 

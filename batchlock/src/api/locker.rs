@@ -2,6 +2,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::metrics::Reported;
 use crate::driver::SharedEngine;
 use crate::input::keys::Batch;
 use crate::input::wish::Wish;
@@ -47,6 +48,7 @@ pub(crate) struct Inner {
     engine: Arc<SharedEngine>,
     pub(crate) identity: Arc<Identity>,
     pub(crate) defaults: Defaults,
+    pub(crate) reported: Reported,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -174,7 +176,7 @@ impl Locker {
         identity: Arc<Identity>,
         defaults: Defaults,
     ) -> Self {
-        Self(Arc::new(Inner { engine, identity, defaults }))
+        Self(Arc::new(Inner { engine, identity, defaults, reported: Reported::default() }))
     }
 
     pub(crate) fn engine(&self) -> &SharedEngine {

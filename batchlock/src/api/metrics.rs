@@ -29,6 +29,22 @@ pub(crate) enum Outcome {
 /// Counts one in a gauge until it is dropped. It keeps the gauge, in case the recorder changes.
 pub(crate) struct Counted(#[cfg(feature = "metrics")] metrics::Gauge);
 
+/// The functions whose series a locker has started.
+#[derive(Default)]
+pub(crate) struct Reported(
+    #[cfg(feature = "metrics")] parking_lot::Mutex<foldhash::HashSet<&'static str>>,
+);
+
+impl Reported {
+    /// Starts each outcome's count at 0. An alert on its increase would otherwise miss the first.
+    pub(crate) fn start(&self, function: Function) {
+        #[cfg(feature = "metrics")]
+        if self.0.lock().insert(function.0) {
+            Outcome::ALL.into_iter().for_each(|outcome| function.add(outcome, 0));
+        }
+    }
+}
+
 pub(crate) fn describe() {
     #[cfg(feature = "metrics")]
     {
@@ -64,8 +80,13 @@ impl Function {
     }
 
     pub(crate) fn count(self, outcome: Outcome) {
+        self.add(outcome, 1);
+    }
+
+    fn add(self, outcome: Outcome, count: u64) {
         #[cfg(feature = "metrics")]
-        metrics::counter!(REQUESTS, "function" => self.0, "outcome" => outcome.name()).increment(1);
+        metrics::counter!(REQUESTS, "function" => self.0, "outcome" => outcome.name())
+            .increment(count);
     }
 
     fn counted(self, name: &'static str) -> Counted {
@@ -81,6 +102,18 @@ impl Function {
 }
 
 impl Outcome {
+    /// A request has a locker, so it is never `NotConfigured`.
+    const ALL: [Self; 8] = [
+        Self::Granted,
+        Self::Cancelled,
+        Self::Failed(ErrorKind::Busy),
+        Self::Failed(ErrorKind::Lost),
+        Self::Failed(ErrorKind::Unavailable),
+        Self::Failed(ErrorKind::Rejected),
+        Self::Failed(ErrorKind::InvalidInput),
+        Self::Failed(ErrorKind::Closed),
+    ];
+
     fn name(self) -> &'static str {
         match self {
             Self::Granted => "granted",

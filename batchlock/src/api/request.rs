@@ -13,8 +13,8 @@ use crate::{Guard, Held, Locker, Result};
 
 /// A batch of keys not yet asked for. Made by [`Locker::lock`].
 ///
-/// Await it for a [`Guard`], or [`run`](Self::run) a body under it. If it is first polled inside
-/// a locked body of the same locker, it borrows the keys that the enclosing bodies hold, and
+/// Await it for a [`Guard`], or [`run`](Self::run) a body under it. If a locked body of the same
+/// locker awaits it, it borrows the keys that the enclosing bodies hold, and
 /// acquires only the rest.
 ///
 /// | It asks for, inside a holder of | exclusive | shared | permit |
@@ -166,7 +166,8 @@ impl Request {
     }
 
     /// After this long the lock counts as lost and renewal stops. The keys are freed just after,
-    /// even if the holder never lets go. A borrowed key stays held for as long as its lender has it.
+    /// even if the holder never lets go. A borrowed key stays held for as long as its lender has it,
+    /// and a nested call's own keys until that call ends.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
         self.options.max_hold = Some(max_hold);
         self
@@ -237,7 +238,8 @@ impl Request {
     /// # Cancel safety
     ///
     /// Drop it at any point. The body is dropped first, and then the release is queued.
-    pub async fn run<T>(self, body: impl AsyncFnOnce(Held) -> T) -> Result<T> {
+    pub async fn run<T>(mut self, body: impl AsyncFnOnce(Held) -> T) -> Result<T> {
+        self.manner.has_body = true;
         let manner = self.manner;
         let guard = self.await?;
         let body = pin!(Some(body(guard.held())));

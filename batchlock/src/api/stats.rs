@@ -1,6 +1,9 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+
+use super::metrics::{Counted, Function};
 
 /// One locker's counts at one moment. They count requests, not keys.
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,10 +16,33 @@ pub struct Stats {
     pub(crate) waited: Duration,
 }
 
-pub(crate) type SharedStats = Mutex<Stats>;
+pub(crate) type SharedStats = Arc<Mutex<Stats>>;
+
+/// Counts one request as held, in the stats and in the gauge, until it is dropped.
+pub(crate) struct Holding {
+    stats: SharedStats,
+    _gauge: Counted,
+}
+
+impl Holding {
+    pub(crate) fn new(shared: &SharedStats, function: Function) -> Self {
+        let _gauge = function.holding();
+        let mut stats = shared.lock();
+        stats.held += 1;
+        stats.granted += 1;
+        Self { stats: shared.clone(), _gauge }
+    }
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        self.stats.lock().held -= 1;
+    }
+}
 
 impl Stats {
-    /// Requests that hold their keys now.
+    /// Requests that hold their keys now. One that has lost them does not count, even if its body
+    /// is still running.
     pub fn held(&self) -> u64 {
         self.held
     }

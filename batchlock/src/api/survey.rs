@@ -47,15 +47,16 @@ pub(super) fn queue(answers: Vec<Answer>) -> Vec<Waiting> {
     for Answer { verdict, .. } in answers {
         let (Verdict::Queued(rows), known) = (verdict, all.len()) else { continue };
         for row in rows {
-            match all[..known].iter_mut().find(|it| it.rank == row.rank) {
-                Some(same) => {
+            match all[..known].binary_search_by_key(&row.rank, |it| it.rank) {
+                Ok(position) => {
+                    let same = &mut all[position];
                     same.waited = same.waited.max(row.waited);
                     same.process = same.process.take().or(row.process);
                 }
-                None => all.push(row),
+                Err(_) => all.push(row),
             }
         }
+        all.sort_by_key(|waiting| waiting.rank);
     }
-    all.sort_by_key(|waiting| waiting.rank);
     all
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use super::events;
-use super::metrics::{Counted, Function, Outcome};
+use super::metrics::{Function, Outcome};
 use crate::driver::Clock;
 use crate::store::Label;
 use crate::{ErrorKind, Held};
@@ -19,7 +19,6 @@ pub(crate) struct Tenure {
     clock: Clock,
     since: Instant,
     is_lost: AtomicBool,
-    _holding: Counted,
 }
 
 impl Tenure {
@@ -27,8 +26,7 @@ impl Tenure {
     pub(crate) fn begin(held: &Held, label: Label, function: Function) -> Option<Arc<Self>> {
         (cfg!(feature = "metrics") || events::wants_releases()).then(|| {
             let (keys, clock, since) = (held.keys().len(), held.clock.clone(), held.clock.now());
-            let (is_lost, _holding) = (AtomicBool::new(false), function.holding());
-            Arc::new(Self { label, function, keys, clock, since, is_lost, _holding })
+            Arc::new(Self { label, function, keys, clock, since, is_lost: AtomicBool::new(false) })
         })
     }
 

@@ -4,18 +4,20 @@
 
 use std::time::{Duration, Instant};
 
-use super::scope::{self, Enclosing};
+use super::{executor, scope};
 use crate::api::events;
 use crate::api::metrics::{Function, Outcome};
 use crate::driver::{Handle, Progress, SharedEngine};
-use crate::engine;
+use crate::engine::{self, Nesting};
 use crate::input::{limits, quorum};
 use crate::{ErrorKind, Guard, Locker, Request, Result};
 
 pub(crate) async fn acquire(request: Request) -> Result<Guard> {
-    let function = request.function;
-    let (locker, request) =
+    let (function, is_blocking) = (request.function, request.manner.is_blocking);
+    request.locker.0.reported.start(function);
+    let (locker, mut request) =
         prepare(request).inspect_err(|error| function.count(Outcome::Failed(error.kind())))?;
+    request.nesting = scope::nesting(&locker, is_blocking).await;
     let (engine, label) = (locker.engine(), request.options.label.clone());
     let (started, _counted) = (engine.clock().now(), function.waiting());
     let (handle, mut inbox) = engine.request(request);
@@ -26,7 +28,9 @@ pub(crate) async fn acquire(request: Request) -> Result<Guard> {
                 events::blocked(&label, &obstacle, report, waiting.waited_ms());
                 inbox = next;
             }
-            Ok(Progress::Granted(grant)) => break Ok(Guard::new(locker.clone(), handle, grant)),
+            Ok(Progress::Granted(grant)) => {
+                break Ok(Guard::new(locker.clone(), handle, grant, function));
+            }
             Err(error) => break Err(error),
         }
     };
@@ -49,7 +53,7 @@ pub(crate) async fn acquire(request: Request) -> Result<Guard> {
     still_held.map(|()| guard)
 }
 
-/// Checks a request, and finds the bodies that enclose it.
+/// Checks a request. Its nesting is yet to be found.
 fn prepare(request: Request) -> Result<(Locker, engine::Request)> {
     let Request { locker, wish, mut options, own_keep, manner, .. } = request;
     let (keys, ways, goal) = wish.finish()?;
@@ -62,13 +66,12 @@ fn prepare(request: Request) -> Result<(Locker, engine::Request)> {
         limits::check_span("max_hold", max_hold.min(limits::MAX_SPAN))?;
         options.keep = Duration::ZERO;
     }
-    let Enclosing { all: ancestors, mut sealed } = scope::enclosing(&locker);
     if manner.is_blocking {
         locker.engine().check_blocking()?;
-        sealed = ancestors.clone();
     }
+    let (nesting, caller) = (Nesting::default(), executor::caller(manner));
     let is_verbose = events::wants_refusals();
-    Ok((locker, engine::Request { keys, ways, goal, options, ancestors, sealed, is_verbose }))
+    Ok((locker, engine::Request { keys, ways, goal, options, nesting, caller, is_verbose }))
 }
 
 /// Ends the request if the caller goes away, whether or not it was granted meanwhile.

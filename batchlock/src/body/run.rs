@@ -13,6 +13,8 @@ pub(crate) struct Manner {
     pub(crate) on_lost: OnLost,
     /// It runs to its end in one poll, and nothing borrows from it.
     pub(crate) is_blocking: bool,
+    /// Otherwise the caller asks only for a guard.
+    pub(crate) has_body: bool,
 }
 
 impl Manner {
@@ -50,7 +52,7 @@ pub(crate) async fn supervise<F: Future>(
     manner: Manner,
     mut body: Body<'_, F>,
 ) -> Ending<F::Output> {
-    let mut over = pin!(guard.grant().over());
+    let (mut over, mut scope) = (pin!(guard.grant().over()), guard.scope(manner.is_blocking));
     poll_fn(move |cx| {
         if manner.on_lost != OnLost::Finish {
             // The waker is registered first, so that a loss just after the check is not missed.
@@ -59,8 +61,7 @@ pub(crate) async fn supervise<F: Future>(
                 return Poll::Ready(Ok(Err(lost)));
             }
         }
-        match catch_unwind(AssertUnwindSafe(|| guard.lend_to(manner.is_blocking, || body.poll(cx))))
-        {
+        match catch_unwind(AssertUnwindSafe(|| scope.poll(cx, |cx| body.poll(cx)))) {
             Ok(poll) if manner.minds_a_late_loss() => poll.map(|it| Ok(guard.check().map(|()| it))),
             Ok(poll) => poll.map(|value| Ok(Ok(value))),
             Err(panic) => Poll::Ready(Err(panic)),

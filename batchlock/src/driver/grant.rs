@@ -4,12 +4,13 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::select;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::api::stats::Holding;
 use crate::engine::{Expiry, Fences};
 use crate::input::keys::{Key, Keys};
 use crate::{Error, Result};
@@ -19,6 +20,8 @@ pub(crate) struct Grant {
     pub(crate) fences: Fences,
     state: Mutex<State>,
     over: Notify,
+    /// It is dropped before anyone can see that the grant is over.
+    counted: Mutex<Option<Holding>>,
     /// The grant that it was split from. Only that one hears from the engine.
     whole: Option<Arc<Grant>>,
     /// To its own holders it has ended, though its state goes on for its parts.
@@ -35,9 +38,15 @@ enum State {
 
 impl Grant {
     pub(super) fn new(keys: Keys, fences: Fences, until: Option<Expiry>) -> Self {
-        let (state, (over, whole, is_split, parts_left)) =
+        let (state, (over, counted, whole, is_split, parts_left)) =
             (Mutex::new(State::Valid { until }), Default::default());
-        Self { keys, fences, state, over, whole, is_split, parts_left }
+        Self { keys, fences, state, over, counted, whole, is_split, parts_left }
+    }
+
+    /// Keeps `counted` until it is lost, or its last guard ends.
+    pub(crate) fn count_while_held(&self, counted: Holding) {
+        *self.counted.lock() = Some(counted);
+        self.stop_counting_if_over();
     }
 
     /// Ends it, and gives a grant for each of its keys, of which it has at least one.
@@ -90,17 +99,26 @@ impl Grant {
         }
     }
 
-    /// Returns whether that ends its request: it is whole, or the last of its parts.
-    pub(crate) fn end(&self) -> bool {
+    pub(crate) fn end(&self) {
         self.finish(State::Ended);
+        let is_last = |whole: &&Arc<Self>| whole.parts_left.fetch_sub(1, Ordering::SeqCst) == 1;
+        if let Some(whole) = self.whole.as_ref().filter(is_last) {
+            whole.counted.lock().take();
+        }
         self.wake_watchers();
-        let is_last = |whole: &Arc<Self>| whole.parts_left.fetch_sub(1, Ordering::SeqCst) == 1;
-        self.whole.as_ref().is_none_or(is_last)
     }
 
     /// Wakes nobody, so that it can be called under the engine's mutex.
     pub(super) fn lose(&self, error: Error) {
         self.finish(State::Lost(error));
+    }
+
+    /// How long its keys stay its own if no more renewals get through. It is zero once they are not.
+    pub(crate) fn time_left(&self, now: Instant) -> Duration {
+        match (self.check(now), &*self.whole.as_deref().unwrap_or(self).state.lock()) {
+            (Ok(()), State::Valid { until }) => until.map_or(Duration::MAX, |until| until.at - now),
+            _ => Duration::ZERO,
+        }
     }
 
     pub(super) fn known_loss(&self) -> Option<Error> {
@@ -117,6 +135,7 @@ impl Grant {
     }
 
     pub(super) fn wake_watchers(&self) {
+        self.stop_counting_if_over();
         self.over.notify_waiters();
     }
 
@@ -124,12 +143,17 @@ impl Grant {
         let error = match &*self.state.lock() {
             State::Valid { until: Some(until) } if until.at <= now => until.loss(&self.keys),
             State::Valid { .. } => return Ok(()),
-            State::Lost(error) => return Err(error.clone()),
+            State::Lost(error) => error.clone(),
             State::Ended => return Err(self.released()),
         };
         self.lose(error.clone());
         self.wake_watchers();
         Err(error)
+    }
+
+    /// A gauge is users' code, so this is never called under the engine's mutex.
+    fn stop_counting_if_over(&self) {
+        self.counted.lock().take_if(|_| !self.is_valid());
     }
 
     fn is_valid(&self) -> bool {

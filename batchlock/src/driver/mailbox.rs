@@ -44,10 +44,16 @@ pub(super) struct Mailbox(Mutex<Option<Contents>>);
 
 #[derive(Default)]
 struct Contents {
-    letters: VecDeque<Letter>,
-    /// How many of the first letters are releases, which a burst of requests must not hold up.
-    releases: usize,
+    /// They are read first, so that a burst of requests cannot hold them up.
+    releases: VecDeque<Letter>,
+    others: VecDeque<Letter>,
     idle_io_task: Option<Waker>,
+}
+
+impl Contents {
+    fn is_empty(&self) -> bool {
+        self.releases.is_empty() && self.others.is_empty()
+    }
 }
 
 impl Mailbox {
@@ -58,11 +64,9 @@ impl Mailbox {
     /// If the engine has stopped, the input is dropped, which tells its caller so.
     pub(super) fn post(&self, letter: Letter) {
         let io_task = self.0.lock().as_mut().and_then(|contents| {
-            if matches!(letter.0, Input::Release(..)) {
-                contents.letters.insert(contents.releases, letter);
-                contents.releases += 1;
-            } else {
-                contents.letters.push_back(letter);
+            match letter.0 {
+                Input::Release(..) => contents.releases.push_back(letter),
+                _ => contents.others.push_back(letter),
             }
             contents.idle_io_task.take()
         });
@@ -74,26 +78,22 @@ impl Mailbox {
     /// One turn's mail, releases first, and whether that is all of it.
     pub(super) fn take(&self) -> (VecDeque<Letter>, bool) {
         let mut contents = self.0.lock();
-        let Some(Contents { letters, releases, .. }) = &mut *contents else {
-            return (VecDeque::new(), true);
-        };
-        let mut keys = 0;
-        let first_left = letters.iter().position(|(_, key_count)| {
-            let is_full = keys >= KEYS_PER_TURN;
-            keys += key_count.max(&1);
-            is_full
-        });
-        *releases = first_left.map_or(0, |count| releases.saturating_sub(count));
-        match first_left {
-            Some(count) => (letters.drain(..count).collect(), false),
-            None => (std::mem::take(letters), true),
+        let Some(contents) = &mut *contents else { return (VecDeque::new(), true) };
+        let (mut letters, mut keys) = (VecDeque::new(), 0);
+        while keys < KEYS_PER_TURN
+            && let Some(letter) =
+                contents.releases.pop_front().or_else(|| contents.others.pop_front())
+        {
+            keys += letter.1.max(1);
+            letters.push_back(letter);
         }
+        (letters, contents.is_empty())
     }
 
     /// Has the I/O task woken by the next input. Returns false if there is one already.
     pub(super) fn wait(&self, io_task: &Waker) -> bool {
         let mut contents = self.0.lock();
-        let empty = contents.as_mut().filter(|it| it.letters.is_empty());
+        let empty = contents.as_mut().filter(|it| it.is_empty());
         empty.map(|contents| contents.idle_io_task.get_or_insert_with(|| io_task.clone())).is_some()
     }
 

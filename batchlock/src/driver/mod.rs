@@ -4,11 +4,14 @@
 mod callers;
 mod clock;
 mod grant;
+#[cfg(test)]
+mod growth;
 mod in_process;
 mod inbox;
 mod io;
 mod mailbox;
 mod shared;
+mod suspension;
 #[cfg(test)]
 mod tests;
 mod timers;

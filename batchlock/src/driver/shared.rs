@@ -86,7 +86,7 @@ impl SharedEngine {
 
     pub(crate) fn request(&self, request: Request) -> (Handle, Inbox<Progress>) {
         let (id, key_count) = (self.new_id(), request.keys.len());
-        let may_be_local = !request.ancestors.is_empty() || !request.options.keep.is_zero();
+        let may_be_local = request.is_nested() || !request.options.keep.is_zero();
         let takes_turns = may_be_local || !self.has_io;
         let handle = Handle { id, key_count, takes_turns };
         let may_skip_yield = id.0 % LOCAL_GRANTS_PER_YIELD != 0;

@@ -7,6 +7,7 @@ use std::task::{Poll, ready};
 
 use tokio::time::{Instant, sleep_until};
 
+use super::clock::Clock;
 use super::shared::SharedEngine;
 
 /// Returns when the engine has stopped.
@@ -15,7 +16,7 @@ pub(super) async fn run(shared: Arc<SharedEngine>) {
     poll_fn(|cx| {
         while let Some(deadline) = shared.tick(cx.waker()) {
             let Some(deadline) = deadline else { return Poll::Pending };
-            alarm.as_mut().reset(deadline.into());
+            alarm.as_mut().reset(Clock::timer_for(deadline));
             ready!(alarm.as_mut().poll(cx));
         }
         Poll::Ready(())

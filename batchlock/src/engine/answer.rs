@@ -51,6 +51,13 @@ impl Answer {
         }
     }
 
+    /// Whether a release has reached another life of the server than the one that had its keys.
+    fn is_after_a_restart(&self) -> bool {
+        let Action::Release(release) = &self.op.action else { return false };
+        let earlier = release.lives.as_ref().and_then(|lives| lives[self.member.index()]);
+        earlier.zip(self.life).is_some_and(|(earlier, life)| earlier != life.id)
+    }
+
     pub(super) fn missing_keys(&self) -> impl Iterator<Item = &Key> {
         let positions = match &self.verdict {
             Verdict::Missing(positions) => &positions[..],
@@ -86,14 +93,20 @@ pub(super) fn fences(keys: &[Key], granted: &[Answer], fence: fn(&Answer) -> u64
 
 /// Fails if a release found a key gone from too many members. Each key counts by itself, since the
 /// leases of one hold may be on different majorities.
+///
+/// A member that has restarted since it had the key is no evidence of a loss, unless no member has
+/// the key any more: until then, the quorum lets no rival count on its vote.
 pub(super) fn check_release(released: &[Answer], quorum: Quorum) -> Result<(), Error> {
-    let mut lacking = BTreeMap::<&Key, Members>::new();
+    let mut misses = BTreeMap::<&Key, (Members, Members)>::new();
     for answer in released.iter().filter(|answer| answer.is_no()) {
         let never_had = quorum.all() - answer.op.action.members();
         for key in answer.missing_keys() {
-            let members = lacking.entry(key).or_insert(never_had);
-            members.add(answer.member);
-            if quorum.needs_one_of(*members) {
+            let (lacking, restarted) = misses.entry(key).or_insert((never_had, Members::NONE));
+            lacking.add(answer.member);
+            if answer.is_after_a_restart() {
+                restarted.add(answer.member);
+            }
+            if *lacking == quorum.all() || quorum.needs_one_of(*lacking - *restarted) {
                 return Err(Error::taken_away(key));
             }
         }

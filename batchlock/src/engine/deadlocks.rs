@@ -132,7 +132,7 @@ impl Deadlocks {
 
     /// The shortest cycle through the request and the suspects that `count`, oldest waiter first.
     fn find(&mut self, scene: &Scene, counts: fn(&Suspect) -> bool) -> Option<Vec<Link>> {
-        if self.suspects.is_empty() || scene.request.ancestors.is_empty() {
+        if self.suspects.is_empty() || !scene.request.is_nested() {
             return None;
         }
         let recent = self.spent.filter(|(since, _)| scene.now < *since + Duration::from_secs(1));
@@ -162,7 +162,7 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn new(deadlocks: &'a Deadlocks, scene: &'a Scene, steps_left: usize) -> Self {
-        let goals = bodies(&scene.request.ancestors).collect();
+        let goals = bodies(&scene.request.nesting.ancestors).collect();
         Self { deadlocks, scene, goals, seen: HashSet::default(), found: Vec::new(), steps_left }
     }
 
@@ -238,10 +238,9 @@ fn bodies(ancestors: &Ancestors) -> impl Iterator<Item = BodyId> {
 #[cfg(test)]
 impl Deadlocks {
     pub(super) fn check(&self, waiters: &Waiters) {
-        let expected = self
-            .suspects
-            .keys()
-            .flat_map(|id| bodies(&waiters.request(*id).ancestors).map(move |body| (body, *id)));
+        let expected = self.suspects.keys().flat_map(|id| {
+            bodies(&waiters.request(*id).nesting.ancestors).map(move |body| (body, *id))
+        });
         let listed = self.bodies.iter().flat_map(|(body, Body { waiters, .. })| {
             assert!(!waiters.is_empty());
             waiters.iter().map(move |id| (body.clone(), *id))

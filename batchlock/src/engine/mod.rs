@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`lock_table`] | each key's claims and local queue, the kept keys, and the rule for granting |
 //! | [`waiter`] | the requests that wait, and their attempts |
+//! | [`pickers`] | the order in which requests for any of their keys take turns |
 //! | [`holds`] | the requests that were granted, and their loss |
 //! | [`leases`] | tokens, the keys that bear them, and renewal |
 //! | [`queues`] | this locker's rows in the store's queues |
@@ -24,6 +25,7 @@ mod leases;
 mod lock_table;
 mod obstacle;
 mod output;
+mod pickers;
 mod queues;
 mod request;
 mod router;
@@ -44,6 +46,8 @@ pub(crate) use self::dispatch::{SentCall, WINDOW};
 pub(crate) use self::obstacle::Obstacle;
 pub(crate) use self::output::{Output, Report};
 pub(crate) use self::queues::BEAT;
-pub(crate) use self::request::{Ancestors, Ending, Goal, Options, Request, RequestId};
+pub(crate) use self::request::{
+    Caller, Ending, Executor, Goal, Nesting, Options, Request, RequestId,
+};
 pub(crate) use self::router::{Engine, Settings};
 pub(crate) use self::ttl::Expiry;

@@ -50,14 +50,41 @@ impl Ancestors {
     }
 }
 
+/// The bodies that were running on a request's thread when it was made.
+#[derive(Clone, Default)]
+pub(crate) struct Nesting {
+    pub(crate) ancestors: Ancestors,
+    /// The outer ancestors that do not await the request, as when rayon runs another job on top of a
+    /// body. They lend only keys that they read, to a request that also reads them.
+    pub(crate) unrelated: Ancestors,
+    /// The outer ancestors that are beneath blocking code. They lend nothing.
+    pub(crate) sealed: Ancestors,
+}
+
+/// Names a thread or a task. The futures on it all stand still while one of them blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Executor(pub(crate) u64);
+
+/// How a request's caller depends on an executor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Caller {
+    /// It depends on none that is known.
+    Free,
+    /// It awaits a guard there. Once it has that, it may send it anywhere.
+    Awaits(Executor),
+    /// It awaits its keys there, and then runs a body there.
+    Runs(Executor),
+    /// It blocks the executor until it has its keys.
+    Blocks(Executor),
+}
+
 pub(crate) struct Request {
     pub(crate) keys: Keys,
     pub(crate) ways: Ways,
     pub(crate) goal: Goal,
     pub(crate) options: Options,
-    pub(crate) ancestors: Ancestors,
-    /// The outer ones of those, if they are beneath blocking code. They lend nothing.
-    pub(crate) sealed: Ancestors,
+    pub(crate) nesting: Nesting,
+    pub(crate) caller: Caller,
     /// Whether the caller wants to hear of each refusal.
     pub(crate) is_verbose: bool,
 }
@@ -76,10 +103,19 @@ pub(crate) enum Goal {
 }
 
 impl Request {
+    pub(crate) fn is_nested(&self) -> bool {
+        !self.nesting.ancestors.is_empty()
+    }
+
+    /// Otherwise it gives up at the first holder that it meets.
+    pub(super) fn may_wait(&self) -> bool {
+        matches!(self.goal, Goal::All) && !self.options.wait.is_zero()
+    }
+
     /// The ancestors that it may borrow from.
     pub(super) fn lenders(&self) -> &Ancestors {
         static NOBODY: Ancestors = Ancestors(None);
-        if matches!(self.goal, Goal::All) { &self.ancestors } else { &NOBODY }
+        if matches!(self.goal, Goal::All) { &self.nesting.ancestors } else { &NOBODY }
     }
 }
 

@@ -1,14 +1,11 @@
 //! Short ways to write the values that the parts' tests need.
 
-use std::cell::Cell;
-use std::cmp::Ordering;
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::answer::Answer;
 use super::leases::{Leases, Taken};
-use super::request::{Ancestors, Goal, Options, Request, RequestId};
+use super::request::{Ancestors, Caller, Goal, Nesting, Options, Request, RequestId};
 use super::slots::Slots;
 use super::ticket::Ticket;
 use crate::Mode;
@@ -49,8 +46,16 @@ pub(super) fn options() -> Options {
 pub(super) fn request(letters: &str, ancestors: &[u64]) -> Request {
     let ancestors = ancestors.iter().copied().map(RequestId).collect();
     let (keys, ways, goal) = (keys(letters), Ways::EMPTY, Goal::All);
-    let (options, sealed) = (options(), Ancestors::default());
-    Request { keys, ways, goal, options, ancestors, sealed, is_verbose: false }
+    let nesting = Nesting { ancestors, ..Nesting::default() };
+    Request {
+        keys,
+        ways,
+        goal,
+        options: options(),
+        nesting,
+        caller: Caller::Free,
+        is_verbose: false,
+    }
 }
 
 /// A request for "a" alone.
@@ -143,41 +148,5 @@ pub(super) fn open_lease(
 impl FromIterator<RequestId> for Ancestors {
     fn from_iter<I: IntoIterator<Item = RequestId>>(outermost_first: I) -> Self {
         outermost_first.into_iter().fold(Self::default(), |outer, id| outer.with(id, None))
-    }
-}
-
-thread_local! {
-    /// How often this thread has compared or hashed a request's id.
-    pub(super) static STEPS: Cell<u64> = const { Cell::new(0) };
-}
-
-impl RequestId {
-    fn counted(self) -> u64 {
-        STEPS.set(STEPS.get() + 1);
-        self.0
-    }
-}
-
-impl Ord for RequestId {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.counted().cmp(&other.0)
-    }
-}
-
-impl PartialOrd for RequestId {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for RequestId {
-    fn eq(&self, other: &Self) -> bool {
-        self.counted() == other.0
-    }
-}
-
-impl Hash for RequestId {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.counted().hash(state);
     }
 }

@@ -1,12 +1,12 @@
-//! Tickets order waiters across processes, so they are timed by the server's clock. A quorum's
-//! is that of its fastest member, on which every locker agrees.
+//! Tickets order waiters across processes, so they are timed by the server's clock. Of the
+//! several clocks in a quorum or a cluster, every locker goes by the one that is furthest ahead.
 
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
 use super::request::RequestId;
-use crate::store::{Member, Rank};
+use crate::store::{Member, Rank, ServerId};
 
 /// A nested request holds other keys while it waits, so it counts as this much older.
 pub(super) const HEAD_START: Duration = Duration::from_secs(1);
@@ -45,8 +45,8 @@ pub(super) struct Tickets {
     epoch: Instant,
     /// The estimate of the server's time at `epoch`, in µs.
     offset: i64,
-    /// Likewise for each member that has said.
-    offsets: HashMap<Member, i64>,
+    /// Likewise for each server that has said.
+    offsets: HashMap<(Member, ServerId), i64>,
     last_start: i64,
 }
 
@@ -74,14 +74,30 @@ impl Tickets {
         Duration::from_micros((self.offset + self.elapsed(now)).max(0) as u64)
     }
 
-    /// A member read `clock` between `sent` and `now`. The estimate moves only as far as that
+    /// Until then the estimate is only this machine's own time.
+    pub(super) fn has_heard_a_clock(&self) -> bool {
+        !self.offsets.is_empty()
+    }
+
+    /// A server read `clock` between `sent` and `now`. The estimate moves only as far as that
     /// requires, so a slow reply cannot spoil a good one.
-    pub(super) fn correct(&mut self, member: Member, clock: u64, sent: Instant, now: Instant) {
+    pub(super) fn correct(
+        &mut self,
+        server: (Member, ServerId),
+        clock: u64,
+        sent: Instant,
+        now: Instant,
+    ) {
         let clock = clock.min(Rank::PASSING_OFFSET as u64) as i64;
         let (least, most) = (clock - self.elapsed(now), clock - self.elapsed(sent));
-        let offset = self.offsets.entry(member).or_insert(self.offset);
+        let offset = self.offsets.entry(server).or_insert(self.offset);
         *offset = (*offset).max(least).min(most);
         self.offset = self.offsets.values().copied().max().unwrap_or(least);
+    }
+
+    /// Forgets the clocks of the servers that are no longer primaries.
+    pub(super) fn retain_servers(&mut self, is_primary: impl Fn(ServerId) -> bool) {
+        self.offsets.retain(|(_, server), _| is_primary(*server));
     }
 
     fn elapsed(&self, at: Instant) -> i64 {
@@ -101,7 +117,7 @@ mod tests {
         for local in [SECOND, 9000 * SECOND] {
             let mut tickets = Tickets::new(now, local);
             tickets.issue(RequestId(1), false, now);
-            tickets.correct(Member(0), 500_000_000, now, now);
+            tickets.correct(Default::default(), 500_000_000, now, now);
             assert_eq!(tickets.issue(RequestId(2), false, now + SECOND).rank, Rank(501_000_000));
         }
     }
@@ -111,7 +127,7 @@ mod tests {
         let now = Instant::now();
         let mut tickets = Tickets::new(now, 9000 * SECOND);
         for (member, seconds) in [(0, 500), (1, 700), (2, 600), (0, 500)] {
-            tickets.correct(Member(member), seconds * 1_000_000, now, now);
+            tickets.correct((Member(member), ServerId(0)), seconds * 1_000_000, now, now);
         }
         assert_eq!(tickets.server_time(now), 700 * SECOND);
     }
@@ -120,7 +136,7 @@ mod tests {
     fn a_slow_reply_leaves_a_good_estimate_alone() {
         let now = Instant::now();
         let mut tickets = Tickets::new(now, 500 * SECOND);
-        tickets.correct(Member(0), 500_000_100, now, now + 2 * SECOND);
+        tickets.correct(Default::default(), 500_000_100, now, now + 2 * SECOND);
         assert_eq!(tickets.issue(RequestId(1), false, now + 2 * SECOND).rank, Rank(502_000_000));
     }
 }

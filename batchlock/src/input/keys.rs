@@ -1,15 +1,52 @@
 //! Turns a caller's values into a checked, sorted batch of distinct keys.
 
-use std::fmt::{Display, Write};
+use std::borrow::Borrow;
+use std::fmt::{self, Debug, Display, Write};
+use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::input::limits;
 use crate::{Error, Result};
 
 /// A key as the user wrote it, without the prefix.
-pub(crate) type Key = Arc<str>;
+#[derive(Default, Eq)]
+#[cfg_attr(not(test), derive(Clone, PartialEq, PartialOrd, Ord, Hash))]
+pub(crate) struct Key(pub(crate) Arc<str>);
+
 /// Distinct keys. Only the candidates of `lock_any` are not in sorted order.
 pub(crate) type Keys = Arc<[Key]>;
+
+impl Deref for Key {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Borrow<str> for Key {
+    fn borrow(&self) -> &str {
+        self
+    }
+}
+
+impl<Text: Into<Arc<str>>> From<Text> for Key {
+    fn from(text: Text) -> Self {
+        Self(text.into())
+    }
+}
+
+impl Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Debug::fmt(&self.0, f)
+    }
+}
+
+impl Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(&self.0, f)
+    }
+}
 
 /// A value for each of some keys. It is cheap to clone, and costs nothing while it is empty.
 #[derive(Clone, Debug)]

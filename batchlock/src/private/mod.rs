@@ -35,6 +35,7 @@ pub fn request<Marker>(locker: Result<Locker>, _marker: Marker) -> Result<Reques
         path = outer;
     }
     (request.options.label, request.function) = (path.into(), Function(path));
+    request.manner.has_body = true;
     Ok(request)
 }
 

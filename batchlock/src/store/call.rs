@@ -51,8 +51,8 @@ pub(crate) struct Reply {
     pub(crate) lowest_fence: u64,
     /// The server's time in µs since 1970, if the call read it.
     pub(crate) clock: Option<u64>,
-    /// Whether `min_replicas` replicas confirmed the call's writes.
-    pub(crate) replication: Result<()>,
+    /// How long `min_replicas` replicas took to confirm the call's writes, if they did.
+    pub(crate) replication: Result<Duration>,
     pub(crate) life: Option<Life>,
 }
 
@@ -84,6 +84,8 @@ pub(crate) enum Signal {
     Disconnected(Option<ServerId>),
     /// The server is a cluster, and each slot has this owner.
     Owners(Arc<[ServerId]>),
+    /// One of a cluster's primaries has just read its clock: `micros` since 1970.
+    Clock { server: ServerId, micros: u64, round_trip: Duration },
 }
 
 impl CallKind {
@@ -196,18 +198,18 @@ impl Call {
             .flat_map(|keys| keys.iter())
     }
 
-    /// The shortest TTL that it sets, if it has writes that a failover must not undo.
-    pub(crate) fn shortest_ttl(&self) -> Option<Duration> {
+    /// The longest TTL that it sets, if it has writes that a failover must not undo.
+    pub(crate) fn longest_ttl(&self) -> Option<Duration> {
         match self {
-            Self::Lock { acquires, .. } => acquires.iter().map(|op| op.action.ttl).min(),
-            Self::Renew(ops) => ops.iter().map(|op| op.action.ttl).min(),
+            Self::Lock { acquires, .. } => acquires.iter().map(|op| op.action.ttl).max(),
+            Self::Renew(ops) => ops.iter().map(|op| op.action.ttl).max(),
             Self::Beat(_) => None,
             Self::Admin(ops) => (ops.iter())
                 .filter_map(|op| match op.action {
                     Admin::Mark { ttl, .. } => Some(ttl),
                     _ => None,
                 })
-                .min(),
+                .max(),
         }
     }
 }

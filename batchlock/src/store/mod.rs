@@ -13,10 +13,10 @@ use std::time::{Duration, SystemTime};
 
 pub(crate) use self::call::{Call, CallKind, Fault, Reply, Route, Signal};
 pub(crate) use self::op::{
-    Acquire, Action, Admin, Beat, Label, Occupant, Op, Rank, Renew, SetRow, Share, Sighting, Take,
-    Token, Verdict, Waiting,
+    Acquire, Action, Admin, Beat, Label, Occupant, Op, Rank, Release, Renew, SetRow, Share,
+    Sighting, Take, Token, Verdict, Waiting,
 };
-pub(crate) use self::quorum::{Life, Member, Members, Quorum};
+pub(crate) use self::quorum::{Life, Lives, Member, Members, Quorum};
 pub(crate) use self::slot::{ServerId, Slot, slot_of};
 pub(crate) use self::way::{Usage, Way, Ways};
 

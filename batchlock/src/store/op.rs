@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::quorum::Members;
+use super::quorum::{Lives, Members};
 use super::way::{Usage, Way};
 use crate::Mode;
 use crate::input::keys::{Key, KeyMap, Keys};
@@ -12,7 +12,8 @@ use crate::input::keys::{Key, KeyMap, Keys};
 pub(crate) type Label = Cow<'static, str>;
 
 /// Names a lease, and marks its keys in the store. A locker never issues one twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Eq)]
+#[cfg_attr(not(test), derive(PartialEq, PartialOrd, Ord, Hash))]
 pub(crate) struct Token(pub(crate) u64);
 
 impl Token {
@@ -59,6 +60,8 @@ pub(crate) struct Release {
     pub(crate) is_share: bool,
     /// Those that may have the token.
     pub(crate) members: Members,
+    /// On a quorum, the life of each member's server in which it last had the keys.
+    pub(crate) lives: Lives,
 }
 
 /// Changes this locker's row in one key's queue.
@@ -103,8 +106,10 @@ pub(crate) struct Share {
     pub(crate) way: Way,
     /// Each row is a lease of its own, so that its users depend on no other key.
     pub(crate) token: Token,
-    /// The locker has the row already. It is only confirmed, and never made.
+    /// The locker has the row already. It is confirmed, and never made.
     pub(crate) is_join: bool,
+    /// The row that it joins must be made to last for the acquire's TTL.
+    pub(crate) extends: bool,
 }
 
 /// Extends the keys that bear `token`. It never makes a row, or shortens one.
@@ -219,7 +224,14 @@ impl Op {
 
     pub(crate) fn release(keys: Keys, token: Token, mode: Mode, members: Members) -> Self {
         let is_share = mode != Mode::Exclusive;
-        Self { keys, action: Action::Release(Release { token, is_share, members }) }
+        Self { keys, action: Action::Release(Release { token, is_share, members, lives: None }) }
+    }
+}
+
+impl Acquire {
+    /// How long replicas have to confirm a grant with this TTL. The rest is for the first renewal.
+    pub(crate) fn time_to_replicate(ttl: Duration) -> Duration {
+        ttl / 2
     }
 }
 
@@ -230,8 +242,13 @@ impl Take {
         if let Self::All(shares) = self { shares.get(key) } else { None }
     }
 
+    pub(crate) fn shares(&self) -> impl Iterator<Item = &Share> {
+        let shares = if let Self::All(shares) = self { shares.pairs() } else { &[] };
+        shares.iter().map(|(_, share)| share)
+    }
+
     pub(crate) fn has_shares(&self) -> bool {
-        matches!(self, Self::All(shares) if shares.len() > 0)
+        self.shares().next().is_some()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The independent stores that each keep a copy of every lock. Most lockers have just one.
 
 use std::ops::{BitAnd, BitOr, Sub};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// What one URL leads to, named by its position among the locker's.
@@ -24,6 +25,9 @@ pub(crate) struct Life {
     /// It had been up for at least this long when the call left.
     pub(crate) uptime: Duration,
 }
+
+/// The id of a [`Life`] for each member, where one is known.
+pub(crate) type Lives = Option<Arc<[Option<u64>]>>;
 
 impl Members {
     pub(crate) const NONE: Self = Self(0);

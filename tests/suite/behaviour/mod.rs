@@ -53,6 +53,7 @@ mod detaching;
 mod errors;
 pub mod keeping;
 mod leases;
+mod lenders;
 mod locking;
 mod modes;
 mod nested_modes;

@@ -161,3 +161,47 @@ async fn a_node_that_announces_no_host_is_named_with_its_setting() {
     relay.answer("lock:a", "-MOVED 1 ?:7000");
     assert_fails(locker.lock(["a"]).await, Rejected, "cluster-announce-hostname");
 }
+
+#[tokio::test]
+async fn ten_thousand_shared_keys_stay_held_through_their_renewals() {
+    let cluster = Cluster::start();
+    let locker = connect(cluster.url()).await;
+    let guard = locker.lock_shared(numbered(10_000)).lease(15 * SECOND).await.unwrap();
+    let renewals = || cluster.nodes.iter().map(|node| node.calls("pexpire")).sum::<u64>();
+    let mut pause = tokio::time::interval(200 * MS);
+    while renewals() < 40_000 && !guard.is_lost() {
+        pause.tick().await;
+    }
+    guard.release().await.unwrap();
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn waiters_keep_their_order_though_the_primaries_clocks_differ() {
+    let cluster = Cluster::with_a_clock_ahead(100);
+    let [ahead, behind] = [0, 1].map(|node| cluster.nodes[node].get::<(u64, u64)>("TIME").0);
+    assert!(ahead > behind + 50);
+    let key_on = |node, name: &str| {
+        let mut keys = (0..).map(|number| format!("{name}:{number}"));
+        keys.find(|key| cluster.owner(&format!("lock:{key}")) == node).unwrap()
+    };
+    for contested in [key_on(0, "contested"), key_on(1, "contested")] {
+        let [holder, waiting @ ..] = &lockers::<5>(cluster.url()).await;
+        let (mut guard, mut waiters) = (holder.lock([&contested]).await.unwrap(), Vec::new());
+        for (position, locker) in waiting.iter().enumerate() {
+            // Each has last heard the time from another primary than the one before it.
+            locker.lock([key_on(position % 2, "other")]).run(async |_| ()).await.unwrap();
+            waiters.push(enqueue(locker, locker.lock([&contested])).await);
+            while holder.waiters(&contested).await.unwrap().len() <= position {}
+        }
+        let seen = holder.waiters(&contested).await.unwrap();
+        assert!(seen.iter().all(|it| it.waited() < 50 * SECOND), "{seen:?}");
+        for position in 0..waiting.len() {
+            drop(guard);
+            let (granted, first, _) =
+                futures_util::future::select_all(&mut waiters[position..]).await;
+            assert_eq!(first, 0, "waiter {position} was passed");
+            guard = granted.unwrap().unwrap();
+        }
+    }
+}

@@ -171,3 +171,19 @@ async fn a_user_without_the_right_to_wait_is_told_at_connect() {
     server.add_user(true);
     builder().min_replicas(1).connect(as_user(&server.url())).await.unwrap();
 }
+
+#[tokio::test]
+async fn each_lease_in_a_call_is_judged_by_its_own_length() {
+    let (primary, relay, _replica) = replicated();
+    let builder = builder().min_replicas(1).runtime(tokio::runtime::Handle::current());
+    let locker = builder.connect(primary.url()).await.unwrap();
+    relay.delay(300 * MS);
+    // On this one thread, both are in the mail before the driver next runs.
+    let short = locker.lock(["short"]).lease(100 * MS).into_future();
+    let long = locker.lock(["long"]).into_future();
+    let guard = tokio::select! { biased; early = short => panic!("{early:?}"), guard = long => guard.unwrap() };
+    let token =
+        primary.get::<String>(("GET", "lock:long")).split(['-', ' ']).nth(2).map(String::from);
+    assert_eq!(token.as_deref(), Some("2"), "its first attempt was rolled back");
+    guard.release().await.unwrap();
+}

@@ -88,3 +88,18 @@ async fn a_try_behind_a_request_that_lacks_votes_is_as_patient_as_that_one() {
     let _guard = soon(first).await.unwrap().unwrap();
     assert_eq!(kind(soon(second).await.unwrap()), Busy);
 }
+
+#[tokio::test]
+async fn a_hold_on_a_bare_majority_is_not_lost_when_one_of_those_servers_restarts() {
+    let mut quorum = trusted();
+    let (locker, links) = linked(&quorum, brief()).await;
+    quorum.servers[2].run(("SET", "lock:a", "a rival's attempt"));
+    let guard = locker.lock(["a"]).await.unwrap();
+    // No renewal gets through to put the key back. Only a renewal has these arguments.
+    links[1].answer("fence\r\n$1\r\n1\r\n$1\r\n1\r\n$16", "-LOADING");
+    quorum.servers[1].restart();
+    while quorum.servers[1].calls("pttl") == 0 {
+        locker.holders(["b"]).await.unwrap();
+    }
+    soon(guard.release()).await.unwrap();
+}

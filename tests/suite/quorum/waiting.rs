@@ -106,3 +106,26 @@ async fn a_waiter_keeps_its_place_while_its_attempt_is_undecided() {
     links[2].mend();
     soon(waiter).await.unwrap().unwrap().release().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_distant_server_keeps_up_with_contention_and_can_take_over() {
+    let mut quorum = trusted();
+    let lockers = join_all((0..2).map(|_| linked(&quorum, brief()))).await;
+    lockers.iter().for_each(|(_, links)| links[2].delay(60 * MS));
+    let contend = async |rounds| {
+        let take_turns = async |(locker, _): &(Locker, _)| {
+            for _ in 0..rounds {
+                locker.lock(["a"]).run(async |_| tokio::time::sleep(MS).await).await.unwrap();
+            }
+        };
+        soon(join_all(lockers.iter().map(take_turns))).await;
+    };
+    contend(300).await;
+    quorum.servers[0].process.kill();
+
+    // Every old change of a row that it still had to hear of would be a call before those grants.
+    let before = quorum.servers[2].script_calls();
+    contend(1).await;
+    let calls = quorum.servers[2].script_calls() - before;
+    assert!(calls < 60, "the distant server ran {calls} calls for two grants");
+}

@@ -40,9 +40,9 @@ use super::answer::{Answer, Outcome};
 use super::request::RequestId;
 use super::slots::Slots;
 use super::timers::{Timers, earliest};
-use crate::Result;
 use crate::input::keys::Keys;
-use crate::store::{Action, Fault, Members, Op, Quorum, Reply, ServerId};
+use crate::store::{Acquire, Action, Fault, Members, Op, Quorum, Reply, ServerId};
+use crate::{Error, Result};
 
 /// No more goes to a server while this many keys are in flight. One batch may still be larger.
 pub(crate) const WINDOW: usize = 4096;
@@ -184,11 +184,12 @@ impl<Purpose> Dispatch<Purpose> {
         self.outboxes.of(member).note_reply(&sent, &reply, now);
         let Reply { verdicts, fence, lowest_fence, clock, replication, life } = reply;
         let answer = move |(Part { op, tag }, verdict)| {
+            let replication = judge_replication(&op, &replication);
             let answer = Answer {
                 op,
                 verdict,
                 is_repeat: tag.may_have_run,
-                replication: replication.clone(),
+                replication,
                 fence,
                 lowest_fence,
                 clock,
@@ -320,6 +321,16 @@ impl<Purpose> Dispatch<Purpose> {
         let mut pending = self.pending.remove(&id).expect(PENDING);
         self.timers.set(&id, &mut pending.timer, None);
         pending
+    }
+}
+
+/// Replicas that were in time for a call may still have been too slow for a short lease in it.
+fn judge_replication(op: &Op, replication: &Result<Duration>) -> Result<()> {
+    match (&op.action, replication.clone()?) {
+        (Action::Acquire(acquire), took) if took > Acquire::time_to_replicate(acquire.ttl) => {
+            Err(Error::unreplicated())
+        }
+        _ => Ok(()),
     }
 }
 

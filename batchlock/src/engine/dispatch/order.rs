@@ -15,6 +15,8 @@ use crate::input::keys::{Key, Keys};
 #[derive(Default)]
 pub(super) struct Order {
     latest: HashMap<Key, TurnId>,
+    /// For each key, the latest turn that changes this locker's row in its queue.
+    latest_row: HashMap<Key, TurnId>,
     turns: HashMap<TurnId, Turn>,
     issued: u64,
 }
@@ -33,10 +35,13 @@ struct Turn {
 }
 
 impl Order {
-    /// A turn after all that name any of `keys` so far.
-    pub(super) fn enter(&mut self, keys: &Keys) -> TurnId {
+    /// A turn after all that name any of the part's keys so far.
+    pub(super) fn enter(&mut self, part: &Part) -> TurnId {
         self.issued += 1;
-        let (id, mut waits) = (TurnId(self.issued), 0);
+        let (id, keys, mut waits) = (TurnId(self.issued), &part.op.keys, 0);
+        if part.is_row() {
+            self.latest_row.insert(keys[0].clone(), id);
+        }
         for earlier in keys.iter().filter_map(|key| self.latest.insert(key.clone(), id)) {
             let followers = &mut self.turns.get_mut(&earlier).expect(UNFINISHED).followers;
             if followers.last() != Some(&id) {
@@ -46,6 +51,11 @@ impl Order {
         }
         self.turns.insert(id, Turn { keys: keys.clone(), parts: 1, waits, ..Turn::default() });
         id
+    }
+
+    /// Whether it changes a row that a later part will change again.
+    pub(super) fn is_superseded(&self, part: &Part) -> bool {
+        part.is_row() && self.latest_row.get(&part.op.keys[0]) != part.tag.turn.as_ref()
     }
 
     /// Keeps a part until its turn, or gives it back if that is now.
@@ -63,23 +73,28 @@ impl Order {
     }
 
     /// This turn's part has joined the call `number`. Gives up each part that now waits for nothing
-    /// outside that call, and `fits` behind each of those that it waits for.
+    /// outside that call, and `fits` behind each of those that it waits for. Their arguments use up
+    /// the `room` that the call has left.
     pub(super) fn take_followers(
         &mut self,
         id: TurnId,
         number: usize,
-        fits: impl Fn(&Part) -> bool,
+        room: &mut usize,
+        fits: impl Fn(&Part, &Self) -> bool,
     ) -> Vec<Part> {
         let (Turn { parts, followers, .. }, mut taken) = (self.turn(id), Vec::new());
         for follower in if *parts == 1 { followers.clone() } else { SmallVec::new() } {
-            let Turn { waits, waits_in_call, held_back, parts, .. } = self.turn(follower);
-            if *parts != 1 || !held_back.iter().all(&fits) {
+            let Turn { held_back, parts, .. } = &self.turns[&follower];
+            let size: usize = held_back.iter().map(Part::argument_count).sum();
+            if *parts != 1 || size > *room || !held_back.iter().all(|part| fits(part, self)) {
                 continue;
             }
+            let Turn { waits, waits_in_call, held_back, .. } = self.turn(follower);
             let so_far = if waits_in_call.0 == number { waits_in_call.1 } else { 0 };
             *waits_in_call = (number, so_far + 1);
             if so_far + 1 == *waits {
                 taken.append(held_back);
+                *room -= size;
             }
         }
         taken
@@ -91,6 +106,9 @@ impl Order {
         turn.get_mut().parts -= 1;
         let (mut next, 0) = (Vec::new(), turn.get().parts) else { return Vec::new() };
         let Turn { keys, followers, .. } = turn.remove();
+        if let Some(key) = keys.first().filter(|key| self.latest_row.get(*key) == Some(&id)) {
+            self.latest_row.remove(key);
+        }
         for key in keys.iter() {
             if let Some((key, later)) = self.latest.remove_entry(key).filter(|it| it.1 != id) {
                 self.latest.insert(key, later);
@@ -123,7 +141,8 @@ impl Order {
             assert_eq!(turn.waits, waits.get(id).copied().unwrap_or(0));
             assert!(turn.waits > 0 || turn.held_back.is_empty());
         }
-        assert!(self.latest.iter().all(|(key, id)| self.turns[id].keys.contains(key)));
+        let mut latest = self.latest.iter().chain(&self.latest_row);
+        assert!(latest.all(|(key, id)| self.turns[id].keys.contains(key)));
         self.turns.values().flat_map(|turn| &turn.held_back)
     }
 }

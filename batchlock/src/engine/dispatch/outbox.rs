@@ -21,6 +21,9 @@ use crate::store::{Action, CallKind, Fault, Reply, ServerId, Slot};
 pub(in crate::engine) const KEYS_PER_CALL: usize = 1000;
 /// Callers wait for these, and while Redis runs one, those answered by the last can go on.
 pub(super) const KEYS_PER_LOCK_CALL: usize = 320;
+/// ElastiCache Serverless takes 3,999 arguments in a command, and a call has up to 11 besides those
+/// of its parts. One batch may still be larger.
+pub(super) const ARGUMENTS_PER_CALL: usize = 3900;
 /// Between the tries of a part whose slot is moving.
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -94,7 +97,7 @@ impl Outbox {
 
     pub(super) fn unstage(&mut self, now: Instant) {
         while let Some(mut part) = self.staged.pop_front() {
-            part.tag.turn = (!part.kind().is_upkeep()).then(|| self.order.enter(&part.op.keys));
+            part.tag.turn = (!part.kind().is_upkeep()).then(|| self.order.enter(&part));
             self.schedule(part, now);
         }
     }
@@ -114,20 +117,26 @@ impl Outbox {
             self.deferred.pop_front();
         }
         self.unstage(now);
-        let persists = |part: &Part| part.tag.persists_until.is_some_and(|until| now < until);
-        let is_wanted = |part: &Part| is_pending(part) || persists(part);
+        // A distant member gets one change of a row in each round trip. If it had to hear of every
+        // change that the majority has made without it, it would fall seconds behind.
+        let persists = |part: &Part, order: &Order| {
+            part.tag.persists_until.is_some_and(|until| now < until) && !order.is_superseded(part)
+        };
+        let is_wanted = |part: &Part, order: &Order| is_pending(part) || persists(part, order);
         let mut calls = Vec::<SentCall>::new();
         let mut filling = HashMap::<(CallKind, Option<Slot>), usize>::default();
         for id in SmallVec::<[LaneId; 4]>::from_iter(self.lanes.keys().copied()) {
             while let Some(part) = self.lane(id).pop() {
-                if !is_wanted(&part) {
+                if !is_wanted(&part, &self.order) {
                     self.finish(&part, now);
                     continue;
                 }
                 let (kind, slot) = (part.kind(), part.tag.slot);
                 let most = if kind == CallKind::Lock { KEYS_PER_LOCK_CALL } else { KEYS_PER_CALL };
                 let has_room = |call: &SentCall| {
-                    call.accepts(&part) && call.key_count() + part.op.keys.len() <= most
+                    call.accepts(&part)
+                        && call.key_count() + part.op.keys.len() <= most
+                        && call.argument_count() + part.argument_count() <= ARGUMENTS_PER_CALL
                 };
                 let index = filling.entry((kind, slot)).or_insert(calls.len());
                 if !calls.get(*index).is_some_and(has_room) {
@@ -146,7 +155,7 @@ impl Outbox {
         let lane = self.note_returned(sent);
         if let Err(error) = &reply.replication {
             lane.hear_trouble(error.clone(), now);
-        } else if !lane.has_trouble_while_up() || sent.call().shortest_ttl().is_some() {
+        } else if !lane.has_trouble_while_up() || sent.call().longest_ttl().is_some() {
             // A call that waits for no replica does not show that they are back.
             lane.hear(now);
         }
@@ -251,19 +260,23 @@ impl Outbox {
         first: Part,
         call: &mut SentCall,
         number: usize,
-        is_wanted: impl Fn(&Part) -> bool,
+        is_wanted: impl Fn(&Part, &Order) -> bool,
     ) {
+        let mut room =
+            ARGUMENTS_PER_CALL.saturating_sub(call.argument_count() + first.argument_count());
         let (mut next, mut followers) = (Some(first), Vec::new());
         while let Some(part) = next.take().or_else(|| followers.pop()) {
             let is_acquire = matches!(part.op.action, Action::Acquire(_));
             let leader = part.tag.turn.filter(|_| !is_acquire || part.takes_shares());
             self.lane(lane_of(&part)).note_sent(part.op.keys.len());
             call.add(part);
-            if let Some(turn) = leader.filter(|_| call.tags().len() < KEYS_PER_CALL) {
-                let fits = |part: &Part| {
-                    call.accepts(part) && is_wanted(part) && (!is_acquire || part.takes_shares())
+            if let Some(turn) = leader {
+                let fits = |part: &Part, order: &Order| {
+                    call.accepts(part)
+                        && is_wanted(part, order)
+                        && (!is_acquire || part.takes_shares())
                 };
-                followers.append(&mut self.order.take_followers(turn, number, fits));
+                followers.append(&mut self.order.take_followers(turn, number, &mut room, fits));
             }
         }
     }

@@ -6,6 +6,9 @@ use crate::engine::slots::Slots;
 use crate::input::keys::Keys;
 use crate::store::{Action, Call, CallKind, Member, Op, Route, ServerId, Slot};
 
+/// Besides its keys.
+const ARGUMENTS_PER_OP: usize = 3;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(in crate::engine) struct PendingId(pub(super) u64);
 
@@ -75,6 +78,15 @@ impl Part {
         CallKind::of(&self.op.action)
     }
 
+    /// The most arguments that it adds to a script's command.
+    pub(super) fn argument_count(&self) -> usize {
+        self.op.keys.len() + ARGUMENTS_PER_OP
+    }
+
+    pub(super) fn is_row(&self) -> bool {
+        matches!(self.op.action, Action::SetRow(_))
+    }
+
     pub(super) fn takes_shares(&self) -> bool {
         matches!(&self.op.action, Action::Acquire(acquire) if acquire.take.has_shares())
     }
@@ -118,12 +130,16 @@ impl SentCall {
         Self { call, route, server, sent_at, tags: Vec::new(), key_count: 0 }
     }
 
-    pub(super) fn server(&self) -> ServerId {
+    pub(in crate::engine) fn server(&self) -> ServerId {
         self.server
     }
 
     pub(super) fn key_count(&self) -> usize {
         self.key_count
+    }
+
+    pub(super) fn argument_count(&self) -> usize {
+        self.key_count + ARGUMENTS_PER_OP * self.tags.len()
     }
 
     pub(super) fn tags(&self) -> &[Tag] {

@@ -15,7 +15,8 @@ const SECOND_STAGE: usize = 32;
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::engine) enum Sequence {
     Together,
-    /// The slot of this key, which refused the batch before, and then the rest, lowest first.
+    /// The slot of this key, which refused the batch before, then those of the batch's first and last
+    /// keys, which it would rather wait for than for others, and then the rest, lowest first.
     StartingWith(Key),
     /// The lowest slot, and then the rest, so that of those who race for the same keys one wins.
     LowestFirst,
@@ -49,8 +50,9 @@ impl Stages {
         }
         let mut parts = whole.by_slot(slots);
         if let Sequence::StartingWith(key) = &sequence {
-            let first = slots.slot(key);
-            parts.sort_by_key(|part| part.tag.slot != first);
+            let early = [Some(key), whole.op.keys.first(), whole.op.keys.last()];
+            let early = early.map(|key| slots.slot(key?));
+            parts.sort_by_key(|part| early.map(|slot| part.tag.slot != slot));
         }
         let is_one_by_one = sequence == Sequence::InSlotOrder;
         Some(Box::new(Self::Slots { unasked: parts.into(), asked: 0, is_one_by_one }))

@@ -1,4 +1,4 @@
-use super::outbox::KEYS_PER_LOCK_CALL;
+use super::outbox::{ARGUMENTS_PER_CALL, KEYS_PER_LOCK_CALL};
 use super::outboxes::STALL;
 use super::*;
 use crate::Mode;
@@ -69,7 +69,7 @@ impl Rig {
             fence: 1,
             lowest_fence: 1,
             clock: None,
-            replication: Ok(()),
+            replication: Ok(Duration::ZERO),
             life: None,
         };
         let answers = Vec::from_iter(self.dispatch.handle_reply(sent, reply, self.now));
@@ -109,7 +109,9 @@ fn operations_of_one_kind_share_a_call_with_releases_in_front() {
 
 #[test]
 fn a_call_is_closed_when_it_is_full() {
-    for (op, most) in [(release("a"), KEYS_PER_LOCK_CALL), (renew("a", Token(1)), KEYS_PER_CALL)] {
+    for (op, most) in
+        [(release("a"), KEYS_PER_LOCK_CALL), (renew("a", Token(1)), ARGUMENTS_PER_CALL / 4)]
+    {
         let mut rig = Rig::new();
         (0..=most).for_each(|it| rig.submit(0, Op::on(key(&it.to_string()), op.action.clone())));
         let calls = rig.dispatch.poll_calls(rig.now);

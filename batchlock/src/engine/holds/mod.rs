@@ -1,22 +1,24 @@
 //! Granted requests, and their loss.
 //!
 //! **Invariant.** A hold lives exactly as long as its guard, or the last guard split from it. It is
-//! safe no longer than its own `max_hold`, any lease that it uses, or any hold that it borrows
+//! safe no longer than its own `max_hold`, any lease that it uses, or any hold that it has a key
 //! from, and is lost with each. Loss is final. Just after its `max_hold` it gives up its keys,
-//! whatever its holder does.
+//! whatever its holder does, and its borrowers give up the keys that they have from it.
 
+mod loans;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
-use std::collections::hash_map::Entry;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
 
+use self::loans::Loans;
 use super::leases::Leases;
-use super::request::{Ancestors, Options, Request, RequestId};
+use super::lock_table::{Lenders, Tokens};
+use super::request::{Ancestors, Executor, Options, Request, RequestId};
 use super::timers::{Timer, Timers, earliest};
 use super::ttl::Expiry;
 use crate::Error;
@@ -29,6 +31,7 @@ pub(super) const GRACE: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub(super) struct Holds {
     live: HashMap<RequestId, Box<Hold>>,
+    loans: Loans,
     cutoffs: Timers<RequestId>,
     /// How many are lost. While none is, no request need look at its ancestors.
     lost: usize,
@@ -40,24 +43,28 @@ struct Hold {
     keys: Keys,
     /// The keys whose own guards have ended. They are only noted, so that each costs little.
     released: BTreeSet<Key>,
+    /// The keys that it has had to give up after a `max_hold`: its own, or a lender's.
+    stripped: BTreeSet<Key>,
     label: Label,
     lease_length: Duration,
-    basis: Basis,
-    borrowers: BTreeSet<RequestId>,
+    executor: Option<Executor>,
+    cutoff: Option<Instant>,
+    /// Each with the time until which it was safe when last looked at. That only ever gets later, so
+    /// only the earliest needs another look, however many thousands there are.
+    supports: BinaryHeap<Reverse<(Expiry, Support)>>,
     /// What its holder was last told.
     safe_until: Option<Expiry>,
     loss: Option<Error>,
-    stage: Stage,
+    /// Its cutoff has passed, and its timer is for the end of the grace.
+    is_overstaying: bool,
     timer: Timer,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Holding,
-    /// It has passed a cutoff: its own, or a lender's.
-    Overstaying,
-    /// It has no claims left, and uses no lease.
-    Stripped,
+/// Something that a hold is lost with.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Support {
+    Lease(Token),
+    Lender(RequestId),
 }
 
 impl Hold {
@@ -66,7 +73,7 @@ impl Hold {
     }
 
     fn claimed(&self, keys: &Keys) -> Claimed {
-        let is_claimed = |key: &Key| self.stage != Stage::Stripped && !self.released.contains(key);
+        let is_claimed = |key: &Key| !self.stripped.contains(key) && !self.released.contains(key);
         let (label, lease_length) = (self.label.clone(), self.lease_length);
         Claimed { keys: keys::filter(keys, is_claimed), label, lease_length }
     }
@@ -75,8 +82,8 @@ impl Hold {
 pub(super) enum Overdue {
     /// Its `max_hold` is up.
     Cutoff(RequestId, Error),
-    /// So is the grace after that, and its keys must be freed for it.
-    Stripped(RequestId, Claimed),
+    /// So is the grace after that. These keys must be freed for it, and for its borrowers.
+    Stripped(Vec<(RequestId, Claimed)>),
 }
 
 /// What a hold gives up.
@@ -90,8 +97,10 @@ pub(super) struct Claimed {
 pub(super) struct Basis {
     /// When its `max_hold` is up.
     pub(super) cutoff: Option<Instant>,
-    pub(super) leases: SmallVec<[Token; 1]>,
-    pub(super) lenders: SmallVec<[RequestId; 1]>,
+    pub(super) leases: Tokens,
+    pub(super) lenders: Lenders,
+    /// The one that must run before the hold can end.
+    pub(super) executor: Option<Executor>,
 }
 
 /// A hold has just been lost.
@@ -113,66 +122,56 @@ impl Holds {
         &mut self,
         id: RequestId,
         Request { keys, options: Options { label, lease: lease_length, .. }, .. }: Request,
-        basis: Basis,
+        Basis { cutoff, leases: tokens, lenders, executor }: Basis,
         leases: &Leases,
     ) -> (Option<Expiry>, Option<Error>) {
-        let mut loss = basis.leases.iter().find_map(|token| leases.loss(*token)).cloned();
-        for lender in &basis.lenders {
-            let lender = self.hold_mut(*lender);
-            lender.borrowers.insert(id);
-            loss = loss.or_else(|| lender.loss.clone());
+        let mut loss = tokens.iter().find_map(|token| leases.loss(*token)).cloned();
+        let lease = |token: &Token| Reverse((leases.safe_until(*token), Support::Lease(*token)));
+        let mut supports = BinaryHeap::from_iter(tokens.iter().map(lease));
+        for (key, lender) in lenders {
+            if self.loans.add(lender, &key, id) {
+                supports.extend(self.as_support(lender));
+                loss = loss.or_else(|| self.live[&lender].loss.clone());
+            }
         }
-        let (safe_until, mut timer) = (self.safe_until(&basis, leases), Timer::default());
-        self.cutoffs.set(&id, &mut timer, basis.cutoff);
-        let (borrowers, stage) = (BTreeSet::new(), Stage::Holding);
+        let (safe_until, mut timer) = (safe_until(&supports, cutoff), Timer::default());
+        self.cutoffs.set(&id, &mut timer, cutoff);
         let hold = Hold {
             keys,
             released: BTreeSet::new(),
+            stripped: BTreeSet::new(),
             label,
             lease_length,
-            basis,
-            borrowers,
+            executor,
+            cutoff,
+            supports,
             safe_until,
             loss: None,
-            stage,
+            is_overstaying: false,
             timer,
         };
         self.live.insert(id, Box::new(hold));
         (safe_until, loss)
     }
 
-    /// Ends the guard of one key, or with none given, of all. The hold ends with its last key, and
-    /// its borrowers then rest on its lenders.
+    /// Ends the guard of one key, or with none given, of all. The hold ends with its last key.
     pub(super) fn end(&mut self, id: RequestId, part: Option<&Key>) -> Ended {
-        let Entry::Occupied(mut slot) = self.live.entry(id) else { panic!("{LIVE}") };
-        let hold = slot.get_mut();
+        let hold = self.live.get_mut(&id).expect(LIVE);
+        let (claimed, loss);
         if let Some(key) = part.filter(|_| hold.released.len() + 1 < hold.keys.len()) {
-            let claimed = hold.claimed(&[key.clone()].into());
+            (claimed, loss) = (hold.claimed(&[key.clone()].into()), hold.loss.clone());
             hold.released.insert(key.clone());
-            return Ended { claimed, loss: hold.loss.clone() };
+            self.unsettled.insert(id);
+        } else {
+            (claimed, loss) = (hold.claimed(&hold.keys), hold.loss.take());
+            self.cutoffs.set(&id, &mut hold.timer, None);
+            self.lost -= usize::from(loss.is_some());
+            self.live.remove(&id);
         }
-        let claimed = hold.claimed(&hold.keys);
-        let Hold { basis, borrowers, loss, mut timer, .. } = *slot.remove();
-        self.cutoffs.set(&id, &mut timer, None);
-        self.lost -= usize::from(loss.is_some());
-        for lender in &basis.lenders {
-            let theirs = &mut self.hold_mut(*lender).borrowers;
-            theirs.remove(&id);
-            theirs.extend(&borrowers);
+        if !self.loans.is_empty() {
+            claimed.keys.iter().for_each(|key| self.pass_on_loans(id, key));
         }
-        for borrower in &borrowers {
-            let theirs = &mut self.hold_mut(*borrower).basis.lenders;
-            theirs.retain(|lender| *lender != id && !basis.lenders.contains(lender));
-            theirs.extend_from_slice(&basis.lenders);
-        }
-        self.unsettled.extend(borrowers);
         Ended { claimed, loss }
-    }
-
-    /// A split hold, which may have ended, has given up its last key under `token`.
-    pub(super) fn forget_lease(&mut self, id: RequestId, token: Token) {
-        self.live.entry(id).and_modify(|hold| hold.basis.leases.retain(|other| *other != token));
-        self.unsettled.insert(id);
     }
 
     /// Loses a hold and all that borrow from it. Returns those that were not lost already.
@@ -183,7 +182,7 @@ impl Holds {
             if hold.loss.is_none() {
                 hold.loss = Some(error.clone());
                 self.lost += 1;
-                next.extend(&hold.borrowers);
+                next.extend(self.loans.borrowers(id));
                 let Claimed { keys, label, .. } = hold.claimed(&hold.keys);
                 lost.push(Lost { id, keys, label });
             }
@@ -200,11 +199,14 @@ impl Holds {
     pub(super) fn pop_extended(&mut self, leases: &Leases) -> Option<(RequestId, Option<Expiry>)> {
         // A lender is older than its borrowers, so each hold is visited once.
         while let Some(id) = self.unsettled.pop_first() {
-            let Some(hold) = self.live.get(&id).filter(|it| it.loss.is_none()) else { continue };
-            let safe_until = self.safe_until(&hold.basis, leases);
-            if hold.safe_until != safe_until {
-                self.unsettled.extend(&hold.borrowers);
-                self.hold_mut(id).safe_until = safe_until;
+            if self.live.get(&id).is_none_or(|hold| hold.loss.is_some()) {
+                continue;
+            }
+            self.update_earliest_support(id, leases);
+            let hold = self.hold_mut(id);
+            let safe_until = safe_until(&hold.supports, hold.cutoff);
+            if std::mem::replace(&mut hold.safe_until, safe_until) != safe_until {
+                self.unsettled.extend(self.loans.borrowers(id));
                 return Some((id, safe_until));
             }
         }
@@ -221,27 +223,17 @@ impl Holds {
         })
     }
 
-    /// Those that borrow from a hold are stripped with it, or they would keep its keys.
+    /// A hold that has reached its cutoff, or the end of the grace after that.
     pub(super) fn pop_overdue(&mut self, now: Instant) -> Option<Overdue> {
         let id = self.cutoffs.due(now)?;
         let hold = self.live.get_mut(&id).expect(LIVE);
-        if hold.stage == Stage::Holding {
-            hold.stage = Stage::Overstaying;
+        if !std::mem::replace(&mut hold.is_overstaying, true) {
             self.cutoffs.set(&id, &mut hold.timer, Some(now + GRACE));
             return Some(Overdue::Cutoff(id, Error::overheld(&hold.keys)));
         }
-        let claimed = hold.claimed(&hold.keys);
-        hold.stage = Stage::Stripped;
-        hold.basis.leases.clear();
         self.cutoffs.set(&id, &mut hold.timer, None);
-        for id in hold.borrowers.clone() {
-            let borrower = self.live.get_mut(&id).expect(LIVE);
-            if borrower.stage != Stage::Stripped {
-                borrower.stage = Stage::Overstaying;
-                self.cutoffs.set(&id, &mut borrower.timer, Some(now));
-            }
-        }
-        Some(Overdue::Stripped(id, claimed))
+        let keys = hold.claimed(&hold.keys).keys;
+        Some(Overdue::Stripped(self.strip(id, &keys)))
     }
 
     /// What is held around a request, innermost first. An ancestor may have ended.
@@ -260,6 +252,10 @@ impl Holds {
         &self.live[&id].label
     }
 
+    pub(super) fn executor(&self, id: RequestId) -> Option<Executor> {
+        self.live[&id].executor
+    }
+
     pub(super) fn labels(&self) -> Vec<Label> {
         self.live.values().map(|hold| hold.label.clone()).collect()
     }
@@ -276,10 +272,65 @@ impl Holds {
         self.cutoffs.next()
     }
 
-    fn safe_until(&self, basis: &Basis, leases: &Leases) -> Option<Expiry> {
-        let leases = basis.leases.iter().map(|token| Some(leases.safe_until(*token)));
-        let lenders = basis.lenders.iter().map(|id| self.live[id].safe_until);
-        earliest(leases.chain(lenders).chain([basis.cutoff.map(Expiry::of_max_hold)]))
+    /// A hold has given up `key`. Whoever borrowed it from that hold now has it from the hold's own
+    /// lender, or from nobody.
+    fn pass_on_loans(&mut self, id: RequestId, key: &Key) {
+        let lender = self.loans.remove(id, key);
+        for borrower in self.loans.borrowers_of(id, key) {
+            self.loans.remove(borrower, key);
+            if let Some(lender) = lender.filter(|lender| self.loans.add(*lender, key, borrower)) {
+                let support = self.as_support(lender);
+                self.hold_mut(borrower).supports.extend(support);
+            }
+            self.unsettled.insert(borrower);
+        }
+    }
+
+    /// Takes `keys` from a hold, and from all that have borrowed them. A borrower keeps its other keys.
+    fn strip(&mut self, id: RequestId, keys: &[Key]) -> Vec<(RequestId, Claimed)> {
+        let (mut next, mut stripped) = (BTreeMap::from([(id, keys.to_vec())]), Vec::new());
+        // A lender is older than its borrowers, so each hold is visited once.
+        while let Some((id, mut keys)) = next.pop_first() {
+            keys.sort_unstable();
+            for key in &keys {
+                self.loans.remove(id, key);
+                for borrower in self.loans.borrowers_of(id, key) {
+                    next.entry(borrower).or_default().push(key.clone());
+                }
+            }
+            let hold = self.hold_mut(id);
+            let claimed = hold.claimed(&keys.into());
+            hold.stripped.extend(claimed.keys.iter().cloned());
+            stripped.push((id, claimed));
+        }
+        stripped
+    }
+
+    fn as_support(&self, lender: RequestId) -> Option<Reverse<(Expiry, Support)>> {
+        Some(Reverse((self.live[&lender].safe_until?, Support::Lender(lender))))
+    }
+
+    /// Looks at a hold's supports again, earliest first, until it finds one that has not changed.
+    fn update_earliest_support(&mut self, id: RequestId, leases: &Leases) {
+        let mut supports = std::mem::take(&mut self.hold_mut(id).supports);
+        while let Some(&Reverse((known, support))) = supports.peek() {
+            let until = self.support_until(id, support, leases);
+            if until == Some(known) {
+                break;
+            }
+            supports.pop();
+            supports.extend(until.map(|until| Reverse((until, support))));
+        }
+        self.hold_mut(id).supports = supports;
+    }
+
+    /// `None` if the hold no longer depends on it.
+    fn support_until(&self, id: RequestId, support: Support, leases: &Leases) -> Option<Expiry> {
+        match support {
+            Support::Lease(token) => leases.is_used_by(token, id).then(|| leases.safe_until(token)),
+            Support::Lender(lender) if self.loans.has(lender, id) => self.live[&lender].safe_until,
+            Support::Lender(_) => None,
+        }
     }
 
     fn hold_mut(&mut self, id: RequestId) -> &mut Hold {
@@ -287,20 +338,35 @@ impl Holds {
     }
 }
 
+fn safe_until(
+    supports: &BinaryHeap<Reverse<(Expiry, Support)>>,
+    cutoff: Option<Instant>,
+) -> Option<Expiry> {
+    earliest([supports.peek().map(|Reverse((until, _))| *until), cutoff.map(Expiry::of_max_hold)])
+}
+
 #[cfg(test)]
 impl Holds {
     pub(super) fn check(&self, leases: &Leases, now: Instant) {
-        for (id, Hold { basis, borrowers, safe_until, loss, .. }) in
-            self.live.iter().map(|(id, hold)| (id, &**hold))
-        {
-            assert!(basis.lenders.iter().all(|lender| self.live[lender].borrowers.contains(id)));
-            assert!(borrowers.iter().all(|it| self.live[it].basis.lenders.contains(id)));
-            if loss.is_none() {
-                assert!(basis.leases.iter().all(|token| leases.loss(*token).is_none()));
-                assert!(basis.lenders.iter().all(|lender| self.live[lender].loss.is_none()));
-                assert_eq!(*safe_until, self.safe_until(basis, leases), "its holder was not told");
-                assert!(safe_until.is_none_or(|until| now < until.at), "it ran out unnoticed");
-            }
+        let mut ends = BTreeMap::<RequestId, Vec<Option<Expiry>>>::new();
+        for (lender, key, borrower) in self.loans.check() {
+            let [lending, borrowing] = [lender, borrower].map(|id| &self.live[id]);
+            assert!(lender < borrower && (lending.loss.is_none() || borrowing.loss.is_some()));
+            assert!(
+                [lending, borrowing].iter().all(|it| it.has(key) && !it.stripped.contains(key))
+            );
+            ends.entry(*borrower).or_default().push(lending.safe_until);
+        }
+        for (token, user) in leases.uses() {
+            let is_valid = self.live.get(&user).is_some_and(|hold| hold.loss.is_none());
+            assert!(!is_valid || leases.loss(token).is_none());
+            ends.entry(user).or_default().push(Some(leases.safe_until(token)));
+        }
+        for (id, hold) in self.live.iter().filter(|(_, hold)| hold.loss.is_none()) {
+            let ends = ends.remove(id).into_iter().flatten();
+            let expected = earliest(ends.chain([hold.cutoff.map(Expiry::of_max_hold)]));
+            assert_eq!(hold.safe_until, expected, "its holder was not told");
+            assert!(expected.is_none_or(|until| now < until.at), "it ran out unnoticed");
         }
         assert_eq!(self.lost, self.live.values().filter(|hold| hold.loss.is_some()).count());
         self.cutoffs.check(self.live.iter().map(|(id, hold)| (id, &hold.timer)));

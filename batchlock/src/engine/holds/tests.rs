@@ -1,7 +1,7 @@
 use super::*;
 use crate::ErrorKind;
 use crate::engine::leases::Due;
-use crate::engine::testing::{LEASE, MS, identity, one_server, open_lease, request};
+use crate::engine::testing::{LEASE, MS, identity, key, one_server, open_lease, request};
 
 /// Holds that all use one lease, on "ab".
 struct Family {
@@ -20,8 +20,10 @@ impl Family {
     }
 
     fn begin(&mut self, id: u64, lenders: &[u64], cutoff: Option<Instant>) -> Begun {
-        let lenders = lenders.iter().copied().map(RequestId).collect();
-        let basis = Basis { cutoff, leases: [self.token].into(), lenders };
+        let loans = lenders.iter().flat_map(|id| ["a", "b"].map(|it| (key(it), RequestId(*id))));
+        let basis =
+            Basis { cutoff, leases: [self.token].into(), lenders: loans.collect(), executor: None };
+        self.leases.join(self.token, RequestId(id), 0);
         self.holds.begin(RequestId(id), request("ab", &[]), basis, &self.leases)
     }
 
@@ -101,10 +103,11 @@ fn a_hold_is_lost_at_its_cutoff_and_then_stripped_with_its_borrowers() {
     assert!(matches!(family.holds.pop_overdue(cutoff), Some(Overdue::Cutoff(RequestId(2), _))));
     family.lose(2);
     assert!(family.holds.pop_overdue(cutoff + GRACE - MS).is_none());
-    let stripped = std::iter::from_fn(|| match family.holds.pop_overdue(cutoff + GRACE)? {
-        Overdue::Stripped(id, claimed) => Some((id.0, claimed.keys.len())),
-        Overdue::Cutoff(..) => panic!("a second cutoff"),
-    });
+    let Some(Overdue::Stripped(stripped)) = family.holds.pop_overdue(cutoff + GRACE) else {
+        panic!()
+    };
+    assert!(family.holds.pop_overdue(cutoff + GRACE).is_none());
+    let stripped = stripped.iter().map(|(id, claimed)| (id.0, claimed.keys.len()));
     assert_eq!(Vec::from_iter(stripped), [(2, 2), (3, 2)]);
     assert!(
         family.holds.end(RequestId(2), None).claimed.keys.is_empty(),

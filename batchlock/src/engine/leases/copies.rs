@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use crate::engine::answer::{Answer, Outcome};
 use crate::engine::ttl::safe_until;
-use crate::store::{Acquire, Action, Members, Quorum, Renew};
+use crate::store::{Acquire, Action, Lives, Members, Quorum, Renew};
 
 #[derive(Debug)]
 pub(in crate::engine) struct Copies {
@@ -20,6 +20,8 @@ pub(in crate::engine) struct Copies {
     lacking: Members,
     /// What each member last said, once it has had them all.
     sightings: Vec<Option<Sighting>>,
+    /// The life of each member's server in which it last had them all. A miss does not erase it.
+    lives: Vec<Option<u64>>,
     /// A member has dropped a key before its time, and not by restarting. Nothing is retaken after
     /// that, which is how `force_release` wins.
     was_evicted: bool,
@@ -28,7 +30,6 @@ pub(in crate::engine) struct Copies {
 
 #[derive(Clone, Copy, Debug)]
 struct Sighting {
-    life: Option<u64>,
     heard: Instant,
     safe_until: Instant,
 }
@@ -51,6 +52,7 @@ impl Copies {
             reached: grant.reached,
             lacking: quorum.all() - grant.reached,
             sightings: vec![None; quorum.size()],
+            lives: vec![None; quorum.size()],
             was_evicted: false,
             round: Round::new(now),
         };
@@ -64,6 +66,10 @@ impl Copies {
 
     pub(super) fn reached(&self) -> Members {
         self.reached
+    }
+
+    pub(super) fn lives(&self) -> Lives {
+        Some(self.lives[..].into())
     }
 
     pub(super) fn is_on_all(&self) -> bool {
@@ -92,7 +98,8 @@ impl Copies {
             return;
         };
         let (life, safe_until) = (answer.life.map(|it| it.id), safe_until(answer.sent, ttl));
-        self.sightings[answer.member.index()] = Some(Sighting { life, heard: now, safe_until });
+        self.sightings[answer.member.index()] = Some(Sighting { heard: now, safe_until });
+        self.lives[answer.member.index()] = life;
         self.lacking = self.lacking - answer.member.into();
         if self.round.has(answer) {
             self.round.confirmed.add(answer.member);
@@ -109,9 +116,8 @@ impl Copies {
         if sighting.is_some_and(|it| answer.sent < it.heard) {
             return false;
         }
-        let life = answer.life.map(|it| it.id);
-        self.was_evicted |=
-            sighting.take().is_some_and(|it| it.life == life && now < it.safe_until);
+        let is_same_life = self.lives[answer.member.index()] == answer.life.map(|it| it.id);
+        self.was_evicted |= sighting.take().is_some_and(|it| is_same_life && now < it.safe_until);
         self.lacking.add(answer.member);
         if self.round.has(answer) {
             self.round.to_retake.add(answer.member);

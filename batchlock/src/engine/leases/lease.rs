@@ -15,7 +15,9 @@ use crate::engine::timers::earliest;
 use crate::engine::ttl::{Expiry, ttl_for};
 use crate::input::keys::{self, Key, Keys};
 use crate::store::record::{Identity, Shares};
-use crate::store::{Acquire, Action, Label, Members, Occupant, Op, Renew, ServerId, Take, Token};
+use crate::store::{
+    Acquire, Action, Label, Members, Occupant, Op, Release, Renew, ServerId, Take, Token,
+};
 use crate::{Error, Mode};
 
 /// How soon a lease that a bare majority has granted is renewed, and so taken on the other members.
@@ -96,8 +98,10 @@ impl Lease {
     }
 
     pub(super) fn release_of(&self, keys: Keys) -> Op {
-        let members = self.copies.as_ref().map_or(Members::ALL, |copies| copies.reached());
-        Op::release(keys, self.token, self.mode, members)
+        let copies = self.copies.as_deref();
+        let (members, lives) = copies.map_or((Members::ALL, None), |it| (it.reached(), it.lives()));
+        let (token, is_share) = (self.token, self.mode != Mode::Exclusive);
+        Op { keys, action: Action::Release(Release { token, is_share, members, lives }) }
     }
 
     /// What a member has said of its keys: that one is `missing`, or that none is. Returns whether
@@ -137,6 +141,17 @@ impl Lease {
         if std::mem::replace(&mut self.length, length) < length {
             self.renewals.iter_mut().for_each(|renewal| renewal.hasten(now));
         }
+    }
+
+    /// Whether a reader who asks for `ttl` would be worse off under this lease than under its own.
+    /// Just before a renewal, its own would have two thirds of that left.
+    pub(super) fn is_too_short_for(&self, ttl: Duration, now: Instant) -> bool {
+        self.renewals.iter().any(|it| it.ttl() < ttl || it.expires() < now + ttl * 2 / 3)
+    }
+
+    /// A call that was `sent` has made all its keys last for `ttl`.
+    pub(super) fn extend(&mut self, sent: Instant, ttl: Duration) {
+        self.renewals.iter_mut().for_each(|renewal| renewal.extend(sent, ttl));
     }
 
     pub(super) fn length(&self) -> Duration {

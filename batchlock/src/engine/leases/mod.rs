@@ -119,6 +119,16 @@ impl Leases {
         self.change(token, |lease| lease.set_length(length.max(lease.length()), now));
     }
 
+    /// Whether a reader who joins it, and asks for `ttl`, must extend it.
+    pub(super) fn is_too_short_for(&self, token: Token, ttl: Duration, now: Instant) -> bool {
+        self.live[&token].0.is_too_short_for(ttl, now)
+    }
+
+    /// A reader's join was `sent`, and has made the lease last for `ttl`.
+    pub(super) fn extend(&mut self, token: Token, sent: Instant, ttl: Duration) -> Due {
+        Due::Extension(self.change_safety(token, |lease| lease.extend(sent, ttl)).1)
+    }
+
     /// Notes that a request has dropped claims, and returns the release of the keys left `unused`.
     /// The token of an attempt that was not granted has no lease.
     pub(super) fn leave(
@@ -311,6 +321,10 @@ impl Leases {
 
 #[cfg(test)]
 impl Leases {
+    pub(super) fn uses(&self) -> impl Iterator<Item = (Token, RequestId)> {
+        self.users.keys().copied()
+    }
+
     /// Checks the invariant. The lock table's `uses` must name exactly each lease's users and keys.
     pub(super) fn check(
         &self,

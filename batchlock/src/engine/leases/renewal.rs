@@ -48,6 +48,17 @@ impl Renewal {
         self.sent + self.ttl
     }
 
+    pub(super) fn ttl(&self) -> Duration {
+        self.ttl
+    }
+
+    /// A shared lease gets shorter when a reader leaves, but its row never does.
+    pub(super) fn extend(&mut self, sent: Instant, ttl: Duration) {
+        if safe_until(sent, ttl) >= safe_until(self.sent, self.ttl) {
+            (self.sent, self.ttl) = (sent, ttl);
+        }
+    }
+
     /// `None` if it has no keys left.
     pub(super) fn safe_until(&self) -> Option<Instant> {
         (!self.keys.is_empty()).then(|| safe_until(self.sent, self.ttl))
@@ -71,10 +82,7 @@ impl Renewal {
         };
         let was_failing = std::mem::replace(&mut self.is_failing, !is_confirmed);
         self.phase = if is_confirmed {
-            // A shared lease gets shorter when a reader leaves, but its row never does.
-            if sent + ttl >= self.expires() {
-                (self.sent, self.ttl) = (sent, ttl);
-            }
+            self.extend(sent, ttl);
             schedule.after(sent, ttl)
         } else if was_failing {
             let pause = (ttl / 12).min(MAX_RETRY_PAUSE);

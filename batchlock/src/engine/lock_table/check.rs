@@ -12,7 +12,7 @@ impl LockTable {
     pub(in crate::engine) fn check(&self) -> BTreeSet<(Token, RequestId, Key)> {
         let (mut uses, mut places) = (BTreeSet::new(), BTreeSet::new());
         for (key, entry) in &self.entries {
-            let leased = entry.claims.check().iter().filter(|claim| claim.fence != 0);
+            let leased = entry.claims.check().into_iter().filter(|claim| claim.fence != 0);
             uses.extend(leased.map(|claim| (claim.token, claim.request, key.clone())));
             for (ticket, lender) in entry.queue.iter().flat_map(|queue| queue.check()) {
                 let ancestors = &self.entrants[&ticket.id].ancestors;
@@ -28,8 +28,8 @@ impl LockTable {
             assert!(is_waited_for || is_listed || is_only_claimed, "a leak");
         }
         for (key, token) in self.keeping.check() {
-            let live = self.entries.get(key).map_or(&[][..], |entry| entry.claims.live());
-            assert!(live.iter().all(|claim| claim.token == token), "a kept key has two leases");
+            let mut live = self.entries.get(key).into_iter().flat_map(|entry| entry.claims.live());
+            assert!(live.all(|claim| claim.token == token), "a kept key has two leases");
             uses.insert((token, RequestId::KEEPER, key.clone()));
         }
         let entrants = self.entrants.iter();

@@ -1,17 +1,17 @@
 //! The rule for granting, and the life of a claim.
 
-use std::collections::{BTreeMap, hash_map};
+use std::collections::{BTreeMap, BTreeSet, hash_map};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::claims::{Claim, Source};
+use super::claim_set::{Claim, Source};
 use super::entry::Entry;
 use crate::engine::lock_table::{Applicant, Entrant, LockTable};
-use crate::engine::request::{Goal, Request, RequestId};
+use crate::engine::request::{Goal, Nesting, Request, RequestId};
 use crate::engine::ticket::Ticket;
 use crate::input::keys::{self, Key, KeyMap, Keys};
-use crate::store::{Members, Share, Token};
+use crate::store::{Members, Share, Token, Usage, Way};
 use crate::{Error, Mode};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +48,8 @@ pub(in crate::engine) struct Dropped {
 pub(in crate::engine) type Tokens = SmallVec<[Token; 1]>;
 /// Leases, each with a count of keys.
 pub(in crate::engine) type Uses = SmallVec<[(Token, usize); 1]>;
-pub(in crate::engine) type Lenders = SmallVec<[RequestId; 1]>;
+/// Keys, each with the hold that it is borrowed from.
+pub(in crate::engine) type Lenders = SmallVec<[(Key, RequestId); 1]>;
 
 impl LockTable {
     /// Who keeps `applicant` from claiming `key`.
@@ -85,13 +86,37 @@ impl LockTable {
         rivals.into_iter().flatten().map(|claim| claim.request)
     }
 
-    /// A key that a request would have to borrow from a hold which lends nothing, and that hold.
+    /// A key that a request would have to borrow from a hold which cannot lend it, and that hold.
     pub(in crate::engine) fn sealed_key<'a>(
         &self,
-        Request { keys, sealed, goal, .. }: &'a Request,
+        request: &'a Request,
     ) -> Option<(&'a Key, RequestId)> {
-        let mut keys = keys.iter().take_while(|_| !sealed.is_empty() && matches!(goal, Goal::All));
-        keys.find_map(|key| Some((key, self.entries.get(key)?.claims.lender(key, sealed)?.request)))
+        let Nesting { unrelated, sealed, .. } = &request.nesting;
+        let may_be_sealed = !unrelated.is_empty() && matches!(request.goal, Goal::All);
+        request.keys.iter().take_while(|_| may_be_sealed).find_map(|key| {
+            let (claims, way) = (&self.entries.get(key)?.claims, request.ways.of(key));
+            let is_in_the_way = |it: &&Claim| (it.mode, way) != (Mode::Shared, Way::Shared);
+            let unrelated = || claims.lender(key, unrelated).filter(is_in_the_way);
+            Some((key, claims.lender(key, sealed).or_else(unrelated)?.request))
+        })
+    }
+
+    /// One of the holds that `count`, if those alone leave no room on `key` for this `way`.
+    pub(in crate::engine) fn fills(
+        &self,
+        key: &Key,
+        way: Way,
+        counts: impl Fn(RequestId) -> bool,
+    ) -> Option<RequestId> {
+        let claims = &self.entries.get(key)?.claims;
+        let joins_readers = (way, claims.usage()) == (Way::Shared, Usage::Shared);
+        let rivals = claims.live().take_while(|_| !joins_readers);
+        let mut leases = BTreeSet::new();
+        let full = rivals.filter(|it| it.is_granted && counts(it.request)).find(|claim| {
+            leases.insert(claim.token);
+            !way.fits(Usage::of(claim.stored, leases.len()))
+        });
+        full.map(|claim| claim.request)
     }
 
     /// The error for a request that wants a key in a way that its lender cannot give.
@@ -109,12 +134,14 @@ impl LockTable {
         !request.keys.iter().all(is_here)
     }
 
-    /// Claims keys that nothing blocks, for an attempt under `token` and those after it.
+    /// Claims keys that nothing blocks, for an attempt under `token` and those after it. A reader
+    /// extends the lease that it joins if that `is_too_short`.
     pub(in crate::engine) fn claim(
         &mut self,
         id: RequestId,
         request: &Request,
         token: Token,
+        is_too_short: impl Fn(Token) -> bool,
     ) -> Asked {
         let (mut shares, mut leases, mut kept) = (Vec::new(), Uses::new(), Tokens::new());
         let keys = keys::filter(&request.keys, |key| {
@@ -123,7 +150,7 @@ impl LockTable {
             let (source, leased) = if let Some(it) = entry.claims.lender(key, request.lenders()) {
                 (Source::Lender, Some(lease_of(it)))
             } else if let Some((token, fence)) = self.keeping.take(key, request) {
-                push_new(&mut kept, Some(token));
+                push_new(&mut kept, token);
                 (Source::Keeper, Some((token, fence, mode)))
             } else {
                 let joined = if mode == Mode::Shared { entry.claims.leased() } else { None };
@@ -135,7 +162,9 @@ impl LockTable {
                 count_use(&mut leases, token);
             }
             if source == Source::Store && mode != Mode::Exclusive {
-                shares.push((key.clone(), Share { way, token, is_join: leased.is_some() }));
+                let (is_join, extends) =
+                    (leased.is_some(), leased.is_some() && is_too_short(token));
+                shares.push((key.clone(), Share { way, token, is_join, extends }));
             }
             if source == Source::Store && !entry.claims.has_attempts() {
                 entry.woken_by = Members::NONE;
@@ -161,7 +190,7 @@ impl LockTable {
     }
 
     /// Grants a request's claims. `fences` has those of the keys that it took, and gains the rest.
-    /// Returns every lease that it uses, and the requests that it borrows from.
+    /// Returns every lease that it uses, and what it borrows.
     pub(in crate::engine) fn grant(
         &mut self,
         id: RequestId,
@@ -177,19 +206,21 @@ impl LockTable {
                 Mode::Shared => entry.claims.lender(key, request.lenders()),
                 _ => entry.claims.before(id),
             };
-            push_new(&mut lenders, lender.map(|lender| lender.request));
-            push_new(&mut leases, Some(claim.token));
+            lenders.extend(lender.map(|lender| (key.clone(), lender.request)));
+            push_new(&mut leases, claim.token);
             *fence = claim.fence;
             if let Some(queue) = &mut entry.queue {
                 queue.meet(entry.claims.usage());
-                entry.release_watchers(&mut self.ready);
+                entry.alert_watchers(key, &mut self.alerted);
                 self.changed.insert(key.clone());
                 if claim.source == Source::Store {
                     self.lift_refusal(key, false);
                 }
             }
         }
-        (distinct(leases), distinct(lenders))
+        leases.sort_unstable();
+        leases.dedup();
+        (leases, lenders)
     }
 
     /// Drops a request's claims on `keys`.
@@ -214,7 +245,7 @@ impl LockTable {
                 for id in lost {
                     self.ready.extend(replace_lender(entry, key, id, &self.entrants));
                 }
-                entry.release_watchers(&mut self.ready);
+                entry.alert_watchers(key, &mut self.alerted);
                 self.changed.insert(key.clone());
             }
         }
@@ -266,7 +297,7 @@ impl LockTable {
         let (is_unused, claim) = (!entry.claims.has_company(id), entry.claims.remove(id));
         if entry.queue.is_some() {
             replace_lender(entry, key, id, &self.entrants);
-            entry.release_watchers(&mut self.ready);
+            entry.alert_watchers(key, &mut self.alerted);
             self.changed.insert(key.clone());
             // The next attempt can share a call with the release.
             if is_unused && claim.is_granted && !claim.is_lost {
@@ -323,14 +354,8 @@ fn replace_lender(
 }
 
 /// Leaves out only a repeat of the last, which costs nothing in the usual case.
-fn push_new<T: PartialEq>(items: &mut SmallVec<[T; 1]>, item: Option<T>) {
-    if let Some(item) = item.filter(|item| items.last() != Some(item)) {
-        items.push(item);
+fn push_new(tokens: &mut Tokens, token: Token) {
+    if tokens.last() != Some(&token) {
+        tokens.push(token);
     }
-}
-
-fn distinct<T: Ord>(mut items: SmallVec<[T; 1]>) -> SmallVec<[T; 1]> {
-    items.sort_unstable();
-    items.dedup();
-    items
 }

@@ -4,67 +4,32 @@
 //! and then any number of shared ones. A shared key has only those. Only a permit key has live claims
 //! under several tokens.
 
-use smallvec::SmallVec;
+use std::ops::Bound::{Excluded, Unbounded};
 
+use super::claim_set::{Claim, ClaimSet};
 use crate::Mode;
 use crate::engine::request::{Ancestors, RequestId};
 use crate::input::keys::Key;
 use crate::store::{Token, Usage, Way};
 
 /// How many readers may be asking to join at once. All may be refused, again at each wake-up.
-pub(super) const JOINS_AT_ONCE: usize = 64;
+const JOINS_AT_ONCE: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Claims {
-    /// The lost ones and then the live ones, each oldest first.
-    all: SmallVec<[Claim; 1]>,
-    /// How many are live and wait for the store to decide on this key.
-    attempts: usize,
-}
-
-/// One request's use of one key, from the start of its attempt to the end of its hold.
-#[derive(Clone, Copy)]
-pub(super) struct Claim {
-    pub(super) request: RequestId,
-    /// The token on the key or its row: the request's own, unless it uses a lease that exists.
-    pub(super) token: Token,
-    pub(super) fence: u64,
-    pub(super) mode: Mode,
-    /// The mode of the key in the store, which for a borrower may be another.
-    pub(super) stored: Mode,
-    pub(super) source: Source,
-    /// Its request wants other keys too.
-    pub(super) is_in_a_batch: bool,
-    pub(super) is_granted: bool,
-    pub(super) is_lost: bool,
-}
-
-/// Whom a request has a key from.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Source {
-    /// Also for a reader that joins, since the store must confirm that.
-    Store,
-    Lender,
-    Keeper,
-}
-
-impl Claim {
-    fn is_attempt(&self) -> bool {
-        self.source == Source::Store && !self.is_granted && !self.is_lost
-    }
-}
+pub(super) struct Claims(ClaimSet);
 
 impl Claims {
     pub(super) fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.0.is_empty()
     }
 
-    pub(super) fn live(&self) -> &[Claim] {
-        &self.all[self.all.partition_point(|claim| claim.is_lost)..]
+    /// The claims that are not lost, oldest first.
+    pub(super) fn live(&self) -> impl Iterator<Item = &Claim> {
+        self.0.live()
     }
 
     pub(super) fn has_attempts(&self) -> bool {
-        self.attempts > 0
+        self.0.attempt_count() > 0
     }
 
     /// How this locker is known to hold the key. Only the store counts permits.
@@ -74,43 +39,45 @@ impl Claims {
 
     /// A live claim, unless the store has yet to decide on all of them.
     pub(super) fn leased(&self) -> Option<&Claim> {
-        self.live().iter().find(|claim| !claim.is_attempt())
+        self.live().find(|claim| !claim.is_attempt())
     }
 
     pub(super) fn get(&self, request: RequestId) -> &Claim {
-        &self.all[self.position(request)]
+        self.0.get(request).expect(CLAIMED)
     }
 
     /// The claim that a request would borrow the key from: that of its innermost ancestor.
     pub(super) fn lender(&self, key: &Key, ancestors: &Ancestors) -> Option<&Claim> {
-        let live = Some(self.live()).filter(|live| !live.is_empty())?;
-        let mut lenders = ancestors.lending(key).filter_map(|id| search(live, id));
+        if self.is_empty() {
+            return None;
+        }
+        let mut lenders = ancestors.lending(key).filter_map(|id| self.find_live(id));
         let mut lender = lenders.next()?;
         // Guards can be lent in any order, so it may have lent the key to another of them.
-        while borrower(&live[lender..]).is_some()
+        while self.borrower(lender).is_some()
             && let Some(other) = lenders.next()
         {
-            lender = lender.max(other);
+            lender = std::cmp::max_by_key(lender, other, |claim| claim.request);
         }
-        Some(&live[lender])
+        Some(lender)
     }
 
     /// The claim that keeps a request from wanting the key this `way`, from `lender` or the store.
     pub(super) fn rival(&self, lender: Option<RequestId>, way: Way) -> Option<&Claim> {
-        let live = self.live();
-        if let Some(lender) = lender.and_then(|id| search(live, id)) {
-            let is_in_the_way = |it: &&Claim| (it.mode, way) != (Mode::Shared, Way::Shared);
-            return borrower(&live[lender..]).filter(is_in_the_way);
+        if let Some(lender) = lender.and_then(|id| self.find_live(id)) {
+            return self
+                .borrower(lender)
+                .filter(|it| (it.mode, way) != (Mode::Shared, Way::Shared));
         }
-        let first = live.first()?;
+        let first = self.live().next()?;
         if way == Way::Exclusive || way.mode() != first.stored {
             return Some(first);
         }
         // Permits are asked for one at a time, which keeps their order. Readers that may yet be
         // refused cannot be joined, or a stream of them would keep the row from a writer.
-        let can_join = way == Way::Shared && self.attempts < live.len();
-        let is_full = self.attempts >= if can_join { JOINS_AT_ONCE } else { 1 };
-        live.iter().rev().take_while(|_| is_full).find(|claim| claim.is_attempt())
+        let can_join = way == Way::Shared && self.leased().is_some();
+        let is_full = self.0.attempt_count() >= if can_join { JOINS_AT_ONCE } else { 1 };
+        self.0.latest_attempt().filter(|_| is_full)
     }
 
     /// The granted claims that are each enough to keep a request from the key. Of several permits,
@@ -120,102 +87,78 @@ impl Claims {
         lender: Option<&Claim>,
         way: Way,
     ) -> impl Iterator<Item = &Claim> + use<'_> {
-        let (live, lender) = (self.live(), lender.copied());
-        let candidates = match (lender, live.first()) {
-            (Some(lender), _) if lender.mode == Mode::Shared => &[],
-            (Some(lender), _) => &live[live.partition_point(|it| it.request <= lender.request)..],
-            (None, Some(first)) if way.fits(Usage::of(first.stored, 1)) => &[],
-            (None, _) => live,
-        };
-        let is_in_the_way = move |it: &Claim| {
-            let are_readers = (it.mode, way) == (Mode::Shared, Way::Shared);
-            lender.is_none_or(|lender| it.token == lender.token && !are_readers)
-        };
-        candidates.iter().filter(move |it| it.is_granted && is_in_the_way(it))
+        let has_room = self.live().next().is_none_or(|first| way.fits(Usage::of(first.stored, 1)));
+        let holders = (lender.is_none() && !has_room).then(|| self.live());
+        let borrowers = lender.filter(|it| it.mode != Mode::Shared).map(|it| self.after(it));
+        // Once a reader has borrowed the key, all who come after it read too.
+        let is_in_the_way = move |it: &&Claim| (it.mode, way) != (Mode::Shared, Way::Shared);
+        let borrowers = borrowers.into_iter().flatten().take_while(is_in_the_way);
+        holders.into_iter().flatten().chain(borrowers).filter(|claim| claim.is_granted)
     }
 
     pub(super) fn add(&mut self, claim: Claim) {
-        let position = self.all.partition_point(|it| it.is_lost || it.request < claim.request);
-        self.attempts += usize::from(claim.is_attempt());
-        self.all.insert(position, claim);
+        self.0.insert(claim);
     }
 
     /// A claim that has no fence yet takes this one.
     pub(super) fn grant(&mut self, request: RequestId, fence: u64) -> Claim {
-        let position = self.position(request);
-        let claim = &mut self.all[position];
-        self.attempts -= usize::from(claim.is_attempt());
-        (claim.is_granted, claim.fence) =
-            (true, if claim.fence == 0 { fence } else { claim.fence });
-        *claim
+        let grant = |claim: &mut Claim| {
+            claim.is_granted = true;
+            claim.fence = if claim.fence == 0 { fence } else { claim.fence };
+        };
+        self.0.change(request, grant).expect(CLAIMED)
     }
 
     /// The next older claim under the same token.
     pub(super) fn before(&self, request: RequestId) -> Option<&Claim> {
-        let (older, rest) = self.all.split_at(self.position(request));
-        older.iter().rev().find(|claim| claim.token == rest[0].token)
+        self.0.under(self.get(request).token, (Unbounded, Excluded(request))).next_back()
     }
 
     /// Whether any other claim is under the same token.
     pub(super) fn has_company(&self, request: RequestId) -> bool {
-        let (older, rest) = self.all.split_at(self.position(request));
-        let mut others = older.last().into_iter().chain(&rest[1..]).chain(older);
-        self.all.len() > 1 && others.any(|claim| claim.token == rest[0].token)
+        self.0.under(self.get(request).token, (Unbounded, Unbounded)).nth(1).is_some()
     }
 
     pub(super) fn remove(&mut self, request: RequestId) -> Claim {
-        let claim = self.all.remove(self.position(request));
-        self.attempts -= usize::from(claim.is_attempt());
-        claim
+        self.0.remove(request).expect(CLAIMED)
     }
 
     /// Returns the requests whose claims were under `token`.
     pub(super) fn lose(&mut self, token: Token) -> Vec<RequestId> {
-        let mut lost = Vec::new();
-        for claim in self.all.iter_mut().filter(|claim| claim.token == token) {
-            self.attempts -= usize::from(claim.is_attempt());
-            claim.is_lost = true;
-            lost.push(claim.request);
-        }
-        self.all.sort_by_key(|claim| (!claim.is_lost, claim.request));
+        let lost = Vec::from_iter(self.0.under(token, (Unbounded, Unbounded)).map(|it| it.request));
+        lost.iter().for_each(|request| _ = self.0.change(*request, |claim| claim.is_lost = true));
         lost
     }
 
-    fn position(&self, request: RequestId) -> usize {
-        // Usually it is the only one.
-        if self.all.last().is_some_and(|claim| claim.request == request) {
-            return self.all.len() - 1;
-        }
-        let (lost, live) = self.all.split_at(self.all.len() - self.live().len());
-        let position = search(live, request).map(|position| lost.len() + position);
-        position.or_else(|| search(lost, request)).expect("a request claims each of its keys")
+    fn find_live(&self, request: RequestId) -> Option<&Claim> {
+        self.0.get(request).filter(|claim| !claim.is_lost)
+    }
+
+    /// The younger claims under the same token.
+    fn after(&self, claim: &Claim) -> impl Iterator<Item = &Claim> + use<'_> {
+        self.0.under(claim.token, (Excluded(claim.request), Unbounded))
+    }
+
+    /// Whom `lender` has lent the key to. A reader lends it to any number, and is passed.
+    fn borrower(&self, lender: &Claim) -> Option<&Claim> {
+        self.after(lender).next().filter(|_| lender.mode != Mode::Shared)
     }
 
     /// Checks the invariant, and returns every claim.
     #[cfg(test)]
-    pub(super) fn check(&self) -> &[Claim] {
-        assert!(self.all.is_sorted_by_key(|claim| (!claim.is_lost, claim.request)));
-        assert_eq!(self.attempts, self.all.iter().filter(|claim| claim.is_attempt()).count());
+    pub(super) fn check(&self) -> Vec<Claim> {
         for claim in self.live() {
-            let (first, before) = (&self.live()[0], self.before(claim.request));
+            let (first, before) = (self.live().next().unwrap(), self.before(claim.request));
             assert_eq!(claim.stored, first.stored, "the key has two modes");
             assert!(claim.token == first.token || claim.stored == Mode::Permit, "two leases");
             let fits = |before: &Claim| match before.mode {
                 Mode::Shared => claim.mode == Mode::Shared,
-                _ => before.is_granted && claim.source == Source::Lender,
+                _ => before.is_granted && claim.source == super::claim_set::Source::Lender,
             };
             assert!(before.is_none_or(fits), "claims conflict");
         }
-        &self.all
+        self.0.check()
     }
 }
 
-fn search(claims: &[Claim], request: RequestId) -> Option<usize> {
-    claims.binary_search_by_key(&request, |claim| claim.request).ok()
-}
-
-/// Whom the first of `claims` has lent the key to. A reader lends it to any number, and is passed.
-fn borrower(claims: &[Claim]) -> Option<&Claim> {
-    let (lender, younger) = claims.split_first().filter(|(it, _)| it.mode != Mode::Shared)?;
-    younger.iter().find(|claim| claim.token == lender.token)
-}
+const CLAIMED: &str = "a request claims each of its keys";

@@ -10,6 +10,7 @@ use super::refusing::Refusal;
 use crate::Mode;
 use crate::engine::request::RequestId;
 use crate::engine::ticket::Ticket;
+use crate::input::keys::Key;
 use crate::store::{Members, Way};
 
 #[derive(Default)]
@@ -39,7 +40,8 @@ impl Entry {
             true => it.stored != Mode::Exclusive,
             false => it.is_in_a_batch,
         });
-        let needs_row = could_be_passed || Some(ticket) <= queue.shown;
+        // A row for requests that never wait would keep other lockers from a key that is free.
+        let needs_row = queue.may_wait() && (could_be_passed || Some(ticket) <= queue.shown);
         let wants_usage =
             way != Way::Exclusive || queue.may_pass().any(|it| it.0 != Way::Exclusive);
         Some(Head { rank, way, needs_row, is_refused: queue.refusal.is_some(), wants_usage })
@@ -64,9 +66,27 @@ impl Entry {
         self.queue.as_ref()?.refusal.as_ref()
     }
 
-    pub(super) fn release_watchers(&mut self, ready: &mut BTreeSet<Ticket>) {
-        if let Some(queue) = &mut self.queue {
-            ready.extend(std::mem::take(&mut queue.watchers));
+    /// Adds its key to those whose watchers may have an answer, if it has any.
+    pub(super) fn alert_watchers(&self, key: &Key, alerted: &mut BTreeSet<Key>) {
+        if self.queue.as_ref().is_some_and(|queue| !queue.watchers.is_empty()) {
+            alerted.insert(key.clone());
         }
+    }
+
+    /// Takes out the watchers, but for those that would only find another attempt in their way.
+    /// Thousands of readers may be watching while a few at a time make their attempts.
+    pub(super) fn take_watchers(&mut self) -> impl Iterator<Item = Ticket> + use<> {
+        let mut taken = Vec::new();
+        if let Some(queue) = &mut self.queue {
+            queue.watchers.retain(|way, tickets| {
+                let rival = way.and_then(|way| self.claims.rival(None, way));
+                let is_undecided = rival.is_some_and(|claim| !claim.is_granted);
+                if !is_undecided {
+                    taken.push(std::mem::take(tickets));
+                }
+                is_undecided
+            });
+        }
+        taken.into_iter().flatten()
     }
 }

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::claim_set::Claim;
 use super::claiming::{Dropped, Uses, by_token, count_use};
-use super::claims::Claim;
 use crate::Mode;
 use crate::engine::lock_table::LockTable;
 use crate::engine::request::{Goal, Request, RequestId};
@@ -132,7 +132,7 @@ impl LockTable {
         let were_kept = keys::filter(keys, |key| {
             let Some(Kept { token, .. }) = self.keeping.by_key.remove(key) else { return false };
             let entry = self.entries.get(key);
-            dropped.push((token, entry.is_none_or(|entry| entry.claims.live().is_empty())));
+            dropped.push((token, entry.is_none_or(|entry| entry.claims.live().next().is_none())));
             if entry.is_some_and(|entry| entry.queue.is_some()) {
                 self.touched.insert(key.clone());
             }

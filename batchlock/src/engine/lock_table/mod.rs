@@ -9,6 +9,7 @@
 
 #[cfg(test)]
 mod check;
+mod claim_set;
 mod claiming;
 mod claims;
 mod entry;
@@ -19,11 +20,12 @@ mod refusing;
 mod tests;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-pub(super) use self::claiming::{Asked, Blocker, Dropped, Tokens};
+pub(super) use self::claiming::{Asked, Blocker, Dropped, Lenders, Tokens};
 use self::entry::Entry;
 use self::keeping::Keeping;
 use self::queue::Place;
@@ -46,6 +48,8 @@ pub(super) struct LockTable {
     idle: Timers<Key>,
     /// Keys whose next waiter may be able to move.
     changed: BTreeSet<Key>,
+    /// Keys whose watchers may have an answer.
+    alerted: BTreeSet<Key>,
     /// Waiters that may be able to move.
     ready: BTreeSet<Ticket>,
     /// Keys whose queue may have a new head, or be empty.
@@ -57,6 +61,7 @@ struct Entrant {
     ways: Ways,
     ancestors: Ancestors,
     patience: Option<Duration>,
+    may_wait: bool,
 }
 
 /// A waiter, as far as the rule for granting needs to know it.
@@ -97,38 +102,46 @@ impl LockTable {
     /// Puts a waiter in the queues of `keys`, and takes it out of any others.
     pub(super) fn enqueue(&mut self, applicant: &Applicant, keys: &Keys) {
         let Applicant { ticket, request, patience, .. } = *applicant;
-        if self.entrants.get(&ticket.id).is_some_and(|entrant| entrant.queues == *keys) {
+        // `==` alone would walk a large batch each time that it is looked at.
+        let is_there = |it: &Entrant| Arc::ptr_eq(&it.queues, keys) || it.queues == *keys;
+        if self.entrants.get(&ticket.id).is_some_and(is_there) {
             return;
         }
         self.dequeue(ticket);
         let (ways, ancestors) = (request.ways.clone(), request.lenders().clone());
+        let may_wait = request.may_wait();
         for key in keys.iter() {
             let entry = self.entries.entry(key.clone()).or_default();
             let lender = entry.claims.lender(key, &ancestors).map(|lender| lender.request);
             let (usage, queue) = (entry.claims.usage(), entry.queue_mut());
             queue.meet(usage);
-            queue.add(Place { ticket, way: ways.of(key), patience }, lender);
+            queue.add(Place { ticket, way: ways.of(key), patience, may_wait }, lender);
             match patience {
                 Some(_) => _ = self.changed.insert(key.clone()),
                 None => self.touch(key),
             }
         }
-        self.entrants
-            .insert(ticket.id, Entrant { queues: keys.clone(), ways, ancestors, patience });
+        self.entrants.insert(
+            ticket.id,
+            Entrant { queues: keys.clone(), ways, ancestors, patience, may_wait },
+        );
     }
 
     /// Forgets a waiter, whether or not it is in a queue.
     pub(super) fn dequeue(&mut self, ticket: Ticket) {
         self.ready.remove(&ticket);
-        let Some(Entrant { queues, ways, patience, .. }) = self.entrants.remove(&ticket.id) else {
+        let Some(Entrant { queues, ways, patience, may_wait, .. }) =
+            self.entrants.remove(&ticket.id)
+        else {
             return;
         };
         for key in queues.iter() {
             let entry = self.entries.get_mut(key).expect(QUEUED);
-            let was_first = entry.queue_mut().remove(Place { ticket, way: ways.of(key), patience });
+            let place = Place { ticket, way: ways.of(key), patience, may_wait };
+            let was_first = entry.queue_mut().remove(place);
             // With no attempt to end, they were watching this waiter.
             if was_first && !entry.claims.has_attempts() {
-                entry.release_watchers(&mut self.ready);
+                entry.alert_watchers(key, &mut self.alerted);
             }
             self.changed.insert(key.clone());
         }
@@ -137,7 +150,7 @@ impl LockTable {
     /// Makes a waiter in `key`'s queue ready once an attempt on that key is decided, or its first
     /// waiter leaves.
     pub(super) fn watch(&mut self, key: &Key, ticket: Ticket) {
-        self.entries.get_mut(key).expect(QUEUED).queue_mut().watchers.insert(ticket);
+        self.entries.get_mut(key).expect(QUEUED).queue_mut().watch(ticket);
     }
 
     /// Has the store show that `key` is waited for, while this waiter in its queue or an older one is.
@@ -169,6 +182,13 @@ impl LockTable {
                 None => self.idle.set(&key, &mut queue.idle, None),
             }
             self.touch(&key);
+        }
+        // Last, so that those who are next in line have begun their attempts.
+        while self.ready.is_empty()
+            && let Some(key) = self.alerted.pop_first()
+        {
+            self.ready
+                .extend(self.entries.get_mut(&key).into_iter().flat_map(Entry::take_watchers));
         }
         self.ready.pop_first().map(|ticket| ticket.id)
     }

@@ -19,8 +19,11 @@ pub(super) struct Queue {
     pub(super) stirred: Vec<RequestId>,
     /// The nested waiters that may yet pass the rest, and how long mere waiters may hold each back.
     may_pass: BTreeMap<Way, BTreeSet<(Duration, Ticket)>>,
-    /// Those whose answer or warning is due, and depends on an attempt on this key.
-    pub(super) watchers: BTreeSet<Ticket>,
+    /// How many of its waiters would wait for a holder.
+    willing_to_wait: usize,
+    /// Those whose answer or warning is due, and depends on an attempt on this key. They are grouped
+    /// by the way that they ask the store for it, and borrowers have none. No group is empty.
+    pub(super) watchers: BTreeMap<Option<Way>, BTreeSet<Ticket>>,
     pub(super) refusal: Option<Refusal>,
     /// The last refusal ran out with no wake-up, so the next attempt is only a poll.
     pub(super) has_lapsed: bool,
@@ -38,32 +41,34 @@ pub(super) struct Place {
     pub(super) ticket: Ticket,
     pub(super) way: Way,
     pub(super) patience: Option<Duration>,
+    pub(super) may_wait: bool,
 }
 
 impl Queue {
     pub(super) fn add(
         &mut self,
-        Place { ticket, way, patience }: Place,
+        Place { ticket, way, patience, may_wait }: Place,
         lender: Option<RequestId>,
     ) {
         self.lenders.insert(ticket, lender);
         self.by_lender.insert((lender, ticket), way);
+        self.willing_to_wait += usize::from(may_wait);
         if let Some(patience) = patience {
             self.may_pass.entry(way).or_default().insert((patience, ticket));
         }
     }
 
     /// Returns whether it was the first of those with its lender.
-    pub(super) fn remove(&mut self, Place { ticket, way, patience }: Place) -> bool {
+    pub(super) fn remove(&mut self, Place { ticket, way, patience, may_wait }: Place) -> bool {
         let lender = self.lenders.remove(&ticket).flatten();
         self.by_lender.remove(&(lender, ticket));
         self.stirred.extend(lender);
-        self.watchers.remove(&ticket);
-        if let Some((patience, nested)) = patience.zip(self.may_pass.get_mut(&way)) {
-            nested.remove(&(patience, ticket));
-            if nested.is_empty() {
-                self.may_pass.remove(&way);
-            }
+        self.willing_to_wait -= usize::from(may_wait);
+        for group in [Some(way), None] {
+            remove_from_group(&mut self.watchers, &group, &ticket);
+        }
+        if let Some(patience) = patience {
+            remove_from_group(&mut self.may_pass, &way, &(patience, ticket));
         }
         self.first(lender).is_none_or(|(next, _)| ticket < next)
     }
@@ -73,6 +78,15 @@ impl Queue {
         let way = self.by_lender.remove(&(old, ticket));
         self.by_lender.extend(way.map(|way| ((lender, ticket), way)));
         self.stirred.extend(lender);
+    }
+
+    pub(super) fn watch(&mut self, ticket: Ticket) {
+        let way = self.by_lender.get(&(None, ticket)).copied();
+        self.watchers.entry(way).or_default().insert(ticket);
+    }
+
+    pub(super) fn may_wait(&self) -> bool {
+        self.willing_to_wait > 0
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -119,7 +133,16 @@ impl Queue {
         let places = BTreeSet::from_iter(self.lenders.iter().map(|(ticket, it)| (*it, *ticket)));
         assert!(self.by_lender.keys().eq(&places));
         let nested = self.may_pass.values().flatten().map(|(_, ticket)| ticket);
-        assert!(self.watchers.iter().chain(nested).all(|it| self.lenders.contains_key(it)));
+        assert!(
+            self.watchers.values().flatten().chain(nested).all(|it| self.lenders.contains_key(it))
+        );
         self.lenders.iter().map(|(ticket, lender)| (*ticket, *lender))
+    }
+}
+
+/// A group that this leaves empty is removed too.
+fn remove_from_group<G: Ord, T: Ord>(groups: &mut BTreeMap<G, BTreeSet<T>>, group: &G, item: &T) {
+    if groups.get_mut(group).is_some_and(|items| items.remove(item) && items.is_empty()) {
+        groups.remove(group);
     }
 }

@@ -127,7 +127,7 @@ impl LockTable {
         let entry = self.entries.get_mut(key).expect(QUEUED);
         let is_woken = entry.is_woken_by(entry.refusal().map_or(Members::ALL, |it| it.by));
         if entry.refusal().is_some_and(Refusal::is_undecided) {
-            entry.release_watchers(&mut self.ready);
+            entry.alert_watchers(key, &mut self.alerted);
         }
         if let Some(queue) = &mut entry.queue {
             (queue.refusal, queue.has_lapsed) = (None, has_lapsed && !is_woken);

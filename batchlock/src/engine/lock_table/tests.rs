@@ -1,4 +1,3 @@
-use super::claiming::Lenders;
 use super::*;
 use crate::engine::testing::{MS, key, keys, request, ticket, wanting};
 use crate::store::{Member, Members, Token, Usage};
@@ -17,7 +16,7 @@ impl LockTable {
     /// The request's number is also its token. It is inside all older requests that hold its keys.
     fn try_for(&mut self, number: u64, letters: &str) -> Request {
         let request = request(letters, &Vec::from_iter(0..number));
-        self.claim(RequestId(number), &request, Token(number));
+        self.claim(RequestId(number), &request, Token(number), |_| false);
         request
     }
 
@@ -79,7 +78,7 @@ fn a_key_is_lent_to_one_descendant_at_a_time_with_its_fence() {
     let mut table = LockTable::default();
     table.hold(1, "ab");
     assert_eq!(table.blocks("b", nested(2), &[1]), None);
-    assert_eq!(table.hold(2, "bc"), (vec![1, 2], [RequestId(1)].into()));
+    assert_eq!(table.hold(2, "bc"), (vec![1, 2], [(key("b"), RequestId(1))].into()));
     assert_eq!(table.blocks("b", nested(3), &[1]), Some(Blocker::Holder(RequestId(2))));
     assert_eq!(table.blocks("b", nested(3), &[1, 2]), None);
 }
@@ -231,7 +230,8 @@ impl LockTable {
         let (ticket, request) = (ticket(number), &wanting(way));
         let applicant = Applicant { ticket, request, patience: None, needs_refusal_since: None };
         self.blocker(&key("a"), &applicant).map_or(Ok(()), Err)?;
-        let share = self.claim(ticket.id, request, Token(10 * number)).shares.pairs()[0].1;
+        let share =
+            self.claim(ticket.id, request, Token(10 * number), |_| false).shares.pairs()[0].1;
         self.check();
         Ok((share.token, share.is_join))
     }
@@ -267,7 +267,7 @@ fn permits_are_asked_for_in_turn_and_only_the_store_counts_them() {
 fn a_writer_needs_a_row_behind_readers_but_not_behind_a_writer() {
     for (way, needs_row) in [(Way::Shared, true), (Way::Permit(2), true), (Way::Exclusive, false)] {
         let mut table = LockTable::default();
-        table.claim(RequestId(1), &wanting(way), Token(1));
+        table.claim(RequestId(1), &wanting(way), Token(1), |_| false);
         table.grant(RequestId(1), &wanting(way), &mut [9]);
         table.wait(ticket(2), "a", &[]);
         assert_eq!(table.pop_touched().unwrap().1.unwrap().needs_row, needs_row, "{way:?}");
@@ -282,4 +282,18 @@ fn a_waiter_needs_a_row_behind_an_attempt_only_if_that_is_for_other_keys_too() {
         table.wait(ticket(2), "a", &[]);
         assert_eq!(table.pop_touched().unwrap().1.unwrap().needs_row, needs_row, "{letters}");
     }
+}
+
+#[test]
+fn requests_that_never_wait_need_no_row() {
+    let (mut table, mut try_a) = (LockTable::default(), request("a", &[]));
+    table.try_for(1, "ab");
+    try_a.options.wait = Duration::ZERO;
+    let (request, ticket_of_try) = (&try_a, ticket(2));
+    let applicant =
+        Applicant { ticket: ticket_of_try, request, patience: None, needs_refusal_since: None };
+    table.enqueue(&applicant, &keys("a"));
+    assert!(!table.pop_touched().unwrap().1.unwrap().needs_row);
+    table.wait(ticket(3), "a", &[]);
+    assert!(table.pop_touched().unwrap().1.unwrap().needs_row);
 }

@@ -49,6 +49,10 @@ impl Engine {
                     let kept = taken.first().map(|taken| taken.keys.clone()).unwrap_or_default();
                     self.keep_picked(&mut waiter, kept, attempt, outcome);
                 }
+                for (token, sent, ttl) in attempt.extensions() {
+                    let due = self.leases.extend(token, sent, ttl);
+                    self.tend_lease(due);
+                }
                 self.grant(waiter, taken, attempt.joins(), &outcome.answers);
             }
             Conclusion::Missing(key) if waiter.is_resuming() => {

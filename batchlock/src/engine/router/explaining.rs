@@ -58,18 +58,22 @@ impl Engine {
     /// The error for a request that needs a key from a body which it blocks, and which lends nothing.
     pub(super) fn reentry(&self, request: &Request) -> Option<Error> {
         let (key, hold) = self.table.sealed_key(request)?;
-        let more = "; that body is on this same thread, and blocking code does not re-enter: leave \
-                    the key to the outer call, or try again after that has returned";
+        let more = "; that body is on this same thread and does not await this call, and blocking code \
+                    does not re-enter: await the call, leave the key to the outer one, or try again \
+                    after that has returned";
         Some(Error::busy(key, self.holder_here(hold, key), more, true))
     }
 
     /// Completes a queue that the store has read. This locker's first waiter may have no row there.
     pub(super) fn add_own_waiter(&self, Answer { op, verdict, .. }: &mut Answer) {
-        if let Verdict::Queued(all) = verdict
-            && let Some(rank) = self.table.first_rank(&op.keys[0])
-        {
-            let process = Some(self.leases.process().to_owned());
-            let own = Waiting::new(rank, self.tickets.server_time(self.now), process);
+        let Verdict::Queued(all) = verdict else { return };
+        let time = self.tickets.server_time(self.now);
+        // Ranks are on the clock that is furthest ahead, which need not be that of the key's server.
+        for other in all.iter_mut().filter(|_| self.tickets.has_heard_a_clock()) {
+            other.waited = other.waited.max(Waiting::new(other.rank, time, None).waited);
+        }
+        if let Some(rank) = self.table.first_rank(&op.keys[0]) {
+            let own = Waiting::new(rank, time, Some(self.leases.process().to_owned()));
             all.insert(all.partition_point(|other| other.rank < rank), own);
         }
     }
@@ -82,11 +86,11 @@ impl Engine {
         };
         let is_held_here = matches!(by, Blocker::Holder(_))
             || holder.as_ref().is_some_and(|holder| self.leases.is_ours(holder));
-        let holding = obstacle::name_some(self.holds.keys_of(&waiter.request().ancestors));
+        let holding = obstacle::name_some(self.holds.keys_of(&waiter.request().nesting.ancestors));
         Obstacle { key: key.clone(), holder, is_held_here, holding, cycle: None }
     }
 
-    fn holder_here(&self, hold: RequestId, key: &Key) -> Option<Holder> {
+    pub(super) fn holder_here(&self, hold: RequestId, key: &Key) -> Option<Holder> {
         self.leases.holder(self.table.lease_of(hold, key), key, self.now)
     }
 }

@@ -45,11 +45,15 @@ impl Engine {
         if keeps {
             self.start_keeping(id, &request, answers);
         }
-        let basis = Basis { cutoff, leases, lenders };
+        let executor = self.executor_of_hold(request.caller);
+        let basis = Basis { cutoff, leases, lenders, executor };
         let (safe_until, loss) = self.holds.begin(id, request, basis, &self.leases);
-        self.outputs.push_back((id, Output::Granted { keys, fences, safe_until }));
+        self.outputs.push_back((id, Output::Granted { keys: keys.clone(), fences, safe_until }));
         if let Some(error) = loss {
             self.lose_hold(id, &error);
+        }
+        if let Some(executor) = executor {
+            self.check_blocked_executor(executor, &keys);
         }
     }
 
@@ -62,14 +66,10 @@ impl Engine {
         let part = part.map(|(key, _)| key);
         let Ended { claimed, loss } = self.holds.end(hold, part.as_ref());
         let error = loss.or_else(|| detach.and_then(|_| self.why_not_detach(hold, &claimed.keys)));
-        let lease = part.and(claimed.keys.first()).map(|key| self.table.lease_of(hold, key));
         if detach.is_some() {
             self.stop_keeping(&claimed.keys);
         }
         let releases = self.unclaim(hold, &claimed.keys);
-        if let Some(token) = lease.filter(|token| !self.leases.is_used_by(*token, hold)) {
-            self.holds.forget_lease(hold, token);
-        }
         match detach.filter(|_| error.is_none()) {
             Some((token, ttl)) => {
                 self.detach(Detachment { hold, id, claimed, releases, token }, ttl)
@@ -127,7 +127,7 @@ impl Engine {
         }
     }
 
-    /// Frees the keys of a hold that has outstayed its `max_hold`, though its guard lives on.
+    /// Frees keys that a hold has had past a `max_hold`, though its guard lives on.
     pub(super) fn strip(&mut self, id: RequestId, Claimed { keys, label, lease_length }: Claimed) {
         let releases = self.unclaim(id, &keys);
         let purpose = Purpose::Rollback { id, label, then: Then::Nothing };

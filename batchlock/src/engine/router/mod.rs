@@ -3,6 +3,7 @@
 //! **Invariant.** Between inputs it is settled: no timer is due, no result is unread, and no waiter
 //! could move.
 
+mod blocking;
 mod concluding;
 mod detaching;
 mod explaining;
@@ -18,6 +19,8 @@ mod waiting;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
+
 use self::purpose::Purpose;
 use self::waiting::Room;
 use super::deadlocks::Deadlocks;
@@ -26,8 +29,9 @@ use super::holds::{Holds, Overdue};
 use super::leases::Leases;
 use super::lock_table::LockTable;
 use super::output::{Output, Outputs};
+use super::pickers::Pickers;
 use super::queues::{Queues, REPOST};
-use super::request::{Ending, Goal, Request, RequestId};
+use super::request::{Ending, Executor, Goal, Request, RequestId};
 use super::slots::Slots;
 use super::ticket::{Ticket, Tickets};
 use super::timers::earliest;
@@ -58,6 +62,9 @@ pub(crate) struct Settings {
 pub(crate) struct Engine {
     table: LockTable,
     waiters: Waiters,
+    pickers: Pickers,
+    /// The blocking request that each executor stands still for.
+    blocked_executors: HashMap<Executor, RequestId>,
     holds: Holds,
     leases: Leases,
     queues: Queues,
@@ -77,6 +84,8 @@ impl Engine {
         Self {
             table: LockTable::default(),
             waiters: Waiters::default(),
+            pickers: Pickers::default(),
+            blocked_executors: HashMap::default(),
             holds: Holds::default(),
             leases: Leases::new(settings.identity, now),
             queues: Queues::new(settings.beat),
@@ -104,11 +113,11 @@ impl Engine {
     }
 
     pub(crate) fn request(&mut self, id: RequestId, request: Request) {
-        let is_nested = !request.ancestors.is_empty();
-        if self.is_closing && !is_nested {
+        if self.is_closing && !request.is_nested() {
             return self.outputs.push_back((id, Output::Failed(ErrorKind::Closed.into())));
         }
-        if let Some(error) = self.reentry(&request).or_else(|| self.table.misuse(&request)) {
+        let error = self.reentry(&request).or_else(|| self.table.misuse(&request));
+        if let Some(error) = error.or_else(|| self.begin_blocking(id, &request)) {
             return self.outputs.push_back((id, Output::Failed(error)));
         }
         let ticket = match request.goal {
@@ -140,8 +149,13 @@ impl Engine {
         marks.for_each(|op| self.stop_keeping(&op.keys));
         // Between a row's withdrawal and its attempt, these would let other lockers pass a waiter.
         self.post_rows();
-        // An eviction should also reach a member that the majority does not wait for.
-        let patience = Patience::Persist(self.now, self.dispatch.response_timeout());
+        // An eviction should also reach a member that the majority does not wait for. Questions
+        // would only pile up there.
+        let patience =
+            match ops.iter().any(|op| matches!(op.action, Action::Admin(Admin::Evict(_)))) {
+                true => Patience::Persist(self.now, self.dispatch.response_timeout()),
+                false => Patience::Since(self.now),
+            };
         self.dispatch.submit(Purpose::Admin(id), ops, patience, self.now);
         self.dispatch.fix_order(self.now);
         self.settle();
@@ -166,8 +180,11 @@ impl Engine {
         let now = self.now;
         match reply {
             Ok(reply) => {
-                if let Some(clock) = reply.clock {
-                    self.tickets.correct(sent.route().member, clock, sent.sent_at(), now);
+                // A call that left before the map of slots came may have gone to any primary.
+                let is_routed = sent.route().slot.is_some() == self.dispatch.slots().is_split();
+                if let Some(clock) = reply.clock.filter(|_| is_routed) {
+                    let server = (sent.route().member, sent.server());
+                    self.tickets.correct(server, clock, sent.sent_at(), now);
                 }
                 for (pending, answer) in self.dispatch.handle_reply(sent, reply, now) {
                     match self.dispatch.is_outrun(pending) {
@@ -208,7 +225,15 @@ impl Engine {
                 self.leases.renew_all(server, slots, now);
                 self.queues.note_disconnected(server, slots, now);
             }
-            Signal::Owners(owners) => self.dispatch.set_owners(owners, now),
+            Signal::Owners(owners) => {
+                self.tickets
+                    .retain_servers(|server| owners.get(usize::from(server.0)) == Some(&server));
+                self.dispatch.set_owners(owners, now);
+            }
+            Signal::Clock { server, micros, round_trip } => {
+                let sent = now.checked_sub(round_trip).unwrap_or(now);
+                self.tickets.correct((member, server), micros, sent, now);
+            }
         }
         self.settle();
     }
@@ -270,7 +295,9 @@ impl Engine {
             } else if let Some(overdue) = self.holds.pop_overdue(now) {
                 match overdue {
                     Overdue::Cutoff(id, error) => self.lose_hold(id, &error),
-                    Overdue::Stripped(id, claimed) => self.strip(id, claimed),
+                    Overdue::Stripped(all) => {
+                        all.into_iter().for_each(|(id, keys)| self.strip(id, keys))
+                    }
                 }
             } else if let Some(keys) = self.table.pop_overkept(now) {
                 self.stop_keeping(&keys);
@@ -283,6 +310,9 @@ impl Engine {
             } else if let Some(waiter) = self.waiters.take_due(now) {
                 self.park_for_recheck(waiter);
             } else if let Some(id) = self.table.pop_ready(now) {
+                let waiter = self.waiters.take(id);
+                self.consider(waiter, Room::Unknown);
+            } else if let Some(id) = self.pickers.pop_ready() {
                 let waiter = self.waiters.take(id);
                 self.consider(waiter, Room::Unknown);
             } else if let Some(held_back) = self.table.pop_held_back(now) {
@@ -312,6 +342,7 @@ impl Engine {
         self.holds.check(&self.leases, self.now);
         assert_eq!(self.waiters.check(), self.dispatch.check());
         self.queues.check();
+        self.pickers.check(&self.waiters);
         self.deadlocks.check(&self.waiters);
         assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");
         let is_unused = self.waiters.is_empty() && self.holds.is_empty() && !self.has_calls();

@@ -6,35 +6,38 @@ use super::waiting::{Room, Then};
 use crate::engine::answer::Outcome;
 use crate::engine::lock_table::Blocker;
 use crate::engine::request::Request;
-use crate::engine::waiter::{Attempt, Waiter};
+use crate::engine::waiter::{Attempt, Phase, Waiter};
 use crate::input::keys::{self, Keys};
 
 impl Engine {
     /// It does wait for what this locker has yet to decide. Above all, another such request claims
     /// every candidate, and will keep only a few.
     pub(super) fn consider_picking(&mut self, mut waiter: Box<Waiter>, room: Room) {
-        let (ticket, applicant) = (waiter.ticket(), waiter.applicant(self.now));
-        let is_undecided = |blocker| match blocker {
-            Blocker::Waiter(id) => self.waiters.is_picking(id),
-            // On busy keys some attempt is always in flight.
-            Blocker::Attempt(id) => {
-                !waiter.has_moved_often() || id < ticket.id && self.waiters.is_picking(id)
-            }
-            Blocker::Holder(_) | Blocker::Store => false,
-        };
-        let (keys, blocker) =
-            (&waiter.request().keys, |key: &_| self.table.blocker(key, &applicant));
-        // From the back, where candidates are seldom taken, so that such requests form one queue.
-        let Some(key) = keys.iter().rfind(|key| blocker(key).is_some_and(is_undecided)).cloned()
-        else {
-            let free = keys::filter(keys, |key| blocker(key).is_none());
-            waiter.narrow(free);
-            return self.attempt(waiter, room);
-        };
+        let (id, applicant) = (waiter.id(), waiter.applicant(self.now));
+        let keys = &waiter.request().keys;
+        if self.pickers.line_up(id, keys.iter()) {
+            return self.await_turn(waiter);
+        }
+        let is_patient = !self.pickers.has_waited_often(id);
+        let must_await = |other| is_patient || other < id && self.waiters.is_picking(other);
+        let blocker = |key: &_| self.table.blocker(key, &applicant);
+        let undecided = keys.iter().find_map(|key| match blocker(key)? {
+            Blocker::Attempt(other) if must_await(other) => Some((key, other)),
+            _ => None,
+        });
+        if let Some((key, attempt)) = undecided {
+            self.pickers.wait_for(id, key, attempt);
+            return self.await_turn(waiter);
+        }
+        let free = keys::filter(keys, |key| blocker(key).is_none());
+        waiter.narrow(free);
+        self.attempt(waiter, room);
+    }
+
+    fn await_turn(&mut self, mut waiter: Box<Waiter>) {
         self.stop_asking(&mut waiter, false);
-        waiter.wait_for(&key, self.least_stay, self.now);
+        waiter.enter(Phase::AwaitingTurn);
         self.park(waiter);
-        self.table.watch(&key, ticket);
     }
 
     /// Gives up all its candidates but the `kept` ones.

@@ -3,9 +3,10 @@
 use super::*;
 use crate::engine::dispatch::WINDOW;
 use crate::engine::queues::BEAT;
-use crate::engine::request::{Ancestors, Options};
-use crate::engine::testing::{LEASE, MS, STEPS, identity, key, options, request, wanting};
+use crate::engine::request::{Ancestors, Nesting, Options};
+use crate::engine::testing::{LEASE, MS, identity, key, options, request, wanting};
 use crate::input::keys::Keys;
+use crate::steps::STEPS;
 use crate::store::memory::{Lifetimes, Memory};
 use crate::store::{
     Acquire, Action, Beat, Call, CallKind, Members, Rank, Route, ServerId, SetRow, Take, Token, Way,
@@ -46,7 +47,8 @@ impl Rig {
 
     fn lock(&mut self, keys: impl IntoIterator<Item = usize>, ancestors: &Ancestors) -> RequestId {
         self.made += 1;
-        let request = Request { ancestors: ancestors.clone(), ..numbered(keys) };
+        let nesting = Nesting { ancestors: ancestors.clone(), ..Nesting::default() };
+        let request = Request { nesting, ..numbered(keys) };
         self.engine.request(RequestId(self.made), request);
         self.serve();
         RequestId(self.made)
@@ -100,7 +102,6 @@ impl Rig {
     }
 }
 
-/// Every search or scan compares or hashes request ids, so those count as the engine's steps.
 /// Ordered collections add a logarithm, and anything quadratic would make it a hundred times.
 #[track_caller]
 fn assert_linear(family: impl Fn(&mut Rig, usize)) {

@@ -6,7 +6,7 @@ use crate::engine::answer::Answer;
 use crate::engine::dispatch::Sequence;
 use crate::engine::lock_table::Blocker;
 use crate::engine::output::Output;
-use crate::engine::request::{Request, RequestId};
+use crate::engine::request::{Caller, Request, RequestId};
 use crate::engine::waiter::{Attempt, MAX_PAUSE, Phase, Retry, Waiter};
 use crate::input::keys::Key;
 use crate::store::{Members, Op, Sighting, Usage, Verdict};
@@ -118,6 +118,11 @@ impl Engine {
     pub(super) fn forget_waiter(&mut self, waiter: &Waiter) {
         self.table.dequeue(waiter.ticket());
         self.deadlocks.remove(waiter.id());
+        self.pickers.remove(waiter.id());
+        self.pickers.note_decided(waiter.id());
+        if let Caller::Blocks(executor) = waiter.request().caller {
+            self.blocked_executors.remove(&executor);
+        }
     }
 
     /// Gives a nested waiter the ticket that passes every queue.
@@ -161,10 +166,12 @@ impl Engine {
             return self.await_room(waiter, is_poll);
         }
         self.stop_asking(&mut waiter, false);
+        self.pickers.remove(id);
         if let Some(keys) = self.table.kept_in_vain(waiter.request()) {
             self.stop_keeping(&keys);
         }
-        let asked = self.table.claim(id, waiter.request(), waiter.token());
+        let is_too_short = |lease| self.leases.is_too_short_for(lease, waiter.ttl(), now);
+        let asked = self.table.claim(id, waiter.request(), waiter.token(), is_too_short);
         asked.leases.iter().for_each(|(token, claims)| self.leases.join(*token, id, *claims));
         if asked.keys.is_empty() {
             return self.grant(waiter, [], asked.kept, &[]);
@@ -191,7 +198,7 @@ impl Engine {
 
     /// It stays in its queues meanwhile, and so keeps its place among other lockers.
     fn await_room(&mut self, mut waiter: Box<Waiter>, goes_last: bool) {
-        if matches!(waiter.phase(), Phase::Idle) {
+        if matches!(waiter.phase(), Phase::Idle | Phase::AwaitingTurn) {
             let place = waiter.place(goes_last, self.now);
             self.dispatch.await_room(place, waiter.request().keys.clone(), waiter.patient_since());
             waiter.enter(Phase::AwaitingRoom(place));
@@ -207,7 +214,7 @@ impl Engine {
                 self.roll_back(waiter, attempt.abort(reached), Then::Nothing);
             }
             Phase::AwaitingRoom(place) => self.dispatch.leave_backlog(place, has_given_up),
-            Phase::Idle | Phase::RollingBack => {}
+            Phase::Idle | Phase::AwaitingTurn | Phase::RollingBack => {}
         }
     }
 
@@ -217,6 +224,7 @@ impl Engine {
         let (id, Request { keys, options, .. }) = (waiter.id(), waiter.request());
         self.stop_keeping(keys);
         let borrowed = self.unclaim(id, keys);
+        self.pickers.note_decided(id);
         let purpose = Purpose::Rollback { id, label: options.label.clone(), then };
         let lease = options.lease;
         if !releases.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::checker::{Grant, Id};
+use super::checker::{Grant, Id, Request};
 use super::workload::{LEASE, Origin};
 use super::{MS, NEVER, NODES, Run, Step, World};
 use crate::engine::{Ending, Engine, Goal, Output, Report};
@@ -17,6 +17,9 @@ impl World {
         if self.requests.live.values().any(|it| it.ancestors.last().is_some_and(is_child)) {
             self.plan_within(100 * MS, Step::Finish(id, part));
         } else {
+            if self.is_varied(4) {
+                self.verify(id);
+            }
             self.end(id, part);
         }
     }
@@ -29,7 +32,7 @@ impl World {
         let Some(request) = self.requests.live.get_mut(&id) else { return };
         let mut ending = Ending::default();
         let is_over = request.grant.as_mut().zip(part.as_ref()).is_none_or(|(grant, key)| {
-            grant.fences.remove(key);
+            grant.released.extend(grant.fences.remove(key).map(|it| (key.clone(), it, self.now)));
             grant.fences.is_empty()
         });
         if let Some(grant) = &request.grant {
@@ -77,17 +80,24 @@ impl World {
         match output {
             Output::Granted { keys, fences, safe_until } => {
                 let fences = keys.iter().cloned().zip(fences).collect();
-                let grant = Grant { fences, safe_until, is_lost: false, began: None };
-                assert!(request.unwrap().grant.replace(grant).is_none());
+                let (request, released) = (request.unwrap(), Vec::new());
+                let cutoff = request.max_hold.map(|max_hold| self.now + max_hold);
+                let grant =
+                    Grant { fences, released, cutoff, safe_until, is_lost: false, began: None };
+                assert!(request.grant.replace(grant).is_none());
+                self.requests.note_leases(id, self.now);
             }
             Output::Failed(error) => self.note_failure(id, &error),
             Output::Extended { safe_until } => {
                 request.unwrap().grant.as_mut().unwrap().safe_until = safe_until;
             }
             Output::Lost { error, .. } => {
-                assert!(self.run == Run::Faults, "{id:?} was lost: {error}");
                 let grant = request.map(|request| request.grant.as_mut().unwrap());
                 assert!(grant.is_none_or(|grant| !std::mem::replace(&mut grant.is_lost, true)));
+                let has_cause =
+                    self.run == Run::Faults || self.requests.has_cause_to_be_lost(id, self.now);
+                assert!(has_cause, "{id:?} was lost: {error}{}", self.requests);
+                self.requests.count("a loss");
             }
             Output::Released(result) => match (self.releasing.remove(&id).unwrap(), result) {
                 (Some(resume), Ok(())) => {
@@ -97,6 +107,9 @@ impl World {
                     }
                 }
                 (Some(_), Err(error)) if error.kind() == ErrorKind::InvalidInput => {}
+                // Its cause is checked with the loss itself.
+                (_, Err(error))
+                    if error.kind() == ErrorKind::Lost && self.run == Run::Interference => {}
                 (_, result) => assert!(result.is_ok() || self.run == Run::Faults, "{result:?}"),
             },
             Output::Blocked { report: Report::Deadlock, .. } => {
@@ -110,7 +123,13 @@ impl World {
                 assert!(request.grant.is_none() && matches!(request.goal, Goal::All));
             }
             Output::ReleaseFailed { .. } => assert!(self.run == Run::Faults),
-            Output::AdminDone(_) | Output::SlowClose(_) => unreachable!(),
+            Output::AdminDone(result) => {
+                let is_closed =
+                    result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Closed);
+                assert!(result.is_ok() || is_closed || self.run == Run::Faults, "{result:?}");
+                self.requests.count("an answer to a look");
+            }
+            Output::SlowClose(_) => assert!(self.has_faults),
         }
     }
 
@@ -120,12 +139,15 @@ impl World {
         request.check_failure(error);
         assert!(self.run != Run::Minority || error.kind() == ErrorKind::Busy, "{id:?}: {error}");
         let may_deadlock = self.run == Run::Deadlocks;
-        assert!(may_deadlock || !error.is_deadlock(), "{id:?} cannot be in a cycle");
+        if !may_deadlock && error.kind() == ErrorKind::Busy {
+            self.requests.check_stall(id, error.is_deadlock(), self.now);
+        }
         if may_deadlock && error.kind() == ErrorKind::Busy {
             self.cycles.update(&self.requests, self.now);
             self.cycles.check_busy(id, error.is_deadlock(), self.now);
         }
         let what = match (&request.goal, error.kind()) {
+            _ if error.is_deadlock() && !may_deadlock => "a call that stopped its holder",
             _ if error.is_deadlock() => "a wait that ended in a cycle",
             (_, ErrorKind::Busy) if may_deadlock => "a wait that ended in none",
             (_, ErrorKind::InvalidInput) if may_deadlock => "an upgrade",
@@ -138,7 +160,16 @@ impl World {
     }
 
     fn forget(&mut self, id: Id) {
-        self.requests.live.remove(&id);
+        let Request { keeps, ancestors, wants, grant, .. } =
+            self.requests.live.remove(&id).unwrap();
+        if self.has_faults
+            && keeps
+            && ancestors.is_empty()
+            && grant.is_some()
+            && self.rng.u8(..3) == 0
+        {
+            self.plan_within(MS, Step::Start(id.0, Origin::Again(wants)));
+        }
         let Some(key) = self.streams.remove(&id) else { return };
         let is_to_come = |step: &Step| matches!(step, Step::Start(_, Origin::Once));
         let is_anyone_left = self.requests.live.keys().any(|id| !self.streams.contains_key(id));
@@ -179,7 +210,9 @@ impl World {
             let only = guards[self.rng.usize(..guards.len())].clone();
             self.plan_within(before_nesting, Step::Start(id.0, Origin::Inside(id, only)));
         }
-        let work = if self.has_faults && self.rng.u8(..8) == 0 { 3 * LEASE } else { work };
+        let is_long = self.has_faults
+            && self.rng.u8(..if self.run == Run::Interference { 3 } else { 8 }) == 0;
+        let work = if is_long { 3 * LEASE } else { work };
         for part in guards {
             if part.is_some() {
                 self.requests.count("a split key");
@@ -187,7 +220,8 @@ impl World {
             self.plan_within(work, Step::Finish(id, part));
         }
         if self.has_faults && self.rng.u8(..5) == 0 {
-            self.plan_within(3 * MS, Step::Cancel(id));
+            let span = if self.rng.bool() { 3 * MS } else { work };
+            self.plan_within(span, Step::Cancel(id));
         }
     }
 }

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use super::executors::Relation;
+use super::losses::Causes;
 use super::workload::{LEASE, LONGEST_KEEP};
-use super::{MS, World};
-use crate::engine::{Expiry, Goal, RequestId};
+use super::{MS, Run, World};
+use crate::engine::{Caller, Expiry, Goal, RequestId};
 use crate::input::keys::Key;
-use crate::store::{Admin, Call, Members, Op, Route, Verdict, Way};
+use crate::store::{Members, Way};
 use crate::{Error, ErrorKind, Holder, Mode};
 
 /// More than the nodes' clocks differ by, and than it takes a waiter to post its row.
@@ -24,6 +26,7 @@ pub(super) struct Requests {
     pub(super) live: BTreeMap<Id, Request>,
     keys: BTreeMap<Key, History>,
     resumed: BTreeSet<String>,
+    pub(super) causes: Causes,
     pub(super) tally: Tally,
 }
 
@@ -38,6 +41,9 @@ pub(super) struct Request {
     pub(super) started: Instant,
     pub(super) waits_for_ever: bool,
     pub(super) keeps: bool,
+    pub(super) max_hold: Option<Duration>,
+    pub(super) caller: Caller,
+    pub(super) relation: Relation,
     pub(super) has_met_a_holder: bool,
     pub(super) grant: Option<Grant>,
 }
@@ -46,6 +52,9 @@ pub(super) struct Request {
 pub(super) struct Grant {
     /// Of the keys whose guards have not ended.
     pub(super) fences: BTreeMap<Key, u64>,
+    /// The other keys, each with its fence and when its guard ended.
+    pub(super) released: Vec<(Key, u64, Instant)>,
+    pub(super) cutoff: Option<Instant>,
     pub(super) safe_until: Option<Expiry>,
     pub(super) is_lost: bool,
     /// When its body began.
@@ -73,7 +82,8 @@ impl Request {
         let is_outage = error.kind() == ErrorKind::Unavailable
             && !error.to_string().contains("raise the lease");
         assert!(!(is_outage && self.waits_for_ever && self.has_met_a_holder), "it lost its place");
-        let may_be_busy = matches!(self.goal, Goal::All) && !self.waits_for_ever;
+        let may_be_busy =
+            matches!(self.goal, Goal::All) && (!self.waits_for_ever || error.is_deadlock());
         assert!(may_be_busy || error.kind() != ErrorKind::Busy);
     }
 
@@ -114,7 +124,13 @@ impl Requests {
             assert!(request.keeps && way.mode() != Mode::Permit, "{id:?} did not ask the store");
             self.count(if *way == Way::Shared { "a kept read" } else { "a kept key" });
         }
+        self.check_nothing_is_borrowed(id, now);
         for (key, fence) in fences {
+            if self.causes.was_just_evicted(&key, now) {
+                let mode = self.live[&id].wants[&key].mode();
+                self.keys.entry(key).or_default().leases.entry(fence).or_insert(mode);
+                continue;
+            }
             let is_new = self.check_fence(id, &key, fence);
             self.check_company(id, &key, (fence, is_new), now);
         }
@@ -216,33 +232,37 @@ impl fmt::Display for Requests {
 }
 
 impl World {
-    /// While a holder believes in its lock, no rival could be granted it.
+    /// While a holder believes in its lock, no rival could be granted it. Where no message is lost, nor
+    /// could a rival be granted the keys that a lost hold took for itself.
     pub(super) fn check_holders_own_their_keys(&mut self) {
+        let (requests, now, mut held) = (&self.requests, self.now, Vec::new());
         // A run that is sabotaged must go on until the harm is done.
-        for (id, request) in self.requests.live.iter().filter(|_| self.sabotage.is_none()) {
-            let Some(grant) = request.valid_grant(self.now) else { continue };
-            let who = &self.identities[id.0];
-            for (key, fence) in &grant.fences {
-                let call =
-                    Call::Admin(vec![Op { keys: [key.clone()].into(), action: Admin::Inspect }]);
-                let stored = self.requests.keys[key].leases[fence];
-                let is_ours =
-                    |it: Holder| it.mode() == stored && it.value().unwrap().contains(&who.id);
-                let (mut open, mut young) = (Members::NONE, Members::NONE);
-                for member in self.quorum.members() {
-                    let (now, server) =
-                        (self.server_time(member), &mut self.servers[member.index()]);
-                    let (reply, _) = server.store.run(who, &call, Route::default(), now);
-                    let [Verdict::Found(found)] = &reply.verdicts[..] else { unreachable!() };
-                    if !found.iter().flatten().flat_map(|it| Holder::all(key, it)).any(is_ours) {
-                        open.add(member);
-                    }
-                    if self.now < server.up_since + LEASE {
-                        young.add(member);
-                    }
+        for (id, request) in requests.live.iter().filter(|_| self.sabotage.is_none()) {
+            for (key, &fence) in request.grant.iter().flat_map(|grant| &grant.fences) {
+                let is_held = request.valid_grant(now).is_some()
+                    || self.run == Run::Interference
+                        && requests.outlasts_a_loss(*id, (key, fence), now);
+                if is_held && !requests.causes.was_just_evicted(key, now) {
+                    held.push((*id, key.clone(), requests.stored_mode(key, fence)));
                 }
-                assert!(!self.quorum.is_carried(open, young), "{id:?} has lost {key} unawares");
             }
+        }
+        for (id, key, stored) in held {
+            let (mut open, mut young) = (Members::NONE, Members::NONE);
+            for member in self.quorum.members() {
+                let holders = self.occupant(member, &key).map(|it| Holder::all(&key, &it));
+                let is_ours = |it: &Holder| {
+                    stored.is_none_or(|mode| it.mode() == mode)
+                        && it.value().unwrap().contains(&self.identities[id.0].id)
+                };
+                if !holders.iter().flatten().any(is_ours) {
+                    open.add(member);
+                }
+                if now < self.servers[member.index()].up_since + LEASE {
+                    young.add(member);
+                }
+            }
+            assert!(!self.quorum.is_carried(open, young), "{id:?} has lost {key} unawares");
         }
     }
 }

@@ -3,6 +3,9 @@
 mod bodies;
 mod checker;
 mod cycles;
+mod executors;
+mod interference;
+mod losses;
 mod network;
 mod servers;
 mod tests;
@@ -14,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use self::checker::{Id, Requests, Tally};
 use self::cycles::Cycles;
+use self::interference::Interference;
 use self::servers::{Server, Trouble};
 use self::workload::{HOT_KEY, LEASE, Origin};
 use super::testing::two_owners;
@@ -48,6 +52,7 @@ enum Step {
     /// A node cannot reach any server for several response timeouts.
     Outage(usize),
     Trouble(Member, Trouble),
+    Interfere(usize, Interference),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +61,8 @@ enum Run {
     Faults,
     /// Only a minority of a quorum's members suffers.
     Minority,
+    /// No message is lost. Keys are evicted, holds pass their `max_hold`, and calls block.
+    Interference,
     /// Nothing fails, and nobody beats or polls. Only wake-ups move the waiters.
     NoBeats,
     /// Nothing fails, and a batch never leaves all its queues. Only nested requests' passing them
@@ -80,7 +87,10 @@ struct World {
     rng: fastrand::Rng,
     run: Run,
     has_faults: bool,
+    keys: u8,
     slots: u8,
+    /// How far the clock of a cluster's second primary is ahead of the first's.
+    cluster_skew: Duration,
     started: Instant,
     now: Instant,
     steps: BTreeMap<(Instant, u64), Step>,
@@ -107,12 +117,18 @@ struct World {
 
 impl World {
     fn new(seed: u64, run: Run, size: usize) -> Self {
-        let has_faults = matches!(run, Run::Faults | Run::Minority);
+        let has_faults = matches!(run, Run::Faults | Run::Minority | Run::Interference);
         let lasting = Lifetimes { row: NEVER, heartbeat: NEVER };
         let lifetimes = if run == Run::NoBeats { lasting } else { Lifetimes::REAL };
         let (mut rng, up_since) = (fastrand::Rng::with_seed(seed), Instant::now());
         // Some runs begin with every server too young to be trusted.
-        let now = up_since + if run != Run::Minority && seed % 7 == 6 { MS } else { LEASE };
+        let now = up_since
+            + if !matches!(run, Run::Minority | Run::Interference) && seed % 7 == 6 {
+                MS
+            } else {
+                LEASE
+            };
+        let slots = if size > 1 { 1 } else { [1, 1, 2, 5][rng.usize(..4)] };
         let is_skewed = has_faults && size > 1;
         let mut skew = || if is_skewed { LEASE * rng.u32(..90) / 100 } else { Duration::ZERO };
         let server = |_| Server::new(lifetimes, skew(), up_since);
@@ -120,7 +136,13 @@ impl World {
             quorum: Quorum::new(size, LEASE),
             servers: (0..size).map(server).collect(),
             sabotage: None,
-            slots: if size > 1 { 1 } else { [1, 1, 2, 5][rng.usize(..4)] },
+            keys: if rng.u8(..8) == 0 { 24 } else { 8 },
+            slots,
+            cluster_skew: if slots > 1 && !has_faults && rng.bool() {
+                2000 * MS
+            } else {
+                Duration::ZERO
+            },
             mixing: rng.u32(..4),
             keeping: if size > 1 { 0 } else { [0, 0, 2, 4][rng.usize(..4)] },
             rng,
@@ -152,7 +174,8 @@ impl World {
             let node = world.rng.usize(..if run == Run::Deadlocks { 2 } else { NODES });
             world.plan_within(spread, Step::Start(node, Origin::Once));
         }
-        if has_faults {
+        world.plan_interference(spread);
+        if matches!(run, Run::Faults | Run::Minority) {
             world.plan_troubles(spread);
         }
         if run == Run::Faults && world.rng.bool() {
@@ -179,9 +202,15 @@ impl World {
         };
         self.engines.push(Some(Engine::new(settings, self.now)));
         // Some clusters never give their map.
-        let has_map = self.slots > 1 && self.rng.u8(..4) > 0;
+        let has_map = self.slots > 1 && (self.rng.u8(..4) > 0 || !self.cluster_skew.is_zero());
         if has_map {
             self.tell(node, |engine| engine.handle_signal(Member(0), Signal::Owners(two_owners())));
+            for server in [0, 8192].map(ServerId) {
+                let micros =
+                    (self.server_time(Member(0)) + self.skew_of(server)).as_micros() as u64;
+                let clock = Signal::Clock { server, micros, round_trip: MS };
+                self.tell(node, |engine| engine.handle_signal(Member(0), clock));
+            }
         }
         if has_map && self.has_faults {
             let moved = (0..16384).map(|slot| ServerId(slot / 4096 % 2 * 8192)).collect();
@@ -269,6 +298,8 @@ impl World {
 
     fn take(&mut self, step: Step) {
         match step {
+            _ if self.stands_still(&step) => self.plan_at(20 * MS, step),
+            Step::Interfere(node, kind) => self.interfere(node, kind),
             Step::Start(node, origin) => self.start(node, origin),
             Step::Finish(id, part) => self.finish(id, part),
             Step::Cancel(id) => self.end(id, None),

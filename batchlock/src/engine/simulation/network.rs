@@ -69,6 +69,8 @@ impl World {
         let is_asked = self.quorum.has_several() && self.sabotage != Some(Sabotage::NoRestartRule);
         let life = is_asked.then(|| server.life(sent.sent_at()));
         let mut reply = Reply { life, ..self.run_call(node, sent.call(), route) };
+        reply.clock =
+            reply.clock.map(|clock| clock + self.skew_of(sent.server()).as_micros() as u64);
         if self.strikes(20) {
             return self.fail(node, sent, unanswered);
         }
@@ -87,6 +89,7 @@ impl World {
         }
         let store = &mut self.servers[route.member.index()].store;
         let (reply, wakes) = store.run(&self.identities[node], &call, route, now);
+        self.note_evictions(&call, &reply.verdicts);
         for wake in wakes {
             let target =
                 self.identities.iter().position(|identity| identity.id == wake.locker).unwrap();

@@ -47,6 +47,11 @@ impl World {
         SERVER_EPOCH + (self.now - self.started) + self.servers[member.index()].skew
     }
 
+    /// Only tickets see it: the model has one clock for all of a cluster's keys.
+    pub(super) fn skew_of(&self, server: ServerId) -> Duration {
+        if server == ServerId(0) { Duration::ZERO } else { self.cluster_skew }
+    }
+
     /// In each round, as many members as the quorum can spare.
     pub(super) fn plan_troubles(&mut self, spread: Duration) {
         let spare = self.quorum.spare();

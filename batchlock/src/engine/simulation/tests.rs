@@ -10,7 +10,8 @@ fn simulate(run: Run, sizes: &[usize], seeds: u64, must_happen: &[&[&str]]) -> T
     let (mut total, mut runs) = (Tally::new(), 0);
     for seed in testkit::seeds(seeds) {
         let tally = World::new(seed.0, run, sizes[seed.0 as usize % sizes.len()]).run();
-        assert!(matches!(run, Run::Faults | Run::Minority) || !tally.contains_key("a failure"));
+        let may_fail = matches!(run, Run::Faults | Run::Minority | Run::Interference);
+        assert!(may_fail || !tally.contains_key("a failure"));
         tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
         runs += 1;
     }
@@ -28,12 +29,24 @@ const COMPANY: &[&str] =
 const WORKERS: &[&str] = &["a pick", "a split key", "a resume", "a stale ticket"];
 const KEEPING: &[&str] = &["a kept key", "a kept read"];
 const QUORUM: &[&str] = &["a borrower", "a split key"];
+const INTERFERENCE: &[&str] =
+    &["an eviction", "a loss", "a close", "an answer to a look", "a call that stopped its holder"];
 const TROUBLES: &[&str] = &["a kill", "a restart", "a freeze", "a cut"];
 
 #[test]
 fn locks_are_safe_and_every_request_ends_under_faults() {
     let total = simulate(Run::Faults, ONE, 300, &[COMPANY, WORKERS, KEEPING]);
     assert!(total.get("a grant") > total.get("a failure"), "{total:?} tests too little");
+}
+
+#[test]
+fn every_loss_has_a_cause_and_no_blocking_call_waits_for_its_own_executor() {
+    simulate(Run::Interference, ONE, 150, &[COMPANY, WORKERS, KEEPING, INTERFERENCE]);
+}
+
+#[test]
+fn nor_does_a_quorum_lose_a_lock_without_a_cause() {
+    simulate(Run::Interference, SEVERAL, 24, &[QUORUM, INTERFERENCE]);
 }
 
 #[test]

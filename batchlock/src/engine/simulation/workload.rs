@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::checker::{Id, Request};
+use super::executors::Relation;
 use super::{MS, NEVER, Run, Step, World};
-use crate::engine::{self, Ancestors, Goal, Options, RequestId};
+use crate::engine::request::Ancestors;
+use crate::engine::{self, Caller, Goal, Nesting, Options, RequestId};
 use crate::input::keys::{Key, Keys};
 use crate::store::{Way, Ways};
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);
 pub(super) const LONGEST_KEEP: Duration = Duration::from_millis(60);
-const KEYS: u8 = 8;
 /// Its stream is of writers. The two keys below it have readers and permit holders.
 pub(super) const HOT_KEY: u8 = 2;
 
@@ -24,6 +25,8 @@ pub(super) enum Origin {
     /// In the body of a hold, which lends one key if it was split.
     Inside(Id, Option<Key>),
     Resume(Keys, String),
+    /// The same batch as one that has just ended, which may find its keys kept.
+    Again(BTreeMap<Key, Way>),
 }
 
 impl World {
@@ -31,6 +34,7 @@ impl World {
         let (mut ancestors, mut options) = (Vec::new(), self.options());
         let (wants, goal) = match &origin {
             Origin::Once => self.random_batch(&BTreeMap::new(), None),
+            Origin::Again(wants) => (wants.clone(), Goal::All),
             Origin::Stream(key) => {
                 options.wait = [Duration::ZERO, Duration::MAX][self.rng.usize(..2)];
                 let way = if *key == HOT_KEY { Way::Exclusive } else { self.usual_way(*key) };
@@ -56,21 +60,31 @@ impl World {
                 }
             }
         };
+        let (caller, relation) = self.random_caller(node, &origin);
+        // A cycle through a blocked executor and another one is not found, so it must time out.
+        if matches!(caller, Caller::Blocks(_)) {
+            options.wait = options.wait.min(500 * MS);
+        }
         let mut ways = Vec::from_iter(wants.iter().map(|(key, way)| (key.clone(), *way)));
         ways.retain(|(_, way)| *way != Way::Exclusive);
         let within =
             |outer: Ancestors, (id, only): &(Id, Option<Key>)| outer.with(id.1, only.clone());
+        let all = ancestors.iter().fold(Ancestors::default(), within);
+        let all_if = |is_so: bool| if is_so { all.clone() } else { Ancestors::default() };
+        let (unrelated, sealed) =
+            (all_if(relation != Relation::Awaited), all_if(relation == Relation::Sealed));
         let request = engine::Request {
             keys: wants.keys().cloned().collect(),
             ways: Ways::new(ways),
             goal: goal.clone(),
-            ancestors: ancestors.iter().fold(Ancestors::default(), within),
-            sealed: Ancestors::default(),
+            nesting: Nesting { ancestors: all, unrelated, sealed },
+            caller,
             is_verbose: self.rng.bool(),
             options,
         };
         let waits_for_ever = request.options.wait == Duration::MAX && matches!(goal, Goal::All);
         let (id, keeps) = ((node, self.new_id()), !request.options.keep.is_zero());
+        let max_hold = request.options.max_hold;
         let Some(()) = self.tell(node, |engine| engine.request(id.1, request)) else { return };
         let floor = ancestors.last().map_or(0, |(parent, _)| self.floors[parent]);
         self.floors.insert(id, wants.keys().map(|key| number(key) + 1).fold(floor, u8::max));
@@ -88,6 +102,9 @@ impl World {
             started: self.now,
             waits_for_ever,
             keeps,
+            max_hold,
+            caller,
+            relation,
             has_met_a_holder: false,
             grant: None,
         };
@@ -106,15 +123,16 @@ impl World {
         floor: Option<u8>,
     ) -> (BTreeMap<Key, Way>, Goal) {
         let is_single = self.run == Run::NoSteppingBack && floor.is_some();
-        let size = if is_single { 1 } else { [1, 1, 1, 2, 2, 3, 8][self.rng.usize(..7)] };
+        let size =
+            if is_single { 1 } else { [1, 1, 1, 2, 2, 3, self.keys.into()][self.rng.usize(..7)] };
         if self.is_mixed(8) {
-            let mut numbers = self.rng.choose_multiple(0..KEYS, 2 * size);
+            let mut numbers = self.rng.choose_multiple(0..self.keys, 2 * size);
             self.rng.shuffle(&mut numbers);
             let order: Keys = numbers.into_iter().map(|number| self.key(number)).collect();
             let wants = order.iter().map(|key| (key.clone(), Way::Exclusive)).collect();
             return (wants, Goal::Any { order, at_most: self.rng.usize(1..4) });
         }
-        let choices = lent.keys().map(number).chain(floor.unwrap_or(0)..KEYS);
+        let choices = lent.keys().map(number).chain(floor.unwrap_or(0)..self.keys);
         let mut wants = BTreeMap::new();
         for number in self.rng.choose_multiple(choices, size) {
             let key = self.key(number);
@@ -143,8 +161,8 @@ impl World {
         if key.is_multiple_of(2) { Way::Shared } else { Way::Permit(self.rng.u32(1..4)) }
     }
 
-    fn key(&self, number: u8) -> Key {
-        format!("{number}{{{}}}", number % self.slots).into()
+    pub(super) fn key(&self, number: u8) -> Key {
+        format!("{number:02}{{{}}}", number % self.slots).into()
     }
 
     fn options(&mut self) -> Options {
@@ -154,7 +172,7 @@ impl World {
             return Options { wait: Duration::MAX, lease: NEVER, max_hold: None, keep, label };
         }
         let waits = [Duration::ZERO, 50 * MS, 5000 * MS, Duration::MAX, Duration::MAX];
-        let has_max_hold = self.rng.u8(..4) == 0 && self.run == Run::Faults;
+        let has_max_hold = self.rng.u8(..4) == 0 && self.run != Run::Minority;
         let max_hold = has_max_hold.then(|| [300 * MS, 2 * LEASE][self.rng.usize(..2)]);
         let lease = if self.is_varied(4) { LEASE / 2 } else { LEASE };
         let keep = if max_hold.is_some() { Duration::ZERO } else { keep };
@@ -163,5 +181,5 @@ impl World {
 }
 
 fn number(key: &Key) -> u8 {
-    key.as_bytes()[0] - b'0'
+    key[..2].parse().unwrap()
 }

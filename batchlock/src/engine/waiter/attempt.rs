@@ -113,9 +113,13 @@ impl Attempt {
 
     /// The leases that it has kept keys from, and those whose readers it asks to join.
     pub(in crate::engine) fn joins(&self) -> impl Iterator<Item = Token> {
-        let shares = if let Take::All(shares) = &self.take { shares.pairs() } else { &[] };
-        let joined = shares.iter().filter(|(_, share)| share.is_join).map(|(_, share)| share.token);
+        let joined = self.take.shares().filter(|share| share.is_join).map(|share| share.token);
         self.kept.iter().copied().chain(joined)
+    }
+
+    /// The joined leases that its grant has extended, each with since when and for how long.
+    pub(in crate::engine) fn extensions(&self) -> impl Iterator<Item = (Token, Instant, Duration)> {
+        self.take.shares().filter(|it| it.extends).map(|it| (it.token, self.began, self.ttl))
     }
 
     /// The releases for whatever it may have taken, but for the `kept` keys.
@@ -147,7 +151,7 @@ impl Attempt {
         if let Some(key) = first_no.and_then(|answer| answer.missing_keys().next()) {
             return Conclusion::Missing(key);
         }
-        let Some(mut objection) = Objection::find(answers, quorum) else {
+        let Some(mut objection) = Objection::find(answers, &self.keys, quorum) else {
             let cause = if answers.iter().any(|answer| quorum.is_young(answer.life)) {
                 "a server of the quorum has been up for less than a lease, so all must agree, and \
                  one did not answer"

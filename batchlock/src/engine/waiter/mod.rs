@@ -54,8 +54,7 @@ impl Waiters {
 
     /// The waiters that no body encloses, oldest first.
     pub(super) fn outermost(&self) -> Vec<RequestId> {
-        let outermost =
-            self.parked.iter().filter(|(_, (waiter, _))| waiter.request().ancestors.is_empty());
+        let outermost = self.parked.iter().filter(|(_, (waiter, _))| !waiter.request().is_nested());
         let mut ids: Vec<_> = outermost.map(|(id, _)| *id).collect();
         ids.sort_unstable();
         ids
@@ -84,6 +83,15 @@ impl Waiters {
 
 #[cfg(test)]
 impl Waiters {
+    pub(super) fn is_attempting(&self, id: RequestId) -> bool {
+        matches!(self.parked[&id].0.phase(), Phase::Attempting(..))
+    }
+
+    pub(super) fn awaiting_their_turn(&self) -> impl Iterator<Item = RequestId> {
+        let waiters = self.parked.values().map(|(waiter, _)| waiter);
+        waiters.filter(|it| matches!(it.phase(), Phase::AwaitingTurn)).map(|it| it.id())
+    }
+
     /// Each has a result to come, or is in a queue that will bring it up again. Returns those that
     /// wait for room.
     pub(super) fn check(&self) -> std::collections::BTreeSet<super::dispatch::Place> {

@@ -20,11 +20,15 @@ pub(in crate::engine) struct Objection<'a> {
 }
 
 impl<'a> Objection<'a> {
-    pub(super) fn find(answers: &'a [Answer], quorum: Quorum) -> Option<Self> {
+    /// Of several slots' refusals, it prefers that of the batch's first key, and then that of its last,
+    /// as the script does within one slot. Keys that are freed in order then cost only two attempts.
+    pub(super) fn find(answers: &'a [Answer], batch: &[Key], quorum: Quorum) -> Option<Self> {
+        let order = |it: &Self| [batch.first(), batch.last()].map(|end| end != Some(it.key));
         let mut each = SmallVec::<[Self; 3]>::new();
         for objection in answers.iter().filter_map(Self::of_one) {
-            if each.iter().all(|earlier| earlier.by != objection.by) {
-                each.push(objection);
+            match each.iter_mut().find(|earlier| earlier.by == objection.by) {
+                Some(earlier) => *earlier = std::cmp::min_by_key(*earlier, objection, order),
+                None => each.push(objection),
             }
         }
         let weigh = |one: &Self| {

@@ -57,6 +57,8 @@ pub(in crate::engine) struct Waiter {
 
 pub(in crate::engine) enum Phase {
     Idle,
+    /// It asks for any of its keys, and other requests have yet to decide on some of them.
+    AwaitingTurn,
     AwaitingRoom(Place),
     Attempting(Attempt, PendingId),
     /// It goes on once the store has confirmed the rollback of its last attempt.
@@ -121,6 +123,11 @@ impl Waiter {
         self.request
     }
 
+    /// The TTL that it asks the store for.
+    pub(in crate::engine) fn ttl(&self) -> Duration {
+        ttl_for(self.request.options.lease, self.request.options.max_hold)
+    }
+
     pub(in crate::engine) fn way(&self, key: &Key) -> Way {
         self.request.ways.of(key)
     }
@@ -136,10 +143,6 @@ impl Waiter {
     /// Leaves a request for any of its keys with only these.
     pub(in crate::engine) fn narrow(&mut self, keys: Keys) {
         self.request.keys = keys;
-    }
-
-    pub(in crate::engine) fn has_moved_often(&self) -> bool {
-        self.moves >= MOVES_BEFORE_ALL_QUEUES
     }
 
     pub(in crate::engine) fn refusals(&self) -> u32 {
@@ -171,8 +174,7 @@ impl Waiter {
     /// Where it stands among the attempts that wait for room. Polls go to the back, or there would
     /// never be room for anything else.
     pub(in crate::engine) fn place(&self, is_poll: bool, now: Instant) -> Place {
-        let early =
-            self.started.checked_sub(HEAD_START).filter(|_| !self.request.ancestors.is_empty());
+        let early = self.started.checked_sub(HEAD_START).filter(|_| self.request.is_nested());
         Place(if is_poll { now } else { early.unwrap_or(self.started) }, self.id())
     }
 
@@ -225,9 +227,13 @@ impl Waiter {
         }
     }
 
-    /// Its keys, led by the one that last blocked it, so that it does not move without need.
+    /// Its keys, starting from the one that last blocked it. So it does not move without need, and a
+    /// large batch does not look again at all the keys that have been freed before that one.
     pub(in crate::engine) fn keys_to_check(&self) -> impl Iterator<Item = &Key> {
-        self.blocked_by.iter().chain(self.request.keys.iter())
+        let keys = &self.request.keys;
+        let start =
+            self.blocked_by.as_ref().map_or(0, |last| keys.partition_point(|key| key < last));
+        keys[start..].iter().chain(&keys[..start])
     }
 
     /// The keys in whose queues it belongs.
@@ -265,7 +271,7 @@ impl Waiter {
         }
         self.queued = match self.queued {
             Queued::All { .. } => return,
-            _ if !self.has_moved_often() || self.is_picking() => Queued::One([key.clone()].into()),
+            _ if self.moves < MOVES_BEFORE_ALL_QUEUES => Queued::One([key.clone()].into()),
             _ => Queued::All { until: now + (now - self.started).max(least_stay) },
         };
     }
@@ -298,8 +304,7 @@ impl Waiter {
                 (candidates, Take::Any(*at_most), Ticket::LAST_RANK)
             }
         };
-        let (options, token) = (&self.request.options, self.token);
-        let (ttl, label) = (ttl_for(options.lease, options.max_hold), options.label.clone());
+        let (token, ttl, label) = (self.token, self.ttl(), self.request.options.label.clone());
         let sequence = match &self.blocked_by {
             _ if self.is_trying_in_order => Sequence::InSlotOrder,
             Some(key) if self.was_refused_by_the_store => Sequence::StartingWith(key.clone()),

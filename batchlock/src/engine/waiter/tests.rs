@@ -160,7 +160,7 @@ fn a_refusal_rolls_back_only_the_parts_that_may_have_keys() {
     let ended = outcome(parts.map(|(letters, verdict)| answer(acquire(letters, 1), verdict, now)));
     let tried = attempt(now);
     let conclusion = tried.conclude(&ended, Quorum::ONE, now);
-    assert!(matches!(conclusion, Conclusion::Refused(Objection { key, .. }, _) if **key == *"b"));
+    assert!(matches!(conclusion, Conclusion::Refused(Objection { key, .. }, _) if **key == *"c"));
     assert_eq!(released(attempt(now).rollback(&ended, &[])), ["a", "c"]);
     assert_eq!(released(attempt(now).abort(Members::ALL)), ["abc"]);
     assert!(attempt(now).abort(Members::NONE).is_empty());

@@ -26,7 +26,7 @@ impl Step<'_> {
     }
 
     fn take_all(&mut self, keys: &[Key], acquire: &Acquire, own: &str) -> Verdict {
-        let (mut refusal, mut owns_some) = (None, false);
+        let (mut refusals, mut owns_some) = (Vec::new(), false);
         for (index, key) in keys.iter().enumerate() {
             let (way, is_own, is_join) = match acquire.take.share(key) {
                 Some(it) => (it.way, self.owns(key, &self.who.owner(it.token)), it.is_join),
@@ -35,11 +35,13 @@ impl Step<'_> {
             match (is_own, is_join) {
                 (false, true) => return Verdict::Missing(vec![index]),
                 (true, false) => owns_some = true,
-                _ if refusal.is_none() && !self.admits(key, way, acquire) => refusal = Some(index),
+                _ if !self.admits(key, way, acquire) => refusals.push(index),
                 _ => {}
             }
         }
-        let Some(index) = refusal else { return self.grant(keys, acquire) };
+        let Some(index) = choose_refusal(&refusals, keys.len()) else {
+            return self.grant(keys, acquire);
+        };
         let key = &keys[index];
         let is_first = !self.queues.has_someone_ahead(key, Some(acquire.rank));
         if acquire.enqueue {
@@ -83,7 +85,7 @@ impl Step<'_> {
                 None => {
                     drop(self.values.insert(key.clone(), Value::plain(record.clone(), expires)))
                 }
-                Some(Share { is_join: true, .. }) => {}
+                Some(Share { is_join: true, extends: false, .. }) => {}
                 Some(Share { way, token, .. }) => {
                     let (owner, mode) = (self.who.owner(*token), way.mode());
                     let value = self.values.entry(key.clone()).or_insert(Value::Rows(mode, vec![]));
@@ -98,4 +100,14 @@ impl Step<'_> {
         }
         Verdict::Done
     }
+}
+
+/// Which of the keys that refuse a batch it should wait for. `lock.lua` gives the reason.
+fn choose_refusal(refusals: &[usize], key_count: usize) -> Option<usize> {
+    let (first, last) = (*refusals.first()?, *refusals.last()?);
+    Some(match refusals.len() {
+        count if count <= 8 || first == 0 => first,
+        _ if last == key_count - 1 => last,
+        count => refusals[(count - 1) / 2],
+    })
 }

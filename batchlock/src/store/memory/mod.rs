@@ -63,7 +63,17 @@ impl Memory {
             self.values.get(&it.key).is_none_or(|it| it.usage(now) != Usage::Exclusive)
         });
         let clock = Some(now.as_micros() as u64);
-        (Reply { verdicts, fence, lowest_fence, clock, replication: Ok(()), life: None }, wakes)
+        (
+            Reply {
+                verdicts,
+                fence,
+                lowest_fence,
+                clock,
+                replication: Ok(Duration::ZERO),
+                life: None,
+            },
+            wakes,
+        )
     }
 
     /// The counters stay, since a paused clock would not carry fences past them as a server's does.

@@ -58,7 +58,8 @@ impl Redis {
                 fault => fault,
             })?;
         }
-        try_join_all(primaries.iter().map(|address| self.prepare(address))).await.map(drop)
+        let preparing = try_join_all(primaries.iter().map(|address| self.prepare(address)));
+        tokio::join!(preparing, self.read_clocks()).0.map(drop)
     }
 
     /// Loads the scripts by running each on nothing, and looks at the server's settings. Little of

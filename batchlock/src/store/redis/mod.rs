@@ -6,6 +6,7 @@
 
 mod backends;
 mod beat;
+mod clocks;
 mod connect;
 mod diagnose;
 mod introduce;
@@ -99,6 +100,7 @@ impl Redis {
         tokio::join!(
             self.listen(),
             self.follow_primaries(),
+            self.follow_clocks(),
             self.report_endings(),
             self.topology.watch(&self.stale)
         );

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use redis::{Cmd, ServerError, Value};
+use tokio::time::Instant;
 
 use super::connect::link::Link;
 use super::connect::links::Use;
@@ -12,7 +13,7 @@ use super::connect::roll::Seen;
 use super::connect::socket::pipeline;
 use super::script::Form;
 use super::{Redis, strange_reply};
-use crate::store::{Call, Fault, Reply, Route, SetRow, Verdict, slot_of};
+use crate::store::{Acquire, Call, Fault, Reply, Route, SetRow, Verdict, slot_of};
 use crate::{Error, Result};
 
 const MAX_HOPS: usize = 6;
@@ -96,11 +97,11 @@ impl Redis {
         call: &Call,
         script: Cmd,
         asking: bool,
-    ) -> Result<(Value, Result<()>), Fault> {
+    ) -> Result<(Value, Result<Duration>), Fault> {
         let allowance = TIME_PER_KEY * call.keys().count() as u32;
         let wait = self.replica_wait(call);
         if wait.is_none() && !asking {
-            return Ok((link.send(&script, allowance).await?, Ok(())));
+            return Ok((link.send(&script, allowance).await?, Ok(Duration::ZERO)));
         }
         // Boxed, as is all that is rare here, to keep every call's future small.
         Box::pin(self.exchange_several(link, script, wait, asking, allowance)).await
@@ -113,14 +114,16 @@ impl Redis {
         wait: Option<Wait>,
         asking: bool,
         allowance: Duration,
-    ) -> Result<(Value, Result<()>), Fault> {
+    ) -> Result<(Value, Result<Duration>), Fault> {
         let commands = asking.then(|| redis::cmd("ASKING")).into_iter().chain([script]);
         let Some(wait) = wait else {
             let mut replies = link.send_all(&pipeline(commands), allowance).await?;
-            return Ok((replies.pop().unwrap_or(Value::Nil), Ok(())));
+            return Ok((replies.pop().unwrap_or(Value::Nil), Ok(Duration::ZERO)));
         };
+        let sent = Instant::now();
         let (reply, confirmed) = link.send_and_wait(commands, wait, allowance).await?;
-        Ok((reply, self.check_replicas(link, wait, confirmed.map_err(|fault| fault.error()))))
+        let confirmed = self.check_replicas(link, wait, confirmed.map_err(|fault| fault.error()));
+        Ok((reply, confirmed.map(|()| sent.elapsed().min(wait.limit))))
     }
 
     /// Only a "no" is `Rejected`, since the engine takes that as final.
@@ -141,10 +144,11 @@ impl Redis {
     }
 
     /// The answer must come before the response timeout, and leave a good part of the lease. A
-    /// renewal has used a third of that before it starts.
+    /// renewal has used a third of that before it starts. A call waits as long as its longest lease
+    /// allows, and the engine then judges each shorter one by the time that this took.
     fn replica_wait(&self, call: &Call) -> Option<Wait> {
-        let ttl = call.shortest_ttl().filter(|_| self.min_replicas > 0)?;
-        let share = ttl / if call.kind().is_upkeep() { 3 } else { 2 };
+        let ttl = call.longest_ttl().filter(|_| self.min_replicas > 0)?;
+        let share = if call.kind().is_upkeep() { ttl / 3 } else { Acquire::time_to_replicate(ttl) };
         let timeout = self.links.dialer.response_timeout;
         let limit = share.min(timeout - WAIT_OVERRUN.clamp(timeout / 4, timeout / 4 * 3));
         Some(Wait { replicas: self.min_replicas, limit })

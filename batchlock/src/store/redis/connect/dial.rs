@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use redis::aio::{MultiplexedConnection, PubSub};
 use redis::{AsyncConnectionConfig, Cmd, RedisConnectionInfo, Value};
+use tokio::time::Instant;
 
 use super::greeting::Greeting;
 use super::roll::{Roll, Seen};
@@ -54,6 +55,20 @@ impl Dialer {
     ) -> Result<Vec<Value>, Fault> {
         let commands = &pipeline(commands);
         self.dial(address, |mut socket| async move { socket.ask(commands).await }).await
+    }
+
+    /// Likewise for one command. Also gives its round trip, which leaves out the time to connect.
+    pub(crate) async fn ask_timed(
+        &self,
+        address: &Address,
+        command: Cmd,
+    ) -> Result<(Value, Duration), Fault> {
+        self.dial(address, |mut socket| async move {
+            let sent = Instant::now();
+            let reply = socket.ask(&pipeline([command])).await?.pop().unwrap_or_default();
+            Ok((reply, sent.elapsed()))
+        })
+        .await
     }
 
     pub(crate) async fn subscribe(

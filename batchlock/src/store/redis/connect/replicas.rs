@@ -78,8 +78,11 @@ impl Link {
             }
             (reply, self.share_wait(brief, give_up_at).await)
         };
-        let is_short = confirmed.as_ref().is_ok_and(|count| wait.is_short(count));
-        if has_run(&reply) && is_short && Instant::now() < give_up_at {
+        // The `WAIT` that it shares may be that of a call with less time.
+        while has_run(&reply)
+            && confirmed.as_ref().is_ok_and(|count| wait.is_short(count))
+            && Instant::now() < give_up_at
+        {
             confirmed = self.share_wait(brief, give_up_at).await;
         }
         Ok((reply, confirmed))

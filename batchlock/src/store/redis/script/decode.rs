@@ -16,7 +16,7 @@ impl Scripts {
         &self,
         call: &Call,
         value: &Value,
-        replication: Result<()>,
+        replication: Result<Duration>,
     ) -> Option<Reply> {
         let mut was_beating = false;
         let (lowest_fence, fence, clock, rest) = match (call, list(value)) {
@@ -202,7 +202,7 @@ mod tests {
         call.add(Op::on("a".into(), action.clone()));
         let scripts = Scripts::new("", Arc::new(Identity::new([0; 12])));
         let value = redis::parse_redis_value(reply.as_bytes()).unwrap();
-        Some(scripts.decode(&call, &value, Ok(()))?.verdicts)
+        Some(scripts.decode(&call, &value, Ok(Duration::ZERO))?.verdicts)
     }
 
     #[test]

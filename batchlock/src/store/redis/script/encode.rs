@@ -117,7 +117,12 @@ impl Scripts {
         for (position, key) in keys.iter().enumerate().take_while(|_| take.has_shares()) {
             if let Some(share) = take.share(key) {
                 let (way, owner) = (number(share.way), self.identity.owner(share.token));
-                let _ = write!(text, " {position} {way} {owner} {}", share.is_join);
+                let row = match (share.is_join, share.extends) {
+                    (false, _) => "new",
+                    (true, false) => "join",
+                    (true, true) => "extend",
+                };
+                let _ = write!(text, " {position} {way} {owner} {row}");
             }
         }
     }

@@ -8,7 +8,8 @@
 --          acquire  a key count, the record, and a TTL in ms
 --        and last, as one value, a line for each acquire: "<rank> <whether to enqueue> <take>".
 --        A take is "any <count>", or "from <owner>", or "all" and then, for each key that is not
---        exclusive, " <position in the batch> <way> <owner> <whether its row should exist>".
+--        exclusive, " <position in the batch> <way> <owner> <row>". The row is "new", or else it
+--        should exist: "join" confirms it, and "extend" also makes it last for the TTL.
 -- Reply  { lowest fence, fence, clock, notes }. A note is { position } for a key that was missed or
 --        that "any" took, or for a refusal { position, { ttl, value } or nil, keys already owned,
 --        whether nobody is ahead, usage }.
@@ -213,6 +214,19 @@ local function read_owners(batch, ways)
   return owners
 end
 
+-- Which of the keys that refuse a batch it should wait for. If it always chose the first of many, and
+-- they were freed one by one in order, it would try again after each. So it waits for its own first
+-- key, then for its last, and then for the middle one of those that are left.
+---@param batch Batch
+---@param refusals integer[]
+---@return integer?
+local function choose_refusal(batch, refusals)
+  if #refusals <= 8 or refusals[1] == batch.first then
+    return refusals[1]
+  end
+  return refusals[#refusals] == batch.last and batch.last or refusals[math.ceil(#refusals / 2)]
+end
+
 -- The one rule for granting: a key must have room for the way that it is asked for, and nobody
 -- may be ahead in its queue.
 ---@param batch Batch
@@ -220,10 +234,12 @@ end
 ---@param terms string
 local function take_all(batch, own, terms)
   local ways = {}
-  for position, way, owner, is_join in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
-    ways[batch.first + position] = { way = way + 0, owner = owner, is_join = is_join == 'true' }
+  for position, way, owner, row in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
+    ways[batch.first + position] = {
+      way = way + 0, owner = owner, is_join = row ~= 'new', is_written = row ~= 'join',
+    }
   end
-  local owners, refusal, owned = read_owners(batch, ways), nil, 0
+  local owners, refusals, owned = read_owners(batch, ways), {}, 0
   for index = batch.first, batch.last do
     local key, share = KEYS[index], ways[index]
     local row = share and not owners[index] and shares.find(shares.read(key), share.owner)
@@ -232,12 +248,13 @@ local function take_all(batch, own, terms)
       return
     elseif not share and owners[index] == own or row and not share.is_join then
       owned = owned + 1
-    elseif not refusal then
+    else
       local has_room = not owners[index] and (not share or select(2, shares.look(key, share.way)))
-      refusal = (not has_room or queues.has_someone_ahead(key, batch.rank)) and index or nil
+      refusals[#refusals + 1] = (not has_room or queues.has_someone_ahead(key, batch.rank)) and index or nil
     end
   end
 
+  local refusal = choose_refusal(batch, refusals)
   if refusal then
     local key = KEYS[refusal]
     local is_first = queues.has_someone_ahead(key, batch.rank) and 0 or 1
@@ -252,7 +269,7 @@ local function take_all(batch, own, terms)
       grant(batch, from, index - 1)
       from = index + 1
     end
-    if share and not share.is_join then
+    if share and share.is_written then
       local mode, who = share.way > 0 and 'permit' or 'shared', batch.record:match('^%S+ %S+ (.*)')
       shares.add(KEYS[index], mode, share.owner, who, batch.ttl, clock)
     end

@@ -46,7 +46,8 @@ fn random_take(rng: &mut Rng, keys: &[Key]) -> Take {
                 let usual = if **key < *"c" { Way::Shared } else { Way::Permit(rng.u32(2..4)) };
                 let way = if rng.u8(..3) == 0 { random_way(rng) } else { usual };
                 let token = random_token(rng, way.mode());
-                let share = Share { way, token, is_join: way == Way::Shared && rng.u8(..4) == 0 };
+                let is_join = way == Way::Shared && rng.u8(..4) == 0;
+                let share = Share { way, token, is_join, extends: is_join && rng.bool() };
                 (way != Way::Exclusive).then(|| (key.clone(), share))
             };
             let mut shares = Vec::from_iter(keys.iter().filter_map(&mut share));
@@ -54,6 +55,11 @@ fn random_take(rng: &mut Rng, keys: &[Key]) -> Take {
             Take::All(KeyMap::new(shares))
         }
     }
+}
+
+/// Enough that the choice among those which refuse a batch matters.
+fn many_keys(rng: &mut Rng) -> Keys {
+    (rng.u8(..3)..rng.u8(13..16)).map(|number| format!("many {number:02}").into()).collect()
 }
 
 /// `seen` has values that earlier inspections found.
@@ -70,7 +76,7 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<u8>)]) -> Op {
     let (is_share, lease_size) = if mode == Mode::Exclusive { (false, 5) } else { (true, 1) };
     let (action, most_keys) = match rng.u8(..32) {
         0..=8 => {
-            let keys = pick(rng, 3);
+            let keys = if rng.u8(..6) == 0 { many_keys(rng) } else { pick(rng, 3) };
             let (take, token) = (random_take(rng, &keys), random_token(rng, Mode::Exclusive));
             let label = LABELS[rng.usize(..3)]
                 .repeat([1, 1, 4096 / LABELS[1].len()][rng.usize(..3)])
@@ -205,8 +211,9 @@ fn the_memory_store_and_the_script_agree() {
                 let record = at_time(bytes, now).filter(|_| call.kind() == CallKind::Lock);
                 command.arg(record.as_ref().map_or(bytes, String::as_bytes));
             }
-            let real =
-                script.decode(&call, &command.query(&mut connection).unwrap(), Ok(())).unwrap();
+            let real = script
+                .decode(&call, &command.query(&mut connection).unwrap(), Ok(Duration::ZERO))
+                .unwrap();
             let (model, wakes) = memory.run(&script.identity, &call, route, now);
             if let (Some(Verdict::Found(found)), Some(key)) =
                 (real.verdicts.first(), call.keys().next())

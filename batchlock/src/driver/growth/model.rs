@@ -1,0 +1,153 @@
+//! Real lockers on the model of Redis, all on one thread with a paused clock. Unlike the memory
+//! store, it answers from another task, so requests pile up, and it can be a cluster or a quorum.
+//!
+//! A round trip takes no time. Otherwise a larger run would also last longer, and be charged for
+//! more renewals and heartbeats of all its keys.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+
+use crate::api::locker::Defaults;
+use crate::api::reporter::Reporter;
+use crate::driver::turn::Job;
+use crate::driver::{Clock, SharedEngine, timers};
+use crate::engine::{BEAT, Engine, Settings, WINDOW};
+use crate::store::memory::{Lifetimes, Memory};
+use crate::store::record::Identity;
+use crate::store::{Member, Quorum, ServerId, Signal};
+use crate::{Backoff, Locker};
+
+pub(super) const LEASE: Duration = Duration::from_secs(1);
+const SERVER_EPOCH: Duration = Duration::from_secs(1_800_000_000);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Deployment {
+    OneServer,
+    Cluster,
+    Quorum,
+}
+
+pub(super) struct World {
+    pub(super) locker: Locker,
+    pub(super) other: Locker,
+    servers: Arc<Mutex<Servers>>,
+}
+
+struct Servers {
+    started: Instant,
+    members: Vec<Memory>,
+    clients: Vec<Client>,
+}
+
+struct Client {
+    identity: Arc<Identity>,
+    /// What it has yet to hear.
+    signals: Vec<(Member, Signal)>,
+    task: Waker,
+}
+
+impl World {
+    pub(super) fn run(deployment: Deployment, scenario: impl AsyncFnOnce(&Self)) {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
+            let size = if deployment == Deployment::Quorum { 3 } else { 1 };
+            let members = (0..size).map(|_| Memory::new(Lifetimes::REAL)).collect();
+            let servers = Servers { started: Instant::now(), members, clients: Vec::new() };
+            let servers = Arc::new(Mutex::new(servers));
+            let [locker, other] = [(); 2].map(|()| connect(&servers, deployment));
+            let world = Self { locker, other, servers };
+            scenario(&world).await;
+            tokio::join!(world.locker.close(), world.other.close());
+        });
+    }
+
+    pub(super) fn lose_data(&self) {
+        self.servers.lock().members.iter_mut().for_each(Memory::clear);
+    }
+}
+
+fn connect(shared: &Arc<Mutex<Servers>>, deployment: Deployment) -> Locker {
+    let mut servers = shared.lock();
+    let (number, quorum) = (servers.clients.len(), Quorum::new(servers.members.len(), LEASE));
+    let (identity, clock) =
+        (Arc::new(Identity::new([number as u8; 12])), Clock(Some(Handle::current())));
+    let listening =
+        |server| quorum.members().map(move |it| (it, Signal::Listening(ServerId(server), true)));
+    let mut signals = Vec::from_iter([0, 8192].into_iter().flat_map(listening));
+    if deployment == Deployment::Cluster {
+        let owners = (0..16384).map(|slot| ServerId(slot / 8192 * 8192)).collect();
+        signals.push((Member(0), Signal::Owners(owners)));
+    }
+    servers.clients.push(Client {
+        identity: identity.clone(),
+        signals,
+        task: Waker::noop().clone(),
+    });
+    let settings = Settings {
+        identity: identity.clone(),
+        prefix: String::new(),
+        quorum,
+        response_timeout: 3 * LEASE,
+        window: WINDOW,
+        beat: BEAT,
+        least_stay: BEAT,
+        backoff: Backoff::default(),
+        server_time: SERVER_EPOCH,
+        seed: 0,
+    };
+    let engine = Arc::new(SharedEngine::new(
+        Engine::new(settings, clock.now()),
+        None,
+        clock,
+        Reporter::new(),
+    ));
+    tokio::spawn(timers::run(engine.clone()));
+    tokio::spawn(carry_calls(engine.clone(), shared.clone(), number));
+    let defaults = Defaults {
+        lease: LEASE,
+        wait: Duration::MAX,
+        keep: Duration::ZERO,
+        max_keys: 10_000,
+        quorum,
+    };
+    Locker::new(engine, identity, defaults)
+}
+
+async fn carry_calls(engine: Arc<SharedEngine>, servers: Arc<Mutex<Servers>>, number: usize) {
+    let mut replies = Vec::new();
+    poll_fn(|cx| {
+        let Servers { started, members, clients } = &mut *servers.lock();
+        clients[number].task.clone_from(cx.waker());
+        let signals = clients[number].signals.drain(..);
+        let Some((calls, jobs)) = engine.exchange(cx.waker(), replies.drain(..), signals) else {
+            return Poll::Ready(());
+        };
+        let (identity, time) = (clients[number].identity.clone(), SERVER_EPOCH + started.elapsed());
+        for sent in calls {
+            let member = sent.route().member;
+            let (reply, wakes) =
+                members[member.index()].run(&identity, sent.call(), sent.route(), time);
+            for wake in wakes {
+                let client = clients.iter_mut().find(|it| it.identity.id == wake.locker).unwrap();
+                client.signals.push((member, Signal::Wake(wake.key, wake.rank)));
+                client.task.wake_by_ref();
+            }
+            replies.push((sent, Ok(reply)));
+        }
+        for job in jobs {
+            let Job::Scan { prefix, limit, sender } = job else { unreachable!() };
+            sender.send(Ok(members[0].scan(&prefix, limit, time))).unwrap();
+        }
+        if !replies.is_empty() || !engine.wait_for_mail(cx.waker()) {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    })
+    .await;
+}

@@ -1,0 +1,97 @@
+//! Blocking calls, and calls that run on top of a body which does not await them.
+
+use super::checker::{Id, Request, Requests};
+use super::workload::Origin;
+use super::{Run, Step, World};
+use crate::engine::{Caller, Executor, Goal};
+use crate::store::Way;
+
+const EXECUTORS: u64 = 2;
+
+/// How a nested request stands to the bodies around it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Relation {
+    Awaited,
+    Unrelated,
+    Sealed,
+}
+
+impl World {
+    pub(super) fn random_caller(&mut self, node: usize, origin: &Origin) -> (Caller, Relation) {
+        let executor = Executor(self.rng.u64(..EXECUTORS));
+        if self.run != Run::Interference || self.requests.is_blocked(node, executor) {
+            return (Caller::Free, Relation::Awaited);
+        }
+        let is_nested = matches!(origin, Origin::Inside(..));
+        match self.rng.u8(..8) {
+            0 => (Caller::Blocks(executor), Relation::Sealed),
+            1 if is_nested => (Caller::Free, Relation::Unrelated),
+            1 | 2 => (Caller::Awaits(executor), Relation::Awaited),
+            _ => (Caller::Runs(executor), Relation::Awaited),
+        }
+    }
+
+    /// Whether it is the step of a body whose executor is blocked.
+    pub(super) fn stands_still(&self, step: &Step) -> bool {
+        let (Step::Finish(id, _) | Step::Cancel(id)) = step else { return false };
+        let caller = self.requests.live.get(id).map(|request| request.caller);
+        matches!(caller, Some(Caller::Runs(executor)) if self.requests.is_blocked(id.0, executor))
+    }
+}
+
+impl Requests {
+    fn is_blocked(&self, node: usize, executor: Executor) -> bool {
+        let blocks = |it: &Request| it.caller == Caller::Blocks(executor) && it.grant.is_none();
+        self.live.iter().any(|(id, request)| id.0 == node && blocks(request))
+    }
+
+    /// A request is `Busy`. It is told of a deadlock if a body that it keeps from running is in its way,
+    /// and never if no such holder has one of its keys.
+    pub(super) fn check_stall(&self, id: Id, is_deadlock: bool, now: std::time::Instant) {
+        let (request, mut is_certain, mut is_possible) = (&self.live[&id], false, false);
+        for (other, theirs) in self.live.iter().filter(|(other, _)| other.0 == id.0) {
+            let Some(grant) = &theirs.grant else { continue };
+            for (key, way) in
+                request.wants.iter().filter(|(key, _)| grant.fences.contains_key(*key))
+            {
+                let is_beneath =
+                    request.relation != Relation::Awaited && request.is_inside(*other, key);
+                let (is_stopped, may_be_stopped) = match (request.caller, theirs.caller) {
+                    (Caller::Blocks(ours), Caller::Runs(theirs)) => {
+                        (ours == theirs, ours == theirs)
+                    }
+                    (Caller::Blocks(ours), Caller::Awaits(theirs)) => (false, ours == theirs),
+                    _ => (false, false),
+                };
+                let conflict = [*way, theirs.wants[key]].contains(&Way::Exclusive);
+                is_certain |= is_stopped && conflict && theirs.valid_grant(now).is_some();
+                is_possible |= may_be_stopped || is_beneath;
+            }
+        }
+        assert!(is_deadlock || !is_certain, "{id:?} stopped its holder, and was not told: {self}");
+        assert!(is_possible || !is_deadlock, "{id:?} stopped no holder: {self}");
+    }
+
+    /// A request that no body awaits has been granted.
+    pub(super) fn check_nothing_is_borrowed(&self, id: Id, now: std::time::Instant) {
+        let request = &self.live[&id];
+        if request.relation == Relation::Awaited || !matches!(request.goal, Goal::All) {
+            return;
+        }
+        for (key, way) in &request.wants {
+            let has_it =
+                |it: &&Request| it.valid_grant(now).is_some_and(|it| it.fences.contains_key(key));
+            let around =
+                request.ancestors.iter().rev().filter(|(other, _)| request.is_inside(*other, key));
+            let Some(lender) = around.filter_map(|(other, _)| self.live.get(other)).find(has_it)
+            else {
+                continue;
+            };
+            let are_readers = (*way, lender.wants[key]) == (Way::Shared, Way::Shared);
+            assert!(
+                are_readers && request.relation == Relation::Unrelated,
+                "{id:?} borrowed {key}"
+            );
+        }
+    }
+}

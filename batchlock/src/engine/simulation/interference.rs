@@ -1,0 +1,79 @@
+//! What callers do besides locking: they look at keys, mark and evict them, and close their lockers.
+
+use super::checker::Id;
+use super::{MS, NODES, Run, Step, World};
+use crate::input::keys::Key;
+use crate::store::{Action, Admin, Call, Member, Occupant, Op, Route, Verdict};
+
+#[derive(Clone, Copy)]
+pub(super) enum Interference {
+    Look,
+    Mark,
+    Evict,
+    Close,
+}
+
+impl World {
+    pub(super) fn plan_interference(&mut self, spread: std::time::Duration) {
+        use Interference::{Close, Evict, Look, Mark};
+        let kinds: &[_] = match self.run {
+            Run::Interference => &[Look, Mark, Evict, Evict, Evict, Evict, Close],
+            Run::Faults => &[Look, Look, Mark, Close],
+            _ => &[Look; 4],
+        };
+        for kind in kinds {
+            if self.rng.bool() {
+                let node = self.rng.usize(..NODES);
+                self.plan_within(spread, Step::Interfere(node, *kind));
+            }
+        }
+    }
+
+    pub(super) fn interfere(&mut self, node: usize, kind: Interference) {
+        let held =
+            self.requests.live.values().flat_map(|it| &it.grant).flat_map(|it| it.fences.keys());
+        let (held, any) = (Vec::from_iter(held.cloned()), self.rng.u8(..self.keys));
+        let key = self.rng.choice(held).filter(|_| self.rng.bool()).unwrap_or(self.key(any));
+        let admin = match kind {
+            Interference::Look if self.rng.bool() => Admin::Inspect,
+            Interference::Look => Admin::ReadQueue,
+            Interference::Mark if self.quorum.has_several() => return,
+            Interference::Mark => Admin::Mark { value: "mark".into(), ttl: 100 * MS },
+            Interference::Evict => {
+                Admin::Evict(self.occupant(Member(0), &key).and_then(|it| it.value))
+            }
+            Interference::Close => {
+                self.requests.count("a close");
+                self.tell(node, |engine| engine.close());
+                return;
+            }
+        };
+        let id = self.new_id();
+        self.tell(node, |engine| engine.admin(id, vec![Op::on(key, Action::Admin(admin))], false));
+    }
+
+    /// A hold with `on_lost = fail` checks its keys as it ends.
+    pub(super) fn verify(&mut self, hold: Id) {
+        let id = self.new_id();
+        self.tell(hold.0, |engine| engine.verify(id, hold.1));
+    }
+
+    /// A call has just run in the store, with these `verdicts`.
+    pub(super) fn note_evictions(&mut self, call: &Call, verdicts: &[Verdict]) {
+        let Call::Admin(ops) = call else { return };
+        for (op, verdict) in ops.iter().zip(verdicts) {
+            if matches!((&op.action, verdict), (Admin::Evict(_), Verdict::Done)) {
+                self.requests.causes.note_eviction(&op.keys[0], self.now);
+                self.requests.count("an eviction");
+            }
+        }
+    }
+
+    pub(super) fn occupant(&mut self, member: Member, key: &Key) -> Option<Occupant> {
+        let call = Call::Admin(vec![Op { keys: [key.clone()].into(), action: Admin::Inspect }]);
+        let (now, server) = (self.server_time(member), &mut self.servers[member.index()]);
+        let (mut reply, _) = server.store.run(&self.identities[0], &call, Route::default(), now);
+        let Some(Verdict::Found(mut found)) = reply.verdicts.pop() else { unreachable!() };
+        found.pop()?
+    }
+}

@@ -17,7 +17,8 @@ const EXAMPLES: &str = "Examples:
 
 const RUN_NOTES: &str = "The command gets its fences in BATCHLOCK_FENCES, a JSON object by key, \
 and with one key also in BATCHLOCK_FENCE. Signals are passed on to its process group, and Ctrl-Z \
-is ignored. If the lock is lost, that group gets SIGTERM, and then SIGKILL.
+is ignored. That whole group has ended before the keys can go to another holder: it gets SIGTERM \
+and then SIGKILL if it outlasts the command, if the lease is not renewed, or if batchlock is killed.
 
 Exit status:
   the command's, or 128 plus the signal that ended it or the wait
@@ -100,14 +101,15 @@ pub struct Run {
     /// How many may hold the --permit key, from 1 to 1000
     #[arg(long, value_name = "N", requires = "permit")]
     pub limit: Option<u32>,
-    /// How long to wait for busy keys, such as 0s, 250ms, 5m or forever
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
-    pub wait: Duration,
+    /// How long to wait for busy keys, such as 0s, 250ms, 5m or forever. If it is given, a Redis that
+    /// is down is waited for too [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub wait: Option<Duration>,
     /// How long the keys outlive a crash. They are renewed while the command runs. On a quorum it
     /// must be the same as your services'
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub lease: Duration,
-    /// How long the command has between SIGTERM and SIGKILL
+    /// How long the command has between SIGTERM and SIGKILL, unless the lease ends first
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = duration)]
     pub kill_after: Duration,
     /// What others see as the holder [default: the command's name]

@@ -6,7 +6,7 @@ pub const WARNED: u8 = 1;
 /// As clap's own.
 pub const USAGE: u8 = 2;
 const UNAVAILABLE: u8 = 69;
-const LOST: u8 = 70;
+pub const LOST: u8 = 70;
 const SYSTEM_ERROR: u8 = 71;
 const BUSY: u8 = 75;
 pub const CANNOT_RUN: u8 = 126;
@@ -15,6 +15,8 @@ pub const NOT_FOUND: u8 = 127;
 pub struct Failure {
     pub status: u8,
     pub message: String,
+    /// Redis gave no answer, and may give one later.
+    pub is_outage: bool,
 }
 
 pub fn status_after(signal: nix::sys::signal::Signal) -> u8 {
@@ -23,7 +25,7 @@ pub fn status_after(signal: nix::sys::signal::Signal) -> u8 {
 
 impl Failure {
     pub fn new(status: u8, message: impl ToString) -> Self {
-        Self { status, message: message.to_string() }
+        Self { status, message: message.to_string(), is_outage: false }
     }
 }
 
@@ -35,7 +37,7 @@ impl From<batchlock::Error> for Failure {
             ErrorKind::InvalidInput => USAGE,
             _ => UNAVAILABLE,
         };
-        Self::new(status, error)
+        Self { is_outage: error.kind() == ErrorKind::Unavailable, ..Self::new(status, error) }
     }
 }
 

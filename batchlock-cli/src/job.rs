@@ -1,92 +1,105 @@
 //! The command, in a process group of its own, so that its children can be stopped with it.
 
 use std::io;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::time::Duration;
 
-use nix::sys::signal::Signal::{self, SIGCHLD, SIGCONT, SIGKILL, SIGTSTP, SIGTTIN, SIGTTOU};
-use nix::sys::signal::killpg;
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::sys::signal::Signal::{self, SIGCONT, SIGINT, SIGTSTP, SIGTTIN, SIGTTOU};
 use nix::unistd::Pid;
-use tokio::signal::unix;
-use tokio::time::{sleep, timeout};
+use rustix::process::{WaitOptions, WaitStatus, wait};
+use tokio::signal::unix::{self, SignalKind};
 
-use crate::failure::{CANNOT_RUN, Failure, NOT_FOUND, status_after};
-use crate::signals;
+use crate::group::Group;
 use crate::terminal::Loan;
 
-/// No signal tells when a group has emptied, or when the terminal has become ours.
-const POLL: Duration = Duration::from_millis(20);
-
 pub struct Job {
-    /// Also its group's id.
-    pid: Pid,
+    group: Group,
     changes: unix::Signal,
+    is_launched: bool,
     status: Option<u8>,
     wants_the_terminal: bool,
     terminal: Option<Loan>,
+    was_interrupted_at_the_terminal: bool,
 }
 
 impl Job {
-    pub fn start(command: &mut Command) -> Result<Self, Failure> {
-        let changes = signals::listen(SIGCHLD)?;
-        let child = command.process_group(0).spawn().map_err(|error| {
-            let status =
-                if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
-            Failure::new(status, format!("cannot run {:?}: {error}", command.get_program()))
-        })?;
-        let pid = Pid::from_raw(child.id() as i32);
-        Ok(Self { pid, changes, status: None, wants_the_terminal: false, terminal: None })
-    }
-
-    /// To the whole group, which must be running to act on it.
-    pub fn signal(&self, signal: Signal) {
-        let _ = killpg(self.pid, signal).and_then(|()| killpg(self.pid, SIGCONT));
-    }
-
-    /// The command's exit status. Its children may live on. It is cancel safe.
-    pub async fn wait(&mut self) -> u8 {
-        loop {
-            if let Some(status) = self.status {
-                return status;
-            }
-            match waitpid(self.pid, Some(WaitPidFlag::WNOHANG | WaitPidFlag::WUNTRACED)) {
-                Ok(WaitStatus::Exited(_, status)) => self.status = Some(status as u8),
-                Ok(WaitStatus::Signaled(_, signal, _)) => self.status = Some(status_after(signal)),
-                Ok(WaitStatus::Stopped(_, SIGTTIN | SIGTTOU)) => self.wants_the_terminal = true,
-                // Suspended, it would keep its keys, and no shell would know of it.
-                Ok(WaitStatus::Stopped(_, SIGTSTP)) => self.signal(SIGCONT),
-                Ok(_) if self.wants_the_terminal => self.lend_the_terminal().await,
-                Ok(_) => _ = self.changes.recv().await,
-                // A signal that has no name has ended it.
-                Err(_) => self.status = Some(u8::MAX),
-            }
-        }
-    }
-
-    /// Gives the whole group so long to end, and then kills what is left of it.
-    pub async fn finish_within(&mut self, grace: Duration) -> u8 {
-        let all_end = async {
-            self.wait().await;
-            while killpg(self.pid, None).is_ok() {
-                sleep(POLL).await;
-            }
+    /// Starts a [launcher](crate::launcher), and returns once that has stopped itself. The command
+    /// runs when the group is continued.
+    pub async fn start(launcher: &mut Command) -> io::Result<Self> {
+        // Otherwise an init that reaps nobody would keep the group's orphans in it for ever.
+        #[cfg(target_os = "linux")]
+        let _ = nix::sys::prctl::set_child_subreaper(true);
+        let changes = unix::signal(SignalKind::child())?;
+        let mut job = Self {
+            group: Group::new(Pid::from_raw(launcher.spawn()?.id() as i32)),
+            changes,
+            is_launched: false,
+            status: None,
+            wants_the_terminal: false,
+            terminal: None,
+            was_interrupted_at_the_terminal: false,
         };
-        if timeout(grace, all_end).await.is_err() {
-            self.signal(SIGKILL);
+        while !job.is_launched {
+            job.changed().await;
+            job.update();
         }
-        self.wait().await
+        Ok(job)
     }
 
-    /// Only when it asks, since a pager further down the pipe may need the terminal instead.
-    async fn lend_the_terminal(&mut self) {
-        self.terminal = None;
-        self.terminal = Loan::to(self.pid);
-        if self.terminal.is_none() {
-            return sleep(POLL).await;
+    pub fn group(&self) -> Group {
+        self.group
+    }
+
+    /// The command's exit status, once it has ended. Its children may live on.
+    pub fn status(&self) -> Option<u8> {
+        self.status
+    }
+
+    /// Whether Ctrl-C ended it while it had the terminal, so that nobody else got that signal.
+    pub fn was_interrupted_at_the_terminal(&self) -> bool {
+        self.was_interrupted_at_the_terminal
+    }
+
+    /// Resolves when [`update`](Self::update) may have news. It is cancel safe.
+    pub async fn changed(&mut self) {
+        self.changes.recv().await;
+    }
+
+    /// Reaps every child that has ended, and answers the command's stops.
+    pub fn update(&mut self) {
+        while let Ok(Some((pid, change))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+            if pid.as_raw_nonzero().get() == self.group.id().as_raw() {
+                self.note(change);
+            }
         }
-        self.wants_the_terminal = false;
-        self.signal(SIGCONT);
+        if self.wants_the_terminal {
+            self.lend_the_terminal();
+        }
+    }
+
+    fn note(&mut self, change: WaitStatus) {
+        self.is_launched = true;
+        match change.stopping_signal().map(Signal::try_from) {
+            Some(Ok(SIGTTIN | SIGTTOU)) => self.wants_the_terminal = true,
+            // Suspended, it would keep its keys, and no shell would know of it.
+            Some(Ok(SIGTSTP)) => self.group.signal(SIGCONT),
+            Some(_) => {}
+            None => {
+                let signal = change.terminating_signal();
+                self.status = change.exit_status().or(signal.map(|it| 128 + it)).map(|it| it as u8);
+                self.was_interrupted_at_the_terminal =
+                    self.terminal.is_some() && signal == Some(SIGINT as i32);
+            }
+        }
+    }
+
+    /// Only when it asks, since a pager further down the pipe may need the terminal instead. While
+    /// this process is itself in the background, the command has to wait.
+    fn lend_the_terminal(&mut self) {
+        self.terminal = None;
+        self.terminal = Loan::to(self.group.id());
+        if self.terminal.is_some() {
+            self.wants_the_terminal = false;
+            self.group.signal(SIGCONT);
+        }
     }
 }

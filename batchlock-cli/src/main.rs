@@ -3,14 +3,19 @@
 mod args;
 mod check;
 mod failure;
+mod group;
+mod helper;
 mod inspect;
 mod job;
+mod launcher;
 mod print;
 mod run;
 mod signals;
+mod supervisor;
 mod terminal;
 #[cfg(feature = "tls")]
 mod tls;
+mod watchdog;
 
 use std::process::ExitCode;
 
@@ -19,15 +24,16 @@ use clap::Parser;
 use crate::args::{Args, Command};
 use crate::failure::Failure;
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
-    ExitCode::from(execute(Args::parse()).await.unwrap_or_else(|failure| {
+fn main() -> ExitCode {
+    let result = helper::run().unwrap_or_else(|| execute(Args::parse()));
+    ExitCode::from(result.unwrap_or_else(|failure| {
         print::complain(&failure.message);
         failure.status
     }))
 }
 
 /// Returns the exit status.
+#[tokio::main(flavor = "current_thread")]
 async fn execute(Args { server, command }: Args) -> Result<u8, Failure> {
     match command {
         Command::Run(run) => return run::run(&server, run).await,

@@ -1,23 +1,33 @@
-//! `run`: takes the keys, and watches over the command until it ends or they are lost.
+//! `run`: takes the keys, has the command supervised, and releases them.
 
+use std::io;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use batchlock::{ErrorKind, Guard, Locker};
-use nix::sys::signal::Signal::{SIGINT, SIGQUIT, SIGTERM};
+use nix::sys::signal::Signal::SIGINT;
 
 use crate::args::{Run, Server};
-use crate::failure::{Failure, status_after};
-use crate::job::Job;
-use crate::print;
-use crate::signals::Signals;
+use crate::failure::{Failure, LOST, status_after};
+use crate::signals::{self, Signals};
+use crate::supervisor::{Ending, Interrupt, supervise};
+use crate::{helper, print};
+
+const DEFAULT_WAIT: Duration = Duration::from_secs(30);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 
 pub async fn run(server: &Server, run: Run) -> Result<u8, Failure> {
-    let mut signals = Signals::catch()?;
+    let mut signals = Signals::listen()?;
     let (locker, guard) = tokio::select! {
-        locked = lock(server, &run) => locked?,
-        signal = signals.next() => return Ok(status_after(signal)),
+        locked = lock_through_outages(server, &run) => locked?,
+        signal = signals.next() => {
+            if signal == SIGINT {
+                signals::end_by_interrupt();
+            }
+            return Ok(status_after(signal));
+        }
     };
-    let result = supervise(&guard, &run, &mut signals).await;
+    let ending = supervise(&mut launcher(&guard, &run)?, guard.held(), &run, &mut signals).await;
     let released = guard.release().await;
     // A release is confirmed by a majority, and the rest of a quorum should have it too.
     locker.close().await;
@@ -28,10 +38,25 @@ pub async fn run(server: &Server, run: Run) -> Result<u8, Failure> {
         }
         Ok(()) => {}
     }
-    result
+    exit_status(ending?)
 }
 
-async fn lock(server: &Server, run: &Run) -> Result<(Locker, Guard), Failure> {
+/// Only a `--wait` that was given also waits for Redis. Without one, a wrong URL fails at once.
+async fn lock_through_outages(server: &Server, run: &Run) -> Result<(Locker, Guard), Failure> {
+    let Some(wait) = run.wait else { return lock(server, run, DEFAULT_WAIT).await };
+    let started = Instant::now();
+    let time_left = || wait.saturating_sub(started.elapsed());
+    loop {
+        match lock(server, run, time_left()).await {
+            Err(failure) if failure.is_outage && !time_left().is_zero() => {
+                tokio::time::sleep(RECONNECT_PAUSE.min(time_left())).await;
+            }
+            result => return result,
+        }
+    }
+}
+
+async fn lock(server: &Server, run: &Run, wait: Duration) -> Result<(Locker, Guard), Failure> {
     // Not its arguments, which may be secret.
     let label = run.label.clone().unwrap_or_else(|| run.command[0].to_string_lossy().into());
     let locker = server.connect_with(server.builder()?.lease(run.lease)).await?;
@@ -39,41 +64,32 @@ async fn lock(server: &Server, run: &Run) -> Result<(Locker, Guard), Failure> {
     if let Some((key, limit)) = run.permit.as_ref().zip(run.limit) {
         request = request.permit(key, limit);
     }
-    Ok((locker, request.wait(run.wait).label(label).await?))
+    Ok((locker, request.wait(wait).label(label).await?))
 }
 
-/// Returns the command's exit status.
-async fn supervise(guard: &Guard, run: &Run, signals: &mut Signals) -> Result<u8, Failure> {
-    let (mut job, mut was_told_to_stop) = (Job::start(&mut command(guard, run))?, false);
-    loop {
-        tokio::select! {
-            biased;
-            () = guard.lost() => {
-                job.signal(SIGTERM);
-                return Ok(job.finish_within(run.kill_after).await);
-            }
-            signal = signals.next() => {
-                was_told_to_stop |= [SIGINT, SIGQUIT, SIGTERM].contains(&signal);
-                job.signal(signal);
-            }
-            status = job.wait() => {
-                // A shell dies at once, while its children may still be using the keys.
-                if was_told_to_stop {
-                    job.finish_within(run.kill_after).await;
-                }
-                return Ok(status);
-            }
-        }
-    }
-}
-
-fn command(guard: &Guard, run: &Run) -> Command {
-    let mut command = Command::new(&run.command[0]);
-    command.args(&run.command[1..]);
+fn launcher(guard: &Guard, run: &Run) -> io::Result<Command> {
+    let mut command = helper::command(helper::LAUNCHER)?;
+    command.arg(std::process::id().to_string()).args(&run.command);
     command.env("BATCHLOCK_FENCES", serde_json::Value::from_iter(guard.fences()).to_string());
     match Vec::from_iter(guard.fences())[..] {
         [(_, fence)] => command.env("BATCHLOCK_FENCE", fence.to_string()),
         _ => command.env_remove("BATCHLOCK_FENCE"),
     };
-    command
+    Ok(command)
+}
+
+/// After Ctrl-C it does not return.
+fn exit_status(Ending { status, was_lost, interrupt }: Ending) -> Result<u8, Failure> {
+    if was_lost {
+        let cause = "the lock was about to be lost, since Redis did not renew it in time, so the \
+                     command was stopped";
+        return Err(Failure::new(LOST, cause));
+    }
+    if interrupt == Some(Interrupt::OnlyTheCommand) {
+        signals::interrupt_the_caller();
+    }
+    if interrupt.is_some() {
+        signals::end_by_interrupt();
+    }
+    Ok(status)
 }

@@ -1,40 +1,66 @@
-//! The signals that would end or suspend this process, and so leave its command running unlocked.
+//! The signals that `run` passes on to its command.
+//!
+//! They are blocked and waited for, and never caught. A handler would undo an ignored signal for the
+//! command, and keep this process from ending by one.
 
 use std::io;
 
-use futures_util::future::select_all;
 use nix::sys::signal::Signal::{
     self, SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2,
 };
-use tokio::signal::unix::{self, SignalKind};
+use nix::sys::signal::{SigSet, killpg, raise};
+use nix::unistd::getpgrp;
+use tokio::sync::mpsc;
 
 const PASSED_ON: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 
-pub struct Signals(Vec<(Signal, unix::Signal)>);
+pub struct Signals(mpsc::UnboundedReceiver<Signal>);
 
 impl Signals {
-    pub fn catch() -> io::Result<Self> {
-        // It stays caught, and nobody listens.
-        drop(listen(SIGTSTP)?);
-        let wanted = PASSED_ON.into_iter().filter(|signal| *signal != SIGHUP || !is_under_nohup());
-        wanted.map(|signal| Ok((signal, listen(signal)?))).collect::<Result<_, _>>().map(Self)
+    /// It must come before any other thread starts, so that every thread blocks them.
+    pub fn listen() -> io::Result<Self> {
+        blocked().thread_block()?;
+        let ignored = ignored();
+        let is_heeded = |signal: &Signal| ignored & 1 << (*signal as u8 - 1) == 0;
+        let wanted = SigSet::from_iter(PASSED_ON.into_iter().filter(is_heeded));
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let listen = move || while wanted.wait().is_ok_and(|signal| sender.send(signal).is_ok()) {};
+        std::thread::Builder::new().spawn(listen)?;
+        Ok(Self(receiver))
     }
 
+    /// It is cancel safe.
     pub async fn next(&mut self) -> Signal {
-        let listeners = self.0.iter_mut().map(|(_, listener)| Box::pin(listener.recv()));
-        let (_, position, _) = select_all(listeners).await;
-        self.0[position].0
+        match self.0.recv().await {
+            Some(signal) => signal,
+            None => std::future::pending().await,
+        }
     }
 }
 
-pub fn listen(signal: Signal) -> io::Result<unix::Signal> {
-    unix::signal(SignalKind::from_raw(signal as i32))
+/// For the command, which inherits what [`Signals::listen`] has blocked.
+pub fn unblock() -> io::Result<()> {
+    Ok(blocked().thread_unblock()?)
 }
 
-/// Catching a signal would undo that for the command. Only Linux can be asked without `unsafe`.
-fn is_under_nohup() -> bool {
+/// Ends this process by `SIGINT`. A shell stops its script for that, and not for the status 130.
+pub fn end_by_interrupt() {
+    let _ = SigSet::from(SIGINT).thread_unblock().and_then(|()| raise(SIGINT));
+}
+
+/// Does what Ctrl-C would have done, had the command not borrowed the terminal.
+pub fn interrupt_the_caller() {
+    let _ = killpg(getpgrp(), SIGINT);
+}
+
+/// Nobody waits for `SIGTSTP`: a suspended holder would lose its lock.
+fn blocked() -> SigSet {
+    PASSED_ON.into_iter().chain([SIGTSTP]).collect()
+}
+
+/// A bit for each ignored signal. Only Linux needs asking: elsewhere none is ever delivered.
+fn ignored() -> u128 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = ignored.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask & 1 << (SIGHUP as u8 - 1) != 0)
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0)
 }

@@ -1,7 +1,9 @@
 //! The `batchlock` program, as shell scripts use it.
 
 mod check;
+mod exclusion;
 mod inspect;
 mod quorum;
 mod run;
+mod signals;
 mod support;

@@ -1,13 +1,9 @@
 use std::process::Command;
 
 use serde_json::Value;
-use testkit::{Port, Process, Relay, Server, Signal, wait_until};
-use tokio::signal::unix::{SignalKind, signal};
+use testkit::{Port, Process, Server, wait_until};
 
 use crate::support::*;
-
-/// A shell acts on a trap only between commands. It ends in time if a failed test leaves it behind.
-const IDLE: &str = "all=$(seq 2000); echo ready; for i in $all; do sleep 0.05; done";
 
 #[test]
 fn it_exits_as_its_command_does_and_frees_the_keys() {
@@ -81,86 +77,6 @@ fn a_batch_may_have_every_mode_and_its_fences_are_json() {
     exits(75, &mut script(url, "--wait 0s --permit p --limit 1", "true"));
 }
 
-/// The tests may run under `nohup`. A child inherits an ignored signal, but not a caught one.
-#[tokio::main(flavor = "current_thread")]
-async fn let_children_hear_hangups() {
-    drop(signal(SignalKind::hangup()).unwrap());
-}
-
-#[test]
-fn signals_are_passed_on_and_the_keys_stay_held_until_the_command_ends() {
-    let_children_hear_hangups();
-    let server = Server::start();
-    let traps =
-        "for s in HUP INT QUIT USR1 USR2 ALRM; do trap \"echo $s\" $s; done; trap 'exit 9' TERM";
-    let mut job =
-        started(&server.url(), "a", &format!("exec 2>/dev/null; ulimit -c 0; {traps}; {IDLE}"));
-    job.signal(Signal::TSTP);
-    for (signal, name) in [
-        (Signal::HUP, "HUP"),
-        (Signal::INT, "INT"),
-        (Signal::QUIT, "QUIT"),
-        (Signal::USR1, "USR1"),
-        (Signal::USR2, "USR2"),
-        (Signal::ALARM, "ALRM"),
-    ] {
-        job.signal(signal);
-        assert_eq!((job.line().unwrap(), server.keys()), (name.into(), vec!["lock:a".into()]));
-    }
-    job.signal(Signal::TERM);
-    assert_eq!((job.wait().code(), server.keys()), (Some(9), vec![]));
-}
-
-#[cfg(target_os = "linux")]
-#[test]
-fn under_nohup_a_hangup_is_still_ignored() {
-    let server = Server::start();
-    let mut nohup = Command::new("nohup");
-    nohup.args([&program(), "--url", &server.url(), "run", "a", "--", "sh", "-c", IDLE]);
-    let mut job = Process::spawn(&mut nohup);
-    assert_eq!(job.line().unwrap(), "ready");
-    job.signal(Signal::HUP);
-    job.signal(Signal::TERM);
-    assert_eq!(job.wait().code(), Some(128 + 15));
-}
-
-#[test]
-fn a_signal_ends_the_wait_and_the_command_never_starts() {
-    let server = Server::start();
-    let _guard = service(&server).lock(["a"]).blocking().unwrap();
-    let mut job = Process::spawn(&mut script(&server.url(), "--wait forever a", "echo ran"));
-    wait_until("it waits", || is_waited_for(&server, "a"));
-    job.interrupt();
-    assert_eq!((job.wait().code(), job.line()), (Some(128 + 2), None));
-}
-
-/// Its output ends only when the grandchild, which shares it, has died.
-fn stubborn() -> String {
-    format!("exec 2>/dev/null; (trap 'echo ignored' TERM; {IDLE}) & wait")
-}
-
-#[test]
-fn a_lost_lock_stops_a_grandchild_that_ignores_sigterm() {
-    let server = Server::start();
-    let relay = Relay::to(&server);
-    let evict = || assert_has(&exits(0, &mut batchlock(&server.url(), "release a")), &["freed"]);
-    for lose in [&evict as &dyn Fn(), &|| relay.cut()] {
-        let mut job = started(&relay.url(), "--lease 1500ms --kill-after 3s a", &stubborn());
-        lose();
-        assert_eq!(job.line().unwrap(), "ignored");
-        assert_eq!((job.wait().code(), job.line()), (Some(70), None));
-    }
-}
-
-#[test]
-fn nor_does_such_a_grandchild_outlive_the_lock_when_the_command_is_told_to_stop() {
-    let server = Server::start();
-    let mut job = started(&server.url(), "--kill-after 3s a", &stubborn());
-    job.signal(Signal::TERM);
-    assert_eq!(job.line().unwrap(), "ignored");
-    assert_eq!((job.wait().code(), job.line(), server.keys()), (Some(128 + 15), None, vec![]));
-}
-
 #[test]
 fn a_loss_that_only_the_release_finds_is_70_too() {
     let server = Server::start();
@@ -191,4 +107,26 @@ fn a_command_can_read_the_terminal_and_its_caller_gets_that_back() {
     let text = String::from_iter(std::iter::from_fn(|| terminal.line()));
     assert_has(&text, &["got one", "went on", "then two"]);
     assert!(terminal.wait().success());
+}
+
+#[test]
+fn a_script_with_no_first_line_to_name_its_shell_runs() {
+    let (server, folder) = (Server::start(), tempfile::tempdir().unwrap());
+    let mut write = Command::new("sh");
+    exits(0, write.current_dir(&folder).args(["-c", "echo 'echo ran $1' >plain; chmod +x plain"]));
+    let mut run = batchlock(&server.url(), "run a -- ./plain it");
+    assert_eq!(exits(0, run.current_dir(&folder)), "ran it\n");
+}
+
+#[test]
+fn a_wait_that_was_given_also_waits_for_redis() {
+    let mut server = Server::start();
+    server.process.kill();
+    let mut job = Process::spawn(&mut script(&server.url(), "--wait 1h a", "echo ran"));
+    assert_has(&exits(69, &mut script(&server.url(), "--wait 1s a", "true")), &["cannot connect"]);
+    server.restart();
+    assert_eq!((job.line().as_deref(), job.wait().code()), (Some("ran"), Some(0)));
+
+    let guarded = Server::with("requirepass right");
+    assert_has(&exits(69, &mut script(&guarded.url(), "--wait 1h a", "true")), &["password"]);
 }

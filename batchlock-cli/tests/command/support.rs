@@ -1,12 +1,31 @@
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::Once;
 
 use batchlock::Locker;
 use testkit::{PATIENCE, Process, Server};
+use tokio::signal::unix::{SignalKind, signal};
 
 /// `BATCHLOCK` names another build of it, such as an installed one.
 pub fn program() -> String {
+    let_children_hear_signals();
     std::env::var("BATCHLOCK").unwrap_or_else(|_| env!("CARGO_BIN_EXE_batchlock").into())
+}
+
+/// The tests may run under `nohup`, or in the background. A child inherits an ignored signal, but
+/// not a caught one.
+fn let_children_hear_signals() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+        let ignored = mask.map_or(1, |mask| u128::from_str_radix(mask.trim(), 16).unwrap());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let _entered = runtime.enter();
+        for number in (1..=3).filter(|number| ignored & 1 << (number - 1) != 0) {
+            drop(signal(SignalKind::from_raw(number)).unwrap());
+        }
+    });
 }
 
 /// `words` are split at spaces.
@@ -55,3 +74,6 @@ pub fn service(server: &Server) -> Locker {
 pub fn is_waited_for(server: &Server, key: &str) -> bool {
     server.get(("HEXISTS", b"lock:\xfflines", format!("lock:{key}")))
 }
+
+/// A shell acts on a trap only between commands. It ends in time if a failed test leaves it behind.
+pub const IDLE: &str = "all=$(seq 2000); echo ready; for i in $all; do sleep 0.05; done";

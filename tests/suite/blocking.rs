@@ -273,6 +273,15 @@ fn an_async_call_that_rayon_runs_on_top_of_a_body_borrows_only_to_read() {
 }
 
 #[test]
+fn a_call_that_no_body_awaits_does_not_read_along_with_a_reader_inside_a_writer() {
+    let locker = builder().in_memory().unwrap();
+    let reader = async |_| block_on(locker.lock_shared(["a"]).into_future()).map(drop);
+    let writer = async |_| locker.lock_shared(["a"]).run(reader).await?;
+    let result = block_on(locker.lock(["a"]).run(writer)).unwrap();
+    assert_eq!(result.map_err(|it| (it.kind(), it.is_deadlock())), Err((Busy, true)));
+}
+
+#[test]
 fn async_bodies_that_use_rayon_never_overlap() {
     let (locker, room) = (builder().wait(100 * MS).in_memory().unwrap(), Room::default());
     let body = async |_| {

@@ -95,7 +95,8 @@ impl LockTable {
         let may_be_sealed = !unrelated.is_empty() && matches!(request.goal, Goal::All);
         request.keys.iter().take_while(|_| may_be_sealed).find_map(|key| {
             let (claims, way) = (&self.entries.get(key)?.claims, request.ways.of(key));
-            let is_in_the_way = |it: &&Claim| (it.mode, way) != (Mode::Shared, Way::Shared);
+            // A reader that has borrowed from a writer stands for that writer, which may go on writing.
+            let is_in_the_way = |it: &&Claim| (it.stored, way) != (Mode::Shared, Way::Shared);
             let unrelated = || claims.lender(key, unrelated).filter(is_in_the_way);
             Some((key, claims.lender(key, sealed).or_else(unrelated)?.request))
         })

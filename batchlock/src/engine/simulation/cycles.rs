@@ -49,7 +49,7 @@ impl Requests {
         grant.is_none() && matches!(goal, Goal::All) && !ancestors.is_empty()
     }
 
-    fn is_in_a_cycle(&self, start: Id, counts: impl Fn(&Request) -> bool) -> bool {
+    pub(super) fn is_in_a_cycle(&self, start: Id, counts: impl Fn(&Request) -> bool) -> bool {
         let (mut seen, mut next) = (BTreeSet::new(), vec![start]);
         while let Some(id) = next.pop() {
             let here = self.live.iter().filter(|(other, _)| other.0 == id.0);
@@ -71,7 +71,11 @@ impl Requests {
         let Some(fence) = fence_of(hold).filter(|_| !waiter.is_inside(hold, key)) else {
             return false;
         };
-        let mut lenders = waiter.ancestors.iter().rev().map(|(id, _)| *id);
+        let is_lost = |id: &Id| {
+            self.live.get(id).and_then(|it| it.grant.as_ref()).is_some_and(|it| it.is_lost)
+        };
+        let mut lenders =
+            waiter.ancestors.iter().rev().map(|(id, _)| *id).filter(|id| !is_lost(id));
         let lender = lenders.find(|id| waiter.is_inside(*id, key) && fence_of(*id).is_some());
         let stored = self.stored_mode(key, fence).unwrap_or(theirs.wants[key].mode());
         match (lender, waiter.wants[key]) {

@@ -46,7 +46,7 @@ impl Requests {
     }
 
     /// A request is `Busy`. It is told of a deadlock if a body that it keeps from running is in its way,
-    /// and never if no such holder has one of its keys.
+    /// and never if no such holder has one of its keys and it is in no cycle.
     pub(super) fn check_stall(&self, id: Id, is_deadlock: bool, now: std::time::Instant) {
         let (request, mut is_certain, mut is_possible) = (&self.live[&id], false, false);
         for (other, theirs) in self.live.iter().filter(|(other, _)| other.0 == id.0) {
@@ -69,7 +69,9 @@ impl Requests {
             }
         }
         assert!(is_deadlock || !is_certain, "{id:?} stopped its holder, and was not told: {self}");
-        assert!(is_possible || !is_deadlock, "{id:?} stopped no holder: {self}");
+        // Keys are nested in order, but one whose lender has let it go is asked for out of order.
+        let is_true = !is_deadlock || is_possible || self.is_in_a_cycle(id, |_| true);
+        assert!(is_true, "{id:?} stopped no holder, and is in no cycle: {self}");
     }
 
     /// A request that no body awaits has been granted.
@@ -82,16 +84,14 @@ impl Requests {
             let has_it =
                 |it: &&Request| it.valid_grant(now).is_some_and(|it| it.fences.contains_key(key));
             let around =
-                request.ancestors.iter().rev().filter(|(other, _)| request.is_inside(*other, key));
-            let Some(lender) = around.filter_map(|(other, _)| self.live.get(other)).find(has_it)
-            else {
-                continue;
-            };
-            let are_readers = (*way, lender.wants[key]) == (Way::Shared, Way::Shared);
-            assert!(
-                are_readers && request.relation == Relation::Unrelated,
-                "{id:?} borrowed {key}"
-            );
+                request.ancestors.iter().filter(|(other, _)| request.is_inside(*other, key));
+            for lender in around.filter_map(|(other, _)| self.live.get(other)).filter(has_it) {
+                let are_readers = (*way, lender.wants[key]) == (Way::Shared, Way::Shared);
+                assert!(
+                    are_readers && request.relation == Relation::Unrelated,
+                    "{id:?} borrowed {key}: {self}"
+                );
+            }
         }
     }
 }

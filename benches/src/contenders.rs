@@ -35,10 +35,7 @@ pub enum Kind {
 
 impl Kind {
     pub fn is_ours(self) -> bool {
-        matches!(
-            self,
-            Self::Batchlock | Self::OnRuntime | Self::Background | Self::Keeping
-        )
+        matches!(self, Self::Batchlock | Self::OnRuntime | Self::Background | Self::Keeping)
     }
 
     /// Whether the first release is measured beside it.

@@ -102,7 +102,7 @@ async fn workers_around_a_held_job(
     relay.delay(MS);
     let both = connect(server.url()).await.lock(["job:1", "job:2"]).await.unwrap();
     let [job_1, job_2] = both.split().try_into().unwrap();
-    for locker in lockers::<4>(relay.url()).await.iter().cycle().take(32).cloned() {
+    for locker in lockers::<4>(relay.url()).await.into_iter().cycle().take(32) {
         workers.spawn(async move {
             loop {
                 if let Some(guard) = ask(&locker).await.ok().filter(|it| it.keys().len() > 0) {

@@ -186,13 +186,17 @@ async fn waiters_keep_their_order_though_the_primaries_clocks_differ() {
         keys.find(|key| cluster.owner(&format!("lock:{key}")) == node).unwrap()
     };
     for contested in [key_on(0, "contested"), key_on(1, "contested")] {
+        let started = std::time::Instant::now();
         let [holder, waiting @ ..] = &lockers::<5>(cluster.url()).await;
+        // A locker knows a clock only to within the round trip in which it has read it.
+        let most_error = started.elapsed();
         let (mut guard, mut waiters) = (holder.lock([&contested]).await.unwrap(), Vec::new());
         for (position, locker) in waiting.iter().enumerate() {
             // Each has last heard the time from another primary than the one before it.
             locker.lock([key_on(position % 2, "other")]).run(async |_| ()).await.unwrap();
             waiters.push(enqueue(locker, locker.lock([&contested])).await);
             while holder.waiters(&contested).await.unwrap().len() <= position {}
+            tokio::time::sleep(2 * most_error).await;
         }
         let seen = holder.waiters(&contested).await.unwrap();
         assert!(seen.iter().all(|it| it.waited() < 50 * SECOND), "{seen:?}");

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::Error;
 use crate::input::keys::Key;
-use crate::store::{Action, Life, Member, Members, Op, Quorum, Verdict};
+use crate::store::{Acquire, Action, Life, Member, Members, Op, Quorum, Rank, Verdict};
 
 /// What came of a pending operation.
 #[derive(Debug)]
@@ -48,6 +48,17 @@ impl Answer {
                 !(self.is_repeat && matches!(self.op.action, Action::Release(_)))
             }
             _ => matches!(self.verdict, Verdict::Refused { .. }),
+        }
+    }
+
+    /// The key in whose queue a refused acquire has left a row, and that row's rank.
+    pub(super) fn posted_row(&self) -> Option<(&Key, Rank)> {
+        match (&self.op.action, &self.verdict) {
+            (
+                Action::Acquire(Acquire { rank, enqueue: true, .. }),
+                Verdict::Refused { index, .. },
+            ) => Some((&self.op.keys[*index], *rank)),
+            _ => None,
         }
     }
 

@@ -202,9 +202,13 @@ impl<Purpose> Dispatch<Purpose> {
         sent.into_parts().zip(verdicts).map(answer)
     }
 
+    pub(super) fn is_pending(&self, id: PendingId) -> bool {
+        self.pending.contains_key(&id)
+    }
+
     /// Whether a majority has decided the operation, so that other members have gone on from it.
     pub(super) fn is_outrun(&self, id: PendingId) -> bool {
-        self.quorum().has_several() && !self.pending.contains_key(&id)
+        self.quorum().has_several() && !self.is_pending(id)
     }
 
     /// The operation may have had its result while this part was in flight.

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::answer::Answer;
-use super::dispatch::KEYS_PER_CALL;
+use super::dispatch::{KEYS_PER_CALL, PendingId};
 use super::lock_table::Head;
 use super::slots::Slots;
 use crate::input::keys::Key;
-use crate::store::{Acquire, Action, Beat, Call, Op, Rank, ServerId, SetRow, Slot, Verdict, Way};
+use crate::store::{Action, Beat, Call, Op, Rank, ServerId, SetRow, Slot, Verdict, Way};
 
 /// How often a locker that waits beats, and so the cost of a lost wake-up.
 pub(crate) const BEAT: Duration = Duration::from_millis(600);
@@ -38,6 +38,8 @@ pub(super) struct Queues {
     posted_in: HashMap<Option<Slot>, usize>,
     /// For each beat in flight, the rows that it keeps alive.
     beating: HashMap<Option<Slot>, Vec<Key>>,
+    /// For each attempt that still awaits answers, the rows that its refusals have posted.
+    undecided: HashMap<PendingId, Vec<Key>>,
     beat_at: Option<Instant>,
     beat: Duration,
 }
@@ -47,6 +49,8 @@ struct Row {
     head: Option<Head>,
     /// What the store has, as far as we know.
     posted: Option<Posted>,
+    /// How many refusals have posted it for attempts that still await answers.
+    undecided: usize,
     /// The latest rank that a call with no answer may have posted.
     doubt: Option<Rank>,
     /// It is sent at the next poll, even if it has not changed.
@@ -64,7 +68,8 @@ struct Posted {
 
 impl Row {
     fn wanted(&self) -> Option<Rank> {
-        self.head.filter(|head| head.needs_row || self.posted.is_some()).map(|head| head.rank)
+        let head = self.head.filter(|head| head.needs_row || self.posted.is_some());
+        head.map(|head| head.rank).or(self.posted_rank().filter(|_| self.undecided > 0))
     }
 
     fn posted_rank(&self) -> Option<Rank> {
@@ -74,8 +79,8 @@ impl Row {
 
 impl Queues {
     pub(super) fn new(beat: Duration) -> Self {
-        let (rows, unsettled, posted_in, beating) = Default::default();
-        Self { rows, unsettled, posted_in, beating, beat_at: None, beat }
+        let (rows, unsettled, posted_in, beating, undecided) = Default::default();
+        Self { rows, unsettled, posted_in, beating, undecided, beat_at: None, beat }
     }
 
     /// Who is first in the key's local queue now.
@@ -97,24 +102,18 @@ impl Queues {
     }
 
     /// Records what an answered operation did to a row, or saw of its key's holder.
-    pub(super) fn note(
-        &mut self,
-        Answer { op, verdict, .. }: &Answer,
-        slots: &Slots,
-        now: Instant,
-    ) {
+    pub(super) fn note(&mut self, answer: &Answer, slots: &Slots, now: Instant) {
+        let Answer { op, verdict, .. } = answer;
         match (&op.action, verdict) {
             (Action::SetRow(change), _) => {
                 let rank = if let SetRow::Post(rank) = change { Some(*rank) } else { None };
                 self.note_posted(&op.keys[0], rank, slots, now);
             }
-            (
-                Action::Acquire(Acquire { rank, enqueue: true, .. }),
-                Verdict::Refused { index, occupant, .. },
-            ) => {
+            (_, Verdict::Refused { occupant, .. }) => {
+                let Some((key, rank)) = answer.posted_row() else { return };
                 let ttl = occupant.as_ref().and_then(|occupant| occupant.ttl);
-                self.note_posted(&op.keys[*index], Some(*rank), slots, now);
-                self.note_ttl(&op.keys[*index], ttl, now);
+                self.note_posted(key, Some(rank), slots, now);
+                self.note_ttl(key, ttl, now);
             }
             (_, Verdict::Beaten { sightings, .. }) => {
                 sightings.iter().for_each(|it| self.note_ttl(&op.keys[it.index], it.ttl, now));
@@ -123,12 +122,23 @@ impl Queues {
         }
     }
 
+    /// Keeps the row that a refusal has posted until the rest of the attempt is answered. Only then
+    /// does its waiter join the local queue, and a later one could pass it if the row went meanwhile.
+    pub(super) fn keep_until_decided(&mut self, key: Key, attempt: PendingId) {
+        self.unsettle(&key).undecided += 1;
+        self.undecided.entry(attempt).or_default().push(key);
+    }
+
+    pub(super) fn note_decided(&mut self, attempt: PendingId) {
+        for key in self.undecided.remove(&attempt).unwrap_or_default() {
+            self.unsettle(&key).undecided -= 1;
+        }
+    }
+
     /// A member has answered after the rest, and so after whatever has been sent to them since.
-    pub(super) fn note_outrun(&mut self, Answer { op, verdict, .. }: &Answer) {
-        if let Action::Acquire(Acquire { rank, enqueue: true, .. }) = op.action
-            && let Verdict::Refused { index, .. } = verdict
-        {
-            self.note_wake(&op.keys[*index], rank);
+    pub(super) fn note_outrun(&mut self, answer: &Answer) {
+        if let Some((key, rank)) = answer.posted_row() {
+            self.note_wake(key, rank);
         }
     }
 
@@ -177,7 +187,7 @@ impl Queues {
                 let change = wanted.map(SetRow::Post).or(withdrawal);
                 ops.extend(change.map(|change| Op::on(key.clone(), Action::SetRow(change))));
             }
-            if let Row { head: None, doubt: None, .. } = self.rows[&key] {
+            if let Row { head: None, doubt: None, undecided: 0, .. } = self.rows[&key] {
                 self.rows.remove(&key);
             }
         }
@@ -321,14 +331,17 @@ impl Questions {
 
 #[cfg(test)]
 impl Queues {
-    pub(super) fn check(&self) {
+    /// Returns the attempts that rows are kept for.
+    pub(super) fn check(&self) -> Vec<PendingId> {
         for (key, row) in self.rows.iter().filter(|(key, _)| !self.unsettled.contains(*key)) {
-            assert!(row.head.is_some() || row.doubt.is_some(), "{key} is not forgotten");
+            let is_needed = row.head.is_some() || row.doubt.is_some() || row.undecided > 0;
+            assert!(is_needed, "{key} is not forgotten");
             assert!(row.posted_rank() == row.wanted() && !row.is_due, "{key} has a wrong row");
             assert!(self.beat_at.is_some() || row.posted.is_none() && row.doubt.is_none());
         }
         let posted = self.rows.values().filter(|row| row.posted.is_some());
         assert_eq!(self.posted_in.values().sum::<usize>(), posted.count());
+        self.undecided.keys().copied().collect()
     }
 }
 

@@ -20,9 +20,10 @@ const OUTAGE_PAUSE: Duration = Duration::from_millis(100);
 impl Engine {
     pub(super) fn finish_attempt(&mut self, id: RequestId, result: Result<Outcome, Failure>) {
         let mut waiter = self.waiters.take(id);
-        let Phase::Attempting(mut attempt, _) = waiter.enter(Phase::Idle) else {
+        let Phase::Attempting(mut attempt, pending) = waiter.enter(Phase::Idle) else {
             unreachable!("an attempt has exactly one result")
         };
+        self.queues.note_decided(pending);
         match attempt.advance(result, self.dispatch.quorum()) {
             ControlFlow::Continue((write_back, voters)) => {
                 self.ask(waiter, attempt, (write_back, Sequence::Together), voters);

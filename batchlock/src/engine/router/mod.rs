@@ -195,7 +195,11 @@ impl Engine {
                     for due in self.leases.note(&answer, now) {
                         self.tend_lease(due);
                     }
+                    let posted = answer.posted_row().map(|(key, _)| key.clone());
                     self.dispatch.record(pending, answer, now);
+                    if let Some(key) = posted.filter(|_| self.dispatch.is_pending(pending)) {
+                        self.queues.keep_until_decided(key, pending);
+                    }
                 }
             }
             Err(fault) => {
@@ -341,7 +345,7 @@ impl Engine {
         self.leases.check(&self.table.check(), self.now);
         self.holds.check(&self.leases, self.now);
         assert_eq!(self.waiters.check(), self.dispatch.check());
-        self.queues.check();
+        assert!(self.queues.check().into_iter().all(|it| self.dispatch.is_pending(it)));
         self.pickers.check(&self.waiters);
         self.deadlocks.check(&self.waiters);
         assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");

@@ -1,5 +1,7 @@
 //! One engine on the memory store, with the time in the test's hands.
 
+use std::collections::VecDeque;
+
 use super::*;
 use crate::engine::dispatch::WINDOW;
 use crate::engine::queues::BEAT;
@@ -17,6 +19,34 @@ fn numbered(keys: impl IntoIterator<Item = usize>) -> Request {
     Request { keys, ..request("", &[]) }
 }
 
+fn settings(quorum: Quorum) -> Settings {
+    Settings {
+        identity: identity(),
+        prefix: String::new(),
+        quorum,
+        response_timeout: BEAT,
+        window: WINDOW,
+        beat: BEAT,
+        least_stay: BEAT,
+        backoff: Backoff::default(),
+        server_time: Duration::ZERO,
+        seed: 0,
+    }
+}
+
+/// Runs an operation of another locker on the key 0.
+fn run_elsewhere(store: &mut Memory, locker: u8, action: Action, time: Duration) {
+    let mut call = Call::empty(CallKind::of(&action));
+    call.add(Op::on(format!("{:09}", 0).into(), action));
+    let route = Route { has_helpers: true, ..Route::default() };
+    store.run(&Identity::new([locker; 12]), &call, route, time);
+}
+
+fn take(rank: Rank) -> Action {
+    let (token, label, take, members) = (Token(1), "".into(), Take::EXCLUSIVE, Members::ALL);
+    Action::Acquire(Acquire { token, ttl: LEASE, label, rank, enqueue: true, take, members })
+}
+
 struct Rig {
     engine: Engine,
     store: Memory,
@@ -27,20 +57,8 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let settings = Settings {
-            identity: identity(),
-            prefix: String::new(),
-            quorum: Quorum::ONE,
-            response_timeout: BEAT,
-            window: WINDOW,
-            beat: BEAT,
-            least_stay: BEAT,
-            backoff: Backoff::default(),
-            server_time: Duration::ZERO,
-            seed: 0,
-        };
         let (started, store) = (Instant::now(), Memory::new(Lifetimes::REAL));
-        let mut engine = Engine::new(settings, started);
+        let mut engine = Engine::new(settings(Quorum::ONE), started);
         engine.handle_signal(Member(0), Signal::Listening(ServerId::default(), true));
         Self { engine, store, started, made: 0, granted: 0 }
     }
@@ -71,12 +89,9 @@ impl Rig {
         self.engine.now - self.started
     }
 
-    /// Another locker runs an operation on the key 0.
     fn elsewhere(&mut self, locker: u8, action: Action) {
-        let (mut call, time) = (Call::empty(CallKind::of(&action)), self.time());
-        call.add(Op::on(format!("{:09}", 0).into(), action));
-        let route = Route { has_helpers: true, ..Route::default() };
-        self.store.run(&Identity::new([locker; 12]), &call, route, time);
+        let time = self.time();
+        run_elsewhere(&mut self.store, locker, action, time);
     }
 
     /// Lets time pass until `time` or a grant, with no wake-up delivered.
@@ -285,18 +300,6 @@ fn a_waiter_with_no_room_keeps_its_row_when_a_wake_up_overtakes_its_refusal() {
 
 #[test]
 fn looking_at_a_key_does_not_cost_its_waiter_its_place() {
-    let take = |rank| {
-        let (token, label, take) = (Token(1), "".into(), Take::EXCLUSIVE);
-        Action::Acquire(Acquire {
-            token,
-            ttl: LEASE,
-            label,
-            rank,
-            enqueue: true,
-            take,
-            members: Members::ALL,
-        })
-    };
     let (mut rig, Request { keys, .. }, later) = (Rig::new(), numbered(0..1), Rank(1000));
     rig.elsewhere(1, take(Rank(0)));
     rig.lender(1);
@@ -317,4 +320,39 @@ fn looking_at_a_key_does_not_cost_its_waiter_its_place() {
     rig.elsewhere(2, take(later));
     rig.serve();
     assert_eq!(rig.granted, 1);
+}
+
+#[test]
+fn a_quorums_waiter_keeps_its_row_however_replies_and_wake_ups_interleave() {
+    for seed in testkit::seeds(2000) {
+        let (mut rng, size) = (fastrand::Rng::with_seed(seed.0), [3, 5][seed.0 as usize % 2]);
+        let mut engine = Engine::new(settings(Quorum::new(size, LEASE)), Instant::now());
+        let mut members =
+            Vec::from_iter((0..size).map(|_| (Memory::new(Lifetimes::REAL), VecDeque::new())));
+        for (store, _) in &mut members {
+            run_elsewhere(store, 1, take(Rank(-1)), Duration::ZERO);
+        }
+        let request = numbered(0..1);
+        let key = request.keys[0].clone();
+        engine.request(RequestId(1), request);
+
+        for _ in 0..100 {
+            for sent in engine.poll_calls() {
+                let withdraws = matches!(sent.call(), Call::Lock { rows, .. }
+                    if rows.iter().any(|row| matches!(row.action, SetRow::Withdraw { .. })));
+                assert!(!withdraws, "a later waiter could pass it");
+                members[sent.route().member.index()].1.push_back(sent);
+            }
+            let member = rng.usize(..size);
+            let (store, in_flight) = &mut members[member];
+            if rng.u8(..5) == 0 {
+                let listening = Signal::Listening(ServerId::default(), rng.bool());
+                engine.handle_signal(Member(member as _), listening);
+            } else if let Some(sent) = in_flight.pop_front() {
+                let (reply, _) = store.run(&identity(), sent.call(), sent.route(), Duration::ZERO);
+                engine.handle_reply(sent, Ok(reply));
+            }
+        }
+        assert!(engine.table.first_rank(&key).is_some(), "it was never queued");
+    }
 }

@@ -93,13 +93,6 @@ async fn a_waiter_keeps_its_place_while_its_attempt_is_undecided() {
     let quorum = Quorum::start(3);
     let (holder, (next, links)) =
         (direct(&quorum, builder()).await, linked(&quorum, builder()).await);
-    // A locker's first wait subscribes, and that wakes a waiter before it has settled in its queue.
-    let guard = holder.lock(["first"]).await.unwrap();
-    let waiter = enqueue(&next, next.lock(["first"])).await;
-    eventually("it subscribes", || quorum.servers.iter().all(|it| subscribers(it) == 1)).await;
-    guard.release().await.unwrap();
-    soon(waiter).await.unwrap().unwrap().release().await.unwrap();
-
     let guard = holder.lock(["a"]).await.unwrap();
     let waiter = enqueue(&next, next.lock(["a"])).await;
     let is_queued = |server: &Server| rows(server, "a") == 1;

@@ -24,8 +24,8 @@ pub(super) struct Claim {
     /// The mode of the key in the store, which for a borrower may be another.
     pub(super) stored: Mode,
     pub(super) source: Source,
-    /// Its request wants other keys too.
-    pub(super) is_in_a_batch: bool,
+    /// Its attempt can fail though the key is free: on another key, or on a stale ticket.
+    pub(super) may_leave_it_free: bool,
     pub(super) is_granted: bool,
     pub(super) is_lost: bool,
 }

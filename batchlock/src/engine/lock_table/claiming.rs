@@ -177,7 +177,8 @@ impl LockTable {
                 mode,
                 stored,
                 source,
-                is_in_a_batch: request.keys.len() > 1,
+                may_leave_it_free: request.keys.len() > 1
+                    || matches!(request.goal, Goal::Resume(_)),
                 is_granted: false,
                 is_lost: false,
             });

@@ -34,11 +34,11 @@ impl Entry {
         let queue = self.queue.as_ref()?;
         let (ticket @ Ticket { rank, .. }, way) = queue.first(None)?;
         // An exclusive key's release and the next attempt share a call. But other lockers could go
-        // on entering a key that has rows, and a batch that is refused another key leaves it free.
+        // on entering a key that has rows, and some attempts can fail and leave the key free.
         let rival = self.claims.rival(None, way);
         let could_be_passed = rival.is_none_or(|it| match it.is_granted {
             true => it.stored != Mode::Exclusive,
-            false => it.is_in_a_batch,
+            false => it.may_leave_it_free,
         });
         // A row for requests that never wait would keep other lockers from a key that is free.
         let needs_row = queue.may_wait() && (could_be_passed || Some(ticket) <= queue.shown);

@@ -1,4 +1,5 @@
 use super::*;
+use crate::engine::request::Goal;
 use crate::engine::testing::{MS, key, keys, request, ticket, wanting};
 use crate::store::{Member, Members, Token, Usage};
 
@@ -275,10 +276,13 @@ fn a_writer_needs_a_row_behind_readers_but_not_behind_a_writer() {
 }
 
 #[test]
-fn a_waiter_needs_a_row_behind_an_attempt_only_if_that_is_for_other_keys_too() {
-    for (letters, needs_row) in [("a", false), ("ab", true)] {
-        let mut table = LockTable::default();
-        table.try_for(1, letters);
+fn a_waiter_needs_a_row_behind_an_attempt_only_if_that_can_fail_on_a_free_key() {
+    let resume = Goal::Resume("stale".into());
+    let cases = [("a", Goal::All, false), ("ab", Goal::All, true), ("a", resume, true)];
+    for (letters, goal, needs_row) in cases {
+        let (mut table, request) =
+            (LockTable::default(), Request { goal, ..request(letters, &[]) });
+        table.claim(RequestId(1), &request, Token(1), |_| false);
         table.wait(ticket(2), "a", &[]);
         assert_eq!(table.pop_touched().unwrap().1.unwrap().needs_row, needs_row, "{letters}");
     }

@@ -24,8 +24,9 @@ pub(super) struct Claim {
     /// The mode of the key in the store, which for a borrower may be another.
     pub(super) stored: Mode,
     pub(super) source: Source,
-    /// Its attempt can fail though the key is free: on another key, or on a stale ticket.
-    pub(super) may_leave_it_free: bool,
+    /// The attempt can fail although this key is free. A batch may be refused another key, and a
+    /// resume may have a stale ticket.
+    pub(super) can_fail_on_a_free_key: bool,
     pub(super) is_granted: bool,
     pub(super) is_lost: bool,
 }

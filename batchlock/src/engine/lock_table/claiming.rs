@@ -177,7 +177,7 @@ impl LockTable {
                 mode,
                 stored,
                 source,
-                may_leave_it_free: request.keys.len() > 1
+                can_fail_on_a_free_key: request.keys.len() > 1
                     || matches!(request.goal, Goal::Resume(_)),
                 is_granted: false,
                 is_lost: false,

@@ -38,7 +38,7 @@ impl Entry {
         let rival = self.claims.rival(None, way);
         let could_be_passed = rival.is_none_or(|it| match it.is_granted {
             true => it.stored != Mode::Exclusive,
-            false => it.may_leave_it_free,
+            false => it.can_fail_on_a_free_key,
         });
         // A row for requests that never wait would keep other lockers from a key that is free.
         let needs_row = queue.may_wait() && (could_be_passed || Some(ticket) <= queue.shown);

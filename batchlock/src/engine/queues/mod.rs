@@ -39,7 +39,7 @@ pub(super) struct Queues {
     /// For each beat in flight, the rows that it keeps alive.
     beating: HashMap<Option<Slot>, Vec<Key>>,
     /// For each attempt that still awaits answers, the rows that its refusals have posted.
-    undecided: HashMap<PendingId, Vec<Key>>,
+    pinned: HashMap<PendingId, Vec<Key>>,
     beat_at: Option<Instant>,
     beat: Duration,
 }
@@ -49,8 +49,8 @@ struct Row {
     head: Option<Head>,
     /// What the store has, as far as we know.
     posted: Option<Posted>,
-    /// How many refusals have posted it for attempts that still await answers.
-    undecided: usize,
+    /// How many times the row is listed in [`Queues::pinned`]. A pinned row is not withdrawn.
+    pins: usize,
     /// The latest rank that a call with no answer may have posted.
     doubt: Option<Rank>,
     /// It is sent at the next poll, even if it has not changed.
@@ -69,7 +69,7 @@ struct Posted {
 impl Row {
     fn wanted(&self) -> Option<Rank> {
         let head = self.head.filter(|head| head.needs_row || self.posted.is_some());
-        head.map(|head| head.rank).or(self.posted_rank().filter(|_| self.undecided > 0))
+        head.map(|head| head.rank).or(self.posted_rank().filter(|_| self.pins > 0))
     }
 
     fn posted_rank(&self) -> Option<Rank> {
@@ -79,8 +79,8 @@ impl Row {
 
 impl Queues {
     pub(super) fn new(beat: Duration) -> Self {
-        let (rows, unsettled, posted_in, beating, undecided) = Default::default();
-        Self { rows, unsettled, posted_in, beating, undecided, beat_at: None, beat }
+        let (rows, unsettled, posted_in, beating, pinned) = Default::default();
+        Self { rows, unsettled, posted_in, beating, pinned, beat_at: None, beat }
     }
 
     /// Who is first in the key's local queue now.
@@ -122,16 +122,17 @@ impl Queues {
         }
     }
 
-    /// Keeps the row that a refusal has posted until the rest of the attempt is answered. Only then
-    /// does its waiter join the local queue, and a later one could pass it if the row went meanwhile.
-    pub(super) fn keep_until_decided(&mut self, key: Key, attempt: PendingId) {
-        self.unsettle(&key).undecided += 1;
-        self.undecided.entry(attempt).or_default().push(key);
+    /// Pins the row that one server's refusal has posted, while other servers have yet to answer.
+    /// A waiter joins the local queue only when its attempt ends. Without the pin, the row would be
+    /// withdrawn until then, and a later waiter could take the key first.
+    pub(super) fn pin_row(&mut self, key: Key, attempt: PendingId) {
+        self.unsettle(&key).pins += 1;
+        self.pinned.entry(attempt).or_default().push(key);
     }
 
-    pub(super) fn note_decided(&mut self, attempt: PendingId) {
-        for key in self.undecided.remove(&attempt).unwrap_or_default() {
-            self.unsettle(&key).undecided -= 1;
+    pub(super) fn unpin_rows(&mut self, attempt: PendingId) {
+        for key in self.pinned.remove(&attempt).unwrap_or_default() {
+            self.unsettle(&key).pins -= 1;
         }
     }
 
@@ -187,7 +188,7 @@ impl Queues {
                 let change = wanted.map(SetRow::Post).or(withdrawal);
                 ops.extend(change.map(|change| Op::on(key.clone(), Action::SetRow(change))));
             }
-            if let Row { head: None, doubt: None, undecided: 0, .. } = self.rows[&key] {
+            if let Row { head: None, doubt: None, pins: 0, .. } = self.rows[&key] {
                 self.rows.remove(&key);
             }
         }
@@ -331,17 +332,17 @@ impl Questions {
 
 #[cfg(test)]
 impl Queues {
-    /// Returns the attempts that rows are kept for.
+    /// Returns the attempts that have pinned rows.
     pub(super) fn check(&self) -> Vec<PendingId> {
         for (key, row) in self.rows.iter().filter(|(key, _)| !self.unsettled.contains(*key)) {
-            let is_needed = row.head.is_some() || row.doubt.is_some() || row.undecided > 0;
+            let is_needed = row.head.is_some() || row.doubt.is_some() || row.pins > 0;
             assert!(is_needed, "{key} is not forgotten");
             assert!(row.posted_rank() == row.wanted() && !row.is_due, "{key} has a wrong row");
             assert!(self.beat_at.is_some() || row.posted.is_none() && row.doubt.is_none());
         }
         let posted = self.rows.values().filter(|row| row.posted.is_some());
         assert_eq!(self.posted_in.values().sum::<usize>(), posted.count());
-        self.undecided.keys().copied().collect()
+        self.pinned.keys().copied().collect()
     }
 }
 

@@ -23,7 +23,7 @@ impl Engine {
         let Phase::Attempting(mut attempt, pending) = waiter.enter(Phase::Idle) else {
             unreachable!("an attempt has exactly one result")
         };
-        self.queues.note_decided(pending);
+        self.queues.unpin_rows(pending);
         match attempt.advance(result, self.dispatch.quorum()) {
             ControlFlow::Continue((write_back, voters)) => {
                 self.ask(waiter, attempt, (write_back, Sequence::Together), voters);

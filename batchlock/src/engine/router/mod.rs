@@ -198,7 +198,7 @@ impl Engine {
                     let posted = answer.posted_row().map(|(key, _)| key.clone());
                     self.dispatch.record(pending, answer, now);
                     if let Some(key) = posted.filter(|_| self.dispatch.is_pending(pending)) {
-                        self.queues.keep_until_decided(key, pending);
+                        self.queues.pin_row(key, pending);
                     }
                 }
             }

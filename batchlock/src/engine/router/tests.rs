@@ -6,7 +6,7 @@ use super::*;
 use crate::engine::dispatch::WINDOW;
 use crate::engine::queues::BEAT;
 use crate::engine::request::{Ancestors, Nesting, Options};
-use crate::engine::testing::{LEASE, MS, identity, key, options, request, wanting};
+use crate::engine::testing::{LEASE, MS, acquire, identity, key, options, request, wanting};
 use crate::input::keys::Keys;
 use crate::steps::STEPS;
 use crate::store::memory::{Lifetimes, Memory};
@@ -40,11 +40,6 @@ fn run_elsewhere(store: &mut Memory, locker: u8, action: Action, time: Duration)
     call.add(Op::on(format!("{:09}", 0).into(), action));
     let route = Route { has_helpers: true, ..Route::default() };
     store.run(&Identity::new([locker; 12]), &call, route, time);
-}
-
-fn take(rank: Rank) -> Action {
-    let (token, label, take, members) = (Token(1), "".into(), Take::EXCLUSIVE, Members::ALL);
-    Action::Acquire(Acquire { token, ttl: LEASE, label, rank, enqueue: true, take, members })
 }
 
 struct Rig {
@@ -300,10 +295,11 @@ fn a_waiter_with_no_room_keeps_its_row_when_a_wake_up_overtakes_its_refusal() {
 
 #[test]
 fn looking_at_a_key_does_not_cost_its_waiter_its_place() {
-    let (mut rig, Request { keys, .. }, later) = (Rig::new(), numbered(0..1), Rank(1000));
-    rig.elsewhere(1, take(Rank(0)));
+    let (mut rig, Request { keys, .. }, later) =
+        (Rig::new(), numbered(0..1), acquire("", 1000).action);
+    rig.elsewhere(1, acquire("", 1).action);
     rig.lender(1);
-    rig.elsewhere(2, take(later));
+    rig.elsewhere(2, later.clone());
     rig.elsewhere(
         1,
         Op::release(keys.clone(), Token(1), crate::Mode::Exclusive, Members::ALL).action,
@@ -317,7 +313,7 @@ fn looking_at_a_key_does_not_cost_its_waiter_its_place() {
         let (reply, _) = rig.store.run(&identity(), sent.call(), sent.route(), rig.time());
         rig.engine.handle_reply(sent, Ok(reply));
     }
-    rig.elsewhere(2, take(later));
+    rig.elsewhere(2, later);
     rig.serve();
     assert_eq!(rig.granted, 1);
 }
@@ -330,7 +326,7 @@ fn a_quorums_waiter_keeps_its_row_however_replies_and_wake_ups_interleave() {
         let mut members =
             Vec::from_iter((0..size).map(|_| (Memory::new(Lifetimes::REAL), VecDeque::new())));
         for (store, _) in &mut members {
-            run_elsewhere(store, 1, take(Rank(-1)), Duration::ZERO);
+            run_elsewhere(store, 1, acquire("", 0).action, Duration::ZERO);
         }
         let request = numbered(0..1);
         let key = request.keys[0].clone();

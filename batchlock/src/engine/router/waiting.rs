@@ -211,7 +211,7 @@ impl Engine {
         match waiter.enter(Phase::Idle) {
             Phase::Attempting(attempt, pending) => {
                 let reached = self.dispatch.cancel(pending);
-                self.queues.note_decided(pending);
+                self.queues.unpin_rows(pending);
                 self.roll_back(waiter, attempt.abort(reached), Then::Nothing);
             }
             Phase::AwaitingRoom(place) => self.dispatch.leave_backlog(place, has_given_up),

@@ -4,13 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard};
 
 use batchlock::{Held, Mode};
+use testkit::wait_until;
 
 use crate::support::OnDrop;
 
 pub const PERMITS: u32 = 2;
 
-/// A body, as the seeds of the bodies around it and then its own.
+/// A body, as the seeds of the bodies around it and then its own. No two bodies have the same path.
 pub type Path = Vec<u64>;
+
+/// The path of a blocking body. It borrows nothing, so it counts as inside no other body.
+pub fn unrelated(path: &Path) -> Path {
+    [&[u64::MAX], &path[..]].concat()
+}
 
 #[derive(Default)]
 pub struct Judge(Mutex<State>);
@@ -78,11 +84,15 @@ impl Judge {
 impl State {
     fn enter(&mut self, key: &str, fence: u64, mut user: User) {
         let users = self.users.entry(key.into()).or_default();
-        let (around, others): (Vec<_>, Vec<_>) = users
-            .iter()
-            .filter(|it| !it.held.is_lost())
-            .partition(|it| user.path.starts_with(&it.path));
-        user.is_borrower = around.iter().any(|it| it.held.fence(key) == Some(fence));
+        let encloses = |it: &&User| user.path.starts_with(&it.path);
+        let is_lender = |it: &&User| encloses(it) && it.held.fence(key) == Some(fence);
+        let (lost, valid): (Vec<_>, Vec<_>) = users.iter().partition(|it| it.held.is_lost());
+        // The lender was lost after this body was checked, or is told of it a moment sooner.
+        if lost.iter().any(is_lender) {
+            return wait_until("a borrower is lost with its lender", || user.held.is_lost());
+        }
+        let (around, others): (Vec<_>, Vec<_>) = valid.into_iter().partition(encloses);
+        user.is_borrower = around.iter().any(is_lender);
         assert!(user.is_borrower || around.is_empty(), "{key} was granted inside its holder");
         let is_compatible = |it: &&User| it.mode == user.mode && it.mode != Mode::Exclusive;
         assert!(others.iter().all(is_compatible), "unrelated bodies both have {key}");

@@ -12,7 +12,7 @@ use futures_util::future::{LocalBoxFuture, join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use testkit::{Cluster, PATIENCE, Quorum, Server, soon};
 
-use self::judge::{Judge, PERMITS, Path, is_evictable};
+use self::judge::{Judge, PERMITS, Path, is_evictable, unrelated};
 use crate::support::*;
 
 const ROOTS: u64 = 8;
@@ -130,12 +130,12 @@ impl Call<'_> {
         request.wait(wait).on_lost(on_lost).lease([2, 3][rng.usize(..2)] * PATIENCE)
     }
 
-    async fn run(&self, way: u8, request: Request, rng: Rng) -> Result<()> {
+    async fn run(&self, way: u8, request: Request, mut rng: Rng) -> Result<()> {
         let judge = &self.game.judge;
         match way {
             1 => {
                 let (judge, path, modes) =
-                    (judge.clone(), vec![rng.get_seed()], self.modes.clone());
+                    (judge.clone(), unrelated(&self.path), self.modes.clone());
                 let body = move |held: Held| {
                     let _inside = judge.enter(&path, &held, &modes);
                     std::thread::sleep(MS);
@@ -149,11 +149,11 @@ impl Call<'_> {
                 self.use_guard(guard, &self.path, rng).await
             }
             4 | 5 => {
-                let parts = request.await?.split().into_iter().take(4).zip(0..);
+                let parts = request.await?.split().into_iter().take(4);
                 judge.note("a split");
-                let each = parts.map(async |(part, number)| {
-                    let path = [&self.path[..], &[number]].concat();
-                    self.use_guard(part, &path, Rng::with_seed(rng.get_seed() ^ number)).await
+                let each = parts.map(|part| (part, rng.u64(..))).map(async |(part, seed)| {
+                    let path = [&self.path[..], &[seed]].concat();
+                    self.use_guard(part, &path, Rng::with_seed(seed)).await
                 });
                 join_all(each).await.into_iter().collect()
             }

@@ -87,7 +87,8 @@ impl State {
         let encloses = |it: &&User| user.path.starts_with(&it.path);
         let is_lender = |it: &&User| encloses(it) && it.held.fence(key) == Some(fence);
         let (lost, valid): (Vec<_>, Vec<_>) = users.iter().partition(|it| it.held.is_lost());
-        // The lender was lost after this body was checked, or is told of it a moment sooner.
+        // A lender can be lost just after `Judge::enter` has found its borrower valid. The driver
+        // also tells a lender of a loss before its borrowers. Either way, the borrower must follow.
         if lost.iter().any(is_lender) {
             return wait_until("a borrower is lost with its lender", || user.held.is_lost());
         }

@@ -25,7 +25,7 @@ pub(super) struct Claim {
     pub(super) stored: Mode,
     pub(super) source: Source,
     /// The attempt can fail although this key is free. A batch may be refused another key, and a
-    /// resume may have a stale ticket.
+    /// resume may have a voucher that is used or has expired.
     pub(super) can_fail_on_a_free_key: bool,
     pub(super) is_granted: bool,
     pub(super) is_lost: bool,

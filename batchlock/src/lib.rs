@@ -44,14 +44,18 @@
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 
 mod api;
-mod body;
 mod driver;
 mod engine;
-mod input;
+mod manager;
+mod protocol;
+mod replication;
 #[cfg(test)]
 mod steps;
-mod store;
-mod thread;
+mod stores;
+mod support;
+#[cfg(test)]
+mod testing;
+mod transport;
 
 #[cfg(feature = "macros")]
 #[doc(hidden)]
@@ -62,16 +66,15 @@ pub mod __private;
 #[doc = include_str!("api/locked.md")]
 pub use batchlock_macros::locked;
 
-pub use crate::api::backoff::Backoff;
+pub use crate::api::body::run::OnLost;
 pub use crate::api::builder::Builder;
-pub use crate::api::diagnosis::Diagnosis;
-pub use crate::api::error::{Error, ErrorKind, Result};
 pub use crate::api::global::{global, init, with_locker};
 pub use crate::api::guard::Guard;
 pub use crate::api::held::Held;
-pub use crate::api::holder::{Holder, Mode};
 pub use crate::api::locker::Locker;
 pub use crate::api::memory_store::MemoryStore;
-pub use crate::api::request::{OnLost, Request};
-pub use crate::api::stats::Stats;
+pub use crate::api::request::Request;
 pub use crate::api::waiter::Waiter;
+pub use crate::driver::Stats;
+pub use crate::manager::Backoff;
+pub use crate::protocol::{Diagnosis, Error, ErrorKind, Holder, Mode, Result};

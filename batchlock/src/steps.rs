@@ -5,9 +5,7 @@ use std::cell::Cell;
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 
-use crate::engine::RequestId;
-use crate::input::keys::Key;
-use crate::store::Token;
+use crate::protocol::{Key, RequestId, Token};
 
 thread_local! {
     /// How many steps this thread has taken.

@@ -1,16 +1,18 @@
 //! The locker's calls that take no lock.
 
-use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::survey::{self, Occupied};
-use crate::body::scope;
-use crate::engine::Answer;
-use crate::input::keys::{Key, Keys};
-use crate::input::{limits, quorum};
-use crate::store::{Action, Admin, Op, Rank, SetRow, Verdict};
-use crate::{Diagnosis, Error, Holder, Locker, Result, Waiter};
+use super::body::scope;
+use super::input::limits;
+use super::locker::Locker;
+use super::waiter::Waiter;
+use crate::manager::AdminRequest;
+use crate::protocol::{
+    Action, Admin, Diagnosis, Error, Feature, Holder, HolderId, Key, Keys, Op, Priority, Result,
+    SetRow,
+};
+use crate::replication::{Marked, Survey};
 
 const KEYS_PER_INSPECTION: usize = 1000;
 
@@ -27,7 +29,7 @@ impl Locker {
         keys: K,
     ) -> impl Future<Output = Result<Vec<Holder>>> + Send {
         let keys = self.batch(keys).finish();
-        async move { Ok(holders(self.inspect(&keys?).await?)) }
+        async move { Ok(self.inspect(&keys?).await?.into_iter().flatten().collect()) }
     }
 
     /// The first waiter for `key` in each process, in the order in which they would get it.
@@ -42,7 +44,7 @@ impl Locker {
         let keys = self.batch([key]).finish();
         async move {
             let read = Op { keys: keys?, action: Action::Admin(Admin::ReadQueue) };
-            Ok(survey::queue(self.admin(vec![read]).await?).into_iter().map(Waiter).collect())
+            Ok(self.admin(vec![read]).await?.queue().into_iter().map(Waiter).collect())
         }
     }
 
@@ -62,7 +64,7 @@ impl Locker {
             let mut found = self.inspect(&keys).await?;
             if found.len() >= limit || keys.len() < scan_limit {
                 found.truncate(limit);
-                return Ok(holders(found));
+                return Ok(found.into_iter().flatten().collect());
             }
             // Some keys were freed after the scan saw them.
             scan_limit = scan_limit.saturating_mul(2);
@@ -84,10 +86,15 @@ impl Locker {
     ) -> impl Future<Output = Result<usize>> + Send {
         let keys = self.batch(keys).finish();
         async move {
-            let evictions = self.inspect(&keys?).await?.into_iter().map(Occupied::eviction);
-            let answers = self.admin(evictions.collect()).await?;
-            let evicted = answers.iter().filter(|answer| answer.verdict == Verdict::Done);
-            Ok(BTreeSet::from_iter(evicted.map(|answer| &answer.op.keys[0])).len())
+            let evict = |holders: Vec<Holder>| {
+                let key = holders[0].key.clone();
+                Op::on(
+                    key,
+                    Action::Admin(Admin::Evict(holders.into_iter().map(|it| it.id).collect())),
+                )
+            };
+            let evictions = self.inspect(&keys?).await?.into_iter().map(evict);
+            Ok(self.admin(evictions.collect()).await?.evicted_count())
         }
     }
 
@@ -130,7 +137,7 @@ impl Locker {
     ) -> impl Future<Output = Result<bool>> + Send {
         let (keys, value) = (self.batch([key]).finish(), value.to_string());
         async move {
-            quorum::check_try_set(self.0.defaults.quorum)?;
+            self.0.capabilities.require(Feature::TrySet)?;
             limits::check_span("ttl", ttl)?;
             limits::check_value(&value)?;
             self.mark(keys?, value, ttl).await
@@ -145,7 +152,7 @@ impl Locker {
     /// `Unavailable`, `Rejected` or `Closed`.
     pub async fn ping(&self) -> Result<()> {
         // Leaving the queue of a key that nobody can use is a write that changes nothing.
-        let leave = SetRow::Withdraw { rank: Rank(0), is_last: false };
+        let leave = SetRow::Withdraw { priority: Priority(0), is_last: false };
         self.admin(vec![Op::on("".into(), Action::SetRow(leave))]).await.map(drop)
     }
 
@@ -163,41 +170,36 @@ impl Locker {
     }
 
     async fn mark(&self, keys: Keys, value: String, ttl: Duration) -> Result<bool> {
-        let ours = Some(value.clone().into_bytes());
         let on_key = |admin| vec![Op { keys: keys.clone(), action: Action::Admin(admin) }];
-        let answers = self.admin(on_key(Admin::Mark { value, ttl })).await?;
-        let Some(answer) = answers.first() else { return Ok(false) };
-        match (&answer.verdict, &answer.replication) {
-            (Verdict::Done, Ok(())) => Ok(true),
-            (Verdict::Done, Err(error)) => {
-                // Otherwise the caller's next try would be told that another had won.
-                let _ = self.admin(on_key(Admin::Evict(ours))).await;
-                Err(error.clone())
+        match self.admin(on_key(Admin::Mark { value: value.clone(), ttl })).await?.marked() {
+            Marked::Set(Ok(())) => Ok(true),
+            Marked::Set(Err(error)) => {
+                // Otherwise the caller's next try would be told that someone else had won.
+                let ours = HolderId::Foreign(Some(value.as_bytes().into()));
+                let _ = self.admin(on_key(Admin::Evict(vec![ours]))).await;
+                Err(error)
             }
-            (Verdict::Refused { occupant: Some(occupant), .. }, _)
-                if answer.is_repeat && occupant.value == ours =>
+            Marked::Taken { holder: Some(holder), is_repeat: true }
+                if holder.value() == Some(&value) =>
             {
                 Err(Error::unavailable(
                     "a reply was lost and the key has this value, so the call may or may not have won",
                 ))
             }
-            _ => Ok(false),
+            Marked::Taken { .. } => Ok(false),
         }
     }
 
     /// In order of key.
-    async fn inspect(&self, keys: &[Key]) -> Result<Vec<Occupied>> {
+    async fn inspect(&self, keys: &[Key]) -> Result<Vec<Vec<Holder>>> {
         let ops = keys
             .chunks(KEYS_PER_INSPECTION)
             .map(|keys| Op { keys: keys.into(), action: Action::Admin(Admin::Inspect) });
-        Ok(survey::occupied(self.admin(ops.collect()).await?, self.0.defaults.quorum))
+        Ok(self.admin(ops.collect()).await?.holders())
     }
 
-    async fn admin(&self, ops: Vec<Op>) -> Result<Vec<Answer>> {
-        self.engine().admin(ops, scope::is_nested(self)).receive().await
+    async fn admin(&self, ops: Vec<Op>) -> Result<Survey> {
+        let request = AdminRequest { ops, is_from_a_body: scope::is_in_a_body(&self.0) };
+        self.engine().admin(request).receive().await
     }
-}
-
-fn holders(held: Vec<Occupied>) -> Vec<Holder> {
-    held.iter().flat_map(|it| Holder::all(&it.key, &it.occupant)).collect()
 }

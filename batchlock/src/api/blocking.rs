@@ -3,7 +3,10 @@
 
 use pollster::block_on;
 
-use crate::{Guard, Held, Request, Result};
+use super::guard::Guard;
+use super::held::Held;
+use super::request::Request;
+use crate::protocol::Result;
 
 impl Request {
     /// Blocks this thread until the keys are held. It needs no runtime, and works on plain threads,
@@ -30,7 +33,7 @@ impl Request {
     /// Those of [`Request`]. `InvalidInput` if the locker has a [runtime](crate::Builder::runtime),
     /// which blocking could stop.
     pub fn blocking(mut self) -> Result<Guard> {
-        self.manner.is_blocking = true;
+        self.run_options.is_blocking = true;
         block_on(self)
     }
 
@@ -53,7 +56,7 @@ impl Request {
     /// Those of `blocking`, and then the body has not started. Or `Lost` after it has ended, if the
     /// lock was lost and it was not to [finish](crate::OnLost::Finish).
     pub fn run_blocking<T>(mut self, body: impl FnOnce(Held) -> T) -> Result<T> {
-        self.manner.is_blocking = true;
+        self.run_options.is_blocking = true;
         block_on(self.run(async |held| body(held)))
     }
 }
@@ -66,7 +69,7 @@ impl Guard {
     /// Those of `release`. `InvalidInput` if the locker has a [runtime](crate::Builder::runtime), and
     /// then the guard is dropped.
     pub fn release_blocking(self) -> Result<()> {
-        self.locker().engine().check_blocking()?;
+        self.locker().engine.check_blocking()?;
         block_on(self.release())
     }
 }

@@ -5,16 +5,17 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-use crate::api::locker::Defaults;
-use crate::api::metrics;
-use crate::api::reporter::Reporter;
-use crate::driver::{self, Clock, InProcess, Store};
-use crate::engine::{self, Engine, Settings};
-use crate::input::{limits, quorum};
-use crate::store::record::Identity;
-use crate::store::redis::{Backends, ConnectOptions, Login, Provider, Setup};
-use crate::store::{Quorum, since_1970};
-use crate::{Backoff, Error, Locker, MemoryStore, Result};
+use super::input::limits;
+use super::locker::Locker;
+use super::memory_store::MemoryStore;
+use super::shared_locker::Defaults;
+use crate::driver::{self, Clock, Stores};
+use crate::engine::Engine;
+use crate::manager::Backoff;
+use crate::protocol::{Error, Feature, Identity, Result, SignalSender, Store, StoreId};
+use crate::replication::Quorum;
+use crate::stores::{ConnectOptions, Login, MemoryConnection, Provider, RedisSettings, open_redis};
+use crate::support::{Reporter, metrics};
 
 const MEMORY_URL: &str = "memory://";
 
@@ -42,8 +43,47 @@ pub struct Builder {
     redis: ConnectOptions,
 }
 
+impl Locker {
+    /// Connects with the default settings, and checks that Redis can be used.
+    ///
+    /// | URL | Connects to |
+    /// |---|---|
+    /// | `redis://user:password@host:6379/0` | one server, or the cluster that it belongs to |
+    /// | `redis+cluster://host1:6379,host2:6379` | a cluster |
+    /// | `redis+sentinel://host1:26379,host2:26379/name/0` | the primary called `name` |
+    /// | `unix:///run/redis.sock?db=0&user=u&pass=p` | one server, by socket |
+    /// | `memory://` | nothing: see [`in_memory`](Self::in_memory) |
+    ///
+    /// Write `rediss` for TLS, which needs the `tls` feature. `valkey` and `valkeys` mean the same
+    /// as `redis` and `rediss`. For several independent servers, see [`Builder::connect_quorum`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Builder::connect`].
+    pub async fn connect(url: impl AsRef<str>) -> Result<Self> {
+        Self::builder().connect(url).await
+    }
+
+    /// A locker with a store of its own in this process, for tests.
+    ///
+    /// It behaves as one on Redis does, but excludes only its own clones. To play several
+    /// processes or an outage, use a [`MemoryStore`](crate::MemoryStore).
+    ///
+    /// # Panics
+    ///
+    /// If the system cannot start a thread. [`Builder::in_memory`] returns that as an error.
+    pub fn in_memory() -> Self {
+        Self::builder().in_memory().expect("the default settings are valid")
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+}
+
 impl Builder {
-    pub(crate) fn new() -> Self {
+    fn new() -> Self {
         Self {
             prefix: "lock:".to_owned(),
             defaults: Defaults {
@@ -51,7 +91,6 @@ impl Builder {
                 wait: Duration::from_secs(30),
                 keep: Duration::ZERO,
                 max_keys: 10_000,
-                quorum: Quorum::ONE,
             },
             response_timeout: Duration::from_secs(3),
             backoff: Backoff::default(),
@@ -263,14 +302,14 @@ impl Builder {
     ///   Sentinel, [`min_replicas`](Self::min_replicas), or a bad URL or setting.
     /// - `Unavailable`: no majority can be reached.
     /// - `Rejected`: any server says no, as for [`connect`](Self::connect), or denies `INFO`.
-    pub async fn connect_quorum(
-        mut self,
-        urls: impl IntoIterator<Item: AsRef<str>>,
-    ) -> Result<Locker> {
+    pub async fn connect_quorum(self, urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Locker> {
         let urls = Vec::from_iter(urls.into_iter().map(|url| url.as_ref().to_owned()));
-        quorum::check_urls(&urls)?;
-        self.defaults.quorum = Quorum::new(urls.len(), self.defaults.lease);
-        self.defaults.keep = Duration::ZERO;
+        Quorum::check_size(urls.len())?;
+        if urls.iter().any(|url| url.trim_ascii().starts_with("memory:")) {
+            return Err(Error::invalid(
+                "a quorum cannot include the memory store; name Redis servers",
+            ));
+        }
         reach(self.on_redis(&urls)?).await
     }
 
@@ -283,7 +322,7 @@ impl Builder {
         if url.as_ref().trim_ascii() == MEMORY_URL {
             self.in_memory()
         } else {
-            self.on_redis(&[url])
+            self.on_redis(&[url.as_ref().to_owned()])
         }
     }
 
@@ -303,50 +342,51 @@ impl Builder {
     ///
     /// `InvalidInput` for a bad setting.
     pub fn memory_store(self, store: &MemoryStore) -> Result<Locker> {
-        self.start(|Setup { prefix, identity, signals, .. }| {
-            Ok(Store::Memory(InProcess::new(store.0.clone(), identity, &prefix, signals)))
+        self.start(|RedisSettings { prefix, identity, .. }, signals| {
+            Ok(vec![Box::new(MemoryConnection::new(
+                store.0.clone(),
+                identity,
+                &prefix,
+                signals(0),
+            ))])
         })
     }
 
-    fn on_redis(self, urls: &[impl AsRef<str>]) -> Result<Locker> {
-        let quorum = self.defaults.quorum;
-        self.start(|setup| Ok(Store::Redis(Arc::new(Backends::new(urls, quorum, &setup)?))))
+    fn on_redis(self, urls: &[String]) -> Result<Locker> {
+        self.start(|settings, signals| open_redis(urls, &settings, signals))
     }
 
-    fn start(self, open: impl FnOnce(Setup) -> Result<Store>) -> Result<Locker> {
+    /// `open` makes the stores. It is given the signal channel for the store at each position.
+    fn start(
+        self,
+        open: impl FnOnce(RedisSettings, &dyn Fn(usize) -> SignalSender) -> Result<Vec<Box<dyn Store>>>,
+    ) -> Result<Locker> {
         self.check()?;
-        let Self { prefix, defaults, response_timeout, backoff, clock, redis } = self;
+        let Self { prefix, mut defaults, response_timeout, backoff, clock, redis } = self;
         let mut id = [0; 12];
         getrandom::fill(&mut id).map_err(Error::no_randomness)?;
         let (identity, reporter) = (Arc::new(Identity::new(id)), Reporter::new());
-        let (report, signals) = mpsc::unbounded_channel();
-        let store = open(Setup {
+        let (channel, signals) = mpsc::unbounded_channel();
+        let sender =
+            |position| SignalSender { store: StoreId(position as u8), channel: channel.clone() };
+        let redis = RedisSettings {
             prefix: prefix.clone(),
             options: redis,
             response_timeout,
             identity: identity.clone(),
-            signals: report,
             reporter: reporter.clone(),
-        })?;
-        let now = clock.now();
-        let settings = Settings {
-            identity: identity.clone(),
-            prefix,
-            quorum: defaults.quorum,
-            response_timeout,
-            window: engine::WINDOW,
-            beat: engine::BEAT,
-            least_stay: engine::BEAT,
-            backoff,
-            server_time: match &store {
-                Store::Memory(memory) => memory.time(now),
-                Store::Redis(_) => since_1970(),
-            },
-            seed: fastrand::u64(..),
         };
+        let stores = Stores::new(open(redis, &sender)?, defaults.lease);
+        let (capabilities, now) = (stores.capabilities(), clock.now());
+        if capabilities.require(Feature::Keep).is_err() {
+            defaults.keep = Duration::ZERO;
+        }
+        let mut settings = stores.engine_settings(identity.clone(), response_timeout, now);
+        settings.dispatch.prefix = prefix;
+        (settings.manager.backoff, settings.manager.seed) = (backoff, fastrand::u64(..));
         metrics::describe();
-        let engine = driver::start(Engine::new(settings, now), store, signals, clock, reporter)?;
-        Ok(Locker::new(engine, identity, defaults))
+        let engine = driver::start(Engine::new(settings, now), stores, signals, clock, reporter)?;
+        Ok(Locker::new(engine, identity, defaults, capabilities))
     }
 
     fn check(&self) -> Result<()> {

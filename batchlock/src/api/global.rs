@@ -1,6 +1,7 @@
 use once_cell::sync::OnceCell;
 
-use crate::{Error, ErrorKind, Locker, Result};
+use super::locker::Locker;
+use crate::protocol::{Error, ErrorKind, Result};
 
 static GLOBAL: OnceCell<Locker> = OnceCell::new();
 

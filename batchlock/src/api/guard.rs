@@ -4,14 +4,15 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::metrics::Function;
-use super::stats::Holding;
-use super::tenure::Tenure;
-use crate::body::scope::Scope;
-use crate::driver::{Grant, Handle};
-use crate::input::{limits, quorum, voucher};
-use crate::store::{Label, Token};
-use crate::{ErrorKind, Held, Locker, Result};
+use super::body::scope::Scope;
+use super::held::Held;
+use super::hold_timer::HoldTimer;
+use super::input::{limits, ticket};
+use super::shared_locker::SharedLocker;
+use crate::driver::{Grant, Handle, Holding};
+use crate::manager::Disposal;
+use crate::protocol::{ErrorKind, Feature, Label, Result};
+use crate::support::Function;
 
 /// Holds a batch of keys, and keeps them renewed, until it is released or dropped.
 ///
@@ -26,26 +27,26 @@ use crate::{ErrorKind, Held, Locker, Result};
 #[must_use = "the keys are released as soon as the guard is dropped"]
 pub struct Guard {
     held: Held,
-    tenure: Option<Arc<Tenure>>,
-    locker: Locker,
+    hold_timer: Option<Arc<HoldTimer>>,
+    locker: Arc<SharedLocker>,
     handle: Handle,
     is_ended: bool,
 }
 
 impl Guard {
     pub(crate) fn new(
-        locker: Locker,
+        locker: Arc<SharedLocker>,
         handle: Handle,
         grant: Arc<Grant>,
         function: Function,
     ) -> Self {
-        grant.count_while_held(Holding::new(locker.engine().stats(), function));
-        let held = Held { grant, clock: locker.engine().clock().clone() };
-        Self { held, tenure: None, locker, handle, is_ended: false }
+        grant.count_while_held(Holding::new(locker.engine.stats(), function));
+        let held = Held { grant, clock: locker.engine.clock().clone() };
+        Self { held, hold_timer: None, locker, handle, is_ended: false }
     }
 
     pub(crate) fn start_timing(&mut self, label: Label, function: Function) {
-        self.tenure = Tenure::begin(&self.held, label, function);
+        self.hold_timer = HoldTimer::begin(&self.held, label, function);
     }
 
     /// See [`Held::keys`].
@@ -90,7 +91,7 @@ impl Guard {
     ///
     /// If this future is dropped, the release still happens.
     pub async fn release(self) -> Result<()> {
-        self.end(None).await
+        self.end(Disposal::Release).await
     }
 
     /// Makes one guard for each key, in order of key, without asking Redis.
@@ -116,7 +117,7 @@ impl Guard {
         self.is_ended = true;
         let guard = |grant| Self {
             held: Held { grant, clock: self.held.clock.clone() },
-            tenure: self.tenure.clone(),
+            hold_timer: self.hold_timer.clone(),
             locker: self.locker.clone(),
             handle: self.handle,
             is_ended: false,
@@ -156,12 +157,12 @@ impl Guard {
     /// If this future is dropped after its first poll, the keys may stay locked for `ttl`, as they
     /// do when a ticket is never used.
     pub async fn detach(self, ttl: Duration) -> Result<String> {
-        let checked = quorum::check_detach(self.locker.0.defaults.quorum);
-        match checked.and(limits::check_span("ttl", ttl)).and_then(|()| voucher::new_token()) {
+        let checked = self.locker.capabilities.require(Feature::Detach);
+        match checked.and(limits::check_span("ttl", ttl)).and_then(|()| ticket::new_token()) {
             Ok(token) => {
-                let owner = self.locker.0.identity.owner(token);
-                let ticket = voucher::write(&owner, &self.held.grant.keys);
-                self.end(Some((token, ttl))).await.map(|()| ticket)
+                let owner = self.locker.identity.owner(token);
+                let text = ticket::write(&owner, &self.held.grant.keys);
+                self.end(Disposal::Detach(token, ttl)).await.map(|()| text)
             }
             Err(error) => {
                 let _ = self.release().await;
@@ -194,10 +195,10 @@ impl Guard {
 
     /// Renews the keys if their release would not reach the store, so that any loss is found.
     pub(crate) async fn verify(&self) {
-        let _ = self.locker.engine().verify(self.handle).receive().await;
+        let _ = self.locker.engine.verify(self.handle).receive().await;
     }
 
-    pub(crate) fn locker(&self) -> &Locker {
+    pub(crate) fn locker(&self) -> &SharedLocker {
         &self.locker
     }
 
@@ -209,16 +210,16 @@ impl Guard {
         &self.held.grant
     }
 
-    async fn end(mut self, detach: Option<(Token, Duration)>) -> Result<()> {
+    async fn end(mut self, disposal: Disposal) -> Result<()> {
         let (still_held, part) = (self.check(), self.held.grant.part());
         self.stop_holding();
-        let detach = detach.filter(|_| still_held.is_ok());
-        let released = self.locker.engine().release(self.handle, part, detach).receive().await;
+        let disposal = if still_held.is_ok() { disposal } else { Disposal::Release };
+        let released = self.locker.engine.release(self.handle, part, disposal).receive().await;
         let result = still_held.and(released);
-        if let (Some(tenure), Err(error)) = (&self.tenure, &result)
+        if let (Some(hold_timer), Err(error)) = (&self.hold_timer, &result)
             && error.kind() == ErrorKind::Lost
         {
-            tenure.note_loss();
+            hold_timer.note_loss();
         }
         result
     }
@@ -232,11 +233,11 @@ impl Guard {
 impl Drop for Guard {
     fn drop(&mut self) {
         if !self.is_ended {
-            if let Some(tenure) = self.tenure.as_ref().filter(|_| self.is_lost()) {
-                tenure.note_loss();
+            if let Some(hold_timer) = self.hold_timer.as_ref().filter(|_| self.is_lost()) {
+                hold_timer.note_loss();
             }
             self.stop_holding();
-            self.locker.engine().release_in_background(self.handle, self.held.grant.part());
+            self.locker.engine.release_in_background(self.handle, self.held.grant.part());
         }
     }
 }

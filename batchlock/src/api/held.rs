@@ -2,8 +2,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Result;
 use crate::driver::{Clock, Grant};
+use crate::protocol::Result;
 
 /// A view of a held batch: its keys, their fences, and whether it is still held.
 ///

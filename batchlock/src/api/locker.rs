@@ -2,13 +2,13 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::metrics::Reported;
-use crate::driver::SharedEngine;
-use crate::input::keys::Batch;
-use crate::input::wish::Wish;
-use crate::store::Quorum;
-use crate::store::record::Identity;
-use crate::{Builder, Request, Result, Stats};
+use super::input::batch::Batch;
+use super::input::spec::Spec;
+use super::request::Request;
+use super::shared_locker::{Defaults, SharedLocker};
+use crate::driver::{SharedEngine, Stats};
+use crate::protocol::{Capabilities, Identity};
+use crate::support::Reported;
 
 /// A handle for taking locks. Make one for each process, and clone it freely.
 ///
@@ -42,69 +42,16 @@ use crate::{Builder, Request, Result, Stats};
 /// The order is the same for every [`Mode`](crate::Mode). Readers that are next in line enter
 /// together, and one that arrives behind a waiting writer waits.
 #[derive(Clone)]
-pub struct Locker(pub(crate) Arc<Inner>);
-
-pub(crate) struct Inner {
-    engine: Arc<SharedEngine>,
-    pub(crate) identity: Arc<Identity>,
-    pub(crate) defaults: Defaults,
-    pub(crate) reported: Reported,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Defaults {
-    pub(crate) lease: Duration,
-    pub(crate) wait: Duration,
-    pub(crate) keep: Duration,
-    pub(crate) max_keys: usize,
-    pub(crate) quorum: Quorum,
-}
+pub struct Locker(pub(crate) Arc<SharedLocker>);
 
 impl Locker {
-    /// Connects with the default settings, and checks that Redis can be used.
-    ///
-    /// | URL | Connects to |
-    /// |---|---|
-    /// | `redis://user:password@host:6379/0` | one server, or the cluster that it belongs to |
-    /// | `redis+cluster://host1:6379,host2:6379` | a cluster |
-    /// | `redis+sentinel://host1:26379,host2:26379/name/0` | the primary called `name` |
-    /// | `unix:///run/redis.sock?db=0&user=u&pass=p` | one server, by socket |
-    /// | `memory://` | nothing: see [`in_memory`](Self::in_memory) |
-    ///
-    /// Write `rediss` for TLS, which needs the `tls` feature. `valkey` and `valkeys` mean the same
-    /// as `redis` and `rediss`. For several independent servers, see [`Builder::connect_quorum`].
-    ///
-    /// # Errors
-    ///
-    /// As for [`Builder::connect`].
-    pub async fn connect(url: impl AsRef<str>) -> Result<Self> {
-        Self::builder().connect(url).await
-    }
-
-    /// A locker with a store of its own in this process, for tests.
-    ///
-    /// It behaves as one on Redis does, but excludes only its own clones. To play several
-    /// processes or an outage, use a [`MemoryStore`](crate::MemoryStore).
-    ///
-    /// # Panics
-    ///
-    /// If the system cannot start a thread. [`Builder::in_memory`] returns that as an error.
-    pub fn in_memory() -> Self {
-        Self::builder().in_memory().expect("the default settings are valid")
-    }
-
-    /// Starts from the default settings.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-
     /// A request for all of `keys`. Await it for a [`Guard`](crate::Guard), or call
     /// [`run`](Request::run).
     ///
     /// The keys are collected now, and duplicates collapse. [`Request`] gives the errors and the
     /// cancel safety.
     pub fn lock(&self, keys: impl IntoIterator<Item: Display>) -> Request {
-        Request::new(self.clone(), Wish::all(self.batch(keys)))
+        Request::new(self.0.clone(), Spec::all(self.batch(keys)))
     }
 
     /// The same as [`lock`](Self::lock) with no wait: it fails with `Busy` if a key is taken.
@@ -151,7 +98,7 @@ impl Locker {
     /// [`Guard::split`]: crate::Guard::split
     pub fn lock_any(&self, keys: impl IntoIterator<Item: Display>, at_most: usize) -> Request {
         let candidates = Batch::in_order(self.0.defaults.max_keys, keys);
-        Request::new(self.clone(), Wish::any(candidates, at_most))
+        Request::new(self.0.clone(), Spec::any(candidates, at_most))
     }
 
     /// This locker's counts, shared with its clones.
@@ -175,8 +122,15 @@ impl Locker {
         engine: Arc<SharedEngine>,
         identity: Arc<Identity>,
         defaults: Defaults,
+        capabilities: Capabilities,
     ) -> Self {
-        Self(Arc::new(Inner { engine, identity, defaults, reported: Reported::default() }))
+        Self(Arc::new(SharedLocker {
+            engine,
+            identity,
+            defaults,
+            capabilities,
+            reported: Reported::default(),
+        }))
     }
 
     pub(crate) fn engine(&self) -> &SharedEngine {
@@ -188,17 +142,8 @@ impl Locker {
     }
 }
 
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.engine.close_and_linger();
-    }
-}
-
 impl fmt::Debug for Locker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Locker")
-            .field("defaults", &self.0.defaults)
-            .field("stats", &self.stats())
-            .finish_non_exhaustive()
+        self.0.fmt(f)
     }
 }

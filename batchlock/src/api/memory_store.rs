@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::driver::MemoryServer;
+use crate::stores::MemoryServer;
 
 /// A stand-in for Redis, in this process, for tests. Its clones are the same store.
 ///

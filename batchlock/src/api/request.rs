@@ -1,15 +1,16 @@
 use std::borrow::Cow;
 use std::fmt::Display;
-use std::pin::{Pin, pin};
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::metrics::Function;
-use crate::body::acquire;
-use crate::body::run::{self, Body, Manner};
-use crate::engine::Options;
-use crate::input::wish::Wish;
-use crate::store::Way;
-use crate::{Guard, Held, Locker, Result};
+use super::body::run::{self, Body, OnLost, RunOptions};
+use super::held::Held;
+use super::input::spec::Spec;
+use super::shared_locker::SharedLocker;
+use crate::manager::Options;
+use crate::protocol::{RequestedMode, Result};
+use crate::support::Function;
 
 /// A batch of keys not yet asked for. Made by [`Locker::lock`].
 ///
@@ -45,38 +46,18 @@ use crate::{Guard, Held, Locker, Result};
 #[derive(Debug)]
 #[must_use = "a request takes no lock until it is awaited or run"]
 pub struct Request {
-    pub(crate) locker: Locker,
-    pub(crate) wish: Wish,
+    pub(crate) locker: Arc<SharedLocker>,
+    pub(crate) spec: Spec,
     pub(crate) options: Options,
     /// Unlike the locker's, which is in `options`, it is refused if it is too long.
     pub(crate) own_keep: Option<Duration>,
-    pub(crate) manner: Manner,
+    pub(crate) run_options: RunOptions,
     pub(crate) function: Function,
 }
 
-/// What happens to a running body when its lock is lost.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnLost {
-    /// Drop the body at its next `.await`, and fail with [`Lost`](crate::ErrorKind::Lost).
-    ///
-    /// Cancelling undoes nothing, so keep writes that belong together in one transaction. Work
-    /// already handed to another task or server goes on: guard it with a [fence](Held::fence).
-    #[default]
-    Cancel,
-    /// Let the body end, and return its value. An enclosing body that cancels still drops it.
-    Finish,
-    /// As `Cancel`, and also fail with `Lost`, in place of the body's value, when only the release
-    /// finds the loss.
-    ///
-    /// A key that may stay held, because it is borrowed, lent, kept or shared, is renewed first to
-    /// find that out. If Redis does not answer, no loss has been found, and the value is returned.
-    Fail,
-}
-
 impl Request {
-    pub(crate) fn new(locker: Locker, wish: Wish) -> Self {
-        let defaults = locker.0.defaults;
+    pub(crate) fn new(locker: Arc<SharedLocker>, spec: Spec) -> Self {
+        let defaults = locker.defaults;
         let options = Options {
             wait: defaults.wait,
             lease: defaults.lease,
@@ -86,10 +67,10 @@ impl Request {
         };
         Self {
             locker,
-            wish,
+            spec,
             options,
             own_keep: None,
-            manner: Manner::default(),
+            run_options: RunOptions::default(),
             function: Function::NONE,
         }
     }
@@ -109,8 +90,8 @@ impl Request {
     /// A locker's readers of a key share one lease and one fence, and are lost together. That lease
     /// is the longest that any of them asked for. Each keeps its own `max_hold`.
     pub fn shared(mut self, keys: impl IntoIterator<Item: Display>) -> Self {
-        self.wish.turn_to(Way::Shared);
-        self.wish.extend(keys);
+        self.spec.turn_to(RequestedMode::Shared);
+        self.spec.extend(keys);
         self
     }
 
@@ -132,8 +113,8 @@ impl Request {
     /// A key that is also named as exclusive is exclusive. One that is also shared, or has another
     /// limit, is `InvalidInput`.
     pub fn permit(mut self, key: impl Display, limit: u32) -> Self {
-        self.wish.turn_to(Way::Permit(limit));
-        self.wish.extend([key]);
+        self.spec.turn_to(RequestedMode::Permit(limit));
+        self.spec.extend([key]);
         self
     }
 
@@ -146,7 +127,7 @@ impl Request {
     ///
     /// A resume that fails or is cancelled may free the keys.
     pub fn resume(mut self, ticket: impl AsRef<str>) -> Self {
-        self.wish.resume(ticket.as_ref());
+        self.spec.resume(ticket.as_ref());
         self
     }
 
@@ -207,7 +188,7 @@ impl Request {
 
     /// What [`run`](Self::run) does when the lock is lost. A bare [`Guard`] cannot stop anything.
     pub fn on_lost(mut self, on_lost: OnLost) -> Self {
-        self.manner.on_lost = on_lost;
+        self.run_options.on_lost = on_lost;
         self
     }
 
@@ -239,20 +220,11 @@ impl Request {
     ///
     /// Drop it at any point. The body is dropped first, and then the release is queued.
     pub async fn run<T>(mut self, body: impl AsyncFnOnce(Held) -> T) -> Result<T> {
-        self.manner.has_body = true;
-        let manner = self.manner;
+        self.run_options.has_body = true;
+        let run_options = self.run_options;
         let guard = self.await?;
         let body = pin!(Some(body(guard.held())));
-        let ending = run::supervise(&guard, manner, Body(body)).await;
-        run::release_then(guard, manner, ending).await
-    }
-}
-
-impl IntoFuture for Request {
-    type Output = Result<Guard>;
-    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send + Sync>>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(acquire::acquire(self))
+        let ending = run::supervise(&guard, run_options, Body(body)).await;
+        run::release_then(guard, run_options, ending).await
     }
 }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::store::Waiting;
+use crate::protocol::QueueEntry;
 
 /// The first request of one process that waits for a key, as seen at one moment. From
 /// [`Locker::waiters`](crate::Locker::waiters).
@@ -8,7 +8,7 @@ use crate::store::Waiting;
 /// Another process's host and id are unknown for about its first half second in the queue, and for
 /// good if it runs the first release.
 #[derive(Clone, Debug)]
-pub struct Waiter(pub(crate) Waiting);
+pub struct Waiter(pub(crate) QueueEntry);
 
 impl Waiter {
     /// How long it has waited, to within a second.
@@ -18,15 +18,11 @@ impl Waiter {
 
     /// The waiter's host name.
     pub fn host(&self) -> Option<&str> {
-        self.process().map(|(_, host)| host)
+        self.0.process.as_ref().map(|process| &*process.host)
     }
 
     /// The waiter's process id.
     pub fn pid(&self) -> Option<u32> {
-        self.process()?.0.parse().ok()
-    }
-
-    fn process(&self) -> Option<(&str, &str)> {
-        self.0.process.as_ref()?.split_once(' ')
+        self.0.process.as_ref().map(|process| process.pid)
     }
 }

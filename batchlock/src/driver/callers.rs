@@ -11,12 +11,11 @@ use smallvec::SmallVec;
 
 use super::grant::Grant;
 use super::inbox::{Inbox, Sender};
-use crate::api::events;
-use crate::api::reporter::Reporter;
-use crate::api::stats::SharedStats;
-use crate::engine::{Answer, Obstacle, Output, Report, RequestId};
-use crate::store::Label;
-use crate::{Error, Result};
+use super::stats::SharedStats;
+use crate::manager::{Obstacle, Output, Report};
+use crate::protocol::{Error, Label, RequestId, Result};
+use crate::replication::Survey;
+use crate::support::{Reporter, events};
 
 /// What a waiting caller hears.
 pub(crate) enum Progress {
@@ -31,7 +30,8 @@ pub(super) struct Callers {
     pub(super) waiting: HashMap<RequestId, Sender<Progress>>,
     pub(super) holding: HashMap<RequestId, Arc<Grant>>,
     pub(super) releasing: HashMap<RequestId, Sender<()>>,
-    pub(super) admin: HashMap<RequestId, Sender<Vec<Answer>>>,
+    pub(super) verifying: HashMap<RequestId, Sender<()>>,
+    pub(super) admin: HashMap<RequestId, Sender<Survey>>,
     pub(super) closing: Vec<Sender<()>>,
 }
 
@@ -41,8 +41,8 @@ pub(super) enum Delivery {
     Progress(Sender<Progress>, Result<Progress>),
     /// The caller has gone, but dropping its sender may drop its waker.
     Dismiss(Sender<Progress>),
-    Released(Sender<()>, Result<()>),
-    Admin(Sender<Vec<Answer>>, Result<Vec<Answer>>),
+    Done(Sender<()>, Result<()>),
+    Admin(Sender<Survey>, Result<Survey>),
     Lost(Option<Arc<Grant>>, Label, Error),
     ReleaseFailed(Label, Error),
     SlowClose(Vec<Label>),
@@ -84,7 +84,10 @@ impl Callers {
                 }
                 Delivery::Lost(grant.cloned(), label, error)
             }
-            Output::Released(result) => Delivery::Released(self.releasing.remove(&id)?, result),
+            Output::Released(result) => Delivery::Done(self.releasing.remove(&id)?, result),
+            Output::Verified => {
+                Delivery::Done(self.verifying.remove(&id).expect(LISTENING), Ok(()))
+            }
             Output::ReleaseFailed { label, error } => Delivery::ReleaseFailed(label, error),
             Output::SlowClose(labels) => Delivery::SlowClose(labels),
             Output::AdminDone(result) => {
@@ -110,7 +113,7 @@ impl Delivery {
         match self {
             Self::Progress(sender, result) => drop(sender.send(result)),
             Self::Dismiss(sender) => drop(sender),
-            Self::Released(sender, result) => drop(sender.send(result)),
+            Self::Done(sender, result) => drop(sender.send(result)),
             Self::Admin(sender, result) => drop(sender.send(result)),
             Self::Lost(grant, label, error) => {
                 if let Some(grant) = grant {

@@ -10,15 +10,14 @@ use futures_util::future::select;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::api::stats::Holding;
-use crate::engine::{Expiry, Fences};
-use crate::input::keys::{Key, Keys};
-use crate::{Error, Result};
+use super::stats::Holding;
+use crate::protocol::{Error, Expiry, Key, Keys, Result};
+use crate::replication::Fences;
 
 pub(crate) struct Grant {
     pub(crate) keys: Keys,
     pub(crate) fences: Fences,
-    state: Mutex<State>,
+    validity: Mutex<Validity>,
     over: Notify,
     /// It is dropped before anyone can see that the grant is over.
     counted: Mutex<Option<Holding>>,
@@ -30,7 +29,7 @@ pub(crate) struct Grant {
 }
 
 /// Only `Valid` ever changes, so loss is final.
-enum State {
+enum Validity {
     Valid { until: Option<Expiry> },
     Lost(Error),
     Ended,
@@ -38,9 +37,9 @@ enum State {
 
 impl Grant {
     pub(super) fn new(keys: Keys, fences: Fences, until: Option<Expiry>) -> Self {
-        let (state, (over, counted, whole, is_split, parts_left)) =
-            (Mutex::new(State::Valid { until }), Default::default());
-        Self { keys, fences, state, over, counted, whole, is_split, parts_left }
+        let (validity, (over, counted, whole, is_split, parts_left)) =
+            (Mutex::new(Validity::Valid { until }), Default::default());
+        Self { keys, fences, validity, over, counted, whole, is_split, parts_left }
     }
 
     /// Keeps `counted` until it is lost, or its last guard ends.
@@ -79,8 +78,8 @@ impl Grant {
         if self.is_split.load(Ordering::SeqCst) {
             return Err(self.released());
         }
-        self.check_state(now)?;
-        self.whole.as_ref().map_or(Ok(()), |whole| whole.check_state(now))
+        self.check_validity(now)?;
+        self.whole.as_ref().map_or(Ok(()), |whole| whole.check_validity(now))
     }
 
     /// Resolves once the grant is lost or ended.
@@ -100,7 +99,7 @@ impl Grant {
     }
 
     pub(crate) fn end(&self) {
-        self.finish(State::Ended);
+        self.finish(Validity::Ended);
         let is_last = |whole: &&Arc<Self>| whole.parts_left.fetch_sub(1, Ordering::SeqCst) == 1;
         if let Some(whole) = self.whole.as_ref().filter(is_last) {
             whole.counted.lock().take();
@@ -110,26 +109,28 @@ impl Grant {
 
     /// Wakes nobody, so that it can be called under the engine's mutex.
     pub(super) fn lose(&self, error: Error) {
-        self.finish(State::Lost(error));
+        self.finish(Validity::Lost(error));
     }
 
     /// How long its keys stay its own if no more renewals get through. It is zero once they are not.
     pub(crate) fn time_left(&self, now: Instant) -> Duration {
-        match (self.check(now), &*self.whole.as_deref().unwrap_or(self).state.lock()) {
-            (Ok(()), State::Valid { until }) => until.map_or(Duration::MAX, |until| until.at - now),
+        match (self.check(now), &*self.whole.as_deref().unwrap_or(self).validity.lock()) {
+            (Ok(()), Validity::Valid { until }) => {
+                until.map_or(Duration::MAX, |until| until.at - now)
+            }
             _ => Duration::ZERO,
         }
     }
 
     pub(super) fn known_loss(&self) -> Option<Error> {
-        match &*self.state.lock() {
-            State::Lost(error) => Some(error.clone()),
+        match &*self.validity.lock() {
+            Validity::Lost(error) => Some(error.clone()),
             _ => None,
         }
     }
 
     pub(super) fn extend(&self, to: Option<Expiry>) {
-        if let State::Valid { until } = &mut *self.state.lock() {
+        if let Validity::Valid { until } = &mut *self.validity.lock() {
             *until = to;
         }
     }
@@ -139,12 +140,12 @@ impl Grant {
         self.over.notify_waiters();
     }
 
-    fn check_state(&self, now: Instant) -> Result<()> {
-        let error = match &*self.state.lock() {
-            State::Valid { until: Some(until) } if until.at <= now => until.loss(&self.keys),
-            State::Valid { .. } => return Ok(()),
-            State::Lost(error) => error.clone(),
-            State::Ended => return Err(self.released()),
+    fn check_validity(&self, now: Instant) -> Result<()> {
+        let error = match &*self.validity.lock() {
+            Validity::Valid { until: Some(until) } if until.at <= now => until.loss(&self.keys),
+            Validity::Valid { .. } => return Ok(()),
+            Validity::Lost(error) => error.clone(),
+            Validity::Ended => return Err(self.released()),
         };
         self.lose(error.clone());
         self.wake_watchers();
@@ -157,17 +158,17 @@ impl Grant {
     }
 
     fn is_valid(&self) -> bool {
-        matches!(*self.state.lock(), State::Valid { .. })
+        matches!(*self.validity.lock(), Validity::Valid { .. })
     }
 
     fn released(&self) -> Error {
         Error::lost_batch(&self.keys, "has been released")
     }
 
-    fn finish(&self, last: State) {
-        let mut state = self.state.lock();
-        if matches!(*state, State::Valid { .. }) {
-            *state = last;
+    fn finish(&self, last: Validity) {
+        let mut validity = self.validity.lock();
+        if matches!(*validity, Validity::Valid { .. }) {
+            *validity = last;
         }
     }
 }

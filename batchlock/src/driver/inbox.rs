@@ -3,10 +3,11 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-// tokio's own spends its task's budget, and would then hang under an executor inside that task.
 use futures_channel::oneshot;
 
-use crate::{Error, ErrorKind, Result};
+use crate::protocol::{Error, ErrorKind, Result};
+
+// tokio's own spends its task's budget, and would then hang under an executor inside that task.
 
 pub(super) type Sender<T> = oneshot::Sender<Result<T>>;
 

@@ -13,16 +13,15 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::coop::unconstrained;
 
 use super::shared::SharedEngine;
-use super::turn::Job;
-use crate::engine::SentCall;
-use crate::store::redis::Backends;
-use crate::store::{Fault, Member, Reply, Signal};
+use super::stores::Stores;
+use crate::protocol::{Fault, Reply, Result, Signal, StoreId};
+use crate::transport::SentCall;
 
 /// Returns when it finds that the engine has stopped.
 pub(super) async fn run(
     shared: Arc<SharedEngine>,
-    redis: Arc<Backends>,
-    mut incoming: UnboundedReceiver<(Member, Signal)>,
+    stores: Arc<Stores>,
+    mut incoming: UnboundedReceiver<(StoreId, Signal)>,
 ) {
     let (mut calls, mut jobs) = (FuturesUnordered::new(), FuturesUnordered::new());
     let (mut replies, mut signals) = (Vec::new(), Vec::new());
@@ -37,8 +36,8 @@ pub(super) async fn run(
             return Poll::Ready(());
         };
         let is_busy = !new_calls.is_empty() && calls.len() + new_calls.len() > 1;
-        calls.extend(new_calls.into_iter().map(|sent| send(&redis, sent)));
-        jobs.extend(new_jobs.into_iter().map(|job| run_job(&redis, job)));
+        calls.extend(new_calls.into_iter().map(|sent| send(&stores, sent)));
+        jobs.extend(new_jobs.into_iter().map(|job| job.run(&stores, shared.clock().now())));
         collect_ready(&mut jobs, &mut Vec::new(), cx);
         collect_ready(&mut calls, &mut replies, cx);
         // The connections write first, so that Redis works while we do. Meanwhile mail gathers for
@@ -67,17 +66,9 @@ fn collect_ready<F: Future>(
     }
 }
 
-async fn send(redis: &Backends, sent: SentCall) -> (SentCall, Result<Reply, Fault>) {
-    let reply = redis.call(sent.call(), sent.route()).await;
+async fn send(stores: &Stores, sent: SentCall) -> (SentCall, Result<Reply, Fault>) {
+    let reply = stores.call(&sent).await;
     (sent, reply)
-}
-
-async fn run_job(redis: &Backends, job: Job) {
-    match job {
-        Job::Reach(sender) => drop(sender.send(redis.reach().await)),
-        Job::Diagnose(sender) => drop(sender.send(redis.diagnose().await)),
-        Job::Scan { prefix, limit, sender } => drop(sender.send(redis.scan(&prefix, limit).await)),
-    }
 }
 
 #[cfg(test)]
@@ -85,7 +76,7 @@ mod tests {
     use tokio::sync::oneshot;
 
     use super::*;
-    use crate::engine::WINDOW;
+    use crate::transport::WINDOW;
 
     #[tokio::test]
     async fn a_reply_is_collected_at_once_however_many_came_before_it() {

@@ -10,14 +10,15 @@ use parking_lot::Mutex;
 
 use super::callers::Progress;
 use super::inbox::Sender;
-use crate::engine::{Answer, Ending, Request, RequestId};
-use crate::store::Op;
+use crate::manager::{AdminRequest, Ending, LockRequest};
+use crate::protocol::RequestId;
+use crate::replication::Survey;
 
 /// A turn stops reading mail after this many keys, so that no burst can hold up a renewal.
 const KEYS_PER_TURN: usize = 4000;
 
 pub(super) enum Input {
-    Request(RequestId, Request, Sender<Progress>),
+    Request(RequestId, LockRequest, Sender<Progress>),
     /// Ends a request whose caller has no guard, though it may have been granted.
     Cancel(RequestId),
     /// Ends a guard. Its holder may want the result.
@@ -25,14 +26,9 @@ pub(super) enum Input {
     Verify {
         id: RequestId,
         hold: RequestId,
-        sender: Sender<Vec<Answer>>,
+        sender: Sender<()>,
     },
-    Admin {
-        id: RequestId,
-        ops: Vec<Op>,
-        is_nested: bool,
-        sender: Sender<Vec<Answer>>,
-    },
+    Admin(RequestId, AdminRequest, Sender<Survey>),
     Close(Sender<()>),
 }
 

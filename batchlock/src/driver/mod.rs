@@ -6,11 +6,14 @@ mod clock;
 mod grant;
 #[cfg(test)]
 mod growth;
-mod in_process;
+
 mod inbox;
 mod io;
+mod job;
 mod mailbox;
 mod shared;
+mod stats;
+mod stores;
 mod suspension;
 #[cfg(test)]
 mod tests;
@@ -25,45 +28,39 @@ use tokio::task::JoinSet;
 pub(crate) use self::callers::Progress;
 pub(crate) use self::clock::Clock;
 pub(crate) use self::grant::Grant;
-pub(crate) use self::in_process::{InProcess, MemoryServer};
 pub(crate) use self::shared::{Handle, SharedEngine};
-use crate::api::reporter::Reporter;
+pub(crate) use self::stats::Holding;
+pub use self::stats::Stats;
+pub(crate) use self::stores::Stores;
 use crate::engine::Engine;
-use crate::store::redis::Backends;
-use crate::store::{Member, Signal};
-use crate::{Error, Result};
-
-pub(crate) enum Store {
-    Memory(InProcess),
-    Redis(Arc<Backends>),
-}
+use crate::protocol::{Error, Result, Signal, StoreId};
+use crate::support::{Reporter, thread};
 
 /// Starts the driver. It stops once the engine is closed and its work is done.
 pub(crate) fn start(
     engine: Engine,
-    store: Store,
-    mut signals: UnboundedReceiver<(Member, Signal)>,
+    stores: Stores,
+    mut signals: UnboundedReceiver<(StoreId, Signal)>,
     clock: Clock,
     reporter: Reporter,
 ) -> Result<Arc<SharedEngine>> {
-    let (memory, redis) = match store {
-        Store::Memory(memory) => (Some(memory), None),
-        Store::Redis(redis) => (None, Some(redis)),
-    };
-    let shared = Arc::new(SharedEngine::new(engine, memory, clock, reporter));
+    let stores = Arc::new(stores);
+    let in_process = stores.capabilities().is_in_process.then(|| stores.clone());
+    let needs_io = in_process.is_none();
+    let shared = Arc::new(SharedEngine::new(engine, in_process, clock, reporter));
     // Made out here, since a runtime that has shut down drops the driver without polling it.
     let running = StopOnDrop(shared.clone());
     let driver = async move {
         let (shared, mut tasks) = (&running.0, JoinSet::new());
         tasks.spawn(timers::run(shared.clone()));
-        if let Some(redis) = redis {
-            tasks.spawn(io::run(shared.clone(), redis.clone(), signals));
-            tasks.spawn(async move { redis.maintain().await });
+        if needs_io {
+            tasks.spawn(io::run(shared.clone(), stores.clone(), signals));
+            tasks.spawn(async move { stores.maintain().await });
         } else {
             let shared = shared.clone();
             tasks.spawn(async move {
-                while let Some((member, signal)) = signals.recv().await {
-                    shared.signal(member, signal);
+                while let Some((store, signal)) = signals.recv().await {
+                    shared.signal(store, signal);
                 }
             });
         }
@@ -72,7 +69,7 @@ pub(crate) fn start(
     };
     match &shared.clock().0 {
         Some(runtime) => drop(runtime.spawn(driver)),
-        None => crate::thread::spawn("batchlock", driver).map_err(|error| {
+        None => thread::spawn("batchlock", driver).map_err(|error| {
             Error::unavailable(format_args!("the locker's thread cannot start: {error}"))
         })?,
     }

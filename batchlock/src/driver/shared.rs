@@ -1,6 +1,7 @@
 //! The engine behind its mutex. Callers and the driver's tasks each take a turn at it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -9,16 +10,20 @@ use parking_lot::{Condvar, Mutex};
 
 use super::callers::{Callers, Deliveries, Delivery, Progress};
 use super::clock::Clock;
-use super::in_process::InProcess;
 use super::inbox::{Inbox, Sender};
+use super::job::Job;
 use super::mailbox::{Input, Mailbox};
-use super::turn::{Job, State, Turn};
-use crate::api::reporter::Reporter;
-use crate::api::stats::SharedStats;
-use crate::engine::{Answer, Ending, Engine, Request, RequestId, SentCall};
-use crate::input::keys::Key;
-use crate::store::{Fault, Member, Op, Reply, ServerId, Signal, Token};
-use crate::{Diagnosis, Error, ErrorKind, Result};
+use super::stats::SharedStats;
+use super::stores::Stores;
+use super::turn::{State, Turn};
+use crate::engine::Engine;
+use crate::manager::{AdminRequest, Disposal, Ending, LockRequest};
+use crate::protocol::{
+    Diagnosis, Error, ErrorKind, Fault, Key, Reply, RequestId, Result, ServerId, Signal, StoreId,
+};
+use crate::replication::Survey;
+use crate::support::Reporter;
+use crate::transport::SentCall;
 
 /// A grant that needs no store yields one time in this many, or a tight loop of them would starve
 /// the other tasks of its thread, which may include the driver.
@@ -53,16 +58,16 @@ pub(crate) struct Handle {
 impl SharedEngine {
     pub(super) fn new(
         mut engine: Engine,
-        memory: Option<InProcess>,
+        in_process: Option<Arc<Stores>>,
         clock: Clock,
         reporter: Reporter,
     ) -> Self {
-        let has_io = memory.is_none();
+        let has_io = in_process.is_none();
         if !has_io {
-            engine.handle_signal(Member::default(), Signal::Listening(ServerId::default(), true));
+            engine.handle_signal(StoreId::default(), Signal::Listening(ServerId::default(), true));
         }
         let (callers, jobs, io_task, alarm, timer_task) = Default::default();
-        let state = State { engine, callers, memory, jobs, io_task, alarm, timer_task };
+        let state = State { engine, callers, in_process, jobs, io_task, alarm, timer_task };
         Self {
             state: Mutex::new(Some(Box::new(state))),
             stopped: Condvar::new(),
@@ -84,10 +89,9 @@ impl SharedEngine {
         &self.stats
     }
 
-    pub(crate) fn request(&self, request: Request) -> (Handle, Inbox<Progress>) {
+    pub(crate) fn request(&self, request: LockRequest) -> (Handle, Inbox<Progress>) {
         let (id, key_count) = (self.new_id(), request.keys.len());
-        let may_be_local = request.is_nested() || !request.options.keep.is_zero();
-        let takes_turns = may_be_local || !self.has_io;
+        let takes_turns = request.may_be_granted_locally() || !self.has_io;
         let handle = Handle { id, key_count, takes_turns };
         let may_skip_yield = id.0 % LOCAL_GRANTS_PER_YIELD != 0;
         let is_granted = |callers: &Callers| may_skip_yield && callers.holding.contains_key(&id);
@@ -101,7 +105,7 @@ impl SharedEngine {
 
     /// Ends a guard: that of a whole hold, or of one `part` of it.
     pub(crate) fn release_in_background(&self, handle: Handle, part: Option<Key>) {
-        let (handle, ending) = self.ending(handle, part, None);
+        let (handle, ending) = self.ending(handle, part, Disposal::Release);
         self.tell(handle, Input::Release(handle.id, ending, None));
     }
 
@@ -110,48 +114,39 @@ impl SharedEngine {
         &self,
         handle: Handle,
         part: Option<Key>,
-        detach: Option<(Token, Duration)>,
+        disposal: Disposal,
     ) -> Inbox<()> {
-        let (handle, ending) = self.ending(handle, part, detach);
+        let (handle, ending) = self.ending(handle, part, disposal);
         let id = ending.result_id(handle.id);
         let is_released = |callers: &Callers| !callers.releasing.contains_key(&id);
         self.give(handle, |sender| Input::Release(handle.id, ending, Some(sender)), is_released)
     }
 
     /// Gives the answers to a renewal of a hold's keys, if its end would not release them all.
-    pub(crate) fn verify(&self, hold: Handle) -> Inbox<Vec<Answer>> {
+    pub(crate) fn verify(&self, hold: Handle) -> Inbox<()> {
         let (id, handle) = (self.new_id(), Handle { takes_turns: true, ..hold });
-        let is_done = |callers: &Callers| !callers.admin.contains_key(&id);
+        let is_done = |callers: &Callers| !callers.verifying.contains_key(&id);
         self.give(handle, |sender| Input::Verify { id, hold: hold.id, sender }, is_done)
     }
 
-    pub(crate) fn admin(&self, ops: Vec<Op>, is_nested: bool) -> Inbox<Vec<Answer>> {
-        let (id, key_count) = (self.new_id(), ops.iter().map(|op| op.keys.len()).sum());
+    pub(crate) fn admin(&self, request: AdminRequest) -> Inbox<Survey> {
+        let (id, key_count) = (self.new_id(), request.ops.iter().map(|op| op.keys.len()).sum());
         let handle = Handle { id, key_count, takes_turns: true };
-        self.give(handle, |sender| Input::Admin { id, ops, is_nested, sender }, |_| false)
+        self.give(handle, |sender| Input::Admin(id, request, sender), |_| false)
     }
 
-    /// Reaches the servers, without trying again if it cannot.
+    /// Connects to the stores once, without trying again.
     pub(crate) fn reach(&self) -> Inbox<()> {
-        self.turn_with_inbox(|Turn { state, .. }, sender| match state.memory {
-            Some(_) => drop(sender.send(Ok(()))),
-            None => state.jobs.push(Job::Reach(sender)),
-        })
+        self.start_job(Job::Reach)
     }
 
-    /// Up to `limit` keys that start with `prefix`.
+    /// Finds up to `limit` keys that start with `prefix`.
     pub(crate) fn scan(&self, prefix: String, limit: usize) -> Inbox<Vec<Key>> {
-        self.turn_with_inbox(|Turn { state, now, .. }, sender| match &state.memory {
-            Some(memory) => drop(sender.send(memory.scan(&prefix, limit, *now))),
-            None => state.jobs.push(Job::Scan { prefix, limit, sender }),
-        })
+        self.start_job(|sender| Job::Scan { prefix, limit, sender })
     }
 
     pub(crate) fn diagnose(&self) -> Inbox<Diagnosis> {
-        self.turn_with_inbox(|Turn { state, .. }, sender| match &state.memory {
-            Some(memory) => drop(sender.send(memory.diagnose())),
-            None => state.jobs.push(Job::Diagnose(sender)),
-        })
+        self.start_job(Job::Diagnose)
     }
 
     /// The inbox fails with `Closed` once the engine has finished.
@@ -173,10 +168,10 @@ impl SharedEngine {
         &self,
         waker: &Waker,
         replies: impl Iterator<Item = (SentCall, Result<Reply, Fault>)>,
-        signals: impl Iterator<Item = (Member, Signal)>,
+        signals: impl Iterator<Item = (StoreId, Signal)>,
     ) -> Option<(Vec<SentCall>, Vec<Job>)> {
         self.turn(|Turn { state, .. }| {
-            signals.for_each(|(member, signal)| state.engine.handle_signal(member, signal));
+            signals.for_each(|(store, signal)| state.engine.handle_signal(store, signal));
             replies.for_each(|(sent, reply)| state.engine.handle_reply(sent, reply));
             state.io_task.get_or_insert_with(|| waker.clone());
             (state.engine.poll_calls(), std::mem::take(&mut state.jobs))
@@ -184,8 +179,8 @@ impl SharedEngine {
     }
 
     /// Hands in news from the memory store, which has no I/O task.
-    pub(super) fn signal(&self, member: Member, signal: Signal) {
-        self.turn(|Turn { state, .. }| state.engine.handle_signal(member, signal));
+    pub(super) fn signal(&self, store: StoreId, signal: Signal) {
+        self.turn(|Turn { state, .. }| state.engine.handle_signal(store, signal));
     }
 
     /// Has the I/O task woken when there is mail. Returns false if there is some already.
@@ -197,7 +192,7 @@ impl SharedEngine {
     pub(super) fn tick(&self, waker: &Waker) -> Option<Option<Instant>> {
         self.turn(|Turn { state, .. }| {
             state.timer_task.get_or_insert_with(|| waker.clone());
-            state.alarm = state.engine.deadline();
+            state.alarm = state.engine.manager.deadline();
             state.alarm
         })
     }
@@ -222,15 +217,10 @@ impl SharedEngine {
         self.clock.0.is_none() && tokio::task::try_id().is_none() && self.check_process().is_ok()
     }
 
-    fn ending(
-        &self,
-        handle: Handle,
-        part: Option<Key>,
-        detach: Option<(Token, Duration)>,
-    ) -> (Handle, Ending) {
+    fn ending(&self, handle: Handle, part: Option<Key>, disposal: Disposal) -> (Handle, Ending) {
         let key_count = if part.is_some() { 1 } else { handle.key_count };
         let part = part.map(|key| (key, self.new_id()));
-        (Handle { key_count, ..handle }, Ending { loss: None, part, detach })
+        (Handle { key_count, ..handle }, Ending { loss: None, part, disposal })
     }
 
     fn new_id(&self) -> RequestId {
@@ -284,9 +274,8 @@ impl SharedEngine {
         was_done
     }
 
-    /// The sender is new, so using it under the mutex wakes nobody.
-    fn turn_with_inbox<T>(&self, act: impl FnOnce(&mut Turn, Sender<T>)) -> Inbox<T> {
-        self.with_inbox(|sender| self.turn(|turn| act(turn, sender)).is_some())
+    fn start_job<T>(&self, job: impl FnOnce(Sender<T>) -> Job) -> Inbox<T> {
+        self.with_inbox(|sender| self.turn(|turn| turn.start_job(job(sender))).is_some())
     }
 
     /// `ask` returns whether its caller must yield.
@@ -315,7 +304,7 @@ impl SharedEngine {
             turn.finish();
             value
         }));
-        let stopped = locked.take_if(|state| value.is_err() || state.engine.is_finished());
+        let stopped = locked.take_if(|state| value.is_err() || state.engine.manager.is_finished());
         drop(locked);
         // A waker that panics leaves the rest undelivered, grants among them.
         let make = |delivery: Delivery| delivery.make(&self.reporter);

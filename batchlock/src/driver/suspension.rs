@@ -1,7 +1,8 @@
 //! How long the machine has been suspended. `Instant` does not count that time on Linux or macOS,
 //! but a lease runs down in Redis meanwhile.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use once_cell::race::OnceBox;

@@ -1,11 +1,12 @@
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 
 use testkit::{Server, soon};
 
-use super::*;
-use crate::{ErrorKind, Locker};
+use crate::api::locker::Locker;
+use crate::protocol::ErrorKind;
 
 /// Counts its wake-ups, and checks that each could use the locker.
 struct Probe(Locker, AtomicUsize);

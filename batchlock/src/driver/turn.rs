@@ -1,36 +1,32 @@
 //! What lies behind the mutex, and what is done each time that it is held.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
+use futures_util::FutureExt;
+
 use super::callers::{Callers, Deliveries, Delivery};
-use super::in_process::InProcess;
-use super::inbox::Sender;
+use super::job::Job;
 use super::mailbox::{Input, Letter};
-use crate::Diagnosis;
-use crate::api::stats::SharedStats;
-use crate::engine::{Ending, Engine, RequestId};
-use crate::input::keys::Key;
+use super::stats::SharedStats;
+use super::stores::Stores;
+use crate::engine::Engine;
+use crate::manager::Ending;
+use crate::protocol::RequestId;
 
 pub(super) struct State {
     pub(super) engine: Engine,
     pub(super) callers: Callers,
     /// The memory store needs no I/O, so each turn serves its own calls.
-    pub(super) memory: Option<InProcess>,
+    pub(super) in_process: Option<Arc<Stores>>,
     /// For the I/O task, which is woken when there is something to send.
     pub(super) jobs: Vec<Job>,
     pub(super) io_task: Option<Waker>,
     /// For the timer task, which is woken when a deadline comes before its alarm.
     pub(super) alarm: Option<Instant>,
     pub(super) timer_task: Option<Waker>,
-}
-
-/// Work for Redis alone, which is not ordered with the operations.
-pub(super) enum Job {
-    Reach(Sender<()>),
-    Diagnose(Sender<Diagnosis>),
-    Scan { prefix: String, limit: usize, sender: Sender<Vec<Key>> },
 }
 
 pub(super) struct Turn<'a> {
@@ -45,9 +41,18 @@ pub(super) struct Turn<'a> {
 impl Turn<'_> {
     /// Brings the engine up to the present, and hands it the mail.
     pub(super) fn begin(&mut self, mail: VecDeque<Letter>) {
-        self.state.engine.advance(self.now);
+        self.state.engine.manager.advance(self.now);
         self.route_outputs();
         mail.into_iter().for_each(|(input, _)| self.handle(input));
+    }
+
+    /// Hands a job to the I/O task, or runs it now if the store is in this process. Its sender is new,
+    /// so answering it under the mutex wakes nobody.
+    pub(super) fn start_job(&mut self, job: Job) {
+        match &self.state.in_process {
+            Some(stores) => job.run(stores, self.now).now_or_never().expect(AT_ONCE),
+            None => self.state.jobs.push(job),
+        }
     }
 
     pub(super) fn handle(&mut self, input: Input) {
@@ -55,7 +60,7 @@ impl Turn<'_> {
         match input {
             Input::Request(id, request, sender) => {
                 callers.waiting.insert(id, sender);
-                engine.request(id, request);
+                engine.manager.request(id, request);
             }
             Input::Cancel(id) => self.end(id, Ending::default()),
             Input::Release(id, ending, sender) => {
@@ -63,16 +68,16 @@ impl Turn<'_> {
                 self.end(id, ending);
             }
             Input::Verify { id, hold, sender } => {
-                callers.admin.insert(id, sender);
-                engine.verify(id, hold);
+                callers.verifying.insert(id, sender);
+                engine.manager.verify(id, hold);
             }
-            Input::Admin { id, ops, is_nested, sender } => {
+            Input::Admin(id, request, sender) => {
                 callers.admin.insert(id, sender);
-                engine.admin(id, ops, is_nested);
+                engine.manager.admin(id, request);
             }
             Input::Close(sender) => {
                 callers.closing.push(sender);
-                engine.close();
+                engine.manager.close();
             }
         }
         self.route_outputs();
@@ -80,15 +85,19 @@ impl Turn<'_> {
 
     /// Serves the memory store, and wakes whichever of the driver's tasks has work.
     pub(super) fn finish(&mut self) {
-        let State { engine, memory, jobs, io_task, alarm, timer_task, .. } = self.state;
-        if let Some(memory) = memory {
-            memory.serve(engine, self.now);
+        let State { engine, in_process, jobs, io_task, alarm, timer_task, .. } = self.state;
+        if let Some(stores) = in_process {
+            serve(stores, engine);
         }
         if engine.has_calls() || !jobs.is_empty() {
             self.deliveries.extend(io_task.take().map(Delivery::Wake));
         }
         // An early alarm is harmless, and cheaper than moving it for every lock.
-        if engine.deadline().is_some_and(|deadline| alarm.is_none_or(|alarm| deadline < alarm)) {
+        if engine
+            .manager
+            .deadline()
+            .is_some_and(|deadline| alarm.is_none_or(|alarm| deadline < alarm))
+        {
             self.deliveries.extend(timer_task.take().map(Delivery::Wake));
         }
         self.route_outputs();
@@ -99,19 +108,31 @@ impl Turn<'_> {
         self.deliveries.extend(callers.waiting.remove(&id).map(Delivery::Dismiss));
         let grant = callers.holding.remove(&id);
         let loss = grant.as_ref().and_then(|grant| grant.known_loss());
-        if !engine.end(id, Ending { loss, ..ending }) {
+        if !engine.manager.end(id, Ending { loss, ..ending }) {
             callers.holding.extend(grant.map(|grant| (id, grant)));
         }
     }
 
     fn route_outputs(&mut self) {
-        while let Some((id, output)) = self.state.engine.poll_output() {
+        while let Some((id, output)) = self.state.engine.manager.poll_output() {
             if let Some(delivery) = self.state.callers.route(id, output, self.stats) {
                 self.deliveries.push(delivery);
             }
         }
     }
 }
+
+/// Answers the engine's calls from a store in this process, until there are no more.
+fn serve(stores: &Stores, engine: &mut Engine) {
+    while engine.has_calls() {
+        for sent in engine.poll_calls() {
+            let reply = stores.call(&sent).now_or_never().expect(AT_ONCE);
+            engine.handle_reply(sent, reply);
+        }
+    }
+}
+
+const AT_ONCE: &str = "a store in this process answers at once";
 
 impl Drop for State {
     /// The timer task then finds the engine gone, and ends the driver.

@@ -1,53 +1,94 @@
-//! Who holds, who waits, and what to send next: a state machine with no I/O and no clock.
+//! Joins the lock manager to the layers below it, as one state machine with no I/O and no clock.
 //!
-//! Inputs come with the current time. [`Engine::poll_output`] gives what happened to requests,
-//! [`Engine::poll_calls`] the calls to send, and [`Engine::deadline`] when time next matters.
-//!
-//! | Part | Owns |
-//! |---|---|
-//! | [`lock_table`] | each key's claims and local queue, the kept keys, and the rule for granting |
-//! | [`waiter`] | the requests that wait, and their attempts |
-//! | [`pickers`] | the order in which requests for any of their keys take turns |
-//! | [`holds`] | the requests that were granted, and their loss |
-//! | [`leases`] | tokens, the keys that bear them, and renewal |
-//! | [`queues`] | this locker's rows in the store's queues |
-//! | [`dispatch`] | the operations on their way to the store and back, and each server's load |
-//! | [`deadlocks`] | which holds have nested waiters, and the search for a cycle among them |
-//!
-//! Only a part changes its own state. It returns what happened, and [`router`] passes that on. An
-//! id from outside may be stale. A stale one inside is a bug, and panics.
+//! Whoever runs the engine gives it the time, requests, replies and signals. It takes back the calls
+//! to send, the outputs for callers, and the time of the next deadline. The driver does that for real,
+//! and the simulation does it under faults.
 
-mod answer;
-mod deadlocks;
-mod dispatch;
-mod holds;
-mod leases;
-mod lock_table;
-mod obstacle;
-mod output;
-mod pickers;
-mod queues;
-mod request;
-mod router;
 #[cfg(test)]
 mod simulation;
-mod slots;
 #[cfg(test)]
-mod structure;
-#[cfg(test)]
-mod testing;
-mod ticket;
-mod timers;
-mod ttl;
-mod waiter;
+mod tests;
 
-pub(crate) use self::answer::{Answer, Fences};
-pub(crate) use self::dispatch::{SentCall, WINDOW};
-pub(crate) use self::obstacle::Obstacle;
-pub(crate) use self::output::{Output, Report};
-pub(crate) use self::queues::BEAT;
-pub(crate) use self::request::{
-    Caller, Ending, Executor, Goal, Nesting, Options, Request, RequestId,
-};
-pub(crate) use self::router::{Engine, Settings};
-pub(crate) use self::ttl::Expiry;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::manager::{Backoff, Manager, ManagerSettings};
+use crate::protocol::{Fault, HEARTBEAT_INTERVAL, Identity, Reply, Result, Signal, StoreId};
+use crate::replication::{DispatchSettings, Quorum, ReplicatedStore, StoreClock};
+use crate::transport::{SentCall, WINDOW};
+
+pub(crate) struct Settings {
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) dispatch: DispatchSettings,
+    pub(crate) manager: ManagerSettings,
+    pub(crate) heartbeat_interval: Duration,
+    /// A first estimate of the store's time since 1970.
+    pub(crate) store_time: Duration,
+}
+
+pub(crate) struct Engine {
+    /// Callers' inputs and the time go straight to the manager.
+    pub(crate) manager: Manager,
+}
+
+impl Settings {
+    /// The settings for real use, with no prefix. The simulation shrinks them, to reach rare paths.
+    pub(crate) fn new(
+        identity: Arc<Identity>,
+        quorum: Quorum,
+        response_timeout: Duration,
+        store_time: Duration,
+    ) -> Self {
+        Self {
+            identity,
+            dispatch: DispatchSettings {
+                quorum,
+                prefix: String::new(),
+                window: WINDOW,
+                response_timeout,
+            },
+            manager: ManagerSettings {
+                least_stay: HEARTBEAT_INTERVAL,
+                backoff: Backoff::default(),
+                seed: 0,
+            },
+            heartbeat_interval: HEARTBEAT_INTERVAL,
+            store_time,
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn new(settings: Settings, now: Instant) -> Self {
+        let Settings { identity, dispatch, manager, heartbeat_interval, store_time } = settings;
+        let clock = StoreClock::new(now, store_time);
+        let store = ReplicatedStore::new(dispatch, heartbeat_interval, clock, identity);
+        Self { manager: Manager::new(store, manager, now) }
+    }
+
+    /// Whether [`poll_calls`](Self::poll_calls) may have anything to return.
+    pub(crate) fn has_calls(&self) -> bool {
+        self.manager.has_work()
+    }
+
+    /// The calls to send now. Each must come back through [`handle_reply`](Self::handle_reply).
+    pub(crate) fn poll_calls(&mut self) -> Vec<SentCall> {
+        self.manager.post_rows();
+        self.manager.with_store(|store, now| store.poll_calls(now))
+    }
+
+    pub(crate) fn handle_reply(&mut self, sent: SentCall, mut reply: Result<Reply, Fault>) {
+        let (id, wake_ups) = (
+            sent.store(),
+            reply.as_mut().map(|reply| std::mem::take(&mut reply.wake_ups)).unwrap_or_default(),
+        );
+        self.manager.with_store(|store, now| store.handle_reply(sent, reply, now));
+        for (key, priority) in wake_ups {
+            self.handle_signal(id, Signal::Wake(key, priority));
+        }
+    }
+
+    pub(crate) fn handle_signal(&mut self, id: StoreId, signal: Signal) {
+        self.manager.with_store(|store, now| store.handle_signal(id, signal, now));
+    }
+}

@@ -5,14 +5,18 @@
 //! the arguments drop with the body, in their usual order, and before the release.
 
 use std::future::poll_fn;
-use std::ops::ControlFlow::{self, Break, Continue};
+use std::ops::ControlFlow;
+use std::ops::ControlFlow::{Break, Continue};
 use std::pin::Pin;
 use std::task::Poll;
 
 use parking_lot::Mutex;
 
-use crate::body::run::{self, Body, Ending, Manner};
-use crate::{Guard, Held, Request, Result};
+use crate::api::body::run::{self, Body, BodyResult, RunOptions};
+use crate::api::guard::Guard;
+use crate::api::held::Held;
+use crate::api::request::Request;
+use crate::protocol::Result;
 
 #[derive(Debug, Default)]
 pub struct Gate {
@@ -32,11 +36,11 @@ impl Gate {
     }
 
     pub async fn run<F: Future>(&self, body: Pin<&mut Option<F>>) -> Result<F::Output> {
-        let (guard, manner, ending) = match self.run_body(Body(body)).await {
+        let (guard, run_options, ending) = match self.run_body(Body(body)).await {
             Continue(ran) => ran,
             Break(result) => return result,
         };
-        run::release_then(guard, manner, ending).await
+        run::release_then(guard, run_options, ending).await
     }
 
     /// Keeps no value across an `.await`, so the value need not be `Send`.
@@ -54,12 +58,14 @@ impl Gate {
     async fn run_body<F: Future>(
         &self,
         mut body: Body<'_, F>,
-    ) -> ControlFlow<Result<F::Output>, (Guard, Manner, Ending<F::Output>)> {
-        let (manner, acquire) = poll_fn(|cx| match body.poll(cx) {
+    ) -> ControlFlow<Result<F::Output>, (Guard, RunOptions, BodyResult<F::Output>)> {
+        let (run_options, acquire) = poll_fn(|cx| match body.poll(cx) {
             // A `?` in the keys.
             Poll::Ready(value) => Poll::Ready(Break(Ok(value))),
             Poll::Pending => match self.request.lock().take() {
-                Some(Ok(request)) => Poll::Ready(Continue((request.manner, request.into_future()))),
+                Some(Ok(request)) => {
+                    Poll::Ready(Continue((request.run_options, request.into_future())))
+                }
                 Some(Err(error)) => Poll::Ready(Break(Err(error))),
                 None => Poll::Pending,
             },
@@ -70,7 +76,7 @@ impl Gate {
             Err(error) => return Break(Err(error)),
         };
         *self.held.lock() = Some(guard.held());
-        let ending = run::supervise(&guard, manner, body).await;
-        Continue((guard, manner, ending))
+        let ending = run::supervise(&guard, run_options, body).await;
+        Continue((guard, run_options, ending))
     }
 }

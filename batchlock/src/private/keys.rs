@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::ops::Deref;
 use std::{option, result};
 
-use crate::Request;
-use crate::store::Way;
+use crate::api::request::Request;
+use crate::protocol::RequestedMode;
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a key, because it does not implement `Display`",
@@ -26,12 +26,12 @@ impl<T: Display + ?Sized> Key for T {
 }
 
 pub fn add_key<K: Key + ?Sized>(request: &mut Request, key: &K) {
-    request.wish.extend([key.text()]);
+    request.spec.extend([key.text()]);
 }
 
 /// What is added from now on is shared.
 pub fn turn_to_shared(request: &mut Request) {
-    request.wish.turn_to(Way::Shared);
+    request.spec.turn_to(RequestedMode::Shared);
 }
 
 #[diagnostic::on_unimplemented(
@@ -52,8 +52,8 @@ impl<T: Display + ?Sized> PermitKey for T {
 }
 
 pub fn add_permit<K: PermitKey + ?Sized>(request: &mut Request, key: &K, limit: u32) {
-    request.wish.turn_to(Way::Permit(limit));
-    request.wish.extend([key.text()]);
+    request.spec.turn_to(RequestedMode::Permit(limit));
+    request.spec.extend([key.text()]);
 }
 
 #[diagnostic::on_unimplemented(
@@ -94,7 +94,7 @@ impl<T: Display> Item for T {
 }
 
 pub fn add_keys<I: Iterator<Item = K>, K: Item>(request: &mut Request, keys: Listed<I>) {
-    request.wish.extend(keys.0.map(Item::into_text));
+    request.spec.extend(keys.0.map(Item::into_text));
 }
 
 /// A variable named as a list, which the body must still own afterwards.

@@ -18,8 +18,8 @@ pub use self::keys::{
     Allowed, Borrowing, Listed, Named, add_key, add_keys, add_permit, iterate, turn_to_shared,
 };
 pub use self::returns::{FromLockError, on_error};
-use crate::api::metrics::Function;
 pub use crate::global;
+use crate::support::metrics::Function;
 use crate::{Locker, Request, Result};
 
 pub fn given(locker: &Locker) -> Result<Locker> {
@@ -35,7 +35,7 @@ pub fn request<Marker>(locker: Result<Locker>, _marker: Marker) -> Result<Reques
         path = outer;
     }
     (request.options.label, request.function) = (path.into(), Function(path));
-    request.manner.has_body = true;
+    request.run_options.has_body = true;
     Ok(request)
 }
 
@@ -44,5 +44,5 @@ pub fn set_label(request: &mut Request, label: &(impl std::fmt::Display + ?Sized
 }
 
 pub fn set_blocking(request: &mut Request) {
-    request.manner.is_blocking = true;
+    request.run_options.is_blocking = true;
 }

@@ -1,6 +1,6 @@
 //! How a lock error becomes a locked function's return value.
 
-use crate::Error;
+use crate::protocol::{Error, Result};
 
 #[diagnostic::on_unimplemented(
     message = "a function that returns `{Self}` has no way to report a lock error",

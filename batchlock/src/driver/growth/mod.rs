@@ -10,8 +10,12 @@ use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use self::model::{Deployment, LEASE, World};
+use crate::api::body::run::OnLost;
+use crate::api::guard::Guard;
+use crate::api::locker::Locker;
+use crate::api::request::Request;
+use crate::protocol::{Mode, Result};
 use crate::steps::STEPS;
-use crate::{Guard, Locker, Mode, OnLost, Request};
 
 const SIZES: [usize; 2] = [200, 2000];
 const MOST_GROWTH: u64 = 20;

@@ -13,15 +13,17 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use crate::api::locker::Defaults;
-use crate::api::reporter::Reporter;
-use crate::driver::turn::Job;
-use crate::driver::{Clock, SharedEngine, timers};
-use crate::engine::{BEAT, Engine, Settings, WINDOW};
-use crate::store::memory::{Lifetimes, Memory};
-use crate::store::record::Identity;
-use crate::store::{Member, Quorum, ServerId, Signal};
-use crate::{Backoff, Locker};
+use crate::api::locker::Locker;
+use crate::api::shared_locker::Defaults;
+use crate::driver::clock::Clock;
+use crate::driver::job::Job;
+use crate::driver::shared::SharedEngine;
+use crate::driver::timers;
+use crate::engine::{Engine, Settings};
+use crate::protocol::{Capabilities, Identity, ServerId, Signal, StoreId};
+use crate::replication::Quorum;
+use crate::stores::{Lifetimes, Memory};
+use crate::support::Reporter;
 
 pub(super) const LEASE: Duration = Duration::from_secs(1);
 const SERVER_EPOCH: Duration = Duration::from_secs(1_800_000_000);
@@ -48,7 +50,7 @@ struct Servers {
 struct Client {
     identity: Arc<Identity>,
     /// What it has yet to hear.
-    signals: Vec<(Member, Signal)>,
+    signals: Vec<(StoreId, Signal)>,
     task: Waker,
 }
 
@@ -82,25 +84,14 @@ fn connect(shared: &Arc<Mutex<Servers>>, deployment: Deployment) -> Locker {
     let mut signals = Vec::from_iter([0, 8192].into_iter().flat_map(listening));
     if deployment == Deployment::Cluster {
         let owners = (0..16384).map(|slot| ServerId(slot / 8192 * 8192)).collect();
-        signals.push((Member(0), Signal::Owners(owners)));
+        signals.push((StoreId(0), Signal::Owners(owners)));
     }
     servers.clients.push(Client {
         identity: identity.clone(),
         signals,
         task: Waker::noop().clone(),
     });
-    let settings = Settings {
-        identity: identity.clone(),
-        prefix: String::new(),
-        quorum,
-        response_timeout: 3 * LEASE,
-        window: WINDOW,
-        beat: BEAT,
-        least_stay: BEAT,
-        backoff: Backoff::default(),
-        server_time: SERVER_EPOCH,
-        seed: 0,
-    };
+    let settings = Settings::new(identity.clone(), quorum, 3 * LEASE, SERVER_EPOCH);
     let engine = Arc::new(SharedEngine::new(
         Engine::new(settings, clock.now()),
         None,
@@ -109,14 +100,9 @@ fn connect(shared: &Arc<Mutex<Servers>>, deployment: Deployment) -> Locker {
     ));
     tokio::spawn(timers::run(engine.clone()));
     tokio::spawn(carry_calls(engine.clone(), shared.clone(), number));
-    let defaults = Defaults {
-        lease: LEASE,
-        wait: Duration::MAX,
-        keep: Duration::ZERO,
-        max_keys: 10_000,
-        quorum,
-    };
-    Locker::new(engine, identity, defaults)
+    let defaults =
+        Defaults { lease: LEASE, wait: Duration::MAX, keep: Duration::ZERO, max_keys: 10_000 };
+    Locker::new(engine, identity, defaults, quorum.capabilities(Capabilities::FULL))
 }
 
 async fn carry_calls(engine: Arc<SharedEngine>, servers: Arc<Mutex<Servers>>, number: usize) {
@@ -130,12 +116,12 @@ async fn carry_calls(engine: Arc<SharedEngine>, servers: Arc<Mutex<Servers>>, nu
         };
         let (identity, time) = (clients[number].identity.clone(), SERVER_EPOCH + started.elapsed());
         for sent in calls {
-            let member = sent.route().member;
+            let member = sent.store();
             let (reply, wakes) =
                 members[member.index()].run(&identity, sent.call(), sent.route(), time);
             for wake in wakes {
                 let client = clients.iter_mut().find(|it| it.identity.id == wake.locker).unwrap();
-                client.signals.push((member, Signal::Wake(wake.key, wake.rank)));
+                client.signals.push((member, Signal::Wake(wake.key, wake.priority)));
                 client.task.wake_by_ref();
             }
             replies.push((sent, Ok(reply)));

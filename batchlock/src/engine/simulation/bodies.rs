@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use super::checker::{Grant, Id, Request};
-use super::workload::{LEASE, Origin};
+use super::workload::{LEASE, Occasion};
 use super::{MS, NEVER, NODES, Run, Step, World};
-use crate::engine::{Ending, Engine, Goal, Output, Report};
-use crate::input::keys::{Key, Keys};
-use crate::store::Token;
-use crate::{Error, ErrorKind};
+use crate::manager::{Disposal, Ending, Goal, Output, Report};
+use crate::protocol::{Error, ErrorKind, Key, Keys, Token};
 
 impl World {
     /// A body waits for its nested requests. A cancelled one does not, so they outlive it.
@@ -45,21 +43,24 @@ impl World {
             let result = ending.result_id(id.1);
             let (token, ttl) =
                 (Token(u64::MAX - result.0), if self.has_faults { LEASE } else { NEVER });
-            ending.detach = self.is_mixed(3).then_some((token, ttl));
-            let resume = Origin::Resume(keys, self.identities[id.0].owner(token));
-            self.releasing.insert((id.0, result), ending.detach.map(|_| resume));
+            let detaches = self.is_mixed(3);
+            ending.disposal =
+                if detaches { Disposal::Detach(token, ttl) } else { Disposal::Release };
+            let resume = Occasion::Resume(keys, self.identities[id.0].owner(token));
+            self.releasing.insert((id.0, result), detaches.then_some(resume));
         }
         if is_over {
             self.forget(id);
         }
-        assert_eq!(self.tell(id.0, |engine| engine.end(id.1, ending)), Some(is_over));
+        assert_eq!(self.tell(id.0, |engine| engine.manager.end(id.1, ending)), Some(is_over));
     }
 
     /// An engine's outputs are taken together, as the driver takes them, before any body starts.
     pub(super) fn collect_outputs(&mut self) {
         let mut granted = Vec::new();
         for node in 0..NODES {
-            while let Some((id, output)) = self.engines[node].as_mut().and_then(Engine::poll_output)
+            while let Some((id, output)) =
+                self.engines[node].as_mut().and_then(|it| it.manager.poll_output())
             {
                 granted.extend(matches!(output, Output::Granted { .. }).then_some((node, id)));
                 self.note((node, id), output);
@@ -129,6 +130,7 @@ impl World {
                 assert!(result.is_ok() || is_closed || self.run == Run::Faults, "{result:?}");
                 self.requests.count("an answer to a look");
             }
+            Output::Verified => self.requests.count("a verification"),
             Output::SlowClose(_) => assert!(self.has_faults),
         }
     }
@@ -168,13 +170,13 @@ impl World {
             && grant.is_some()
             && self.rng.u8(..3) == 0
         {
-            self.plan_within(MS, Step::Start(id.0, Origin::Again(wants)));
+            self.plan_within(MS, Step::Start(id.0, Occasion::Again(wants)));
         }
         let Some(key) = self.streams.remove(&id) else { return };
-        let is_to_come = |step: &Step| matches!(step, Step::Start(_, Origin::Once));
+        let is_to_come = |step: &Step| matches!(step, Step::Start(_, Occasion::Once));
         let is_anyone_left = self.requests.live.keys().any(|id| !self.streams.contains_key(id));
         if is_anyone_left || self.steps.values().any(is_to_come) {
-            self.plan_within(MS, Step::Start(id.0, Origin::Stream(key)));
+            self.plan_within(MS, Step::Start(id.0, Occasion::Stream(key)));
         }
     }
 
@@ -208,7 +210,7 @@ impl World {
         };
         for _ in 0..children[self.rng.usize(..5)] * usize::from(depth < 2) {
             let only = guards[self.rng.usize(..guards.len())].clone();
-            self.plan_within(before_nesting, Step::Start(id.0, Origin::Inside(id, only)));
+            self.plan_within(before_nesting, Step::Start(id.0, Occasion::Inside(id, only)));
         }
         let is_long = self.has_faults
             && self.rng.u8(..if self.run == Run::Interference { 3 } else { 8 }) == 0;

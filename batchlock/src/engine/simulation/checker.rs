@@ -8,10 +8,9 @@ use super::executors::Relation;
 use super::losses::Causes;
 use super::workload::{LEASE, LONGEST_KEEP};
 use super::{MS, Run, World};
-use crate::engine::{Caller, Expiry, Goal, RequestId};
-use crate::input::keys::Key;
-use crate::store::{Members, Way};
-use crate::{Error, ErrorKind, Holder, Mode};
+use crate::manager::{Caller, Goal};
+use crate::protocol::{Error, ErrorKind, Expiry, Holder, Key, Mode, RequestId, RequestedMode};
+use crate::replication::Members;
 
 /// More than the nodes' clocks differ by, and than it takes a waiter to post its row.
 const SLACK: Duration = MS.saturating_mul(150);
@@ -34,7 +33,7 @@ pub(super) struct Requests {
 pub(super) type Tally = BTreeMap<&'static str, usize>;
 
 pub(super) struct Request {
-    pub(super) wants: BTreeMap<Key, Way>,
+    pub(super) wants: BTreeMap<Key, RequestedMode>,
     pub(super) goal: Goal,
     /// Innermost last, each with the one key that it lends if it was split.
     pub(super) ancestors: Vec<(Id, Option<Key>)>,
@@ -120,9 +119,9 @@ impl Requests {
         }
         let is_at_once = request.started == now && request.ancestors.is_empty();
         let at_once = request.wants.iter().find(|(key, _)| is_at_once && fences.contains_key(*key));
-        if let Some((_, way)) = at_once {
-            assert!(request.keeps && way.mode() != Mode::Permit, "{id:?} did not ask the store");
-            self.count(if *way == Way::Shared { "a kept read" } else { "a kept key" });
+        if let Some((_, wanted)) = at_once {
+            assert!(request.keeps && wanted.mode() != Mode::Permit, "{id:?} did not ask the store");
+            self.count(if *wanted == RequestedMode::Shared { "a kept read" } else { "a kept key" });
         }
         self.check_nothing_is_borrowed(id, now);
         for (key, fence) in fences {
@@ -160,8 +159,9 @@ impl Requests {
         let is_passed = |older: &Request| {
             let is_plain = older.ancestors.is_empty() && older.waits_for_ever;
             let is_older = older.grant.is_none() && older.started + SLACK < request.started;
-            let is_rival =
-                |way: &Way| *way == Way::Exclusive || way.mode() != request.wants[key].mode();
+            let is_rival = |wanted: &RequestedMode| {
+                *wanted == RequestedMode::Exclusive || wanted.mode() != request.wants[key].mode()
+            };
             is_plain
                 && is_older
                 && older.wants.len() == 1
@@ -191,12 +191,13 @@ impl Requests {
 
     fn check_company(&mut self, id: Id, key: &Key, (fence, is_new): (u64, bool), now: Instant) {
         let (request, leases) = (&self.live[&id], &self.keys[key].leases);
-        let (way, mut earlier_permits, mut seen) =
+        let (wanted, mut earlier_permits, mut seen) =
             (request.wants[key], BTreeSet::new(), Vec::new());
         for (other, theirs) in &self.live {
             let running = theirs.valid_grant(now).and_then(|it| it.began.zip(it.fences.get(key)));
             let Some((began, &their_fence)) = running else { continue };
-            let are_readers = (way, theirs.wants[key]) == (Way::Shared, Way::Shared);
+            let are_readers =
+                (wanted, theirs.wants[key]) == (RequestedMode::Shared, RequestedMode::Shared);
             seen.push(match (leases[&fence], leases[&their_fence]) {
                 _ if request.is_inside(*other, key) && matches!(request.goal, Goal::All) => {
                     assert_eq!(fence, their_fence, "borrowing changed a fence");
@@ -208,14 +209,14 @@ impl Requests {
                 (Mode::Shared, Mode::Shared) if fence != their_fence => "a reader elsewhere",
                 (Mode::Permit, Mode::Permit) if fence != their_fence => {
                     // One with a higher limit may have been granted later, and heard of sooner.
-                    let counts = began < request.started || theirs.wants[key] <= way;
+                    let counts = began < request.started || theirs.wants[key] <= wanted;
                     earlier_permits.extend(counts.then_some(their_fence));
                     "a second permit"
                 }
                 _ => panic!("{id:?} and {other:?} both hold {key}"),
             });
         }
-        if let (Way::Permit(limit), true) = (way, is_new) {
+        if let (RequestedMode::Permit(limit), true) = (wanted, is_new) {
             assert!(earlier_permits.len() < limit as usize, "{id:?} passed its limit on {key}");
         }
         seen.into_iter().for_each(|what| self.count(what));
@@ -250,19 +251,19 @@ impl World {
         for (id, key, stored) in held {
             let (mut open, mut young) = (Members::NONE, Members::NONE);
             for member in self.quorum.members() {
-                let holders = self.occupant(member, &key).map(|it| Holder::all(&key, &it));
+                let holders = self.holders(member, &key);
                 let is_ours = |it: &Holder| {
                     stored.is_none_or(|mode| it.mode() == mode)
                         && it.value().unwrap().contains(&self.identities[id.0].id)
                 };
-                if !holders.iter().flatten().any(is_ours) {
+                if !holders.iter().any(is_ours) {
                     open.add(member);
                 }
                 if now < self.servers[member.index()].up_since + LEASE {
                     young.add(member);
                 }
             }
-            assert!(!self.quorum.is_carried(open, young), "{id:?} has lost {key} unawares");
+            assert!(!self.quorum.is_won(open, young), "{id:?} has lost {key} unawares");
         }
     }
 }

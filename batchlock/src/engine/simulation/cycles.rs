@@ -5,10 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::MS;
 use super::checker::{Id, Request, Requests};
-use crate::Mode;
-use crate::engine::Goal;
-use crate::input::keys::Key;
-use crate::store::Way;
+use crate::manager::Goal;
+use crate::protocol::{Key, Mode, RequestedMode};
 
 /// More than a rollback takes, and than a broken cycle still counts for.
 const RECENTLY: Duration = MS.saturating_mul(120);
@@ -79,14 +77,16 @@ impl Requests {
         let lender = lenders.find(|id| waiter.is_inside(*id, key) && fence_of(*id).is_some());
         let stored = self.stored_mode(key, fence).unwrap_or(theirs.wants[key].mode());
         match (lender, waiter.wants[key]) {
-            (Some(lender), way) => {
-                let reads_along = |it: &Request| (it.wants[key], way) == (Way::Shared, Way::Shared);
+            (Some(lender), wanted) => {
+                let reads_along = |it: &Request| {
+                    (it.wants[key], wanted) == (RequestedMode::Shared, RequestedMode::Shared)
+                };
                 fence_of(lender) == Some(fence)
                     && !reads_along(theirs)
                     && !reads_along(&self.live[&lender])
             }
-            (None, Way::Shared) => stored != Mode::Shared,
-            (None, Way::Permit(2..)) => stored != Mode::Permit,
+            (None, RequestedMode::Shared) => stored != Mode::Shared,
+            (None, RequestedMode::Permit(2..)) => stored != Mode::Permit,
             (None, _) => true,
         }
     }

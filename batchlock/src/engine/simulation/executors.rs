@@ -1,10 +1,10 @@
 //! Blocking calls, and calls that run on top of a body which does not await them.
 
 use super::checker::{Id, Request, Requests};
-use super::workload::Origin;
+use super::workload::Occasion;
 use super::{Run, Step, World};
-use crate::engine::{Caller, Executor, Goal};
-use crate::store::Way;
+use crate::manager::{Caller, Executor, Goal};
+use crate::protocol::RequestedMode;
 
 const EXECUTORS: u64 = 2;
 
@@ -17,12 +17,12 @@ pub(super) enum Relation {
 }
 
 impl World {
-    pub(super) fn random_caller(&mut self, node: usize, origin: &Origin) -> (Caller, Relation) {
+    pub(super) fn random_caller(&mut self, node: usize, occasion: &Occasion) -> (Caller, Relation) {
         let executor = Executor(self.rng.u64(..EXECUTORS));
         if self.run != Run::Interference || self.requests.is_blocked(node, executor) {
             return (Caller::Free, Relation::Awaited);
         }
-        let is_nested = matches!(origin, Origin::Inside(..));
+        let is_nested = matches!(occasion, Occasion::Inside(..));
         match self.rng.u8(..8) {
             0 => (Caller::Blocks(executor), Relation::Sealed),
             1 if is_nested => (Caller::Free, Relation::Unrelated),
@@ -51,7 +51,7 @@ impl Requests {
         let (request, mut is_certain, mut is_possible) = (&self.live[&id], false, false);
         for (other, theirs) in self.live.iter().filter(|(other, _)| other.0 == id.0) {
             let Some(grant) = &theirs.grant else { continue };
-            for (key, way) in
+            for (key, wanted) in
                 request.wants.iter().filter(|(key, _)| grant.fences.contains_key(*key))
             {
                 let is_beneath =
@@ -63,7 +63,7 @@ impl Requests {
                     (Caller::Blocks(ours), Caller::Awaits(theirs)) => (false, ours == theirs),
                     _ => (false, false),
                 };
-                let conflict = [*way, theirs.wants[key]].contains(&Way::Exclusive);
+                let conflict = [*wanted, theirs.wants[key]].contains(&RequestedMode::Exclusive);
                 is_certain |= is_stopped && conflict && theirs.valid_grant(now).is_some();
                 is_possible |= may_be_stopped || is_beneath;
             }
@@ -80,13 +80,14 @@ impl Requests {
         if request.relation == Relation::Awaited || !matches!(request.goal, Goal::All) {
             return;
         }
-        for (key, way) in &request.wants {
+        for (key, wanted) in &request.wants {
             let has_it =
                 |it: &&Request| it.valid_grant(now).is_some_and(|it| it.fences.contains_key(key));
             let around =
                 request.ancestors.iter().filter(|(other, _)| request.is_inside(*other, key));
             for lender in around.filter_map(|(other, _)| self.live.get(other)).filter(has_it) {
-                let are_readers = (*way, lender.wants[key]) == (Way::Shared, Way::Shared);
+                let are_readers =
+                    (*wanted, lender.wants[key]) == (RequestedMode::Shared, RequestedMode::Shared);
                 assert!(
                     are_readers && request.relation == Relation::Unrelated,
                     "{id:?} borrowed {key}: {self}"

@@ -2,8 +2,8 @@
 
 use super::checker::Id;
 use super::{MS, NODES, Run, Step, World};
-use crate::input::keys::Key;
-use crate::store::{Action, Admin, Call, Member, Occupant, Op, Route, Verdict};
+use crate::manager::AdminRequest;
+use crate::protocol::{Action, Admin, Call, Holder, HolderId, Key, Op, Route, StoreId, Verdict};
 
 #[derive(Clone, Copy)]
 pub(super) enum Interference {
@@ -40,22 +40,32 @@ impl World {
             Interference::Mark if self.quorum.has_several() => return,
             Interference::Mark => Admin::Mark { value: "mark".into(), ttl: 100 * MS },
             Interference::Evict => {
-                Admin::Evict(self.occupant(Member(0), &key).and_then(|it| it.value))
+                let ids =
+                    Vec::from_iter(self.holders(StoreId(0), &key).into_iter().map(|it| it.id));
+                Admin::Evict(if ids.is_empty() { vec![HolderId::Foreign(None)] } else { ids })
             }
             Interference::Close => {
                 self.requests.count("a close");
-                self.tell(node, |engine| engine.close());
+                self.tell(node, |engine| engine.manager.close());
                 return;
             }
         };
         let id = self.new_id();
-        self.tell(node, |engine| engine.admin(id, vec![Op::on(key, Action::Admin(admin))], false));
+        self.tell(node, |engine| {
+            engine.manager.admin(
+                id,
+                AdminRequest {
+                    ops: vec![Op::on(key, Action::Admin(admin))],
+                    is_from_a_body: false,
+                },
+            )
+        });
     }
 
     /// A hold with `on_lost = fail` checks its keys as it ends.
     pub(super) fn verify(&mut self, hold: Id) {
         let id = self.new_id();
-        self.tell(hold.0, |engine| engine.verify(id, hold.1));
+        self.tell(hold.0, |engine| engine.manager.verify(id, hold.1));
     }
 
     /// A call has just run in the store, with these `verdicts`.
@@ -69,11 +79,11 @@ impl World {
         }
     }
 
-    pub(super) fn occupant(&mut self, member: Member, key: &Key) -> Option<Occupant> {
+    pub(super) fn holders(&mut self, member: StoreId, key: &Key) -> Vec<Holder> {
         let call = Call::Admin(vec![Op { keys: [key.clone()].into(), action: Admin::Inspect }]);
         let (now, server) = (self.server_time(member), &mut self.servers[member.index()]);
         let (mut reply, _) = server.store.run(&self.identities[0], &call, Route::default(), now);
         let Some(Verdict::Found(mut found)) = reply.verdicts.pop() else { unreachable!() };
-        found.pop()?
+        found.remove(0)
     }
 }

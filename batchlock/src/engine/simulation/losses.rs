@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use super::MS;
 use super::checker::{Grant, Id, Requests};
 use super::workload::LEASE;
-use crate::Mode;
-use crate::input::keys::Key;
+use crate::protocol::{Key, Mode};
 
 /// More than a grant or a release is on its way for.
 const IN_FLIGHT: Duration = MS.saturating_mul(120);

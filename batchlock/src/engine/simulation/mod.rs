@@ -19,14 +19,16 @@ use self::checker::{Id, Requests, Tally};
 use self::cycles::Cycles;
 use self::interference::Interference;
 use self::servers::{Server, Trouble};
-use self::workload::{HOT_KEY, LEASE, Origin};
-use super::testing::two_owners;
-use super::{BEAT, Engine, SentCall, Settings, WINDOW};
-use crate::Backoff;
-use crate::input::keys::Key;
-use crate::store::memory::Lifetimes;
-use crate::store::record::Identity;
-use crate::store::{Call, Fault, Member, Quorum, Reply, Route, ServerId, Signal};
+use self::workload::{HOT_KEY, LEASE, Occasion};
+use super::{Engine, Settings};
+use crate::manager::{Backoff, ManagerSettings};
+use crate::protocol::{
+    Call, Fault, HEARTBEAT_INTERVAL, Identity, Key, Reply, Result, Route, ServerId, Signal, StoreId,
+};
+use crate::replication::{DispatchSettings, Quorum};
+use crate::stores::Lifetimes;
+use crate::testing::two_owners;
+use crate::transport::{SentCall, WINDOW};
 
 const MS: Duration = Duration::from_millis(1);
 /// For a timer that is off. A run that needs one takes too long, and fails.
@@ -38,20 +40,20 @@ const SERVER_EPOCH: Duration = Duration::from_secs(1_800_000_000);
 const NODES: usize = 3;
 
 enum Step {
-    Start(usize, Origin),
+    Start(usize, Occasion),
     /// The body has done its own work, or that on one key if it was split.
     Finish(Id, Option<Key>),
     Cancel(Id),
     /// A call reaches its server, if that is still in this life.
     Serve(usize, SentCall, u64),
     /// A copy of a call reaches the server, and nobody hears its reply.
-    ServeCopy(usize, Call, Route, u64),
+    ServeCopy(usize, Call, (StoreId, Route), u64),
     Reply(usize, SentCall, Result<Reply, Fault>),
-    Signal(usize, Member, Signal),
+    Signal(usize, StoreId, Signal),
     Crash(usize),
     /// A node cannot reach any server for several response timeouts.
     Outage(usize),
-    Trouble(Member, Trouble),
+    Trouble(StoreId, Trouble),
     Interfere(usize, Interference),
 }
 
@@ -64,7 +66,7 @@ enum Run {
     /// No message is lost. Keys are evicted, holds pass their `max_hold`, and calls block.
     Interference,
     /// Nothing fails, and nobody beats or polls. Only wake-ups move the waiters.
-    NoBeats,
+    NoHeartbeats,
     /// Nothing fails, and a batch never leaves all its queues. Only nested requests' passing them
     /// can keep it from deadlock. They have one key each here: an older nested batch in all its
     /// queues cannot be passed, and must step back.
@@ -112,14 +114,14 @@ struct World {
     floors: BTreeMap<Id, u8>,
     streams: BTreeMap<Id, u8>,
     /// Guards that have ended and are yet to hear the result, with what follows if they detached.
-    releasing: BTreeMap<Id, Option<Origin>>,
+    releasing: BTreeMap<Id, Option<Occasion>>,
 }
 
 impl World {
     fn new(seed: u64, run: Run, size: usize) -> Self {
         let has_faults = matches!(run, Run::Faults | Run::Minority | Run::Interference);
         let lasting = Lifetimes { row: NEVER, heartbeat: NEVER };
-        let lifetimes = if run == Run::NoBeats { lasting } else { Lifetimes::REAL };
+        let lifetimes = if run == Run::NoHeartbeats { lasting } else { Lifetimes::REAL };
         let (mut rng, up_since) = (fastrand::Rng::with_seed(seed), Instant::now());
         // Some runs begin with every server too young to be trusted.
         let now = up_since
@@ -164,15 +166,15 @@ impl World {
         (0..NODES).for_each(|node| world.add_engine(node));
         let spread = if has_faults { 3000 * MS } else { 60 * MS };
         for index in (0..24).take_while(|_| run == Run::Streams) {
-            world.plan_within(MS, Step::Start(index % NODES, Origin::Stream(index as u8 % 2)));
+            world.plan_within(MS, Step::Start(index % NODES, Occasion::Stream(index as u8 % 2)));
         }
         for index in (0..2 * world.keeping as usize).take_while(|_| run == Run::Streams) {
-            world.plan_within(MS, Step::Start(index % NODES, Origin::Stream(HOT_KEY)));
+            world.plan_within(MS, Step::Start(index % NODES, Occasion::Stream(HOT_KEY)));
         }
         for _ in 0..if matches!(run, Run::Streams | Run::Deadlocks) { 15 } else { 40 } {
             // Only one locker's cycles can be found.
             let node = world.rng.usize(..if run == Run::Deadlocks { 2 } else { NODES });
-            world.plan_within(spread, Step::Start(node, Origin::Once));
+            world.plan_within(spread, Step::Start(node, Occasion::Once));
         }
         world.plan_interference(spread);
         if matches!(run, Run::Faults | Run::Minority) {
@@ -190,31 +192,45 @@ impl World {
     fn add_engine(&mut self, node: usize) {
         let settings = Settings {
             identity: self.identities[node].clone(),
-            prefix: String::new(),
-            quorum: self.quorum,
-            response_timeout: 500 * MS,
-            window: [1, 3, 10, WINDOW][self.rng.usize(..4)],
-            beat: if self.run == Run::NoBeats { NEVER } else { BEAT },
-            least_stay: if self.run == Run::NoSteppingBack { NEVER } else { BEAT },
-            backoff: if self.has_faults { Backoff::default() } else { Backoff::fixed(NEVER) },
-            server_time: SERVER_EPOCH + self.rng.u32(..20) * MS,
-            seed: self.rng.u64(..),
+            dispatch: DispatchSettings {
+                quorum: self.quorum,
+                prefix: String::new(),
+                window: [1, 3, 10, WINDOW][self.rng.usize(..4)],
+                response_timeout: 500 * MS,
+            },
+            heartbeat_interval: if self.run == Run::NoHeartbeats {
+                NEVER
+            } else {
+                HEARTBEAT_INTERVAL
+            },
+            store_time: SERVER_EPOCH + self.rng.u32(..20) * MS,
+            manager: ManagerSettings {
+                least_stay: if self.run == Run::NoSteppingBack {
+                    NEVER
+                } else {
+                    HEARTBEAT_INTERVAL
+                },
+                backoff: if self.has_faults { Backoff::default() } else { Backoff::fixed(NEVER) },
+                seed: self.rng.u64(..),
+            },
         };
         self.engines.push(Some(Engine::new(settings, self.now)));
         // Some clusters never give their map.
         let has_map = self.slots > 1 && (self.rng.u8(..4) > 0 || !self.cluster_skew.is_zero());
         if has_map {
-            self.tell(node, |engine| engine.handle_signal(Member(0), Signal::Owners(two_owners())));
+            self.tell(node, |engine| {
+                engine.handle_signal(StoreId(0), Signal::Owners(two_owners()))
+            });
             for server in [0, 8192].map(ServerId) {
                 let micros =
-                    (self.server_time(Member(0)) + self.skew_of(server)).as_micros() as u64;
+                    (self.server_time(StoreId(0)) + self.skew_of(server)).as_micros() as u64;
                 let clock = Signal::Clock { server, micros, round_trip: MS };
-                self.tell(node, |engine| engine.handle_signal(Member(0), clock));
+                self.tell(node, |engine| engine.handle_signal(StoreId(0), clock));
             }
         }
         if has_map && self.has_faults {
             let moved = (0..16384).map(|slot| ServerId(slot / 4096 % 2 * 8192)).collect();
-            self.plan_within(3000 * MS, Step::Signal(node, Member(0), Signal::Owners(moved)));
+            self.plan_within(3000 * MS, Step::Signal(node, StoreId(0), Signal::Owners(moved)));
         }
         for server in [0, 8192].into_iter().take(1 + usize::from(has_map)) {
             for member in self.quorum.members() {
@@ -237,9 +253,9 @@ impl World {
     /// Gives an engine one input, and checks every invariant after it. `None` if it has crashed.
     fn tell<T>(&mut self, node: usize, input: impl FnOnce(&mut Engine) -> T) -> Option<T> {
         let engine = self.engines[node].as_mut()?;
-        engine.advance(self.now);
+        engine.manager.advance(self.now);
         let value = input(engine);
-        engine.check();
+        engine.manager.check();
         Some(value)
     }
 
@@ -248,7 +264,7 @@ impl World {
         let have_ended =
             |world: &Self| world.requests.live.is_empty() && world.releasing.is_empty();
         loop {
-            let deadlines = self.engines.iter().flatten().filter_map(Engine::deadline);
+            let deadlines = self.engines.iter().flatten().filter_map(|it| it.manager.deadline());
             let Some(next) = deadlines.chain(self.steps.keys().next().map(|(at, _)| *at)).min()
             else {
                 break;
@@ -267,7 +283,7 @@ impl World {
             }
             for node in 0..NODES {
                 // As the driver does, so that work which is not announced hangs the run.
-                let deadline = self.engines[node].as_ref().and_then(Engine::deadline);
+                let deadline = self.engines[node].as_ref().and_then(|it| it.manager.deadline());
                 if deadline.is_some_and(|at| at <= self.now) {
                     self.tell(node, |_| ());
                 }
@@ -283,8 +299,8 @@ impl World {
             }
         }
         for engine in self.engines.iter_mut().flatten() {
-            engine.close();
-            assert!(engine.is_finished() && engine.poll_output().is_none());
+            engine.manager.close();
+            assert!(engine.manager.is_finished() && engine.manager.poll_output().is_none());
         }
         assert!(have_ended(&self), "a caller never heard: {}", self.requests);
         // After a fault a stray acquire can leave a key, but only for one lease.
@@ -300,13 +316,13 @@ impl World {
         match step {
             _ if self.stands_still(&step) => self.plan_at(20 * MS, step),
             Step::Interfere(node, kind) => self.interfere(node, kind),
-            Step::Start(node, origin) => self.start(node, origin),
+            Step::Start(node, occasion) => self.start(node, occasion),
             Step::Finish(id, part) => self.finish(id, part),
             Step::Cancel(id) => self.end(id, None),
-            Step::Serve(node, sent, life) => self.serve(node, sent, life),
-            Step::ServeCopy(node, call, route, life) => {
-                if self.servers[route.member.index()].life == life {
-                    self.run_call(node, &call, route);
+            Step::Serve(node, sent, incarnation) => self.serve(node, sent, incarnation),
+            Step::ServeCopy(node, call, (member, route), incarnation) => {
+                if self.servers[member.index()].incarnation == incarnation {
+                    self.run_call(node, &call, member, route);
                 }
             }
             Step::Reply(node, sent, reply) => {

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use super::{MS, Run, Sabotage, Step, World};
-use crate::engine::SentCall;
-use crate::store::{Call, Fault, Reply, Route, Signal};
-use crate::{Error, ErrorKind};
+use crate::protocol::{Call, Error, ErrorKind, Fault, Reply, Route, Signal, StoreId};
+use crate::transport::SentCall;
 
 impl World {
     fn strikes(&mut self, one_in: u32) -> bool {
@@ -16,13 +15,13 @@ impl World {
         if self.strikes(60) { 1500 * MS } else { MS }
     }
 
-    fn is_cut_off(&self, node: usize, route: Route) -> bool {
-        self.now < self.servers[route.member.index()].cut_off_until[node]
+    fn is_cut_off(&self, node: usize, member: StoreId) -> bool {
+        self.now < self.servers[member.index()].cut_off_until[node]
     }
 
     fn fail(&mut self, node: usize, sent: SentCall, fault: Fault) {
         if matches!(fault, Fault::Unanswered(_)) {
-            let signal = Step::Signal(node, sent.route().member, Signal::Disconnected(None));
+            let signal = Step::Signal(node, sent.store(), Signal::Disconnected(None));
             self.plan_within(100 * MS, signal);
         }
         let span = if matches!(fault, Fault::CrossSlot) { MS } else { 100 * MS };
@@ -31,16 +30,24 @@ impl World {
 
     pub(super) fn send(&mut self, node: usize, sent: SentCall) {
         let error = || Error::from(ErrorKind::Unavailable);
-        if self.is_cut_off(node, sent.route()) {
+        if self.is_cut_off(node, sent.store()) {
             return self.fail(node, sent, Fault::Unreachable(error()));
         }
         if self.slots > 1 && sent.route().slot.is_none() {
             return self.fail(node, sent, Fault::CrossSlot);
         }
-        let life = self.servers[sent.route().member.index()].life;
+        let incarnation = self.servers[sent.store().index()].incarnation;
         if self.strikes(15) {
             let span = [10 * MS, 300 * MS, 3000 * MS][self.rng.usize(..3)];
-            self.plan_within(span, Step::ServeCopy(node, sent.call().clone(), sent.route(), life));
+            self.plan_within(
+                span,
+                Step::ServeCopy(
+                    node,
+                    sent.call().clone(),
+                    (sent.store(), sent.route()),
+                    incarnation,
+                ),
+            );
         }
         if self.strikes(15) {
             let faults = [
@@ -53,50 +60,58 @@ impl World {
             return self.fail(node, sent, fault);
         }
         let latency = self.latency();
-        self.plan_within(latency, Step::Serve(node, sent, life));
+        self.plan_within(latency, Step::Serve(node, sent, incarnation));
     }
 
-    /// A call goes by a connection to one `life` of its server.
-    pub(super) fn serve(&mut self, node: usize, sent: SentCall, life: u64) {
+    /// A call goes by a connection to one `incarnation` of its server.
+    pub(super) fn serve(&mut self, node: usize, sent: SentCall, incarnation: u64) {
         let (route, unanswered) = (sent.route(), Fault::Unanswered(ErrorKind::Unavailable.into()));
-        let server = &self.servers[route.member.index()];
-        if server.life != life || self.is_cut_off(node, route) {
+        let (member, server) = (sent.store(), &self.servers[sent.store().index()]);
+        if server.incarnation != incarnation || self.is_cut_off(node, member) {
             return self.fail(node, sent, unanswered);
         }
         if self.now < server.frozen_until {
-            return self.plan_at(server.frozen_until - self.now, Step::Serve(node, sent, life));
+            return self
+                .plan_at(server.frozen_until - self.now, Step::Serve(node, sent, incarnation));
         }
         let is_asked = self.quorum.has_several() && self.sabotage != Some(Sabotage::NoRestartRule);
-        let life = is_asked.then(|| server.life(sent.sent_at()));
-        let mut reply = Reply { life, ..self.run_call(node, sent.call(), route) };
+        let incarnation = is_asked.then(|| server.incarnation(sent.sent_at()));
+        let mut reply = Reply { incarnation, ..self.run_call(node, sent.call(), member, route) };
         reply.clock =
             reply.clock.map(|clock| clock + self.skew_of(sent.server()).as_micros() as u64);
         if self.strikes(20) {
             return self.fail(node, sent, unanswered);
         }
         if self.strikes(40) && !self.quorum.has_several() {
-            reply.replication = Err(Error::unreplicated());
+            reply.confirmation = Err(Error::unreplicated());
         }
         let latency = self.latency();
         self.plan_within(latency, Step::Reply(node, sent, Ok(reply)));
     }
 
     /// Runs a call in the store, and sends the wake-ups that it causes.
-    pub(super) fn run_call(&mut self, node: usize, call: &Call, route: Route) -> Reply {
-        let (now, mut call) = (self.server_time(route.member), call.clone());
+    pub(super) fn run_call(
+        &mut self,
+        node: usize,
+        call: &Call,
+        member: StoreId,
+        route: Route,
+    ) -> Reply {
+        let (now, mut call) = (self.server_time(member), call.clone());
         if let (Call::Renew(ops), Some(Sabotage::NoWriteBack)) = (&mut call, self.sabotage) {
             ops.iter_mut().for_each(|op| op.action.fence = 0);
         }
-        let store = &mut self.servers[route.member.index()].store;
+        let store = &mut self.servers[member.index()].store;
         let (reply, wakes) = store.run(&self.identities[node], &call, route, now);
         self.note_evictions(&call, &reply.verdicts);
         for wake in wakes {
             let target =
                 self.identities.iter().position(|identity| identity.id == wake.locker).unwrap();
             let copies = if self.strikes(5) { self.rng.usize(..3) } else { 1 };
-            for _ in 0..copies * usize::from(!self.is_cut_off(target, route)) {
-                let (latency, wake) = (self.latency(), Signal::Wake(wake.key.clone(), wake.rank));
-                self.plan_within(latency, Step::Signal(target, route.member, wake));
+            for _ in 0..copies * usize::from(!self.is_cut_off(target, member)) {
+                let (latency, wake) =
+                    (self.latency(), Signal::Wake(wake.key.clone(), wake.priority));
+                self.plan_within(latency, Step::Signal(target, member, wake));
             }
         }
         reply

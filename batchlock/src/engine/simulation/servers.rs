@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::workload::LEASE;
 use super::{MS, NODES, Run, SERVER_EPOCH, Step, World};
-use crate::store::memory::{Lifetimes, Memory};
-use crate::store::{Life, Member, ServerId, Signal};
+use crate::protocol::{Incarnation, ServerId, Signal, StoreId};
+use crate::stores::{Lifetimes, Memory};
 
 /// From one round of faults to the next. A restarted server is trusted again in between.
 const ROUND: Duration = LEASE.saturating_mul(4);
@@ -15,7 +15,7 @@ pub(super) struct Server {
     /// How far its clock is ahead.
     pub(super) skew: Duration,
     /// How often it has been restarted.
-    pub(super) life: u64,
+    pub(super) incarnation: u64,
     pub(super) up_since: Instant,
     /// It runs nothing until then, and then all that has come meanwhile.
     pub(super) frozen_until: Instant,
@@ -34,16 +34,16 @@ pub(super) enum Trouble {
 impl Server {
     pub(super) fn new(lifetimes: Lifetimes, skew: Duration, up_since: Instant) -> Self {
         let (store, cut_off_until) = (Memory::new(lifetimes), [up_since; NODES]);
-        Self { store, skew, life: 0, up_since, frozen_until: up_since, cut_off_until }
+        Self { store, skew, incarnation: 0, up_since, frozen_until: up_since, cut_off_until }
     }
 
-    pub(super) fn life(&self, sent: Instant) -> Life {
-        Life { id: self.life, uptime: sent.saturating_duration_since(self.up_since) }
+    pub(super) fn incarnation(&self, sent: Instant) -> Incarnation {
+        Incarnation { id: self.incarnation, uptime: sent.saturating_duration_since(self.up_since) }
     }
 }
 
 impl World {
-    pub(super) fn server_time(&self, member: Member) -> Duration {
+    pub(super) fn server_time(&self, member: StoreId) -> Duration {
         SERVER_EPOCH + (self.now - self.started) + self.servers[member.index()].skew
     }
 
@@ -80,7 +80,7 @@ impl World {
         }
     }
 
-    pub(super) fn suffer(&mut self, member: Member, trouble: Trouble) {
+    pub(super) fn suffer(&mut self, member: StoreId, trouble: Trouble) {
         let span = LEASE.mul_f64(1.5 * self.rng.f64());
         let (server, until) = (&mut self.servers[member.index()], self.now + span);
         let (what, nodes, span) = match trouble {
@@ -94,7 +94,8 @@ impl World {
         };
         if matches!(trouble, Trouble::Kill | Trouble::Restart) {
             let fresh = Server::new(Lifetimes::REAL, server.skew, self.now + span);
-            *server = Server { life: server.life + 1, frozen_until: self.now, ..fresh };
+            *server =
+                Server { incarnation: server.incarnation + 1, frozen_until: self.now, ..fresh };
         }
         self.requests.count(what);
         for node in nodes {

@@ -50,8 +50,8 @@ fn nor_does_a_quorum_lose_a_lock_without_a_cause() {
 }
 
 #[test]
-fn without_faults_no_beat_or_poll_is_needed_to_grant_everything() {
-    simulate(Run::NoBeats, ONE, 300, &[COMPANY, WORKERS, KEEPING]);
+fn without_faults_no_heartbeat_or_poll_is_needed_to_grant_everything() {
+    simulate(Run::NoHeartbeats, ONE, 300, &[COMPANY, WORKERS, KEEPING]);
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn trouble_with_a_minority_loses_no_lock_and_fails_no_request() {
 
 #[test]
 fn without_faults_a_quorum_grants_everything_in_order() {
-    simulate(Run::NoBeats, SEVERAL, 48, &[QUORUM]);
+    simulate(Run::NoHeartbeats, SEVERAL, 48, &[QUORUM]);
 }
 
 #[test]

@@ -6,10 +6,8 @@ use std::time::Duration;
 use super::checker::{Id, Request};
 use super::executors::Relation;
 use super::{MS, NEVER, Run, Step, World};
-use crate::engine::request::Ancestors;
-use crate::engine::{self, Caller, Goal, Nesting, Options, RequestId};
-use crate::input::keys::{Key, Keys};
-use crate::store::{Way, Ways};
+use crate::manager::{Ancestors, Caller, Goal, LockRequest, Nesting, Options};
+use crate::protocol::{Key, Keys, RequestId, RequestedMode, RequestedModes};
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);
 pub(super) const LONGEST_KEEP: Duration = Duration::from_millis(60);
@@ -18,7 +16,7 @@ pub(super) const HOT_KEY: u8 = 2;
 
 /// What a request is made for.
 #[derive(Clone)]
-pub(super) enum Origin {
+pub(super) enum Occasion {
     Once,
     /// It is made again whenever it ends, until all others have.
     Stream(u8),
@@ -26,25 +24,26 @@ pub(super) enum Origin {
     Inside(Id, Option<Key>),
     Resume(Keys, String),
     /// The same batch as one that has just ended, which may find its keys kept.
-    Again(BTreeMap<Key, Way>),
+    Again(BTreeMap<Key, RequestedMode>),
 }
 
 impl World {
-    pub(super) fn start(&mut self, node: usize, origin: Origin) {
+    pub(super) fn start(&mut self, node: usize, occasion: Occasion) {
         let (mut ancestors, mut options) = (Vec::new(), self.options());
-        let (wants, goal) = match &origin {
-            Origin::Once => self.random_batch(&BTreeMap::new(), None),
-            Origin::Again(wants) => (wants.clone(), Goal::All),
-            Origin::Stream(key) => {
+        let (wants, goal) = match &occasion {
+            Occasion::Once => self.random_batch(&BTreeMap::new(), None),
+            Occasion::Again(wants) => (wants.clone(), Goal::All),
+            Occasion::Stream(key) => {
                 options.wait = [Duration::ZERO, Duration::MAX][self.rng.usize(..2)];
-                let way = if *key == HOT_KEY { Way::Exclusive } else { self.usual_way(*key) };
-                (BTreeMap::from([(self.key(*key), way)]), Goal::All)
+                let wanted =
+                    if *key == HOT_KEY { RequestedMode::Exclusive } else { self.usual_mode(*key) };
+                (BTreeMap::from([(self.key(*key), wanted)]), Goal::All)
             }
-            Origin::Resume(keys, owner) => {
-                let wants = keys.iter().map(|key| (key.clone(), Way::Exclusive));
+            Occasion::Resume(keys, owner) => {
+                let wants = keys.iter().map(|key| (key.clone(), RequestedMode::Exclusive));
                 (wants.collect(), Goal::Resume(owner.as_str().into()))
             }
-            Origin::Inside(id, only) => {
+            Occasion::Inside(id, only) => {
                 let Some(parent) = self.requests.live.get(id) else { return };
                 ancestors = [&parent.ancestors[..], &[(*id, only.clone())]].concat();
                 let (held, mut lent) =
@@ -60,22 +59,22 @@ impl World {
                 }
             }
         };
-        let (caller, relation) = self.random_caller(node, &origin);
+        let (caller, relation) = self.random_caller(node, &occasion);
         // A cycle through a blocked executor and another one is not found, so it must time out.
         if matches!(caller, Caller::Blocks(_)) {
             options.wait = options.wait.min(500 * MS);
         }
-        let mut ways = Vec::from_iter(wants.iter().map(|(key, way)| (key.clone(), *way)));
-        ways.retain(|(_, way)| *way != Way::Exclusive);
+        let mut modes = Vec::from_iter(wants.iter().map(|(key, wanted)| (key.clone(), *wanted)));
+        modes.retain(|(_, wanted)| *wanted != RequestedMode::Exclusive);
         let within =
             |outer: Ancestors, (id, only): &(Id, Option<Key>)| outer.with(id.1, only.clone());
         let all = ancestors.iter().fold(Ancestors::default(), within);
         let all_if = |is_so: bool| if is_so { all.clone() } else { Ancestors::default() };
         let (unrelated, sealed) =
             (all_if(relation != Relation::Awaited), all_if(relation == Relation::Sealed));
-        let request = engine::Request {
+        let request = LockRequest {
             keys: wants.keys().cloned().collect(),
-            ways: Ways::new(ways),
+            modes: RequestedModes::new(modes),
             goal: goal.clone(),
             nesting: Nesting { ancestors: all, unrelated, sealed },
             caller,
@@ -85,14 +84,16 @@ impl World {
         let waits_for_ever = request.options.wait == Duration::MAX && matches!(goal, Goal::All);
         let (id, keeps) = ((node, self.new_id()), !request.options.keep.is_zero());
         let max_hold = request.options.max_hold;
-        let Some(()) = self.tell(node, |engine| engine.request(id.1, request)) else { return };
+        let Some(()) = self.tell(node, |engine| engine.manager.request(id.1, request)) else {
+            return;
+        };
         let floor = ancestors.last().map_or(0, |(parent, _)| self.floors[parent]);
         self.floors.insert(id, wants.keys().map(|key| number(key) + 1).fold(floor, u8::max));
         // With no faults nothing expires, so a ticket must be used.
         if self.rng.u8(..6) == 0 && (self.has_faults || !matches!(goal, Goal::Resume(_))) {
             self.plan_within(40 * MS, Step::Cancel(id));
         }
-        if let Origin::Stream(key) = origin {
+        if let Occasion::Stream(key) = occasion {
             self.streams.insert(id, key);
         }
         let request = Request {
@@ -119,30 +120,31 @@ impl World {
     /// Of the keys that are `lent`, and those from `floor` on, so that nesting cannot deadlock.
     fn random_batch(
         &mut self,
-        lent: &BTreeMap<Key, Way>,
+        lent: &BTreeMap<Key, RequestedMode>,
         floor: Option<u8>,
-    ) -> (BTreeMap<Key, Way>, Goal) {
+    ) -> (BTreeMap<Key, RequestedMode>, Goal) {
         let is_single = self.run == Run::NoSteppingBack && floor.is_some();
         let size =
             if is_single { 1 } else { [1, 1, 1, 2, 2, 3, self.keys.into()][self.rng.usize(..7)] };
         if self.is_mixed(8) {
             let mut numbers = self.rng.choose_multiple(0..self.keys, 2 * size);
             self.rng.shuffle(&mut numbers);
-            let order: Keys = numbers.into_iter().map(|number| self.key(number)).collect();
-            let wants = order.iter().map(|key| (key.clone(), Way::Exclusive)).collect();
-            return (wants, Goal::Any { order, at_most: self.rng.usize(1..4) });
+            let candidates: Keys = numbers.into_iter().map(|number| self.key(number)).collect();
+            let wants =
+                candidates.iter().map(|key| (key.clone(), RequestedMode::Exclusive)).collect();
+            return (wants, Goal::Any { candidates, at_most: self.rng.usize(1..4) });
         }
         let choices = lent.keys().map(number).chain(floor.unwrap_or(0)..self.keys);
         let mut wants = BTreeMap::new();
         for number in self.rng.choose_multiple(choices, size) {
             let key = self.key(number);
-            let way = match lent.get(&key) {
-                Some(way) if *way != Way::Exclusive => *way,
-                _ if self.is_mixed(8) => self.usual_way(number + 1),
-                _ if self.is_mixed(1) => self.usual_way(number),
-                _ => Way::Exclusive,
+            let wanted = match lent.get(&key) {
+                Some(wanted) if *wanted != RequestedMode::Exclusive => *wanted,
+                _ if self.is_mixed(8) => self.usual_mode(number + 1),
+                _ if self.is_mixed(1) => self.usual_mode(number),
+                _ => RequestedMode::Exclusive,
             };
-            wants.insert(key, way);
+            wants.insert(key, wanted);
         }
         (wants, Goal::All)
     }
@@ -157,8 +159,12 @@ impl World {
         self.rng.u32(..4 * one_in) < self.mixing
     }
 
-    fn usual_way(&mut self, key: u8) -> Way {
-        if key.is_multiple_of(2) { Way::Shared } else { Way::Permit(self.rng.u32(1..4)) }
+    fn usual_mode(&mut self, key: u8) -> RequestedMode {
+        if key.is_multiple_of(2) {
+            RequestedMode::Shared
+        } else {
+            RequestedMode::Permit(self.rng.u32(1..4))
+        }
     }
 
     pub(super) fn key(&self, number: u8) -> Key {

@@ -1,0 +1,115 @@
+//! Runs a body under a guard: lends it the keys, stops it on loss, and releases after it.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
+
+use crate::api::guard::Guard;
+use crate::protocol::{ErrorKind, Result};
+
+/// What happens to a running body when its lock is lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnLost {
+    /// Drop the body at its next `.await`, and fail with [`Lost`](crate::ErrorKind::Lost).
+    ///
+    /// Cancelling undoes nothing, so keep writes that belong together in one transaction. Work
+    /// already handed to another task or server goes on: guard it with a [fence](Held::fence).
+    #[default]
+    Cancel,
+    /// Let the body end, and return its value. An enclosing body that cancels still drops it.
+    Finish,
+    /// As `Cancel`, and also fail with `Lost`, in place of the body's value, when only the release
+    /// finds the loss.
+    ///
+    /// A key that may stay held, because it is borrowed, lent, kept or shared, is renewed first to
+    /// find that out. If Redis does not answer, no loss has been found, and the value is returned.
+    Fail,
+}
+
+/// How a body is run.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct RunOptions {
+    pub(crate) on_lost: OnLost,
+    /// It runs to its end in one poll, and nothing borrows from it.
+    pub(crate) is_blocking: bool,
+    /// Otherwise the caller asks only for a guard.
+    pub(crate) has_body: bool,
+}
+
+impl RunOptions {
+    /// Whether a loss that is found after the body has ended takes the place of its value.
+    fn minds_a_late_loss(self) -> bool {
+        match self.on_lost {
+            OnLost::Cancel => self.is_blocking,
+            OnLost::Finish => false,
+            OnLost::Fail => true,
+        }
+    }
+}
+
+/// A body that stays where its caller pinned it, so that no layer copies it, and that is dropped
+/// with this handle, so that its locals go before the release.
+pub(crate) struct Body<'a, F>(pub(crate) Pin<&'a mut Option<F>>);
+
+/// The body's value, its loss, or its panic.
+pub(crate) type BodyResult<T> = std::thread::Result<Result<T>>;
+
+impl<F: Future> Body<'_, F> {
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<F::Output> {
+        self.0.as_mut().as_pin_mut().map_or(Poll::Pending, |body| body.poll(cx))
+    }
+}
+
+impl<F> Drop for Body<'_, F> {
+    fn drop(&mut self) {
+        self.0.set(None);
+    }
+}
+
+pub(crate) async fn supervise<F: Future>(
+    guard: &Guard,
+    run_options: RunOptions,
+    mut body: Body<'_, F>,
+) -> BodyResult<F::Output> {
+    let (mut over, mut scope) = (pin!(guard.grant().over()), guard.scope(run_options.is_blocking));
+    poll_fn(move |cx| {
+        if run_options.on_lost != OnLost::Finish {
+            // The waker is registered first, so that a loss just after the check is not missed.
+            let _ = over.as_mut().poll(cx);
+            if let Err(lost) = guard.check() {
+                return Poll::Ready(Ok(Err(lost)));
+            }
+        }
+        match catch_unwind(AssertUnwindSafe(|| scope.poll(cx, |cx| body.poll(cx)))) {
+            Ok(poll) if run_options.minds_a_late_loss() => {
+                poll.map(|it| Ok(guard.check().map(|()| it)))
+            }
+            Ok(poll) => poll.map(|value| Ok(Ok(value))),
+            Err(panic) => Poll::Ready(Err(panic)),
+        }
+    })
+    .await
+}
+
+pub(crate) async fn release_then<T>(
+    guard: Guard,
+    run_options: RunOptions,
+    ending: BodyResult<T>,
+) -> Result<T> {
+    if run_options.on_lost == OnLost::Fail && matches!(ending, Ok(Ok(_))) {
+        guard.verify().await;
+    }
+    match guard.release().await {
+        Err(lost) if lost.kind() == ErrorKind::Lost && run_options.minds_a_late_loss() => {
+            deliver(ending).and(Err(lost))
+        }
+        // The body has ended, so its value stands. The engine has logged any failure.
+        _ => deliver(ending),
+    }
+}
+
+pub(crate) fn deliver<T>(ending: BodyResult<T>) -> Result<T> {
+    ending.unwrap_or_else(|panic| resume_unwind(panic))
+}

@@ -1,0 +1,175 @@
+//! Which locked bodies enclose the code that this thread is polling.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+
+use tokio::task;
+
+use super::relay::{Probe, Relay};
+use crate::api::shared_locker::SharedLocker;
+use crate::manager::Nesting;
+use crate::protocol::{Key, RequestId};
+
+/// A body, or a future that a guard lends its keys to.
+pub(crate) struct Scope<'a> {
+    locker: &'a SharedLocker,
+    request: RequestId,
+    /// The one key that it lends, if its guard was split.
+    only: Option<Key>,
+    is_blocking: bool,
+    /// It has none while it is polled with that of the body around it.
+    relay: Option<Relay>,
+    probe: Probe,
+    probed: Option<Probed>,
+}
+
+/// What a probe has found. It holds while the body around a scope, and its waker, stay the same.
+struct Probed {
+    outer: Relay,
+    waker: usize,
+    is_awaited: bool,
+}
+
+/// One poll of a [`Scope`].
+struct Frame {
+    locker: *const SharedLocker,
+    request: RequestId,
+    only: Option<Key>,
+    /// A body can poll other tasks, through a `LocalSet`. They inherit nothing.
+    task: Option<task::Id>,
+    is_blocking: bool,
+    relay: Relay,
+    /// Whether the frame beneath it awaits it.
+    is_awaited: bool,
+    /// This request and those around it, once something inside has asked.
+    nesting: Option<Nesting>,
+}
+
+thread_local! {
+    /// It may be gone while the thread exits, and then nothing counts as nested.
+    static FRAMES: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
+}
+
+impl<'a> Scope<'a> {
+    pub(crate) fn new(
+        locker: &'a SharedLocker,
+        request: RequestId,
+        only: Option<Key>,
+        is_blocking: bool,
+    ) -> Self {
+        let (relay, probe, probed) = Default::default();
+        Self { locker, request, only, is_blocking, relay, probe, probed }
+    }
+
+    /// Runs `poll` inside this scope. It may first have to yield.
+    pub(crate) fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        struct Leave;
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                let _left = FRAMES.try_with(|frames| frames.borrow_mut().pop());
+            }
+        }
+        let (relay, is_awaited) = match innermost_relay() {
+            Some(outer) if outer.is(cx.waker()) => (outer, true),
+            outer => {
+                let is_awaited = match outer.filter(|_| !self.is_blocking) {
+                    Some(outer) => ready!(self.poll_is_awaited(cx, outer)),
+                    None => false,
+                };
+                let own = self.relay.get_or_insert_with(Relay::new);
+                own.begin_poll(cx.waker());
+                (own.clone(), is_awaited)
+            }
+        };
+        let frame = Frame {
+            locker: self.locker,
+            request: self.request,
+            only: self.only.clone(),
+            task: task::try_id(),
+            is_blocking: self.is_blocking,
+            relay: relay.clone(),
+            is_awaited,
+            nesting: None,
+        };
+        let _ = FRAMES.try_with(|frames| frames.borrow_mut().push(frame));
+        let _leave = Leave;
+        poll(&mut Context::from_waker(relay.waker()))
+    }
+
+    /// Whether the body whose relay is `outer` awaits this scope.
+    fn poll_is_awaited(&mut self, cx: &Context<'_>, outer: Relay) -> Poll<bool> {
+        let waker = cx.waker().data().addr();
+        let known =
+            self.probed.as_ref().filter(|it| it.waker == waker && it.outer.is(outer.waker()));
+        if let Some(probed) = known {
+            return Poll::Ready(probed.is_awaited);
+        }
+        let is_awaited = ready!(self.probe.poll(cx, &outer));
+        (self.probe, self.probed) = (Probe::default(), Some(Probed { outer, waker, is_awaited }));
+        Poll::Ready(is_awaited)
+    }
+}
+
+/// The bodies of `locker` around the future that awaits this.
+pub(crate) async fn nesting(locker: &SharedLocker, is_blocking: bool) -> Nesting {
+    let mut probe = Probe::default();
+    poll_fn(|cx| {
+        let nesting = enclosing(locker);
+        if is_blocking || nesting.ancestors.is_empty() {
+            return Poll::Ready(sealed(nesting));
+        }
+        let is_awaited = innermost_relay().map_or(Poll::Ready(false), |body| probe.poll(cx, &body));
+        Poll::Ready(if ready!(is_awaited) { nesting } else { unrelated(nesting) })
+    })
+    .await
+}
+
+pub(crate) fn is_in_a_body(locker: &SharedLocker) -> bool {
+    !enclosing(locker).ancestors.is_empty()
+}
+
+/// That of the innermost body, of any locker, if it is in this task.
+fn innermost_relay() -> Option<Relay> {
+    let relay = |frames: &RefCell<Vec<Frame>>| {
+        Some(frames.borrow().last().filter(|frame| frame.task == task::try_id())?.relay.clone())
+    };
+    FRAMES.try_with(relay).ok().flatten()
+}
+
+/// Each level of a recursion builds on the nesting of the level around it.
+fn enclosing(locker: &SharedLocker) -> Nesting {
+    let is_ours =
+        |frame: &Frame| std::ptr::eq(frame.locker, locker) && frame.task == task::try_id();
+    let found = FRAMES.try_with(|frames| {
+        let mut frames = frames.borrow_mut();
+        let known = frames.iter().rposition(|frame| frame.nesting.is_some() && is_ours(frame));
+        frames[known.unwrap_or(0)..].iter_mut().fold(Nesting::default(), |outer, frame| {
+            let outer = if frame.is_awaited { outer } else { unrelated(outer) };
+            if !is_ours(frame) {
+                return outer;
+            }
+            let nesting = frame.nesting.take().unwrap_or_else(|| within(outer, frame));
+            frame.nesting.insert(nesting).clone()
+        })
+    });
+    found.unwrap_or_default()
+}
+
+fn within(outer: Nesting, frame: &Frame) -> Nesting {
+    let ancestors = outer.ancestors.with(frame.request, frame.only.clone());
+    let nesting = Nesting { ancestors, ..outer };
+    if frame.is_blocking { sealed(nesting) } else { nesting }
+}
+
+fn unrelated(nesting: Nesting) -> Nesting {
+    Nesting { unrelated: nesting.ancestors.clone(), ..nesting }
+}
+
+fn sealed(nesting: Nesting) -> Nesting {
+    Nesting { sealed: nesting.ancestors.clone(), ..unrelated(nesting) }
+}

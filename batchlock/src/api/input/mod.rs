@@ -1,0 +1,7 @@
+//! x
+
+pub(crate) mod batch;
+pub(crate) mod limits;
+
+pub(crate) mod spec;
+pub(crate) mod ticket;

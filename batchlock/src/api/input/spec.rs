@@ -1,0 +1,95 @@
+//! What a request names: its keys, the way that it wants each, and whether it wants all of them.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use super::batch::Batch;
+use super::{limits, ticket};
+use crate::manager::Goal;
+use crate::protocol::{Error, ErrorKind, Key, Keys, RequestedMode, RequestedModes, Result};
+
+#[derive(Debug)]
+pub(crate) struct Spec {
+    exclusive: Batch,
+    others: Vec<(RequestedMode, Batch)>,
+    at_most: Option<usize>,
+    ticket: Option<String>,
+}
+
+impl Spec {
+    pub(crate) fn all(exclusive: Batch) -> Self {
+        Self { exclusive, others: Vec::new(), at_most: None, ticket: None }
+    }
+
+    pub(crate) fn any(candidates: Batch, at_most: usize) -> Self {
+        Self { at_most: Some(at_most), ..Self::all(candidates) }
+    }
+
+    pub(crate) fn resume(&mut self, ticket: &str) {
+        self.ticket = Some(ticket.to_owned());
+    }
+
+    /// The keys that are added from now on are wanted this way.
+    pub(crate) fn turn_to(&mut self, wanted: RequestedMode) {
+        self.others.push((wanted, Batch::new(self.exclusive.max_keys())));
+    }
+
+    pub(crate) fn extend(&mut self, keys: impl IntoIterator<Item: Display>) {
+        self.others.last_mut().map_or(&mut self.exclusive, |(_, batch)| batch).extend(keys);
+    }
+
+    pub(crate) fn finish(self) -> Result<(Keys, RequestedModes, Goal)> {
+        let Self { exclusive, others, at_most, ticket } = self;
+        let (max_keys, keys) = (exclusive.max_keys(), exclusive.finish()?);
+        match (at_most, ticket, others.is_empty()) {
+            (None, None, true) => Ok((keys, RequestedModes::EMPTY, Goal::All)),
+            (None, None, false) => mix(keys, others, max_keys),
+            (Some(at_most), None, true) => {
+                let mut sorted = if at_most == 0 { Vec::new() } else { keys.to_vec() };
+                sorted.sort_unstable();
+                Ok((sorted.into(), RequestedModes::EMPTY, Goal::Any { candidates: keys, at_most }))
+            }
+            (None, Some(ticket), true) => {
+                let owner = ticket::read(&ticket, &keys)?;
+                Ok((keys, RequestedModes::EMPTY, Goal::Resume(owner)))
+            }
+            _ => Err(Error::invalid(
+                "lock_any and resume do not combine with each other, shared or permit; \
+                 make a request for each",
+            )),
+        }
+    }
+}
+
+fn mix(
+    exclusive: Keys,
+    others: Vec<(RequestedMode, Batch)>,
+    max_keys: usize,
+) -> Result<(Keys, RequestedModes, Goal)> {
+    let mut modes = BTreeMap::<Key, RequestedMode>::new();
+    for (wanted, batch) in others {
+        if let RequestedMode::Permit(limit) = wanted {
+            limits::check_permits(limit)?;
+        }
+        for key in batch.finish()?.iter().filter(|key| exclusive.binary_search(key).is_err()) {
+            match modes.insert(key.clone(), wanted) {
+                Some(RequestedMode::Permit(other))
+                    if wanted != RequestedMode::Permit(other)
+                        && wanted != RequestedMode::Shared =>
+                {
+                    let fix = "has two different limits in one batch; give it one";
+                    return Err(Error::on_key(ErrorKind::InvalidInput, key, fix));
+                }
+                Some(other) if other != wanted => {
+                    let fix = "is both shared and a permit in one batch; choose one";
+                    return Err(Error::on_key(ErrorKind::InvalidInput, key, fix));
+                }
+                _ => {}
+            }
+        }
+        limits::check_key_count(exclusive.len() + modes.len(), max_keys)?;
+    }
+    let mut keys = Vec::from_iter(exclusive.iter().chain(modes.keys()).cloned());
+    keys.sort();
+    Ok((keys.into(), RequestedModes::new(modes.into_iter().collect()), Goal::All))
+}

@@ -1,0 +1,163 @@
+//! Stores the claims on one key. Most keys have one or two, which are scanned. A key with thousands
+//! of readers or permit holders gets indexes, so that none of them costs more for the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Bound, RangeBounds};
+
+use smallvec::SmallVec;
+
+use crate::protocol::{Mode, RequestId, Token};
+
+/// The most claims that are kept without indexes. Tests have fewer, so that they use both forms.
+const FEW: usize = if cfg!(test) { 2 } else { 8 };
+
+/// One request's use of one key, from the start of its attempt to the end of its hold.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub(super) request: RequestId,
+    /// The token on the key or its row: the request's own, unless it uses a lease that exists.
+    pub(super) token: Token,
+    pub(super) fence: u64,
+    pub(super) mode: Mode,
+    /// The mode of the key in the store, which for a borrower may be another.
+    pub(super) stored: Mode,
+    pub(super) source: ClaimSource,
+    /// The attempt can fail although this key is free. A batch may be refused another key, and a
+    /// resume may have a voucher that is used or has expired.
+    pub(super) can_fail_on_a_free_key: bool,
+    pub(super) is_granted: bool,
+}
+
+/// Whom a request has a key from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum ClaimSource {
+    /// Also for a reader that joins, since the store must confirm that.
+    Store,
+    Lender,
+    /// A lease that the locker still has from an earlier request.
+    Locker,
+}
+
+/// Every iterator gives the claims oldest first.
+#[derive(Default)]
+pub(super) struct ClaimSet {
+    /// It is empty once there is `many`.
+    few: SmallVec<[Claim; 1]>,
+    many: Option<Box<Indexed>>,
+}
+
+#[derive(Default)]
+struct Indexed {
+    claims: BTreeMap<RequestId, Claim>,
+    by_token: BTreeSet<(Token, RequestId)>,
+    attempts: BTreeSet<RequestId>,
+}
+
+impl Claim {
+    /// Whether it is live, and waits for the store to decide on this key.
+    pub(super) fn is_attempt(&self) -> bool {
+        self.source == ClaimSource::Store && !self.is_granted
+    }
+}
+
+impl ClaimSet {
+    pub(super) fn is_empty(&self) -> bool {
+        self.few.is_empty() && self.many.is_none()
+    }
+
+    pub(super) fn get(&self, request: RequestId) -> Option<&Claim> {
+        match &self.many {
+            Some(many) => many.claims.get(&request),
+            None => self.few.iter().find(|claim| claim.request == request),
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Claim> {
+        self.few.iter().chain(self.many.iter().flat_map(|many| many.claims.values()))
+    }
+
+    /// The claims of these `requests` that are under `token`.
+    pub(super) fn under(
+        &self,
+        token: Token,
+        requests: (Bound<RequestId>, Bound<RequestId>),
+    ) -> impl DoubleEndedIterator<Item = &Claim> {
+        let bound = move |bound, limit| match bound {
+            Bound::Unbounded => Bound::Included((token, RequestId(limit))),
+            bound => bound.map(|request| (token, request)),
+        };
+        let range = move || (bound(requests.0, 0), bound(requests.1, u64::MAX));
+        let many = self.many.iter().flat_map(move |many| many.by_token.range(range()));
+        let is_meant = move |it: &&Claim| it.token == token && requests.contains(&it.request);
+        self.few.iter().filter(is_meant).chain(many.filter_map(|(_, request)| self.get(*request)))
+    }
+
+    pub(super) fn attempt_count(&self) -> usize {
+        match &self.many {
+            Some(many) => many.attempts.len(),
+            None => self.few.iter().filter(|claim| claim.is_attempt()).count(),
+        }
+    }
+
+    pub(super) fn latest_attempt(&self) -> Option<&Claim> {
+        match &self.many {
+            Some(many) => many.claims.get(many.attempts.last()?),
+            None => self.few.iter().rfind(|claim| claim.is_attempt()),
+        }
+    }
+
+    pub(super) fn insert(&mut self, claim: Claim) {
+        if self.many.is_none() && self.few.len() < FEW {
+            let position = self.few.partition_point(|it| it.request < claim.request);
+            return self.few.insert(position, claim);
+        }
+        let many = self.many.get_or_insert_default();
+        for claim in self.few.drain(..).chain([claim]) {
+            many.by_token.insert((claim.token, claim.request));
+            many.attempts.extend(claim.is_attempt().then_some(claim.request));
+            many.claims.insert(claim.request, claim);
+        }
+    }
+
+    pub(super) fn remove(&mut self, request: RequestId) -> Option<Claim> {
+        let Some(many) = &mut self.many else {
+            let position = self.few.iter().position(|claim| claim.request == request)?;
+            return Some(self.few.remove(position));
+        };
+        let claim = many.claims.remove(&request)?;
+        many.by_token.remove(&(claim.token, request));
+        many.attempts.remove(&request);
+        self.many.take_if(|many| many.by_token.is_empty());
+        Some(claim)
+    }
+
+    /// Changes a request's claim, and returns it as it is now.
+    pub(super) fn change(
+        &mut self,
+        request: RequestId,
+        change: impl FnOnce(&mut Claim),
+    ) -> Option<Claim> {
+        if let Some(claim) = self.few.iter_mut().find(|claim| claim.request == request) {
+            change(claim);
+            return Some(*claim);
+        }
+        let mut claim = self.remove(request)?;
+        change(&mut claim);
+        self.insert(claim);
+        Some(claim)
+    }
+
+    /// Checks that the indexes are right, and returns every claim.
+    #[cfg(test)]
+    pub(super) fn check(&self) -> Vec<Claim> {
+        assert!(self.few.is_sorted_by_key(|claim| claim.request));
+        let Some(many) = &self.many else { return self.few.to_vec() };
+        let all = Vec::from_iter(many.claims.values().copied());
+        assert!(self.few.is_empty() && !all.is_empty());
+
+        assert_eq!(many.by_token, all.iter().map(|it| (it.token, it.request)).collect());
+        let attempts = all.iter().filter(|claim| claim.is_attempt());
+        assert_eq!(many.attempts, attempts.map(|claim| claim.request).collect());
+        all
+    }
+}

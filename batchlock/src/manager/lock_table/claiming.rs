@@ -1,0 +1,254 @@
+//! The rule for granting, and the life of a claim.
+
+use std::collections::{BTreeMap, hash_map};
+
+use smallvec::SmallVec;
+
+use super::claim_set::{Claim, ClaimSource};
+use super::table::LockTable;
+use crate::manager::request::LockRequest;
+use crate::protocol::{Key, KeyMap, Keys, Mode, RequestId, Share, Token, keys};
+use crate::replication::Origin;
+
+/// What an attempt has claimed.
+pub(crate) struct AttemptPlan {
+    /// What the store must grant. The rest of the batch is borrowed or kept.
+    pub(crate) keys: Keys,
+    pub(crate) shares: KeyMap<Share>,
+    /// The leases that it uses, besides its own.
+    pub(crate) leases: Uses,
+    /// Those of them that it does not borrow, but uses in its own right.
+    pub(crate) joined: Tokens,
+}
+
+/// The claims under one token that a request has dropped.
+#[derive(Debug, PartialEq)]
+pub(crate) struct DroppedClaims {
+    pub(crate) token: Token,
+    pub(crate) count: usize,
+    /// The keys on which no claim is left under it.
+    pub(crate) unused: Keys,
+}
+
+/// Why a hold's key cannot simply be handed to someone else.
+pub(crate) enum Tie {
+    Borrowed,
+    Lent,
+    NotExclusive,
+}
+
+pub(crate) type Tokens = SmallVec<[Token; 1]>;
+/// Leases, each with a count of keys.
+pub(crate) type Uses = SmallVec<[(Token, usize); 1]>;
+/// Keys, each with the hold that it is borrowed from.
+pub(crate) type Lenders = SmallVec<[(Key, RequestId); 1]>;
+
+impl LockTable {
+    /// Whether any of its keys is neither lent to it nor kept for it.
+    pub(crate) fn needs_the_store(&self, request: &LockRequest) -> bool {
+        let is_here = |key| self.lender(key, request).is_some() || self.kept.suits(key, request);
+        !request.keys.iter().all(is_here)
+    }
+
+    /// Claims keys that nothing blocks, for an attempt under `token` and those after it. A reader
+    /// extends the lease that it joins if that `is_too_short`.
+    pub(crate) fn claim(
+        &mut self,
+        id: RequestId,
+        request: &LockRequest,
+        token: Token,
+        is_too_short: impl Fn(Token) -> bool,
+    ) -> AttemptPlan {
+        let (mut shares, mut leases, mut joined) = (Vec::new(), Uses::new(), Tokens::new());
+        let keys = keys::filter(&request.keys, |key| {
+            let (entry, wanted) =
+                (self.entries.entry(key.clone()).or_default(), request.modes.of(key));
+            let (mode, lease_of) = (wanted.mode(), |it: &Claim| (it.token, it.fence, it.stored));
+            let (source, leased) = if let Some(it) = entry.claims.lender(key, request.lenders()) {
+                (ClaimSource::Lender, Some(lease_of(it)))
+            } else if let Some((token, fence)) = self.kept.take(key, request) {
+                (ClaimSource::Locker, Some((token, fence, mode)))
+            } else {
+                let joinable = if mode.is_joinable() { entry.claims.leased() } else { None };
+                (ClaimSource::Store, joinable.map(lease_of))
+            };
+            let own = request.modes.position(key).map_or(token, |it| token.reserved(it));
+            let (token, fence, stored) = leased.unwrap_or((own, 0, mode));
+            if leased.is_some() {
+                count_use(&mut leases, token);
+                if source != ClaimSource::Lender {
+                    push_new(&mut joined, token);
+                }
+            }
+            if source == ClaimSource::Store && mode != Mode::Exclusive {
+                let (is_join, extends) =
+                    (leased.is_some(), leased.is_some() && is_too_short(token));
+                shares.push((key.clone(), Share { wanted, token, is_join, extends }));
+            }
+            if source == ClaimSource::Store && !entry.claims.has_attempts() {
+                entry.woken_by = Origin::NONE;
+            }
+            entry.claims.add(Claim {
+                request: id,
+                token,
+                fence,
+                mode,
+                stored,
+                source,
+                can_fail_on_a_free_key: request.can_fail_on_a_free_key(),
+                is_granted: false,
+            });
+            if let Some(queue) = &mut entry.queue {
+                queue.has_lapsed = false;
+                self.touch(key);
+            }
+            source == ClaimSource::Store
+        });
+        AttemptPlan { keys, shares: KeyMap::new(shares), leases, joined }
+    }
+
+    /// Grants a request's claims. `fences` has those of the keys that it took, and gains the rest.
+    /// Returns every lease that it uses, and what it borrows.
+    pub(crate) fn grant(
+        &mut self,
+        id: RequestId,
+        request: &LockRequest,
+        fences: &mut [u64],
+    ) -> (Tokens, Lenders) {
+        let (mut leases, mut lenders) = (Tokens::new(), Lenders::new());
+        for (key, fence) in request.keys.iter().zip(fences) {
+            let entry = self.entries.get_mut(key).expect(CLAIMED);
+            let claim = entry.claims.grant(id, *fence);
+            let lender = match claim.mode {
+                _ if claim.source != ClaimSource::Lender => None,
+                mode if mode.is_joinable() => entry.claims.lender(key, request.lenders()),
+                _ => entry.claims.before(id),
+            };
+            lenders.extend(lender.map(|lender| (key.clone(), lender.request)));
+            push_new(&mut leases, claim.token);
+            *fence = claim.fence;
+            if let Some(queue) = &mut entry.queue {
+                queue.meet(entry.claims.usage());
+                entry.alert_watchers(key, &mut self.alerted);
+                self.changed.insert(key.clone());
+                if claim.source == ClaimSource::Store {
+                    self.lift_refusal(key, false);
+                }
+            }
+        }
+        leases.sort_unstable();
+        leases.dedup();
+        (leases, lenders)
+    }
+
+    /// Drops a request's claims on `keys`.
+    pub(crate) fn unclaim(&mut self, id: RequestId, keys: &Keys) -> SmallVec<[DroppedClaims; 1]> {
+        let dropped =
+            SmallVec::<[_; 16]>::from_iter(keys.iter().map(|it| self.unclaim_key(id, it)));
+        by_token(keys, &dropped)
+    }
+
+    /// A lost lease keeps nobody out here. The store decides whether it still has the keys, just as
+    /// it does for other processes.
+    pub(crate) fn retire_claims(&mut self, token: Token, keys: &[Key]) {
+        for key in keys {
+            // It may only be kept.
+            let Some(entry) = self.entries.get_mut(key) else { continue };
+            let retired = entry.claims.retire(token);
+            if entry.queue.is_some() {
+                for id in retired {
+                    self.ready.extend(entry.replace_lender(key, id));
+                }
+                entry.alert_watchers(key, &mut self.alerted);
+                self.changed.insert(key.clone());
+            }
+        }
+    }
+
+    /// Makes the waiters ready that would have borrowed any of `keys` from a hold that is lost.
+    pub(crate) fn recheck_borrowers(&mut self, lender: RequestId, keys: &[Key]) {
+        let queues = keys.iter().flat_map(|key| &self.entries.get(key).expect(CLAIMED).queue);
+        self.ready.extend(queues.flat_map(|queue| queue.borrowers_from(lender)));
+    }
+
+    /// The lease under which a request has `key`.
+    pub(crate) fn lease_of(&self, id: RequestId, key: &Key) -> Token {
+        self.entries.get(key).expect(CLAIMED).claims.get(id).token
+    }
+
+    /// Whether `key` may stay leased when a hold ends. A reader can be joined at any moment.
+    pub(crate) fn may_outlast(&self, id: RequestId, key: &Key) -> bool {
+        let claims = &self.entries.get(key).expect(CLAIMED).claims;
+        let Claim { token, mode, .. } = *claims.get(id);
+        mode.is_joinable() || claims.has_company(id) || self.kept.has(key, token)
+    }
+
+    /// What keeps a hold from being the only, exclusive user of `key` in this locker.
+    pub(crate) fn tie(&self, id: RequestId, key: &Key) -> Option<Tie> {
+        let claims = &self.entries.get(key).expect(CLAIMED).claims;
+        match claims.get(id) {
+            Claim { source: ClaimSource::Lender, .. } => Some(Tie::Borrowed),
+            Claim { mode: Mode::Exclusive, .. } => claims.has_company(id).then_some(Tie::Lent),
+            _ => Some(Tie::NotExclusive),
+        }
+    }
+
+    /// Returns the claim's token, and whether the key is no longer claimed or kept under that.
+    fn unclaim_key(&mut self, id: RequestId, key: &Key) -> (Token, bool) {
+        let hash_map::Entry::Occupied(mut slot) = self.entries.entry(key.clone()) else {
+            panic!("{CLAIMED}")
+        };
+        let entry = slot.get_mut();
+        if let Some(queue) = &mut entry.queue {
+            queue.stirred.extend(entry.claims.before(id).map(|claim| claim.request));
+        }
+        let (is_unused, (claim, was_live)) =
+            (!entry.claims.has_company(id), entry.claims.remove(id));
+        if entry.queue.is_some() {
+            entry.replace_lender(key, id);
+            entry.alert_watchers(key, &mut self.alerted);
+            self.changed.insert(key.clone());
+            // The next attempt can share a call with the release.
+            if is_unused && claim.is_granted && was_live {
+                self.lift_refusal(key, false);
+            }
+        } else if entry.claims.is_empty() {
+            slot.remove();
+        }
+        (claim.token, is_unused && !self.kept.has(key, claim.token))
+    }
+}
+
+pub(super) const CLAIMED: &str = "a claimed key has an entry";
+
+/// Sorts `keys` by the token under which each was `dropped`, which also says if that left it unused.
+pub(super) fn by_token(keys: &Keys, dropped: &[(Token, bool)]) -> SmallVec<[DroppedClaims; 1]> {
+    let Some(&(token, _)) = dropped.first() else { return SmallVec::new() };
+    if dropped.iter().all(|it| it.0 == token) {
+        let mut are_unused = dropped.iter().map(|(_, is_unused)| *is_unused);
+        let unused = keys::filter(keys, |_| are_unused.next() == Some(true));
+        return [DroppedClaims { token, count: keys.len(), unused }].into();
+    }
+    let mut groups = BTreeMap::<Token, (usize, Vec<Key>)>::new();
+    for (key, (token, is_unused)) in keys.iter().zip(dropped) {
+        let (count, unused) = groups.entry(*token).or_default();
+        *count += 1;
+        unused.extend(is_unused.then(|| key.clone()));
+    }
+    let groups = groups.into_iter();
+    groups.map(|(token, (count, it))| DroppedClaims { token, count, unused: it.into() }).collect()
+}
+
+pub(super) fn count_use(uses: &mut Uses, token: Token) {
+    match uses.last_mut() {
+        Some((last, count)) if *last == token => *count += 1,
+        _ => uses.push((token, 1)),
+    }
+}
+
+/// Leaves out only a repeat of the last, which costs nothing in the usual case.
+fn push_new(tokens: &mut Tokens, token: Token) {
+    if tokens.last() != Some(&token) {
+        tokens.push(token);
+    }
+}

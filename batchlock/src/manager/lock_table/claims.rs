@@ -1,0 +1,202 @@
+//! The claims on one key, and which of them is in a newcomer's way.
+//!
+//! The claims under one token, oldest first, are a chain in which each borrowed from the one before,
+//! and then any number of shared ones. A shared key has only those. Only a permit key has live claims
+//! under several tokens.
+
+use std::ops::Bound::{Excluded, Unbounded};
+
+#[cfg(test)]
+use super::claim_set::ClaimSource;
+use super::claim_set::{Claim, ClaimSet};
+use crate::manager::request::Ancestors;
+#[cfg(test)]
+use crate::protocol::Mode;
+use crate::protocol::{Key, RequestId, RequestedMode, Token, Usage};
+
+/// How many readers may be asking to join at once. All may be refused, again at each wake-up.
+const JOINS_AT_ONCE: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Claims {
+    live: ClaimSet,
+    /// The claims whose lease is lost. They block nobody, and remain only until their requests end,
+    /// so that the last of them can release whatever is left of the lease.
+    retired: Option<Box<ClaimSet>>,
+}
+
+impl Claims {
+    pub(super) fn is_empty(&self) -> bool {
+        self.live.is_empty() && self.retired.is_none()
+    }
+
+    /// The claims that are not lost, oldest first.
+    pub(super) fn live(&self) -> impl Iterator<Item = &Claim> {
+        self.live.iter()
+    }
+
+    pub(super) fn has_attempts(&self) -> bool {
+        self.live.attempt_count() > 0
+    }
+
+    /// How this locker is known to hold the key. Only the store counts permits.
+    pub(super) fn usage(&self) -> Usage {
+        self.leased().map_or(Usage::Free, |claim| Usage::of(claim.stored, 1))
+    }
+
+    /// A live claim, unless the store has yet to decide on all of them.
+    pub(super) fn leased(&self) -> Option<&Claim> {
+        self.live().find(|claim| !claim.is_attempt())
+    }
+
+    pub(super) fn get(&self, request: RequestId) -> &Claim {
+        self.set_of(request).get(request).expect(CLAIMED)
+    }
+
+    /// The claim that a request would borrow the key from: that of its innermost ancestor.
+    pub(super) fn lender(&self, key: &Key, ancestors: &Ancestors) -> Option<&Claim> {
+        if self.is_empty() {
+            return None;
+        }
+        let mut lenders = ancestors.lending(key).filter_map(|id| self.find_live(id));
+        let mut lender = lenders.next()?;
+        // Guards can be lent in any order, so it may have lent the key to another of them.
+        while self.borrower(lender).is_some()
+            && let Some(other) = lenders.next()
+        {
+            lender = std::cmp::max_by_key(lender, other, |claim| claim.request);
+        }
+        Some(lender)
+    }
+
+    /// The claim that keeps a request from wanting the key this `wanted`, from `lender` or the store.
+    pub(super) fn rival(&self, lender: Option<RequestId>, wanted: RequestedMode) -> Option<&Claim> {
+        if let Some(lender) = lender.and_then(|id| self.find_live(id)) {
+            return self
+                .borrower(lender)
+                .filter(|borrower| !borrower.mode.always_admits(wanted.mode()));
+        }
+        let first = self.live().next()?;
+        if !first.stored.may_admit(wanted.mode()) {
+            return Some(first);
+        }
+        // Permits are asked for one at a time, which keeps their order. Readers that may yet be
+        // refused cannot be joined, or a stream of them would keep the row from a writer.
+        let can_join = wanted.mode().is_joinable() && self.leased().is_some();
+        let is_full = self.live.attempt_count() >= if can_join { JOINS_AT_ONCE } else { 1 };
+        self.live.latest_attempt().filter(|_| is_full)
+    }
+
+    /// The granted claims that are each enough to keep a request from the key. Of several permits,
+    /// any one may come back, so none is.
+    pub(super) fn granted_rivals(
+        &self,
+        lender: Option<&Claim>,
+        wanted: RequestedMode,
+    ) -> impl Iterator<Item = &Claim> + use<'_> {
+        let has_room =
+            self.live().next().is_none_or(|first| wanted.is_compatible(Usage::of(first.stored, 1)));
+        let holders = (lender.is_none() && !has_room).then(|| self.live());
+        let borrowers = lender.filter(|it| !it.mode.is_joinable()).map(|it| self.after(it));
+        // Once a reader has borrowed the key, all who come after it read too.
+        let is_in_the_way = move |it: &&Claim| !it.mode.always_admits(wanted.mode());
+        let borrowers = borrowers.into_iter().flatten().take_while(is_in_the_way);
+        holders.into_iter().flatten().chain(borrowers).filter(|claim| claim.is_granted)
+    }
+
+    pub(super) fn add(&mut self, claim: Claim) {
+        self.live.insert(claim);
+    }
+
+    /// A claim that has no fence yet takes this one.
+    pub(super) fn grant(&mut self, request: RequestId, fence: u64) -> Claim {
+        let grant = |claim: &mut Claim| {
+            claim.is_granted = true;
+            claim.fence = if claim.fence == 0 { fence } else { claim.fence };
+        };
+        self.set_of_mut(request).change(request, grant).expect(CLAIMED)
+    }
+
+    /// The next older claim under the same token.
+    pub(super) fn before(&self, request: RequestId) -> Option<&Claim> {
+        self.set_of(request)
+            .under(self.get(request).token, (Unbounded, Excluded(request)))
+            .next_back()
+    }
+
+    /// Whether any other claim is under the same token.
+    pub(super) fn has_company(&self, request: RequestId) -> bool {
+        self.set_of(request).under(self.get(request).token, (Unbounded, Unbounded)).nth(1).is_some()
+    }
+
+    /// Removes a request's claim. Also returns whether that was live.
+    pub(super) fn remove(&mut self, request: RequestId) -> (Claim, bool) {
+        if let Some(claim) = self.live.remove(request) {
+            return (claim, true);
+        }
+        let claim = self.set_of_mut(request).remove(request).expect(CLAIMED);
+        self.retired.take_if(|retired| retired.is_empty());
+        (claim, false)
+    }
+
+    /// Retires the live claims under `token`, and returns their requests.
+    pub(super) fn retire(&mut self, token: Token) -> Vec<RequestId> {
+        let requests =
+            Vec::from_iter(self.live.under(token, (Unbounded, Unbounded)).map(|it| it.request));
+        for claim in requests.iter().filter_map(|request| self.live.remove(*request)) {
+            self.retired.get_or_insert_default().insert(claim);
+        }
+        requests
+    }
+
+    /// The set that has the request's claim. A token's claims are all in the same set.
+    fn set_of(&self, request: RequestId) -> &ClaimSet {
+        self.retired
+            .as_deref()
+            .filter(|retired| retired.get(request).is_some())
+            .unwrap_or(&self.live)
+    }
+
+    fn set_of_mut(&mut self, request: RequestId) -> &mut ClaimSet {
+        self.retired
+            .as_deref_mut()
+            .filter(|retired| retired.get(request).is_some())
+            .unwrap_or(&mut self.live)
+    }
+
+    fn find_live(&self, request: RequestId) -> Option<&Claim> {
+        self.live.get(request)
+    }
+
+    /// The younger claims under the same token.
+    fn after(&self, claim: &Claim) -> impl Iterator<Item = &Claim> + use<'_> {
+        self.live.under(claim.token, (Excluded(claim.request), Unbounded))
+    }
+
+    /// Whom `lender` has lent the key to. A reader lends it to any number, and is passed.
+    fn borrower(&self, lender: &Claim) -> Option<&Claim> {
+        self.after(lender).next().filter(|_| !lender.mode.is_joinable())
+    }
+
+    /// Checks the invariant, and returns every claim.
+    #[cfg(test)]
+    pub(super) fn check(&self) -> Vec<Claim> {
+        for claim in self.live() {
+            let (first, before) = (self.live().next().unwrap(), self.before(claim.request));
+            assert_eq!(claim.stored, first.stored, "the key has two modes");
+            assert!(claim.token == first.token || claim.stored == Mode::Permit, "two leases");
+            let is_compatible = |before: &Claim| match before.mode {
+                Mode::Shared => claim.mode == Mode::Shared,
+                _ => before.is_granted && claim.source == ClaimSource::Lender,
+            };
+            assert!(before.is_none_or(is_compatible), "claims conflict");
+        }
+        [Some(&self.live), self.retired.as_deref()]
+            .into_iter()
+            .flatten()
+            .flat_map(ClaimSet::check)
+            .collect()
+    }
+}
+
+const CLAIMED: &str = "a request claims each of its keys";

@@ -1,0 +1,97 @@
+//! What the table knows of one key.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::claims::Claims;
+use super::queue::{Queue, StandingRefusal};
+use crate::manager::priority::QueueOrder;
+use crate::protocol::{Key, Mode, RequestId, RequestedMode};
+use crate::replication::Origin;
+use crate::transport::Head;
+
+#[derive(Default)]
+pub(super) struct Entry {
+    pub(super) claims: Claims,
+    /// Boxed, because most keys never have one.
+    pub(super) queue: Option<Box<Queue>>,
+    /// Those from which a wake-up has come since the attempts on this key began.
+    pub(super) woken_by: Origin,
+}
+
+impl Entry {
+    /// The first of those who would have the key from `lender` or the store, if no claim is in its
+    /// way.
+    pub(super) fn next(&self, lender: Option<RequestId>) -> Option<QueueOrder> {
+        let (order, wanted) = self.queue.as_ref()?.first(lender)?;
+        self.claims.rival(lender, wanted).is_none().then_some(order)
+    }
+
+    pub(super) fn head(&self) -> Option<Head> {
+        let queue = self.queue.as_ref()?;
+        let (order @ QueueOrder { priority, .. }, wanted) = queue.first(None)?;
+        // An exclusive key's release and the next attempt share a call. But other lockers could go
+        // on entering a key that has rows, and some attempts can fail and leave the key free.
+        let rival = self.claims.rival(None, wanted);
+        let could_be_passed = rival.is_none_or(|it| match it.is_granted {
+            true => it.stored != Mode::Exclusive,
+            false => it.can_fail_on_a_free_key,
+        });
+        // A row for requests that never wait would keep other lockers from a key that is free.
+        let needs_row = queue.may_wait() && (could_be_passed || Some(order) <= queue.shown);
+        let wants_usage = wanted != RequestedMode::Exclusive
+            || queue.may_pass().any(|it| it.0 != RequestedMode::Exclusive);
+        Some(Head { priority, wanted, needs_row, is_refused: queue.refusal.is_some(), wants_usage })
+    }
+
+    /// The nested waiters that only the queue keeps from the key, as far as we know, by way.
+    pub(super) fn held_back(&self) -> impl Iterator<Item = &BTreeSet<(Duration, QueueOrder)>> {
+        let usages = [self.claims.usage(), self.refusal().map(|it| it.usage).unwrap_or_default()];
+        let by_way = self.queue.iter().flat_map(|queue| queue.may_pass());
+        by_way
+            .filter(move |(wanted, _)| usages.iter().all(|it| wanted.is_compatible(*it)))
+            .map(|(_, all)| all)
+    }
+
+    pub(super) fn is_woken_by(&self, origin: Origin) -> bool {
+        self.woken_by.overlaps(origin)
+    }
+
+    /// A claim by `gone` is no longer live, so its would-be borrowers need another lender. Returns them.
+    pub(super) fn replace_lender(&mut self, key: &Key, gone: RequestId) -> Vec<QueueOrder> {
+        let find_lender = |ancestors: &_| Some(self.claims.lender(key, ancestors)?.request);
+        self.queue.as_mut().map(|queue| queue.replace_lender(gone, find_lender)).unwrap_or_default()
+    }
+
+    pub(super) fn queue_mut(&mut self) -> &mut Queue {
+        self.queue.get_or_insert_default()
+    }
+
+    pub(super) fn refusal(&self) -> Option<&StandingRefusal> {
+        self.queue.as_ref()?.refusal.as_ref()
+    }
+
+    /// Adds its key to those whose watchers may have an answer, if it has any.
+    pub(super) fn alert_watchers(&self, key: &Key, alerted: &mut BTreeSet<Key>) {
+        if self.queue.as_ref().is_some_and(|queue| !queue.watchers.is_empty()) {
+            alerted.insert(key.clone());
+        }
+    }
+
+    /// Takes out the watchers, but for those that would only find another attempt in their way.
+    /// Thousands of readers may be watching while a few at a time make their attempts.
+    pub(super) fn take_watchers(&mut self) -> impl Iterator<Item = QueueOrder> + use<> {
+        let mut taken = Vec::new();
+        if let Some(queue) = &mut self.queue {
+            queue.watchers.retain(|wanted, orders| {
+                let rival = wanted.and_then(|wanted| self.claims.rival(None, wanted));
+                let is_undecided = rival.is_some_and(|claim| !claim.is_granted);
+                if !is_undecided {
+                    taken.push(std::mem::take(orders));
+                }
+                is_undecided
+            });
+        }
+        taken.into_iter().flatten()
+    }
+}

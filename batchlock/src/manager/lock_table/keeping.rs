@@ -1,0 +1,78 @@
+//! The keys that stay leased between requests, and the fences that each has left.
+//!
+//! A kept key that nobody claims blocks nobody here. Whoever's turn it is either takes it as it is,
+//! or has it released first.
+
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use super::claim_set::Claim;
+use super::claiming::{DroppedClaims, Uses, by_token, count_use};
+use super::kept_keys::{Kept, KeptKeys};
+use super::table::LockTable;
+use crate::manager::request::LockRequest;
+use crate::protocol::{Key, Keys, Mode, RequestId, keys};
+
+impl LockTable {
+    /// Keeps the keys that the store has just granted to a request, which are those with one of
+    /// `last_fences`. Returns how many more keys each lease has kept.
+    pub(crate) fn keep(
+        &mut self,
+        id: RequestId,
+        request: &LockRequest,
+        last_fences: &[u64],
+        until: Instant,
+    ) -> Uses {
+        let (mut uses, lease_length) = (Uses::new(), request.options.lease);
+        for (key, &last_fence) in request.keys.iter().zip(last_fences) {
+            let entry = &self.entries[key];
+            let Claim { token, fence, mode, .. } = *entry.claims.get(id);
+            if last_fence == 0 || mode == Mode::Permit {
+                continue;
+            }
+            let kept = Kept { token, mode, lease_length, until, fence, last_fence };
+            // Readers may be keeping it already.
+            if self.kept.by_key.insert(key.clone(), kept).is_none() {
+                count_use(&mut uses, token);
+            }
+            if entry.queue.is_some() {
+                self.touched.insert(key.clone());
+            }
+        }
+        self.kept.ends.insert((until, id), request.keys.clone());
+        uses
+    }
+
+    /// Its keys that are kept, and that it can neither take nor borrow.
+    pub(crate) fn kept_in_vain(&self, request: &LockRequest) -> Option<Keys> {
+        let is_in_vain = |key: &Key| {
+            let kept = self.kept.by_key.get(key);
+            kept.is_some_and(|kept| !kept.suits(key, request))
+                && self.lender(key, request).is_none()
+        };
+        (!self.kept.by_key.is_empty()).then(|| keys::filter(&request.keys, is_in_vain))
+    }
+
+    /// Kept keys whose time is up.
+    pub(crate) fn pop_overkept(&mut self, now: Instant) -> Option<Keys> {
+        let KeptKeys { by_key, ends } = &mut self.kept;
+        let keys = ends.first_entry().filter(|first| first.key().0 <= now)?.remove();
+        Some(keys::filter(&keys, |key| by_key.get(key).is_some_and(|kept| kept.until <= now)))
+    }
+
+    /// Stops keeping any of `keys`. Those that nobody claims are then unused.
+    pub(crate) fn stop_keeping(&mut self, keys: &Keys) -> SmallVec<[DroppedClaims; 1]> {
+        let mut dropped = SmallVec::<[_; 16]>::new();
+        let were_kept = keys::filter(keys, |key| {
+            let Some(Kept { token, .. }) = self.kept.by_key.remove(key) else { return false };
+            let entry = self.entries.get(key);
+            dropped.push((token, entry.is_none_or(|entry| entry.claims.live().next().is_none())));
+            if entry.is_some_and(|entry| entry.queue.is_some()) {
+                self.touched.insert(key.clone());
+            }
+            true
+        });
+        by_token(&were_kept, &dropped)
+    }
+}

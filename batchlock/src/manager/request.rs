@@ -1,0 +1,219 @@
+//! What a caller asks the engine for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::{
+    Capabilities, Error, Feature, Key, KeyMap, Keys, Label, Op, Owner, Priority, RequestId,
+    RequestedModes, Result, Share, Take, Token, keys, ttl_for,
+};
+
+/// The requests whose bodies enclose a request.
+#[derive(Clone, Default)]
+pub(crate) struct Ancestors(Option<Arc<Ancestor>>);
+
+struct Ancestor {
+    id: RequestId,
+    /// The one key that it lends, if its guard was split.
+    only: Option<Key>,
+    outer: Ancestors,
+}
+
+impl Ancestors {
+    /// These, and `id` within them.
+    pub(crate) fn with(self, id: RequestId, only: Option<Key>) -> Self {
+        Self(Some(Arc::new(Ancestor { id, only, outer: self })))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Innermost first, since that is usually the lender.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (RequestId, Option<&Key>)> {
+        let all = std::iter::successors(self.0.as_deref(), |inner| inner.outer.0.as_deref());
+        all.map(|ancestor| (ancestor.id, ancestor.only.as_ref()))
+    }
+
+    /// Those that would lend `key` if they had it.
+    pub(super) fn lending(&self, key: &Key) -> impl Iterator<Item = RequestId> {
+        self.iter().filter(move |(_, only)| only.is_none_or(|only| only == key)).map(|(id, _)| id)
+    }
+}
+
+/// The bodies that were running on a request's thread when it was made.
+#[derive(Clone, Default)]
+pub(crate) struct Nesting {
+    pub(crate) ancestors: Ancestors,
+    /// The outer ancestors that do not await the request, as when rayon runs another job on top of a
+    /// body. They lend only keys that they read, to a request that also reads them.
+    pub(crate) unrelated: Ancestors,
+    /// The outer ancestors that are beneath blocking code. They lend nothing.
+    pub(crate) sealed: Ancestors,
+}
+
+/// Names a thread or a task. The futures on it all stand still while one of them blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Executor(pub(crate) u64);
+
+/// How a request's caller depends on an executor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Caller {
+    /// It depends on none that is known.
+    Free,
+    /// It awaits a guard there. Once it has that, it may send it anywhere.
+    Awaits(Executor),
+    /// It awaits its keys there, and then runs a body there.
+    Runs(Executor),
+    /// It blocks the executor until it has its keys.
+    Blocks(Executor),
+}
+
+pub(crate) struct LockRequest {
+    pub(crate) keys: Keys,
+    pub(crate) modes: RequestedModes,
+    pub(crate) goal: Goal,
+    pub(crate) options: Options,
+    pub(crate) nesting: Nesting,
+    pub(crate) caller: Caller,
+    /// Whether the caller wants to hear of each refusal.
+    pub(crate) is_verbose: bool,
+}
+
+/// Only a request for all its keys has any ways, borrows, or waits for a holder.
+#[derive(Clone, Debug)]
+pub(crate) enum Goal {
+    All,
+    /// The first free ones of its keys, in this order.
+    Any {
+        candidates: Keys,
+        at_most: usize,
+    },
+    /// All, from the detached lease of this owner.
+    Resume(Owner),
+}
+
+impl LockRequest {
+    pub(crate) fn is_nested(&self) -> bool {
+        !self.nesting.ancestors.is_empty()
+    }
+
+    /// Whether it may be granted with no call to the store, because its keys are lent or kept.
+    pub(crate) fn may_be_granted_locally(&self) -> bool {
+        self.is_nested() || !self.options.keep.is_zero()
+    }
+
+    /// Whether it needs all its keys, and takes its turn for them. Only such a request waits for a
+    /// holder, borrows keys, or uses kept ones.
+    pub(super) fn is_ordinary(&self) -> bool {
+        matches!(self.goal, Goal::All)
+    }
+
+    pub(super) fn is_picking(&self) -> bool {
+        matches!(self.goal, Goal::Any { .. })
+    }
+
+    /// Whether it is ahead of every waiter, because its keys are already reserved for it.
+    pub(super) fn goes_first(&self) -> bool {
+        matches!(self.goal, Goal::Resume(_))
+    }
+
+    /// Whether it counts as older than it is, and may pass a queue, because it holds other keys.
+    pub(super) fn has_head_start(&self) -> bool {
+        !self.lenders().is_empty()
+    }
+
+    /// How long it waits for a holder.
+    pub(super) fn wait(&self) -> Duration {
+        if self.is_ordinary() { self.options.wait } else { Duration::ZERO }
+    }
+
+    /// The TTL that it asks the store for.
+    pub(super) fn ttl(&self) -> Duration {
+        ttl_for(self.options.lease, self.options.max_hold)
+    }
+
+    /// Whether its attempt can fail although one of its keys is free. A batch may be refused another
+    /// key, and a resume may have a ticket that is used or has expired.
+    pub(super) fn can_fail_on_a_free_key(&self) -> bool {
+        self.keys.len() > 1 || self.goes_first()
+    }
+
+    /// The ancestors from which it may borrow keys.
+    pub(super) fn lenders(&self) -> &Ancestors {
+        static NOBODY: Ancestors = Ancestors(None);
+        if self.is_ordinary() { &self.nesting.ancestors } else { &NOBODY }
+    }
+
+    /// How to ask the store for the sorted `keys`: in which order, what to take, and at what priority.
+    pub(super) fn acquire_terms(
+        &self,
+        keys: Keys,
+        shares: KeyMap<Share>,
+        priority: Priority,
+    ) -> (Keys, Take, Priority) {
+        match &self.goal {
+            Goal::All => (keys, Take::All(shares), priority),
+            Goal::Resume(owner) => (keys, Take::From(owner.clone()), priority),
+            Goal::Any { candidates, at_most } => {
+                let in_order = keys::filter(candidates, |key| keys.binary_search(key).is_ok());
+                (in_order, Take::Any(*at_most), Priority::LAST)
+            }
+        }
+    }
+
+    /// Fails if the request needs something that the store cannot do.
+    pub(crate) fn check_support(&self, store: &Capabilities) -> Result<()> {
+        store.check_lease(self.options.lease)?;
+        match self.goal {
+            Goal::Any { .. } => store.require(Feature::LockAny),
+            Goal::Resume(_) => store.require(Feature::Detach),
+            Goal::All if self.modes.len() > 0 => store.require(Feature::Shares),
+            Goal::All if !self.options.keep.is_zero() => store.require(Feature::Keep),
+            Goal::All => Ok(()),
+        }
+    }
+}
+
+/// Operations that take no lock.
+pub(crate) struct AdminRequest {
+    pub(crate) ops: Vec<Op>,
+    /// A running body has made it, so it is served even while the locker is closing.
+    pub(crate) is_from_a_body: bool,
+}
+
+/// How a request ends.
+#[derive(Default)]
+pub(crate) struct Ending {
+    /// Its holder may have seen a loss before the engine did.
+    pub(crate) loss: Option<Error>,
+    /// One guard of a split hold ends: its key, and an id for the result.
+    pub(crate) part: Option<(Key, RequestId)>,
+    pub(crate) disposal: Disposal,
+}
+
+/// What becomes of a guard's keys when it ends.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Disposal {
+    #[default]
+    Release,
+    /// The keys stay locked, under this new token and for this long.
+    Detach(Token, Duration),
+}
+
+impl Ending {
+    /// What names the result, when `hold` ends like this.
+    pub(crate) fn result_id(&self, hold: RequestId) -> RequestId {
+        self.part.as_ref().map_or(hold, |(_, id)| *id)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Options {
+    pub(crate) wait: Duration,
+    pub(crate) lease: Duration,
+    pub(crate) max_hold: Option<Duration>,
+    /// At most a third of the lease, and zero if there is a `max_hold`.
+    pub(crate) keep: Duration,
+    pub(crate) label: Label,
+}

@@ -1,0 +1,165 @@
+//! A request's life from its grant to its release or its loss.
+
+use std::time::Duration;
+
+use super::purpose::{AfterRollback, GuardId, Purpose, Releases};
+use super::state::Manager;
+use crate::manager::holds::{EndedGuard, HeldKeys, HoldBasis, LostHold, Overdue};
+use crate::manager::leases::{LeaseEvent, LeaseLoss};
+use crate::manager::lock_table::{DroppedClaims, Tokens};
+use crate::manager::output::Output;
+use crate::manager::request::{Disposal, Ending};
+use crate::manager::waiter::LocalWaiter;
+use crate::protocol::{Error, Key, Keys, Label, MAX_SPAN, RequestId, Result};
+use crate::replication::{Failure, Message, NewLeases, Outcome, Receipt, ResendPolicy};
+
+impl Manager {
+    /// Turns a waiter into a hold. It uses the `new` leases, those that it has `joined`, and its lenders'.
+    pub(super) fn grant(
+        &mut self,
+        waiter: Box<LocalWaiter>,
+        new: NewLeases,
+        joined: Tokens,
+        receipt: Receipt,
+    ) {
+        self.forget_waiter(&waiter);
+        let (id, request) = (waiter.id(), waiter.request);
+        let cutoff = request.options.max_hold.map(|max_hold| self.now + max_hold.min(MAX_SPAN));
+        let (keys, length) = (request.keys.clone(), request.options.lease);
+        let mut fences = self.first_fences(&request, receipt);
+        let (leases, lenders) = self.table.grant(id, &request, &mut fences);
+        new.into_iter().for_each(|lease| self.leases.open(id, lease, &request.options, cutoff));
+        joined.into_iter().for_each(|token| self.leases.admit(token, id, length, self.now));
+        self.start_keeping(id, &request, receipt);
+        let executor = self.executor_of_hold(request.caller);
+        let basis = HoldBasis { cutoff, leases, lenders, executor };
+        let (safe_until, loss) = self.holds.begin(id, request, basis, &self.leases);
+        self.output(id, Output::Granted { keys: keys.clone(), fences, safe_until });
+        if let Some(error) = loss {
+            self.lose_hold(id, &error);
+        }
+        if let Some(executor) = executor {
+            self.check_blocked_executor(executor, &keys);
+        }
+    }
+
+    /// Ends a guard. Only the keys that nothing else in this locker is using are given up in the store.
+    pub(super) fn end_guard(&mut self, hold: RequestId, ending: Ending) {
+        let guard = GuardId { hold, result: ending.result_id(hold) };
+        if let Some(error) = &ending.loss {
+            self.lose_hold(hold, error);
+        }
+        let EndedGuard { claimed, loss } =
+            self.holds.end(hold, ending.part.as_ref().map(|(key, _)| key));
+        match ending.disposal {
+            Disposal::Release => {
+                let releases = self.unclaim(hold, &claimed.keys);
+                self.release(guard, claimed, releases, loss);
+            }
+            Disposal::Detach(token, ttl) => self.detach(guard, claimed, loss, (token, ttl)),
+        }
+    }
+
+    pub(super) fn release(
+        &mut self,
+        guard: GuardId,
+        keys: HeldKeys,
+        releases: Releases,
+        error: Option<Error>,
+    ) {
+        self.send_releases(
+            Purpose::Release { guard, label: keys.label, error },
+            releases,
+            keys.lease_length,
+        );
+    }
+
+    /// Releases are resent for as long as their keys could last, which is one `lease`.
+    pub(super) fn send_releases(
+        &mut self,
+        purpose: Purpose,
+        releases: impl IntoIterator<Item = Message>,
+        lease: Duration,
+    ) {
+        self.store.submit(purpose, releases, ResendPolicy::Persist(self.now, lease), self.now);
+    }
+
+    /// The result to give a guard whose release has ended. An error that is already `known` comes first.
+    pub(super) fn finish_release(
+        &mut self,
+        hold: RequestId,
+        label: Label,
+        known: Option<Error>,
+        result: Result<Outcome, Failure>,
+    ) -> Result<()> {
+        match (known, result) {
+            (None, Ok(outcome)) => {
+                outcome.lost_key().map_or(Ok(()), |key| Err(self.note_late_loss(hold, label, key)))
+            }
+            (Some(error), Ok(_)) => Err(error),
+            (known, Err(Failure { error, .. })) => {
+                let reported = known.unwrap_or_else(|| error.clone());
+                self.output(hold, Output::ReleaseFailed { label, error });
+                Err(reported)
+            }
+        }
+    }
+
+    /// The end of a guard has shown that `key` was already gone. If the hold was split, its other
+    /// guards are lost too. Returns the error.
+    pub(super) fn note_late_loss(&mut self, hold: RequestId, label: Label, key: &Key) -> Error {
+        let error = Error::taken_away(key);
+        match self.holds.contains(hold) {
+            true => self.lose_hold(hold, &error),
+            false => self.output(hold, Output::Lost { label, error: error.clone() }),
+        }
+        error
+    }
+
+    /// A hold that passes its `max_hold` is lost at once. A moment later its keys are freed, even though
+    /// its guard still exists.
+    pub(super) fn enforce_max_hold(&mut self, overdue: Overdue) {
+        let stripped = match overdue {
+            Overdue::Cutoff(id, error) => return self.lose_hold(id, &error),
+            Overdue::Stripped(holds) => holds,
+        };
+        for (id, HeldKeys { keys, label, lease_length }) in stripped {
+            let releases = self.unclaim(id, &keys);
+            let purpose = Purpose::Rollback { id, label, then: AfterRollback::Nothing };
+            self.send_releases(purpose, releases, lease_length);
+        }
+    }
+
+    /// Drops a request's claims. Returns the releases for the leased keys that nobody uses any more.
+    pub(super) fn unclaim(&mut self, id: RequestId, keys: &Keys) -> Releases {
+        let leave =
+            |DroppedClaims { token, count, unused }| self.leases.leave(token, id, count, unused);
+        self.table.unclaim(id, keys).into_iter().filter_map(leave).collect()
+    }
+
+    pub(super) fn tend_lease(&mut self, event: LeaseEvent) {
+        match event {
+            LeaseEvent::Loss(loss) => self.lose_lease(loss),
+            LeaseEvent::Extension(users) => self.holds.unsettle(users),
+            LeaseEvent::Renewal(id, op) => {
+                self.store.submit(Purpose::Renewal(id), [op], ResendPolicy::OneTry, self.now)
+            }
+            LeaseEvent::Restore(message) => self.store.restore(message, self.now),
+        }
+    }
+
+    /// Loses the holds that use the lease. An attempt that uses it finds out when it ends.
+    fn lose_lease(&mut self, LeaseLoss { token, keys, mut users, error }: LeaseLoss) {
+        self.stop_keeping(&keys);
+        self.table.retire_claims(token, &keys);
+        users.retain(|id| self.holds.contains(*id));
+        users.into_iter().for_each(|id| self.lose_hold(id, &error));
+    }
+
+    pub(super) fn lose_hold(&mut self, id: RequestId, error: &Error) {
+        for LostHold { id, keys, label } in self.holds.lose(id, error) {
+            self.table.recheck_borrowers(id, &keys);
+            self.output(id, Output::Lost { label, error: error.clone() });
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! After each input, does all the work that has become possible, in a fixed order.
+
+use super::purpose::Purpose;
+use super::state::Manager;
+use super::waiting::Room;
+use crate::manager::output::Output;
+use crate::manager::waiter::Retry;
+use crate::protocol::RequestId;
+use crate::replication::{Finished, Notice};
+
+impl Manager {
+    /// Losses come first, so that nothing is granted on the strength of a lease that has run out.
+    pub(super) fn settle(&mut self) {
+        let now = self.now;
+        while let Some(notice) = self.store.poll_notice() {
+            self.handle_notice(notice);
+        }
+        loop {
+            if let Some(event) = self.leases.pop_due(|keys| self.store.partition(keys), now) {
+                self.tend_lease(event);
+            } else if let Some(overdue) = self.holds.pop_overdue(now) {
+                self.enforce_max_hold(overdue);
+            } else if let Some(keys) = self.table.pop_overkept(now) {
+                self.stop_keeping(&keys);
+            } else if let Some(finished) = self.store.poll_finished(now) {
+                self.handle_finished(finished);
+            } else if let Some((id, safe_until)) = self.holds.pop_extended(&self.leases) {
+                self.output(id, Output::Extended { safe_until });
+            } else if let Some((id, result)) = self.store.poll_admitted(now) {
+                self.admit(id, result);
+            } else if let Some(waiter) = self.waiters.take_due(now) {
+                self.handle_waiter_timer(waiter);
+            } else if let Some(id) = self.table.pop_ready(now).or_else(|| self.pickers.pop_ready())
+            {
+                let waiter = self.waiters.take(id);
+                self.consider(waiter, Room::Unknown);
+            } else if let Some(held_back) = self.table.pop_held_back(now) {
+                for id in held_back {
+                    let mut waiter = self.waiters.take(id);
+                    self.let_pass(&mut waiter);
+                    self.park_for_recheck(waiter);
+                }
+            } else {
+                break;
+            }
+        }
+        self.store.send_heartbeats(now);
+        if self.warn_of_slow_close_at.take_if(|at| *at <= now).is_some() && !self.holds.is_empty() {
+            self.output(RequestId::LOCKER, Output::SlowClose(self.holds.labels()));
+        }
+    }
+
+    fn handle_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::WakeUp(key, origin) => self.table.wake(&key, origin),
+            Notice::WakeUpAll(partition, origin) => self.table.wake_all(origin, &partition),
+            Notice::StillBusy { key, origin, usage, expires_in } => {
+                let retry_at = Retry::until_expiry(expires_in).map(|pause| self.now + pause);
+                self.table.update_refusal(&key, origin, usage, retry_at);
+            }
+            Notice::MayHaveForgotten(partition) => self.leases.renew_all(&partition, self.now),
+            Notice::Lease(report) => {
+                if let Some(event) = self.leases.note(&report, self.now) {
+                    self.tend_lease(event);
+                }
+            }
+        }
+    }
+
+    fn handle_finished(&mut self, finished: Finished<Purpose>) {
+        let (purpose, result) = match finished {
+            Finished::Operation(purpose, result) => (purpose, result),
+            // Ending the keys' refusals makes their waiters poll.
+            Finished::FailedHeartbeat(keys) => {
+                return keys.iter().for_each(|key| _ = self.table.lapse(key, self.now));
+            }
+        };
+        match purpose {
+            Purpose::Attempt(id) => self.finish_attempt(id, result),
+            Purpose::Rollback { id, label, then } => self.finish_rollback(id, label, then, result),
+            Purpose::Release { guard, label, error } => {
+                let result = self.finish_release(guard.hold, label, error, result);
+                self.output(guard.result, Output::Released(result));
+            }
+            Purpose::IdleRelease(label) => {
+                _ = self.finish_release(RequestId::LOCKER, label, None, result)
+            }
+            Purpose::Detach(detachment) => self.finish_detach(*detachment, result),
+            Purpose::Renewal(id) => {
+                let is_confirmed = result.is_ok_and(|outcome| outcome.confirmation().is_ok());
+                if let Some(event) = self.leases.finish_renewal(id, is_confirmed, self.now) {
+                    self.tend_lease(event);
+                }
+            }
+            Purpose::Verification(verification) => self.finish_verification(verification, result),
+            Purpose::Admin(id) => {
+                let survey = |outcome| {
+                    self.store.survey(outcome, |key| self.table.first_priority(key), self.now)
+                };
+                let result = result.map(survey).map_err(|failure| failure.error);
+                self.output(id, Output::AdminDone(result));
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The lock manager's state.
+
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::purpose::Purpose;
+use crate::manager::backoff::Backoff;
+use crate::manager::deadlocks::Deadlocks;
+use crate::manager::holds::Holds;
+use crate::manager::leases::Leases;
+use crate::manager::lock_table::LockTable;
+use crate::manager::output::{Output, Outputs};
+use crate::manager::pickers::Pickers;
+use crate::manager::priority::Priorities;
+use crate::manager::request::Executor;
+use crate::manager::waiter::{Retry, Waiters};
+use crate::protocol::RequestId;
+use crate::replication::ReplicatedStore;
+
+pub(crate) struct ManagerSettings {
+    /// The least time for which a batch stays in all its queues, once it has joined them.
+    pub(crate) least_stay: Duration,
+    pub(crate) backoff: Backoff,
+    /// Seeds the jitter of the backoff.
+    pub(crate) seed: u64,
+}
+
+/// Decides who holds and who waits.
+///
+/// **Invariant.** Between inputs the manager is settled: no timer is due, no result is unread, and no
+/// waiter could move.
+pub(crate) struct Manager {
+    pub(super) table: LockTable,
+    pub(super) waiters: Waiters,
+    pub(super) pickers: Pickers,
+    /// For each executor that a blocking request has stopped, that request.
+    pub(super) blocked_executors: HashMap<Executor, RequestId>,
+    pub(super) holds: Holds,
+    pub(super) leases: Leases,
+    pub(super) deadlocks: Deadlocks,
+    pub(super) store: ReplicatedStore<Purpose>,
+    pub(super) priorities: Priorities,
+    pub(super) retry: Retry,
+    pub(super) outputs: Outputs,
+    pub(super) least_stay: Duration,
+    pub(super) now: Instant,
+    pub(super) is_closing: bool,
+    pub(super) warn_of_slow_close_at: Option<Instant>,
+}
+
+impl Manager {
+    pub(crate) fn new(
+        store: ReplicatedStore<Purpose>,
+        settings: ManagerSettings,
+        now: Instant,
+    ) -> Self {
+        Self {
+            table: LockTable::default(),
+            waiters: Waiters::default(),
+            pickers: Pickers::default(),
+            blocked_executors: HashMap::default(),
+            holds: Holds::default(),
+            leases: Leases::new(now),
+            deadlocks: Deadlocks::default(),
+            store,
+            priorities: Priorities::default(),
+            retry: Retry::new(settings.backoff, settings.seed),
+            outputs: Outputs::new(),
+            least_stay: settings.least_stay,
+            now,
+            is_closing: false,
+            warn_of_slow_close_at: None,
+        }
+    }
+
+    pub(super) fn output(&mut self, id: RequestId, output: Output) {
+        self.outputs.push_back((id, output));
+    }
+}
+
+#[cfg(test)]
+impl Manager {
+    /// Checks each component's invariant, and that the components agree.
+    pub(crate) fn check(&self) {
+        self.leases.check(&self.table.check(), self.now);
+        self.holds.check(&self.leases, self.now);
+        assert_eq!(self.waiters.check(&self.table), self.store.check());
+        self.pickers.check(&self.waiters);
+        self.deadlocks.check(&self.waiters);
+        assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");
+        let is_unused = self.waiters.is_empty() && self.holds.is_empty() && !self.has_work();
+        assert!(!is_unused || self.table.is_empty(), "the table has kept a key");
+    }
+
+    pub(crate) fn components(&self) -> (&LockTable, &Holds, &Leases) {
+        (&self.table, &self.holds, &self.leases)
+    }
+
+    pub(crate) fn now(&self) -> Instant {
+        self.now
+    }
+}

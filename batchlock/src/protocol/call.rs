@@ -1,0 +1,249 @@
+//! A call carries operations to a store, which answers with a reply or fails with a fault.
+
+use std::time::Duration;
+
+use super::error::{Error, Result};
+use super::keys::{Key, Keys};
+use super::mode::Mode;
+use super::op::{Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow};
+use super::slot::Slot;
+use super::verdict::Verdict;
+
+/// Operations that a store runs in order, as one atomic step. A call may run twice, or late.
+#[derive(Clone, Debug)]
+pub(crate) enum Call {
+    /// Runs in the order of its fields, so that one call can hand a key over.
+    Lock {
+        releases: Vec<Op<Release>>,
+        rows: Vec<Op<SetRow>>,
+        acquires: Vec<Op<Acquire>>,
+    },
+    Renew(Vec<Op<Renew>>),
+    Heartbeat(Vec<Op<Heartbeat>>),
+    Admin(Vec<Op<Admin>>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum CallKind {
+    Lock,
+    Renew,
+    Heartbeat,
+    Admin,
+}
+
+/// Where a call runs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Route {
+    /// The slot of every key, once the server has shown that it cares.
+    pub(crate) slot: Option<Slot>,
+    /// Whether the call may use the helper keys: the queues and the fence counter.
+    pub(crate) has_helpers: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Reply {
+    /// One for each operation.
+    pub(crate) verdicts: Vec<Verdict>,
+    /// The fence of every grant in the call.
+    pub(crate) fence: u64,
+    /// No other call has a fence from this one up to that, so a kept key can hand them out.
+    pub(crate) lowest_fence: u64,
+    /// The server's time in µs since 1970, if the call read it.
+    pub(crate) clock: Option<u64>,
+    /// How long `min_replicas` replicas took to confirm the call's writes, if they did.
+    pub(crate) confirmation: Result<Duration>,
+    /// Which run of the server answered, if the locker tracks that.
+    pub(crate) incarnation: Option<Incarnation>,
+    /// This locker's own wake-ups, from a store that delivers them with the reply.
+    pub(crate) wake_ups: Vec<(Key, Priority)>,
+}
+
+/// One run of a server's process. A server that restarts may have lost its data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Incarnation {
+    pub(crate) id: u64,
+    /// The server had been running for at least this long when the call was sent.
+    pub(crate) uptime: Duration,
+}
+
+/// Why a call has no reply.
+#[derive(Clone, Debug)]
+pub(crate) enum Fault {
+    /// The call did not run, and may work if sent again.
+    NotRun(Error),
+    /// Likewise, and no server was there to say so.
+    Unreachable(Error),
+    /// The call may have run.
+    Unanswered(Error),
+    /// The server said no, perhaps partway through. Sending the same again will not help.
+    Rejected(Error),
+    /// The call did not run, because this server takes one slot at a time.
+    CrossSlot,
+    /// The slot is moving between servers, so only calls with a single key are sure to work.
+    Migrating,
+}
+
+impl CallKind {
+    pub(crate) const ALL: [Self; 4] = [Self::Lock, Self::Renew, Self::Heartbeat, Self::Admin];
+
+    pub(crate) fn of(action: &Action) -> Self {
+        match action {
+            Action::Release(_) | Action::SetRow(_) | Action::Acquire(_) => Self::Lock,
+            Action::Renew(_) => Self::Renew,
+            Action::Heartbeat(_) => Self::Heartbeat,
+            Action::Admin(_) => Self::Admin,
+        }
+    }
+
+    /// Whether it only keeps alive what is there. Such a call is right in any order, must not wait
+    /// behind others, and is replaced rather than resent.
+    pub(crate) fn is_upkeep(self) -> bool {
+        matches!(self, Self::Renew | Self::Heartbeat)
+    }
+}
+
+impl Call {
+    pub(crate) fn empty(kind: CallKind) -> Self {
+        match kind {
+            CallKind::Lock => Self::Lock { releases: vec![], rows: vec![], acquires: vec![] },
+            CallKind::Renew => Self::Renew(vec![]),
+            CallKind::Heartbeat => Self::Heartbeat(vec![]),
+            CallKind::Admin => Self::Admin(vec![]),
+        }
+    }
+
+    pub(crate) fn kind(&self) -> CallKind {
+        match self {
+            Self::Lock { .. } => CallKind::Lock,
+            Self::Renew(_) => CallKind::Renew,
+            Self::Heartbeat(_) => CallKind::Heartbeat,
+            Self::Admin(_) => CallKind::Admin,
+        }
+    }
+
+    /// Adds an operation of this call's kind, and returns its position in the order of running.
+    pub(crate) fn add(&mut self, Op { keys, action }: Op) -> usize {
+        fn push<A>(ops: &mut Vec<Op<A>>, keys: Keys, action: A) -> usize {
+            ops.push(Op { keys, action });
+            ops.len() - 1
+        }
+        /// Shares go last, so that the script can read the other keys in one command.
+        fn insert<A>(ops: &mut Vec<Op<A>>, op: Op<A>, mode: fn(&A) -> Mode) -> usize {
+            let goes_last = |op: &Op<A>| mode(&op.action) != Mode::Exclusive;
+            let position = ops.partition_point(|other| goes_last(other) <= goes_last(&op));
+            ops.insert(position, op);
+            position
+        }
+        match (self, action) {
+            (Self::Lock { releases, .. }, Action::Release(action)) => {
+                insert(releases, Op { keys, action }, |release| release.mode)
+            }
+            (Self::Lock { releases, rows, .. }, Action::SetRow(action)) => {
+                releases.len() + push(rows, keys, action)
+            }
+            (Self::Lock { releases, rows, acquires }, Action::Acquire(action)) => {
+                releases.len() + rows.len() + push(acquires, keys, action)
+            }
+            (Self::Renew(ops), Action::Renew(action)) => {
+                insert(ops, Op { keys, action }, |renew| renew.mode)
+            }
+            (Self::Heartbeat(ops), Action::Heartbeat(action)) => push(ops, keys, action),
+            (Self::Admin(ops), Action::Admin(action)) => push(ops, keys, action),
+            (call, action) => unreachable!("{action:?} is not for a {:?} call", call.kind()),
+        }
+    }
+
+    /// The operations, in the order of running.
+    pub(crate) fn into_ops(self) -> impl Iterator<Item = Op> {
+        fn untyped<A>(ops: Vec<Op<A>>, wrap: fn(A) -> Action) -> impl Iterator<Item = Op> {
+            ops.into_iter().map(move |Op { keys, action }| Op { keys, action: wrap(action) })
+        }
+        let mut all = Vec::new();
+        match self {
+            Self::Lock { releases, rows, acquires } => {
+                all.reserve_exact(releases.len() + rows.len() + acquires.len());
+                all.extend(untyped(releases, Action::Release));
+                all.extend(untyped(rows, Action::SetRow));
+                all.extend(untyped(acquires, Action::Acquire));
+            }
+            Self::Renew(ops) => all.extend(untyped(ops, Action::Renew)),
+            Self::Heartbeat(ops) => all.extend(untyped(ops, Action::Heartbeat)),
+            Self::Admin(ops) => all.extend(untyped(ops, Action::Admin)),
+        }
+        all.into_iter()
+    }
+
+    /// Every operation's keys, in the order of running.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &Key> {
+        fn keys<A>(ops: &[Op<A>]) -> impl Iterator<Item = &Keys> {
+            ops.iter().map(|op| &op.keys)
+        }
+        let (mut lock, mut renewals, mut heartbeats, mut admin) = (None, None, None, None);
+        match self {
+            Self::Lock { releases, rows, acquires } => {
+                lock = Some(keys(releases).chain(keys(rows)).chain(keys(acquires)));
+            }
+            Self::Renew(ops) => renewals = Some(keys(ops)),
+            Self::Heartbeat(ops) => heartbeats = Some(keys(ops)),
+            Self::Admin(ops) => admin = Some(keys(ops)),
+        }
+        (lock.into_iter().flatten())
+            .chain(renewals.into_iter().flatten())
+            .chain(heartbeats.into_iter().flatten())
+            .chain(admin.into_iter().flatten())
+            .flat_map(|keys| keys.iter())
+    }
+
+    /// The longest TTL that it sets, if it has writes that a failover must not undo.
+    pub(crate) fn longest_ttl(&self) -> Option<Duration> {
+        match self {
+            Self::Lock { acquires, .. } => acquires.iter().map(|op| op.action.ttl).max(),
+            Self::Renew(ops) => ops.iter().map(|op| op.action.ttl).max(),
+            Self::Heartbeat(_) => None,
+            Self::Admin(ops) => (ops.iter())
+                .filter_map(|op| match op.action {
+                    Admin::Mark { ttl, .. } => Some(ttl),
+                    _ => None,
+                })
+                .max(),
+        }
+    }
+}
+
+impl Reply {
+    /// A reply with no fence and no clock, whose writes need no confirmation.
+    pub(crate) fn new(verdicts: Vec<Verdict>) -> Self {
+        let (fence, lowest_fence, clock, incarnation, wake_ups) = Default::default();
+        Self {
+            verdicts,
+            fence,
+            lowest_fence,
+            clock,
+            confirmation: Ok(Duration::ZERO),
+            incarnation,
+            wake_ups,
+        }
+    }
+}
+
+impl Fault {
+    pub(crate) fn may_have_run(&self) -> bool {
+        !matches!(self, Self::NotRun(_) | Self::Unreachable(_) | Self::CrossSlot)
+    }
+
+    /// Whether any other call to that server would have failed too, for now.
+    pub(crate) fn is_outage(&self) -> bool {
+        matches!(self, Self::NotRun(_) | Self::Unreachable(_) | Self::Unanswered(_))
+    }
+
+    pub(crate) fn error(&self) -> Error {
+        match self {
+            Self::NotRun(error)
+            | Self::Unreachable(error)
+            | Self::Unanswered(error)
+            | Self::Rejected(error) => error.clone(),
+            Self::CrossSlot => Error::rejected("it does not accept keys of one hash slot together"),
+            Self::Migrating => Error::unavailable("a key's hash slot is still being migrated"),
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! x
+
+mod call;
+mod diagnosis;
+mod error;
+mod holder;
+mod identity;
+pub(crate) mod keys;
+mod mode;
+mod op;
+mod slot;
+mod store;
+mod timing;
+mod ttl;
+mod verdict;
+
+pub(crate) use self::call::{Call, CallKind, Fault, Incarnation, Reply, Route};
+pub use self::diagnosis::Diagnosis;
+pub use self::error::{Error, ErrorKind, Result};
+pub use self::holder::Holder;
+pub(crate) use self::holder::{HolderDetails, HolderId, LeaseSummary};
+pub(crate) use self::identity::{Identity, Label, Owner, Process, RequestId, Token};
+pub(crate) use self::keys::{Key, KeyMap, Keys};
+pub use self::mode::Mode;
+pub(crate) use self::mode::{RequestedMode, RequestedModes, Usage};
+pub(crate) use self::op::{
+    Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow, Share, Take,
+};
+pub(crate) use self::slot::{SLOT_COUNT, ServerId, Slot, hash_tag, slot, slot_of};
+pub(crate) use self::store::{
+    Capabilities, Feature, Signal, SignalSender, Store, StoreId, since_1970,
+};
+pub(crate) use self::timing::{
+    HEARTBEAT_INTERVAL, HEARTBEAT_TTL, NEAR_EXPIRY, REPOST_INTERVAL, ROW_TTL,
+};
+pub(crate) use self::ttl::{Expiry, MAX_SPAN, safe_until, ttl_for};
+pub(crate) use self::verdict::{Observation, QueueEntry, Verdict};

@@ -1,0 +1,190 @@
+//! The operations that a store runs.
+
+use std::time::Duration;
+
+use super::holder::HolderId;
+use super::identity::{Label, Owner, Token};
+use super::keys::{Key, KeyMap, Keys};
+use super::mode::{Mode, RequestedMode};
+
+/// A waiter's place in every queue, in any process. The lowest goes first.
+///
+/// It is normally the time at which the request began, in µs on the store's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Priority(pub(crate) i64);
+
+/// An action, and the keys that it applies to.
+#[derive(Clone, Debug)]
+pub(crate) struct Op<A = Action> {
+    pub(crate) keys: Keys,
+    pub(crate) action: A,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Action {
+    Release(Release),
+    SetRow(SetRow),
+    Acquire(Acquire),
+    Renew(Renew),
+    Heartbeat(Heartbeat),
+    Admin(Admin),
+}
+
+/// Frees the keys that bear `token`. Only an exclusive lease has more than one key.
+#[derive(Clone, Debug)]
+pub(crate) struct Release {
+    pub(crate) token: Token,
+    pub(crate) mode: Mode,
+}
+
+/// Changes this locker's row in one key's queue.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum SetRow {
+    Post(Priority),
+    /// Removes the row, unless it has a later priority: a withdrawal that runs late must not remove
+    /// a newer row. The last withdrawal in a slot also removes the locker's heartbeat there.
+    Withdraw {
+        priority: Priority,
+        is_last: bool,
+    },
+}
+
+/// Takes keys. If the same acquire has run before, the keys that it took then count as free.
+#[derive(Clone, Debug)]
+pub(crate) struct Acquire {
+    pub(crate) token: Token,
+    pub(crate) ttl: Duration,
+    pub(crate) label: Label,
+    pub(crate) priority: Priority,
+    /// Whether a refusal also posts this locker's row in the queue of the key that was busy.
+    pub(crate) enqueue: bool,
+    pub(crate) take: Take,
+}
+
+/// Which of its keys an acquire takes.
+#[derive(Clone, Debug)]
+pub(crate) enum Take {
+    /// Every key or none. The keys that have no [`Share`] are taken exclusively.
+    All(KeyMap<Share>),
+    /// Up to this many keys: the first ones that are free and have no waiter.
+    Any(usize),
+    /// Every key or none, if each is held by this owner. The queues are ignored.
+    From(Owner),
+}
+
+/// One lease on a key that can have several: a locker's readers, or one permit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Share {
+    pub(crate) wanted: RequestedMode,
+    /// Each share has its own token, so that its users depend on no other key of the batch.
+    pub(crate) token: Token,
+    /// The locker already has this share. The store confirms that, and never creates it.
+    pub(crate) is_join: bool,
+    /// The joined share must also be made to last for the acquire's TTL.
+    pub(crate) extends: bool,
+}
+
+/// Extends the keys that bear `token`. It never creates a lease, and never shortens a share.
+#[derive(Clone, Debug)]
+pub(crate) struct Renew {
+    pub(crate) token: Token,
+    pub(crate) ttl: Duration,
+    pub(crate) mode: Mode,
+    /// The store's fence counter is raised to at least this. Zero leaves it alone.
+    pub(crate) fence: u64,
+}
+
+/// Keeps all this locker's rows in one slot alive, and reports which of the keys are free.
+#[derive(Clone, Debug)]
+pub(crate) struct Heartbeat {
+    /// The modes in which the first few keys are wanted. Only those keys have their usage and TTL
+    /// reported while they are held.
+    pub(crate) timed: Vec<RequestedMode>,
+    /// A timed key's queue is read only if the key has room, or may expire within this time.
+    pub(crate) near: Duration,
+}
+
+/// The operations that involve no lease of this locker.
+#[derive(Clone, Debug)]
+pub(crate) enum Admin {
+    /// Reports who holds each key.
+    Inspect,
+    /// Reports the other lockers that wait for one key.
+    ReadQueue,
+    /// Removes these holders from one key, if they still hold it. There is at least one.
+    Evict(Vec<HolderId>),
+    /// Sets one key if it is free.
+    Mark { value: String, ttl: Duration },
+}
+
+impl Priority {
+    /// Subtracting this from a start time gives a priority that is ahead of every start time. The
+    /// result is still exact as a Lua number.
+    pub(crate) const PASSING_OFFSET: i64 = 1 << 53;
+    /// Ahead of every waiter.
+    pub(crate) const FIRST: Self = Self(-Self::PASSING_OFFSET);
+    /// Behind every waiter.
+    pub(crate) const LAST: Self = Self(Self::PASSING_OFFSET);
+
+    /// How long a waiter with this priority has waited, at `now` on the store's clock. The result is
+    /// a second too long for a waiter that was given a head start.
+    pub(crate) fn age(self, now: Duration) -> Duration {
+        now.saturating_sub(Duration::from_micros(self.0.rem_euclid(Self::PASSING_OFFSET) as u64))
+    }
+}
+
+impl Op {
+    pub(crate) fn on(key: Key, action: Action) -> Self {
+        Self { keys: [key].into(), action }
+    }
+
+    pub(crate) fn release(keys: Keys, token: Token, mode: Mode) -> Self {
+        Self { keys, action: Action::Release(Release { token, mode }) }
+    }
+}
+
+impl Acquire {
+    /// How long replicas have to confirm a grant with this TTL. The other half is left for the first
+    /// renewal.
+    pub(crate) fn time_to_replicate(ttl: Duration) -> Duration {
+        ttl / 2
+    }
+}
+impl Take {
+    pub(crate) const EXCLUSIVE: Self = Self::All(KeyMap::EMPTY);
+
+    pub(crate) fn share(&self, key: &Key) -> Option<&Share> {
+        if let Self::All(shares) = self { shares.get(key) } else { None }
+    }
+
+    pub(crate) fn shares(&self) -> impl Iterator<Item = &Share> {
+        let shares = if let Self::All(shares) = self { shares.pairs() } else { &[] };
+        shares.iter().map(|(_, share)| share)
+    }
+
+    pub(crate) fn has_shares(&self) -> bool {
+        self.shares().next().is_some()
+    }
+}
+
+impl Action {
+    /// Whether the action reads or writes the queues or the fence counter.
+    pub(crate) fn uses_helpers(&self) -> bool {
+        use Admin::{Inspect, Mark};
+        !matches!(self, Self::Renew(Renew { fence: 0, .. }) | Self::Admin(Inspect | Mark { .. }))
+    }
+
+    /// Whether the action still does its job if it is sent one key at a time, with no helper keys.
+    pub(crate) fn works_key_by_key(&self) -> bool {
+        use Admin::ReadQueue;
+        !matches!(
+            self,
+            Self::Acquire(_) | Self::SetRow(_) | Self::Heartbeat(_) | Self::Admin(ReadQueue)
+        )
+    }
+
+    /// Whether it is an acquire that may be in one call with another acquire of the same key.
+    pub(crate) fn is_stackable_acquire(&self) -> bool {
+        matches!(self, Self::Acquire(acquire) if acquire.take.has_shares())
+    }
+}

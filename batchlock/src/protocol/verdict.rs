@@ -1,0 +1,80 @@
+//! What a store says about each operation. Keys are named by their positions in the operation.
+
+use std::time::Duration;
+
+use super::holder::Holder;
+use super::identity::Process;
+use super::mode::Usage;
+use super::op::Priority;
+
+#[derive(Clone, Debug)]
+#[cfg_attr(test, derive(PartialEq))]
+pub(crate) enum Verdict {
+    Done,
+    /// These keys did not have the token or the holder that the operation expected.
+    Missing(Vec<usize>),
+    /// The keys that [`Take::Any`](super::op::Take::Any) took.
+    Picked(Vec<usize>),
+    /// An acquire or a mark found a key busy, and took nothing.
+    Refused {
+        index: usize,
+        /// If the key has several holders, the one that expires first.
+        holder: Option<Box<Holder>>,
+        /// If this usage leaves room, the cause was an earlier waiter in the key's queue.
+        usage: Usage,
+        /// The same acquire has run before, and took some keys. The store does not free them,
+        /// because this run may be a late duplicate and the keys in use. The locker rolls them back.
+        owns_some: bool,
+        /// No other locker is ahead in the key's queue.
+        is_first: bool,
+    },
+    /// The holders of each inspected key, oldest first.
+    Found(Vec<Vec<Holder>>),
+    /// A key's queue, from its head.
+    Queued(Vec<QueueEntry>),
+    /// The answer to a heartbeat.
+    Observed {
+        /// The previous heartbeat had not expired, so none of this locker's rows was dropped.
+        was_alive: bool,
+        /// One for each key that is free, and for each timed key that has a TTL.
+        observations: Vec<Observation>,
+    },
+}
+
+/// What a heartbeat saw of one key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Observation {
+    pub(crate) index: usize,
+    pub(crate) usage: Usage,
+    /// The time until an expiry may make room, or `None` if the key has room now.
+    pub(crate) ttl: Option<Duration>,
+    /// The key has room or soon may, and no other locker is at the head of its queue.
+    pub(crate) is_next: bool,
+}
+
+/// One locker's first waiter for a key.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct QueueEntry {
+    pub(crate) priority: Priority,
+    pub(crate) waited: Duration,
+    /// It is known once the locker has sent a heartbeat.
+    pub(crate) process: Option<Process>,
+}
+
+impl Verdict {
+    /// `Done` if no key is missing.
+    pub(crate) fn missing(positions: Vec<usize>) -> Self {
+        if positions.is_empty() { Self::Done } else { Self::Missing(positions) }
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        matches!(self, Self::Done)
+    }
+}
+
+impl QueueEntry {
+    /// `now` is the store's time since 1970.
+    pub(crate) fn new(priority: Priority, now: Duration, process: Option<Process>) -> Self {
+        Self { priority, waited: priority.age(now), process }
+    }
+}

@@ -1,0 +1,37 @@
+//! x
+
+mod answer;
+mod attempt;
+mod clock;
+mod copies;
+mod dispatch;
+mod message;
+mod notice;
+mod outboxes;
+mod pending;
+mod quorum;
+mod refusal;
+mod replicated_store;
+mod survey;
+mod vote;
+
+#[cfg(test)]
+pub(crate) use self::answer::Answer;
+pub(crate) use self::answer::{Failure, Outcome};
+pub(crate) use self::attempt::{
+    Attempt, Conclusion, EndedAttempt, Fences, NewLease, NewLeases, Receipt,
+};
+pub(crate) use self::clock::StoreClock;
+pub(crate) use self::copies::{Copies, LeaseReport};
+pub(crate) use self::dispatch::DispatchSettings;
+pub(crate) use self::message::Message;
+pub(crate) use self::notice::Notice;
+#[cfg(test)]
+pub(crate) use self::notice::note_leases;
+pub(crate) use self::pending::ResendPolicy;
+#[cfg(test)]
+pub(crate) use self::quorum::Members;
+pub(crate) use self::quorum::Quorum;
+pub(crate) use self::refusal::{Origin, Refusal};
+pub(crate) use self::replicated_store::{Finished, ReplicatedStore};
+pub(crate) use self::survey::{Marked, Survey};

@@ -1,0 +1,118 @@
+//! The model of the acquires in `lock.lua`.
+
+use std::sync::Arc;
+
+use super::model::CallRun;
+use super::value::{StoredShare, Value};
+use crate::protocol::{Acquire, Key, RequestedMode, Share, Take, Verdict};
+use crate::stores::record;
+
+/// So that after a failover, the new server's clock need only be 1 ms past the last fence.
+const FENCES_PER_GRANT: u64 = 1000;
+
+impl CallRun<'_> {
+    pub(super) fn acquire(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
+        let own = self.locker.owner(acquire.token);
+        match &acquire.take {
+            Take::All(_) => self.take_all(keys, acquire, &own),
+            Take::Any(count) => self.take_any(keys, acquire, &own, *count),
+            Take::From(old) => {
+                match keys.iter().position(|key| !self.owns(key, old) && !self.owns(key, &own)) {
+                    Some(index) => Verdict::Missing(vec![index]),
+                    None => self.grant(keys, acquire),
+                }
+            }
+        }
+    }
+
+    fn take_all(&mut self, keys: &[Key], acquire: &Acquire, own: &str) -> Verdict {
+        let (mut refusals, mut owns_some) = (Vec::new(), false);
+        for (index, key) in keys.iter().enumerate() {
+            let (wanted, is_own, is_join) = match acquire.take.share(key) {
+                Some(it) => (it.wanted, self.owns(key, &self.locker.owner(it.token)), it.is_join),
+                None => (RequestedMode::Exclusive, self.owns(key, own), false),
+            };
+            match (is_own, is_join) {
+                (false, true) => return Verdict::Missing(vec![index]),
+                (true, false) => owns_some = true,
+                _ if !self.admits(key, wanted, acquire) => refusals.push(index),
+                _ => {}
+            }
+        }
+        let Some(index) = choose_refusal(&refusals, keys.len()) else {
+            return self.grant(keys, acquire);
+        };
+        let key = &keys[index];
+        let is_first = !self.queues.has_someone_ahead(key, Some(acquire.priority));
+        if acquire.enqueue {
+            self.queues.post(key, acquire.priority, false);
+        }
+        let (holder, usage) = (self.one_holder(key), self.usage(key));
+        Verdict::Refused { index, holder, usage, owns_some, is_first }
+    }
+
+    fn take_any(&mut self, keys: &[Key], acquire: &Acquire, own: &str, count: usize) -> Verdict {
+        let mut room = count.saturating_sub(keys.iter().filter(|key| self.owns(key, own)).count());
+        let mut picked = Vec::new();
+        for (index, key) in keys.iter().enumerate() {
+            let is_new = room > 0 && self.admits(key, RequestedMode::Exclusive, acquire);
+            if is_new || self.owns(key, own) {
+                self.grant(&keys[index..=index], acquire);
+                picked.push(index);
+                room -= usize::from(is_new);
+            }
+        }
+        Verdict::Picked(picked)
+    }
+
+    /// The one rule for granting.
+    fn admits(&mut self, key: &Key, wanted: RequestedMode, acquire: &Acquire) -> bool {
+        wanted.is_compatible(self.usage(key))
+            && !self.queues.has_someone_ahead(key, Some(acquire.priority))
+    }
+
+    fn grant(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
+        if self.fence == 0 {
+            self.fence = (*self.counter + 1).max(self.now.as_micros() as u64);
+            self.lowest_fence = match std::mem::replace(self.counter, self.fence) {
+                0 => self.fence,
+                latest => (latest + 1).max(self.fence.saturating_sub(FENCES_PER_GRANT - 1)),
+            };
+        }
+        let (now_ms, expires) = (self.now.as_millis() as u64, self.now + acquire.ttl);
+        let record: Arc<[u8]> =
+            record::exclusive(self.locker, acquire.token, now_ms, &acquire.label)
+                .into_bytes()
+                .into();
+        for key in keys {
+            match acquire.take.share(key) {
+                None => {
+                    drop(self.values.insert(key.clone(), Value::plain(record.clone(), expires)))
+                }
+                Some(Share { is_join: true, extends: false, .. }) => {}
+                Some(Share { wanted, token, .. }) => {
+                    let (owner, mode) = (self.locker.owner(*token), wanted.mode());
+                    let value =
+                        self.values.entry(key.clone()).or_insert(Value::Shares(mode, vec![]));
+                    if value.has(&owner, self.now) {
+                        value.extend(&owner, expires);
+                    } else {
+                        let details = record::share_details(self.locker, now_ms, &acquire.label);
+                        value.add_share(mode, StoredShare { owner, details, expires }, self.now);
+                    }
+                }
+            }
+        }
+        Verdict::Done
+    }
+}
+
+/// Which of the keys that refuse a batch it should wait for. `lock.lua` gives the reason.
+fn choose_refusal(refusals: &[usize], key_count: usize) -> Option<usize> {
+    let (first, last) = (*refusals.first()?, *refusals.last()?);
+    Some(match refusals.len() {
+        count if count <= 8 || first == 0 => first,
+        _ if last == key_count - 1 => last,
+        count => refusals[(count - 1) / 2],
+    })
+}

@@ -1,0 +1,149 @@
+//! The memory store: the model of Redis, given a clock and lockers to wake.
+//!
+//! A locker serves its own calls within its turn, so the store's mutex is taken under an engine's,
+//! and never the other way round. Other lockers hear through their signals, as from Redis.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+
+use super::model::Memory;
+use super::queues::{Lifetimes, Wake};
+use crate::protocol::{
+    Call, Capabilities, Diagnosis, Error, Fault, Identity, Key, Reply, Result, Route, ServerId,
+    Signal, SignalSender, Store, since_1970,
+};
+
+#[derive(Default)]
+pub(crate) struct MemoryServer(Mutex<ServerState>);
+
+#[derive(Default)]
+struct ServerState {
+    by_prefix: HashMap<String, Memory>,
+    lockers: HashMap<String, SignalSender>,
+    is_down: bool,
+    /// The latest that any locker's clock has said, and the time since 1970 that it stands for.
+    clock: Option<(Instant, Duration)>,
+}
+
+/// One locker's connection to it.
+pub(crate) struct MemoryConnection {
+    server: Arc<MemoryServer>,
+    identity: Arc<Identity>,
+    prefix: String,
+}
+
+impl MemoryServer {
+    pub(crate) fn set_available(&self, is_available: bool) {
+        let mut state = self.0.lock();
+        state.is_down = !is_available;
+        if state.is_down {
+            state.tell_all(Signal::Disconnected(Some(ServerId::default())));
+        }
+    }
+
+    pub(crate) fn clear(&self) {
+        let (mut state, server) = (self.0.lock(), ServerId::default());
+        state.by_prefix.values_mut().for_each(Memory::clear);
+        state.tell_all(Signal::Disconnected(Some(server)));
+        state.tell_all(Signal::Listening(server, false));
+        state.tell_all(Signal::Listening(server, true));
+    }
+}
+
+impl ServerState {
+    fn time(&mut self, now: Instant) -> Duration {
+        let (latest, time) = self.clock.get_or_insert_with(|| (now, since_1970()));
+        (*latest, *time) = (now.max(*latest), *time + (now - *latest));
+        *time
+    }
+
+    fn memory(&mut self, prefix: &str) -> Result<&mut Memory> {
+        let memory = self.by_prefix.get_mut(prefix).filter(|_| !self.is_down);
+        memory.ok_or_else(|| Error::unavailable("the memory store has been set unavailable"))
+    }
+
+    fn tell_all(&self, signal: Signal) {
+        self.lockers.values().for_each(|locker| locker.send(signal.clone()));
+    }
+}
+
+impl MemoryConnection {
+    pub(crate) fn new(
+        server: Arc<MemoryServer>,
+        identity: Arc<Identity>,
+        prefix: &str,
+        signals: SignalSender,
+    ) -> Self {
+        let mut state = server.0.lock();
+        state.by_prefix.entry(prefix.into()).or_insert_with(|| Memory::new(Lifetimes::REAL));
+        state.lockers.insert(identity.id.clone(), signals);
+        drop(state);
+        Self { server, identity, prefix: prefix.into() }
+    }
+}
+
+impl Store for MemoryConnection {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { is_in_process: true, ..Capabilities::FULL }
+    }
+
+    fn call<'a>(
+        &'a self,
+        call: &'a Call,
+        route: Route,
+        now: Instant,
+    ) -> BoxFuture<'a, Result<Reply, Fault>> {
+        Box::pin(async move {
+            let mut state = self.server.0.lock();
+            let time = state.time(now);
+            let memory = state.memory(&self.prefix).map_err(Fault::Unreachable)?;
+            let (mut reply, wakes) = memory.run(&self.identity, call, route, time);
+            for Wake { locker, key, priority } in wakes {
+                if locker == self.identity.id {
+                    reply.wake_ups.push((key, priority));
+                } else if let Some(other) = state.lockers.get(&locker) {
+                    other.send(Signal::Wake(key, priority));
+                }
+            }
+            Ok(reply)
+        })
+    }
+
+    fn scan<'a>(
+        &'a self,
+        start: &'a str,
+        limit: usize,
+        now: Instant,
+    ) -> BoxFuture<'a, Result<Vec<Key>>> {
+        Box::pin(async move {
+            let mut state = self.server.0.lock();
+            let time = state.time(now);
+            Ok(state.memory(&self.prefix)?.scan(start, limit, time))
+        })
+    }
+
+    fn diagnose(&self) -> BoxFuture<'_, Result<Diagnosis>> {
+        Box::pin(async {
+            self.server.0.lock().memory(&self.prefix)?;
+            let warning = "the memory store excludes no other process; give a Redis URL";
+            Ok(Diagnosis {
+                facts: vec!["set-up: the memory store".into()],
+                warnings: vec![warning.into()],
+            })
+        })
+    }
+
+    fn estimate_time(&self, now: Instant) -> Duration {
+        self.server.0.lock().time(now)
+    }
+}
+
+impl Drop for MemoryConnection {
+    fn drop(&mut self) {
+        self.server.0.lock().lockers.remove(&self.identity.id);
+    }
+}

@@ -1,0 +1,235 @@
+//! The model of Redis and its scripts, with no I/O and no clock. It backs the memory store and
+//! the simulation, and a test holds it to the same replies as the real scripts.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::queues::{Lifetimes, QueueEdit, Queues, Wake};
+use super::value::Value;
+use crate::protocol::{
+    Admin, Call, Heartbeat, Holder, Identity, Key, Observation, Op, Renew, Reply, RequestedMode,
+    Route, SetRow, Slot, Token, Usage, Verdict,
+};
+
+#[derive(Debug)]
+pub(crate) struct Memory {
+    values: BTreeMap<Key, Value>,
+    queues: Queues,
+    fences: BTreeMap<Option<Slot>, u64>,
+    /// Expired values are swept out when there are this many.
+    sweep_at: usize,
+}
+
+impl Memory {
+    pub(crate) fn new(lifetimes: Lifetimes) -> Self {
+        let (values, fences) = Default::default();
+        Self { values, queues: Queues::new(lifetimes), fences, sweep_at: 0 }
+    }
+
+    /// Runs `call` for the locker `locker`, at `now` since 1970.
+    pub(crate) fn run(
+        &mut self,
+        locker: &Identity,
+        call: &Call,
+        route: Route,
+        now: Duration,
+    ) -> (Reply, Vec<Wake>) {
+        if self.values.len() >= self.sweep_at {
+            self.values.retain(|_, value| value.expires() > now);
+            self.sweep_at = 2 * self.values.len() + 64;
+        }
+        let queues = self.queues.open(&locker.id, route.slot, now);
+        let counter = self.fences.entry(route.slot).or_default();
+        let mut run = CallRun {
+            values: &mut self.values,
+            queues,
+            counter,
+            has_helpers: route.has_helpers,
+            locker,
+            now,
+            fence: 0,
+            lowest_fence: 0,
+        };
+        let verdicts = run.run(call);
+        let (fence, lowest_fence, mut wakes) = (run.fence, run.lowest_fence, run.queues.save());
+        wakes.retain(|it| {
+            self.values.get(&it.key).is_none_or(|it| it.usage(now) != Usage::Exclusive)
+        });
+        let clock = Some(now.as_micros() as u64);
+        (Reply { fence, lowest_fence, clock, ..Reply::new(verdicts) }, wakes)
+    }
+
+    /// The counters stay, since a paused clock would not carry fences past them as a server's does.
+    pub(crate) fn clear(&mut self) {
+        self.values.clear();
+        self.queues.clear();
+    }
+
+    pub(crate) fn scan(&self, prefix: &str, limit: usize, now: Duration) -> Vec<Key> {
+        let live = self.values.iter().filter(|(_, value)| value.expires() > now);
+        live.map(|(key, _)| key)
+            .filter(|key| key.starts_with(prefix))
+            .take(limit)
+            .cloned()
+            .collect()
+    }
+}
+
+/// One call in progress.
+pub(super) struct CallRun<'a> {
+    pub(super) values: &'a mut BTreeMap<Key, Value>,
+    pub(super) queues: QueueEdit<'a>,
+    pub(super) counter: &'a mut u64,
+    pub(super) has_helpers: bool,
+    pub(super) locker: &'a Identity,
+    pub(super) now: Duration,
+    pub(super) fence: u64,
+    pub(super) lowest_fence: u64,
+}
+
+impl CallRun<'_> {
+    fn run(&mut self, call: &Call) -> Vec<Verdict> {
+        let mut verdicts = Vec::new();
+        match call {
+            Call::Lock { releases, rows, acquires } => {
+                for Op { keys, action } in releases {
+                    verdicts.push(self.each_owned(keys, action.token, Self::release));
+                }
+                for Op { keys, action } in rows {
+                    self.set_row(&keys[0], *action);
+                    verdicts.push(Verdict::Done);
+                }
+                verdicts.extend(acquires.iter().map(|op| self.acquire(&op.keys, &op.action)));
+            }
+            Call::Renew(ops) => {
+                verdicts.extend(ops.iter().map(|op| self.renew(&op.keys, &op.action)))
+            }
+            Call::Heartbeat(ops) => {
+                let was_alive = self.queues.heartbeat(&self.locker.process);
+                for Op { keys, action } in ops {
+                    let observations =
+                        (0..keys.len()).filter_map(|it| self.look_at(keys, it, action));
+                    verdicts.push(Verdict::Observed {
+                        was_alive,
+                        observations: observations.collect(),
+                    });
+                }
+            }
+            Call::Admin(ops) => {
+                verdicts.extend(ops.iter().map(|op| self.admin(&op.keys, &op.action)))
+            }
+        }
+        verdicts
+    }
+
+    fn set_row(&mut self, key: &Key, change: SetRow) {
+        match change {
+            SetRow::Post(priority) => self.queues.post(key, priority, true),
+            SetRow::Withdraw { priority, is_last } => {
+                self.queues.withdraw(key, priority);
+                if is_last {
+                    self.queues.remove_heartbeat();
+                }
+            }
+        }
+    }
+
+    fn look_at(
+        &mut self,
+        keys: &[Key],
+        index: usize,
+        heartbeat: &Heartbeat,
+    ) -> Option<Observation> {
+        let (key, wanted) = (&keys[index], heartbeat.timed.get(index));
+        let usage = self.usage(key);
+        if usage != Usage::Free && wanted.is_none() {
+            return None;
+        }
+        let in_the_way = self
+            .get(key)
+            .filter(|_| !wanted.unwrap_or(&RequestedMode::Exclusive).is_compatible(usage));
+        let ttl = in_the_way.map(|value| value.next_change(self.now) - self.now);
+        let is_near = ttl.is_none_or(|ttl| ttl <= heartbeat.near);
+        let is_next = is_near && !self.queues.has_someone_ahead(key, None);
+        Some(Observation { index, usage, ttl, is_next })
+    }
+
+    fn release(&mut self, key: &Key, owner: &str) {
+        if self.values.get_mut(key).is_some_and(|value| !value.remove_share(owner)) {
+            self.values.remove(key);
+        }
+        self.note_freed(key);
+    }
+
+    fn renew(&mut self, keys: &[Key], Renew { token, ttl, fence, .. }: &Renew) -> Verdict {
+        *self.counter = (*self.counter).max(*fence);
+        self.each_owned(keys, *token, |run, key, owner| {
+            run.values.entry(key.clone()).and_modify(|it| it.extend(owner, run.now + *ttl));
+        })
+    }
+
+    fn admin(&mut self, keys: &[Key], admin: &Admin) -> Verdict {
+        let (key, now) = (&keys[0], self.now);
+        match admin {
+            Admin::Inspect => {
+                let holders = |key| self.get(key).map_or_else(Vec::new, |it| it.holders(key, now));
+
+                Verdict::Found(keys.iter().map(holders).collect())
+            }
+            Admin::ReadQueue => Verdict::Queued(self.queues.others(key)),
+            Admin::Evict(holders) => {
+                if !self.values.get_mut(key).is_some_and(|value| value.evict(holders, now)) {
+                    return Verdict::Missing(vec![0]);
+                }
+                self.note_freed(key);
+                Verdict::Done
+            }
+            Admin::Mark { value, ttl } => match self.one_holder(key) {
+                None => {
+                    self.values
+                        .insert(key.clone(), Value::plain(value.as_bytes().into(), now + *ttl));
+                    Verdict::Done
+                }
+                holder => {
+                    let usage = self.usage(key);
+                    Verdict::Refused { index: 0, holder, usage, owns_some: false, is_first: false }
+                }
+            },
+        }
+    }
+
+    fn get(&self, key: &Key) -> Option<&Value> {
+        self.values.get(key).filter(|value| value.expires() > self.now)
+    }
+
+    pub(super) fn usage(&self, key: &Key) -> Usage {
+        self.values.get(key).map_or(Usage::Free, |value| value.usage(self.now))
+    }
+
+    pub(super) fn one_holder(&self, key: &Key) -> Option<Box<Holder>> {
+        self.get(key).map(|value| value.one_holder(key, self.now))
+    }
+
+    pub(super) fn owns(&self, key: &Key, owner: &str) -> bool {
+        self.values.get(key).is_some_and(|value| value.has(owner, self.now))
+    }
+
+    fn note_freed(&mut self, key: &Key) {
+        if self.has_helpers {
+            self.queues.note_freed(key);
+        }
+    }
+
+    fn each_owned(
+        &mut self,
+        keys: &[Key],
+        token: Token,
+        act: impl Fn(&mut Self, &Key, &str),
+    ) -> Verdict {
+        let (owner, mut missing) = (self.locker.owner(token), Vec::new());
+        for (index, key) in keys.iter().enumerate() {
+            if self.owns(key, &owner) { act(self, key, &owner) } else { missing.push(index) }
+        }
+        Verdict::missing(missing)
+    }
+}

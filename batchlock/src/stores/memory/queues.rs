@@ -1,0 +1,181 @@
+//! The model of `queues.lua`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::protocol::{HEARTBEAT_TTL, Key, Priority, Process, QueueEntry, ROW_TTL, Slot};
+
+/// How long rows and heartbeats last. `queues.lua` has the same figures as [`Self::REAL`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lifetimes {
+    pub(crate) row: Duration,
+    /// Also how long a new row lasts without one.
+    pub(crate) heartbeat: Duration,
+}
+
+impl Lifetimes {
+    pub(crate) const REAL: Self = Self { row: ROW_TTL, heartbeat: HEARTBEAT_TTL };
+}
+
+#[derive(Debug)]
+pub(super) struct Queues {
+    rows: BTreeMap<Key, Vec<StoredRow>>,
+    /// When each was last set, and by which process.
+    heartbeats: BTreeMap<(Option<Slot>, String), (Duration, Process)>,
+    lifetimes: Lifetimes,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct StoredRow {
+    priority: Priority,
+    locker: String,
+    written: Duration,
+}
+
+/// A message for the locker at the head of the queue of a key that is free or has rows.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Wake {
+    pub(crate) locker: String,
+    pub(crate) key: Key,
+    pub(crate) priority: Priority,
+}
+
+/// One call's work on the queues of its slot.
+pub(super) struct QueueEdit<'a> {
+    queues: &'a mut Queues,
+    me: &'a str,
+    slot: Option<Slot>,
+    now: Duration,
+    /// For each queue that the call read: the head that needs no wake-up, because it is not new
+    /// and its key has not been freed.
+    settled: BTreeMap<Key, Option<(Priority, String)>>,
+}
+
+impl Queues {
+    pub(super) fn new(lifetimes: Lifetimes) -> Self {
+        Self { rows: BTreeMap::new(), heartbeats: BTreeMap::new(), lifetimes }
+    }
+
+    pub(super) fn clear(&mut self) {
+        *self = Self::new(self.lifetimes);
+    }
+
+    pub(super) fn open<'a>(
+        &'a mut self,
+        me: &'a str,
+        slot: Option<Slot>,
+        now: Duration,
+    ) -> QueueEdit<'a> {
+        QueueEdit { queues: self, me, slot, now, settled: BTreeMap::new() }
+    }
+}
+
+impl QueueEdit<'_> {
+    /// Whether another locker is ahead of `priority`, or with none given, of the caller's row.
+    pub(super) fn has_someone_ahead(&mut self, key: &Key, priority: Option<Priority>) -> bool {
+        self.read(key);
+        let Some(head) = self.head(key) else { return false };
+        let Some(priority) = priority else { return head.1 != self.me };
+        let mut rows = self.queues.rows[key].iter();
+        let first = rows.find(|row| row.locker != self.me && self.is_alive(row));
+        first.is_some_and(|row| (row.priority, &*row.locker) < (priority, self.me))
+    }
+
+    pub(super) fn others(&self, key: &Key) -> Vec<QueueEntry> {
+        let waiting = |StoredRow { priority, locker, .. }: &StoredRow| {
+            let process = self.last_heartbeat(locker).map(|(_, process)| process.clone());
+            QueueEntry::new(*priority, self.now, process)
+        };
+        let rows = self.queues.rows.get(key).into_iter().flatten();
+        rows.filter(|row| row.locker != self.me && self.is_alive(row)).map(waiting).collect()
+    }
+
+    /// Unless it must be `fresh`, a row that is right already is left alone.
+    pub(super) fn post(&mut self, key: &Key, priority: Priority, fresh: bool) {
+        let row = StoredRow { priority, locker: self.me.to_owned(), written: self.now };
+        let lifetime = self.queues.lifetimes.row;
+        let is_right =
+            |old: &StoredRow| old.priority == priority && row.written < old.written + lifetime;
+        let queue = self.queue(key);
+        if fresh || !queue.iter().any(|old| old.locker == row.locker && is_right(old)) {
+            queue.retain(|old| old.locker != row.locker);
+            queue.insert(queue.partition_point(|old| *old < row), row);
+        }
+    }
+
+    pub(super) fn withdraw(&mut self, key: &Key, priority: Priority) {
+        let me = self.me;
+        self.queue(key).retain(|row| row.locker != me || priority < row.priority);
+    }
+
+    pub(super) fn note_freed(&mut self, key: &Key) {
+        self.read(key);
+        if let Some(settled) = self.settled.get_mut(key) {
+            *settled = None;
+        }
+    }
+
+    /// Returns whether the last heartbeat was still good.
+    pub(super) fn heartbeat(&mut self, process: &Process) -> bool {
+        let was_alive = self.has_heartbeat(self.me);
+        let heartbeat = (self.now, process.to_owned());
+        self.queues.heartbeats.insert((self.slot, self.me.to_owned()), heartbeat);
+        was_alive
+    }
+
+    pub(super) fn remove_heartbeat(&mut self) {
+        self.queues.heartbeats.remove(&(self.slot, self.me.to_owned()));
+    }
+
+    /// A wake-up for each head that is new, or whose key was freed. The key may be held by now.
+    pub(super) fn save(mut self) -> Vec<Wake> {
+        let mut wakes = Vec::new();
+        for (key, settled) in std::mem::take(&mut self.settled) {
+            match self.head(&key) {
+                None => drop(self.queues.rows.remove(&key)),
+                Some(head) if Some(&head) == settled.as_ref() => {}
+                Some((priority, locker)) => wakes.push(Wake { locker, key, priority }),
+            }
+        }
+        wakes
+    }
+
+    fn read(&mut self, key: &Key) {
+        if self.queues.rows.contains_key(key) {
+            self.queue(key);
+        }
+    }
+
+    fn queue(&mut self, key: &Key) -> &mut Vec<StoredRow> {
+        let queue = self.queues.rows.entry(key.clone()).or_default();
+        self.settled.entry(key.clone()).or_insert_with(|| first_of(queue));
+        queue
+    }
+
+    /// Drops the dead rows in front.
+    fn head(&mut self, key: &Key) -> Option<(Priority, String)> {
+        let dead = self.queues.rows.get(key)?.iter().take_while(|row| !self.is_alive(row)).count();
+        let queue = self.queues.rows.get_mut(key)?;
+        queue.drain(..dead);
+        first_of(queue)
+    }
+
+    fn is_alive(&self, StoredRow { locker, written, .. }: &StoredRow) -> bool {
+        let Lifetimes { row, heartbeat } = self.queues.lifetimes;
+        let is_vouched_for = || locker == self.me || self.has_heartbeat(locker);
+        self.now < *written + row && (self.now < *written + heartbeat || is_vouched_for())
+    }
+
+    fn has_heartbeat(&self, locker: &str) -> bool {
+        let lifetime = self.queues.lifetimes.heartbeat;
+        self.last_heartbeat(locker).is_some_and(|(set, _)| self.now < *set + lifetime)
+    }
+
+    fn last_heartbeat(&self, locker: &str) -> Option<&(Duration, Process)> {
+        self.queues.heartbeats.get(&(self.slot, locker.to_owned()))
+    }
+}
+
+fn first_of(queue: &[StoredRow]) -> Option<(Priority, String)> {
+    queue.first().map(|row| (row.priority, row.locker.clone()))
+}

@@ -1,0 +1,131 @@
+//! Makes greeted connections, each within a time limit.
+
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use redis::aio::{MultiplexedConnection, PubSub};
+use redis::{AsyncConnectionConfig, Cmd, RedisConnectionInfo, Value};
+use tokio::time::Instant;
+
+use super::address::Address;
+use super::greeting::Greeting;
+use super::roster::{ObservedIncarnation, Roster};
+use super::socket::{Socket, Transport, failed, pipeline};
+use crate::protocol::{Error, Fault, Result};
+
+#[derive(Clone)]
+pub(crate) struct Dialer {
+    pub(crate) transport: Transport,
+    pub(crate) greeting: Greeting,
+    pub(crate) response_timeout: Duration,
+    /// Only for a member of a quorum.
+    pub(crate) roster: Option<Roster>,
+}
+
+impl Dialer {
+    /// A connection, the future that runs it until it ends, and the life of a quorum's member.
+    pub(crate) async fn connect(
+        &self,
+        address: &Address,
+    ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>, Option<ObservedIncarnation>), Fault>
+    {
+        let connecting = self.dial(address, |mut socket| async move {
+            let incarnation = match &self.roster {
+                Some(roster) => Some(roster.call(&mut socket).await?),
+                None => None,
+            };
+            let (info, config) = (no_handshake(), AsyncConnectionConfig::new());
+            let config = config.set_response_timeout(None);
+            let opening = MultiplexedConnection::new_with_config(&info, socket.stream, config);
+            let (connection, run) = opening.await.map_err(|error| failed(address, &error))?;
+            Ok((connection, Box::pin(run) as _, incarnation))
+        });
+        match connecting.await {
+            // A quorum goes on without it, and would otherwise dial it again for every call.
+            Err(Fault::Rejected(error)) if self.roster.is_some() => Err(Fault::Unreachable(error)),
+            result => result,
+        }
+    }
+
+    /// Sends `commands` on a connection of their own. A reply may be an error.
+    pub(crate) async fn ask(
+        &self,
+        address: &Address,
+        commands: impl IntoIterator<Item = Cmd>,
+    ) -> Result<Vec<Value>, Fault> {
+        let commands = &pipeline(commands);
+        self.dial(address, |mut socket| async move { socket.ask(commands).await }).await
+    }
+
+    /// Likewise for one command. Also gives its round trip, which leaves out the time to connect.
+    pub(crate) async fn ask_timed(
+        &self,
+        address: &Address,
+        command: Cmd,
+    ) -> Result<(Value, Duration), Fault> {
+        self.dial(address, |mut socket| async move {
+            let sent = Instant::now();
+            let reply = socket.ask(&pipeline([command])).await?.pop().unwrap_or_default();
+            Ok((reply, sent.elapsed()))
+        })
+        .await
+    }
+
+    pub(crate) async fn subscribe(
+        &self,
+        address: &Address,
+        channels: &[&str],
+    ) -> Result<PubSub, Fault> {
+        self.dial(address, |Socket { stream, .. }| async move {
+            let failed = |error| failed(address, &error);
+            let mut pubsub = PubSub::new(&no_handshake(), stream).await.map_err(failed)?;
+            for channel in channels {
+                pubsub.subscribe(channel).await.map_err(failed)?;
+            }
+            Ok(pubsub)
+        })
+        .await
+    }
+
+    /// Runs `talk` on a socket with no greeting, for which a provider need not be asked.
+    pub(crate) async fn knock<'a, T, F: Future<Output = Result<T, Fault>>>(
+        &self,
+        address: &'a Address,
+        talk: impl Fn(Socket<'a>) -> F,
+    ) -> Result<T, Fault> {
+        self.in_time(address, self.transport.open(address, self.limit(), talk)).await
+    }
+
+    async fn dial<'a, T, F: Future<Output = Result<T, Fault>>>(
+        &self,
+        address: &'a Address,
+        talk: impl FnOnce(Socket<'a>) -> F,
+    ) -> Result<T, Fault> {
+        let login = &self.greeting.credentials.login(self.limit()).await?;
+        let greet = |mut socket| async move {
+            self.greeting.give(&mut socket, login).await.map(|()| socket)
+        };
+        let greeted = self.transport.open(address, self.limit(), greet);
+        self.in_time(address, async { talk(greeted.await?).await }).await
+    }
+
+    async fn in_time<T>(
+        &self,
+        address: &Address,
+        work: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let limit = self.limit();
+        let silence = || format!("no answer from {address} within {limit:?}");
+        let result = tokio::time::timeout(limit, work).await;
+        result.unwrap_or_else(|_| Err(Fault::Unreachable(Error::unavailable(silence()))))
+    }
+
+    /// It leaves time to try again.
+    fn limit(&self) -> Duration {
+        self.response_timeout / 2
+    }
+}
+
+fn no_handshake() -> RedisConnectionInfo {
+    RedisConnectionInfo::default().set_skip_set_lib_name()
+}

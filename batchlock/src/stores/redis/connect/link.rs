@@ -1,0 +1,202 @@
+//! One connection, and the watch that ends it when it goes silent.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::{Cmd, Pipeline, RedisError, Value};
+use tokio::sync::Notify;
+use tokio::task::{JoinSet, yield_now};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::address::Address;
+use super::dial::Dialer;
+use super::greeting::say_hello;
+use super::roster::ObservedIncarnation;
+use crate::protocol::{Error, Fault, Result};
+
+/// The longest that calls go unanswered before the connection comes under suspicion.
+const MAX_PATIENCE: Duration = Duration::from_millis(200);
+
+pub(crate) struct Link {
+    pub(crate) address: Address,
+    pub(crate) incarnation: Option<ObservedIncarnation>,
+    connection: MultiplexedConnection,
+    health: Arc<Health>,
+    pub(super) waits: Waits,
+    /// Its one task ends when the link is dropped.
+    _task: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct Health {
+    activity: Mutex<Activity>,
+    call_sent: Notify,
+    /// Why the connection ended, or is about to.
+    ended: Mutex<Option<String>>,
+    close: Notify,
+}
+
+#[derive(Default)]
+struct Activity {
+    pending: usize,
+    finished: u64,
+    /// How long the pending calls may take on a healthy server.
+    allowance: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Waits {
+    /// How many calls have been answered that need a later `WAIT`.
+    pub(super) answered: AtomicU64,
+    /// How many of those the latest covered, and its reply. It is locked while one is in flight.
+    pub(super) latest: tokio::sync::Mutex<Option<(u64, Result<Value, Fault>)>>,
+}
+
+/// Counts one call as pending, until it is answered or dropped.
+struct CallInFlight<'a>(&'a Health, Duration);
+
+impl Link {
+    pub(crate) async fn open(
+        dialer: Arc<Dialer>,
+        address: Address,
+        on_end: impl FnOnce(String) + Send + 'static,
+    ) -> Result<Self, Fault> {
+        let (connection, mut run, incarnation) = dialer.connect(&address).await?;
+        let health = Arc::new(Health::default());
+        let mut task = JoinSet::new();
+        task.spawn({
+            let (health, address) = (health.clone(), address.clone());
+            async move {
+                let reason = tokio::select! {
+                    biased;
+                    () = &mut run => format!("the connection to {address} closed"),
+                    () = health.close.notified() => format!("{address} can no longer be used"),
+                    () = health.silence(&dialer, &address) => format!("no answer from {address}"),
+                };
+                health.ended.lock().replace(reason.clone());
+                on_end(reason);
+            }
+        });
+        Ok(Self { address, incarnation, connection, health, waits: Waits::default(), _task: task })
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.health.ended.lock().is_none()
+    }
+
+    /// Fails the calls in flight.
+    pub(crate) fn close(&self) {
+        self.health.ended.lock().get_or_insert_default();
+        self.health.close.notify_one();
+    }
+
+    pub(crate) async fn send(&self, command: &Cmd, allowance: Duration) -> Result<Value, Fault> {
+        let (_pending, mut connection) =
+            (CallInFlight::new(&self.health, allowance), self.connection.clone());
+        connection.send_packed_command(command).await.map_err(|error| self.unanswered(&error))
+    }
+
+    pub(crate) async fn send_all(
+        &self,
+        pipeline: &Pipeline,
+        allowance: Duration,
+    ) -> Result<Vec<Value>, Fault> {
+        let (_pending, mut connection) =
+            (CallInFlight::new(&self.health, allowance), self.connection.clone());
+        let replies = connection.send_packed_commands(pipeline, 0, pipeline.len()).await;
+        replies.map_err(|error| self.unanswered(&error))
+    }
+
+    fn unanswered(&self, error: &RedisError) -> Fault {
+        let reason = self.health.ended.lock().clone().filter(|reason| !reason.is_empty());
+        let broke = || format!("the connection to {} broke: {error}", self.address);
+        Fault::Unanswered(Error::unavailable(reason.unwrap_or_else(broke)))
+    }
+}
+
+impl Health {
+    /// Resolves when the connection has gone silent. It sleeps while there are no calls, and
+    /// needs no timer for each call.
+    async fn silence(&self, dialer: &Dialer, address: &Address) {
+        let patience = MAX_PATIENCE.min(dialer.response_timeout / 8);
+        loop {
+            self.call_pending().await;
+            let (since, finished) = (Instant::now(), self.activity.lock().finished);
+            let is_quiet = || {
+                let activity = self.activity.lock();
+                activity.pending > 0 && activity.finished == finished
+            };
+            sleep(patience).await;
+            let mut probe_time = patience;
+            while is_quiet() {
+                let allowance = self.activity.lock().allowance;
+                if since.elapsed() >= dialer.response_timeout {
+                    return;
+                }
+                if since.elapsed() < allowance {
+                    sleep(patience / 4).await;
+                    continue;
+                }
+                // A slow server or network delays a new connection too. If that one is answered
+                // first, with time to spare, the fault is this connection's.
+                let began = Instant::now();
+                let probe = timeout(probe_time, dialer.knock(address, say_hello)).await;
+                let is_reachable = matches!(probe, Ok(Ok(_)));
+                sleep(if is_reachable { began.elapsed() + patience / 4 } else { patience }).await;
+                // If this thread was held up, an answer may have been read and not yet counted.
+                yield_now().await;
+                if is_reachable && since.elapsed() > patience + allowance && is_quiet() {
+                    return;
+                }
+                probe_time =
+                    (2 * probe_time).min(dialer.response_timeout.saturating_sub(since.elapsed()));
+            }
+        }
+    }
+
+    /// A notice may be left from a call that has been answered since.
+    async fn call_pending(&self) {
+        while self.activity.lock().pending == 0 {
+            self.call_sent.notified().await;
+        }
+    }
+}
+
+impl<'a> CallInFlight<'a> {
+    fn new(health: &'a Health, allowance: Duration) -> Self {
+        let mut activity = health.activity.lock();
+        activity.pending += 1;
+        activity.allowance += allowance;
+        health.call_sent.notify_one();
+        Self(health, allowance)
+    }
+}
+
+impl Drop for CallInFlight<'_> {
+    fn drop(&mut self) {
+        let mut activity = self.0.activity.lock();
+        activity.pending -= 1;
+        activity.finished += 1;
+        activity.allowance -= self.1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn silence_is_not_timed_from_a_call_that_has_been_answered() {
+        let health = Health::default();
+        drop(CallInFlight::new(&health, Duration::ZERO));
+        let mut watch = Box::pin(health.call_pending());
+        assert!(watch.as_mut().now_or_never().is_none());
+        let _next = CallInFlight::new(&health, Duration::ZERO);
+        assert!(watch.now_or_never().is_some());
+    }
+}

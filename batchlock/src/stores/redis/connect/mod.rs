@@ -1,0 +1,24 @@
+//! What connects: from a URL and a login to an open link with one server.
+
+pub(super) mod address;
+pub(super) mod credentials;
+pub(super) mod dial;
+pub(super) mod greeting;
+pub(super) mod link;
+pub(super) mod links;
+pub(super) mod login;
+pub(super) mod options;
+pub(super) mod provider;
+pub(super) mod replicas;
+pub(super) mod replies;
+pub(super) mod roster;
+pub(super) mod socket;
+#[cfg(feature = "tls")]
+mod tls;
+#[cfg(feature = "tls")]
+mod trust;
+pub(crate) mod url;
+
+pub(crate) use self::login::Login;
+pub(crate) use self::options::ConnectOptions;
+pub(crate) use self::provider::Provider;

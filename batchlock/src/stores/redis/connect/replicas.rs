@@ -1,0 +1,94 @@
+//! Waits for replicas. `WAIT` blocks its connection, and covers all that was written on it before.
+//! So a link has one in flight, and the calls that are answered meanwhile share the next.
+//!
+//! A `WAIT` that is sent with its script is brief, since the link may turn out to be silent. Any
+//! other takes all the time that is left: many short ones would never catch up with a replica that
+//! lags, since each waits for the latest write.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use redis::{Cmd, ServerError, Value};
+use tokio::time::Instant;
+
+use super::address::Address;
+use super::link::{Link, Waits};
+use super::replies;
+use super::socket::pipeline;
+use crate::protocol::{Error, Fault, Result};
+
+const MAX_BRIEF: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Wait {
+    pub(crate) replicas: u32,
+    pub(crate) limit: Duration,
+}
+
+impl Wait {
+    pub(crate) fn command(self) -> Cmd {
+        // A limit of 0 would be for ever.
+        redis::cmd("WAIT").arg((self.replicas, self.limit.as_millis().max(1) as u64)).take()
+    }
+
+    pub(crate) fn is_short(self, reply: &Value) -> bool {
+        matches!(reply, Value::Int(count) if *count < self.replicas.into())
+    }
+}
+
+pub(crate) fn wait_refusal(address: &Address, error: &ServerError) -> Error {
+    Error::rejected(format_args!(
+        "min_replicas needs the command WAIT, and the ACL right +wait, but {address} answered {}",
+        replies::quote(error)
+    ))
+}
+
+impl Link {
+    /// The reply to the last of `commands`, and that of a `WAIT` that covers it. After an error
+    /// reply there is nothing to wait for.
+    pub(crate) async fn send_and_wait(
+        &self,
+        commands: impl Iterator<Item = Cmd>,
+        wait: Wait,
+        allowance: Duration,
+    ) -> Result<(Value, Result<Value, Fault>), Fault> {
+        let give_up_at = Instant::now() + wait.limit;
+        let brief = Wait { limit: MAX_BRIEF.min(wait.limit / 8), ..wait };
+        let last = |replies: &mut Vec<Value>| replies.pop().unwrap_or(Value::Nil);
+        let has_run = |reply: &Value| replies::error_of(reply).is_none();
+        let (reply, mut confirmed) = if let Ok(_in_flight) = self.waits.latest.try_lock() {
+            let both = pipeline(commands.chain([brief.command()]));
+            let replies = &mut self.send_all(&both, allowance + brief.limit).await?;
+            let confirmed = last(replies);
+            (last(replies), Ok(confirmed))
+        } else {
+            let reply = last(&mut self.send_all(&pipeline(commands), allowance).await?);
+            if !has_run(&reply) {
+                return Ok((reply, Ok(Value::Nil)));
+            }
+            (reply, self.share_wait(brief, give_up_at).await)
+        };
+        // The `WAIT` that it shares may be that of a call with less time.
+        while has_run(&reply)
+            && confirmed.as_ref().is_ok_and(|count| wait.is_short(count))
+            && Instant::now() < give_up_at
+        {
+            confirmed = self.share_wait(brief, give_up_at).await;
+        }
+        Ok((reply, confirmed))
+    }
+
+    /// Takes the reply of the next `WAIT` to be sent. Its own is no shorter than `least`.
+    async fn share_wait(&self, least: Wait, give_up_at: Instant) -> Result<Value, Fault> {
+        let Waits { answered, latest } = &self.waits;
+        let number = answered.fetch_add(1, Relaxed);
+        match &mut *latest.lock().await {
+            Some((covered, confirmed)) if number < *covered => confirmed.clone(),
+            stale => {
+                let wait = Wait { limit: least.limit.max(give_up_at - Instant::now()), ..least };
+                let covered = answered.load(Relaxed);
+                stale.insert((covered, self.send(&wait.command(), wait.limit).await)).1.clone()
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Asks each new connection to a quorum's member which process it leads to, and how long that has
+//! been up.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use parking_lot::Mutex;
+use redis::InfoDict;
+use tokio::time::Instant;
+
+use super::address::Address;
+use super::options::ConnectOptions;
+use super::replies::{self, Meaning};
+use super::socket::{Socket, pipeline};
+use super::url::{Layout, Target};
+use crate::protocol::{Error, Fault, Incarnation, Result};
+
+/// The process that each member's address last led to.
+#[derive(Clone)]
+pub(crate) struct Roster(Arc<Mutex<HashMap<Address, u64>>>);
+
+/// A server's life, as of one moment. A connection ends with it.
+#[derive(Clone, Copy)]
+pub(crate) struct ObservedIncarnation(Incarnation, Instant);
+
+impl Roster {
+    /// What a quorum needs, as far as that shows before connecting.
+    pub(crate) fn new(targets: &[Target], options: &ConnectOptions) -> Result<Self> {
+        if options.min_replicas > 0 {
+            return Err(Error::invalid(
+                "a quorum does not take min_replicas, since its servers stand in for replicas; \
+             leave that out",
+            ));
+        }
+        for (position, Target { layout, addresses, .. }) in targets.iter().enumerate() {
+            match layout {
+                Layout::Plain => {}
+                Layout::Cluster => return Err(Self::not_single("a cluster")),
+                Layout::Sentinel { .. } => return Err(Self::not_single("a Sentinel")),
+            }
+            if targets[..position].iter().any(|earlier| earlier.addresses == *addresses) {
+                return Err(Self::named_twice(&addresses[0], &addresses[0]));
+            }
+        }
+        Ok(Self(Arc::default()))
+    }
+
+    pub(super) async fn call(&self, socket: &mut Socket<'_>) -> Result<ObservedIncarnation, Fault> {
+        let (address, ask) = (socket.address, pipeline([redis::cmd("INFO").arg("server").take()]));
+        let reply = socket.ask(&ask).await?.pop().unwrap_or_default();
+        let passing =
+            replies::error_of(&reply).filter(|it| replies::meaning(it) != Meaning::Refused);
+        if let Some(error) = passing {
+            return Err(replies::fault(address, error));
+        }
+        let info = redis::from_redis_value_ref::<InfoDict>(&reply).ok();
+        let field = |name| info.as_ref()?.get::<String>(name);
+        let seconds = field("uptime_in_seconds").and_then(|it| it.parse::<i64>().ok());
+        let Some((run_id, seconds)) = field("run_id").zip(seconds) else {
+            return Err(Fault::Rejected(Error::rejected(format_args!(
+                "{address} does not give its run_id and uptime by INFO, and a quorum must know \
+                 when a server has restarted; grant this user +info"
+            ))));
+        };
+        if field("redis_mode").or_else(|| field("server_mode")).is_some_and(|it| it == "cluster") {
+            return Err(Fault::Rejected(Self::not_single(&format!("the cluster node {address}"))));
+        }
+        let id = FixedState::default().hash_one(run_id);
+        let mut known = self.0.lock();
+        if let Some((other, _)) = known.iter().find(|(at, it)| *at != address && **it == id) {
+            return Err(Fault::Rejected(Self::named_twice(other, address)));
+        }
+        known.insert(address.clone(), id);
+        // It is the difference of two whole seconds, and so up to one too many.
+        let uptime =
+            Duration::from_secs(u32::try_from(seconds.saturating_sub(1)).unwrap_or(0).into());
+        Ok(ObservedIncarnation(Incarnation { id, uptime }, Instant::now()))
+    }
+
+    fn named_twice(one: &Address, other: &Address) -> Error {
+        Error::invalid(format_args!(
+            "{one} and {other} are the same server, which would vote twice; \
+             give the quorum independent servers"
+        ))
+    }
+
+    fn not_single(what: &str) -> Error {
+        Error::invalid(format_args!(
+            "a quorum cannot include {what}, where a failover would lose locks with no restart \
+             to show it; name single servers"
+        ))
+    }
+}
+
+impl ObservedIncarnation {
+    pub(crate) fn incarnation(self) -> Incarnation {
+        Incarnation { uptime: self.0.uptime + self.1.elapsed(), ..self.0 }
+    }
+}

@@ -1,0 +1,116 @@
+//! What happens once, before the first call.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use redis::{InfoDict, Value};
+
+use super::client::Redis;
+use super::connect::address::Address;
+use super::connect::greeting::{hello, version_in_hello};
+use super::connect::links::Use;
+use super::connect::replicas::{Wait, wait_refusal};
+use super::connect::replies::{self, Meaning};
+use super::script::Form;
+use crate::protocol::{Call, CallKind, Error, Fault, Result, Route};
+use crate::support::events;
+
+impl Redis {
+    /// Fails at once if the URL leads nowhere, or its server says no. What may pass is left for the
+    /// first call to wait out.
+    pub(super) async fn connect_once(&self) -> Result<()> {
+        let reached = async {
+            // A link is what finds a member that is named twice, or denies `INFO`.
+            if self.is_in_a_quorum() {
+                self.links.get(&self.topology.route(&|| 0), Use::Work).await?;
+            }
+            self.introduce().await
+        };
+        match reached.await {
+            Err(Fault::Unreachable(error) | Fault::Rejected(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// If it cannot, it fails without trying again.
+    pub(super) async fn introduce(&self) -> Result<(), Fault> {
+        let introduce = || {
+            Box::pin(async {
+                let result = self.inspect_servers().await;
+                if let Err(Fault::NotRun(_)) = result {
+                    self.refuse_twemproxy(&self.topology.route(&|| 0)).await?;
+                }
+                result
+            })
+        };
+        self.introduced.get_or_try_init(introduce).await.copied()
+    }
+
+    /// Finds the primaries, checks that they can keep locks, and prepares each.
+    async fn inspect_servers(&self) -> Result<(), Fault> {
+        self.refresh().await?;
+        let primaries = self.topology.primaries();
+        if self.topology.owners().is_empty() {
+            // The call that waits for this has not run, and Sentinels may soon name another server.
+            self.refuse_sharding(&primaries[0]).await.map_err(|fault| match fault {
+                Fault::Unreachable(error) | Fault::Unanswered(error) => Fault::NotRun(error),
+                fault => fault,
+            })?;
+        }
+        let preparing = try_join_all(primaries.iter().map(|address| self.prepare(address)));
+        tokio::join!(preparing, self.read_clocks()).0.map(drop)
+    }
+
+    /// Loads the scripts by running each on nothing, and looks at the server's settings. Little of
+    /// it must work: a call loads a missing script, and an ACL may hide `INFO`.
+    async fn prepare(&self, address: &Address) -> Result<(), Fault> {
+        let load = |kind| self.scripts.encode(&Call::empty(kind), Route::default(), Form::Source);
+        let wait = Some(Wait { replicas: self.min_replicas, limit: Duration::ZERO });
+        let wait = wait.filter(|wait| wait.replicas > 0);
+        let commands = [redis::cmd("INFO"), hello()].into_iter().chain(CallKind::ALL.map(load));
+        let asking = self.links.dialer.ask(address, commands.chain(wait.map(Wait::command)));
+        let found = asking.await.unwrap_or_default();
+        let [info, greeting, .., last] = &found[..] else { return Ok(()) };
+        let info = settings(info, greeting);
+        if is_too_old(&info) {
+            let version: String = info.get("redis_version").unwrap_or_default();
+            return Err(Fault::Rejected(Error::rejected(format_args!(
+                "{address} runs Redis {version:?}, and batchlock needs Redis 6.2 or later, or Valkey"
+            ))));
+        }
+        if let Some(error) = wait.and(replies::error_of(last))
+            && replies::meaning(error) == Meaning::Refused
+        {
+            return Err(Fault::Rejected(wait_refusal(address, error)));
+        }
+        if let Some(policy) = eviction_policy(&info) {
+            let address = address.clone();
+            self.links.reporter.report(move || events::eviction_policy(&address, &policy));
+        }
+        Ok(())
+    }
+}
+
+/// The policy of a server that may drop locks to free memory.
+pub(super) fn eviction_policy(info: &InfoDict) -> Option<String> {
+    info.get("maxmemory_policy").filter(|policy| policy != "noeviction")
+}
+
+/// Kvrocks gives an old Redis version, but has every command that the scripts need.
+pub(super) fn is_too_old(info: &InfoDict) -> bool {
+    version(info).is_some_and(|version| version < (6, 2)) && !info.contains_key(&"kvrocks_version")
+}
+
+/// Major and minor. Other servers give that of the Redis which they match.
+pub(super) fn version(info: &InfoDict) -> Option<(u32, u32)> {
+    let version: String = info.get("redis_version")?;
+    let mut numbers = version.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
+
+/// The reply to `INFO`. If that is denied, `HELLO` still gives the version.
+fn settings(info: &Value, greeting: &Value) -> InfoDict {
+    redis::from_redis_value_ref(info).unwrap_or_else(|_| {
+        InfoDict::new(&format!("redis_version:{}", version_in_hello(greeting).unwrap_or_default()))
+    })
+}

@@ -1,0 +1,258 @@
+//! Reads a script's reply. Whatever the script could not have said is refused whole.
+
+use std::time::Duration;
+
+use redis::{Value, from_redis_value_ref};
+
+use super::scripts::Scripts;
+use crate::protocol::{
+    Acquire, Admin, Call, Key, Observation, Op, Priority, Process, QueueEntry, Reply, Result, Take,
+    Usage, Verdict,
+};
+use crate::stores::record;
+
+impl Scripts {
+    /// `None` unless `value` is a reply that the script could have given to `call`.
+    pub(crate) fn decode(
+        &self,
+        call: &Call,
+        value: &Value,
+        confirmation: Result<Duration>,
+    ) -> Option<Reply> {
+        let mut was_alive = false;
+        let (lowest_fence, fence, clock, rest) = match (call, list(value)) {
+            (Call::Lock { .. }, Some([lowest, fence, clock, notes])) => {
+                (number(lowest)?, number(fence)?, number(clock)?, list(notes)?)
+            }
+            (Call::Lock { .. }, _) if *value == Value::Int(0) => (0, 0, 0, &[][..]),
+            (Call::Lock { .. }, _) => {
+                fences(value).map(|(low, high)| (low, high, high, &[][..]))?
+            }
+            (Call::Heartbeat(_), reply) => {
+                let [flag, notes] = reply? else { return None };
+                was_alive = number::<u8>(flag)? == 1;
+                (0, 0, 0, list(notes)?)
+            }
+            (Call::Renew(_) | Call::Admin(_), notes) => (0, 0, 0, notes?),
+        };
+        let (mut notes, mut verdicts) = (Notes { rest, keys_read: 0 }, Vec::new());
+        match call {
+            Call::Lock { releases, rows, acquires } => {
+                verdicts.reserve_exact(releases.len() + rows.len() + acquires.len());
+                verdicts.extend(releases.iter().map(|op| missing(&notes.on(op))));
+                for op in rows {
+                    verdicts.push(notes.on(op).is_empty().then_some(Verdict::Done)?);
+                }
+                for op in acquires {
+                    verdicts.push(acquired(op, &notes.on(op), fence)?);
+                }
+            }
+            Call::Renew(ops) => verdicts.extend(ops.iter().map(|op| missing(&notes.on(op)))),
+            Call::Heartbeat(ops) => {
+                for op in ops {
+                    let observations =
+                        notes.on(op).iter().map(observation).collect::<Option<_>>()?;
+                    verdicts.push(Verdict::Observed { was_alive, observations });
+                }
+            }
+            Call::Admin(ops) => {
+                for op in ops {
+                    verdicts.push(match op.action {
+                        Admin::Inspect => found(&op.keys, &notes.on(op))?,
+                        Admin::ReadQueue => queued(&notes.on(op))?,
+                        Admin::Evict(_) => missing(&notes.on(op)),
+                        Admin::Mark { .. } => refusal(&op.keys, &notes.on(op))?,
+                    });
+                }
+            }
+        }
+        let clock = Some(clock).filter(|clock| *clock != 0);
+        let is_sound = notes.rest.is_empty() && (fence.min(1)..=fence).contains(&lowest_fence);
+        is_sound.then(|| Reply { fence, lowest_fence, clock, confirmation, ..Reply::new(verdicts) })
+    }
+}
+
+/// What a script says of single keys, in order. Each note starts with its key's position in `KEYS`.
+struct Notes<'a> {
+    rest: &'a [Value],
+    keys_read: usize,
+}
+
+/// A key's position in its operation, and the rest of its note.
+type Note<'a> = (usize, &'a [Value]);
+
+impl<'a> Notes<'a> {
+    /// Takes the notes on the next operation. A malformed one is never taken, so it is left over.
+    fn on<A>(&mut self, op: &Op<A>) -> Vec<Note<'a>> {
+        let read = |note: &'a Value| {
+            let (position, details) = list(note)?.split_first()?;
+            let index = number::<usize>(position)?.checked_sub(self.keys_read + 1)?;
+            (index < op.keys.len()).then_some((index, details))
+        };
+        let taken: Vec<_> = self.rest.iter().map_while(read).collect();
+        self.rest = &self.rest[taken.len()..];
+        self.keys_read += op.keys.len();
+        taken
+    }
+}
+
+fn fences(reply: &Value) -> Option<(u64, u64)> {
+    let Value::BulkString(text) = reply else { return None };
+    let (lowest, highest) = str::from_utf8(text).ok()?.split_once(' ')?;
+    Some((lowest.parse().ok()?, highest.parse().ok()?))
+}
+
+fn positions(notes: &[Note]) -> Vec<usize> {
+    notes.iter().map(|(index, _)| *index).collect()
+}
+
+fn missing(notes: &[Note]) -> Verdict {
+    Verdict::missing(positions(notes))
+}
+
+/// Nothing is granted without a fence.
+fn acquired(op: &Op<Acquire>, notes: &[Note], fence: u64) -> Option<Verdict> {
+    let take = &op.action.take;
+    match (take, notes) {
+        (Take::Any(_), _) => {
+            let is_sound = notes.iter().all(|(_, details)| details.is_empty() && fence != 0)
+                && notes.is_sorted_by(|a, b| a.0 < b.0);
+            is_sound.then(|| Verdict::Picked(positions(notes)))
+        }
+        (_, []) => (fence != 0).then_some(Verdict::Done),
+        (Take::From(_), [(_, [])]) => Some(missing(notes)),
+        (Take::All(_), [(_, [])]) => take.has_shares().then(|| missing(notes)),
+        (Take::All(_), _) => refusal(&op.keys, notes),
+        (Take::From(_), _) => None,
+    }
+}
+
+fn refusal(keys: &[Key], notes: &[Note]) -> Option<Verdict> {
+    match notes {
+        [] => Some(Verdict::Done),
+        [(index, [found, owned, is_first, used])] => Some(Verdict::Refused {
+            index: *index,
+            holder: stored(found).map(|(value, ttl)| record::one_holder(&keys[*index], value, ttl)),
+            usage: usage(used)?,
+            owns_some: number::<u64>(owned)? > 0,
+            is_first: number::<u8>(is_first)? == 1,
+        }),
+        _ => None,
+    }
+}
+
+fn observation(&(index, details): &Note) -> Option<Observation> {
+    let [used, ttl, is_next] = details else { return None };
+    let ttl = u64::try_from(number::<i64>(ttl)?).ok().map(Duration::from_millis);
+    Some(Observation { index, usage: usage(used)?, ttl, is_next: number::<u8>(is_next)? == 1 })
+}
+
+/// As `shares.lua` numbers them.
+fn usage(value: &Value) -> Option<Usage> {
+    match number::<i64>(value)? {
+        0 => Some(Usage::Free),
+        -1 => Some(Usage::Exclusive),
+        -2 => Some(Usage::Shared),
+        _ => number(value).map(Usage::Permits),
+    }
+}
+
+fn found(keys: &[Key], notes: &[Note]) -> Option<Verdict> {
+    let mut holders = vec![Vec::new(); keys.len()];
+    for (index, details) in notes {
+        if let Some((value, ttl)) = stored(details.first()?) {
+            holders[*index] = record::holders(&keys[*index], value, ttl);
+        }
+    }
+    Some(Verdict::Found(holders))
+}
+
+fn queued(notes: &[Note]) -> Option<Verdict> {
+    let [(_, [now, rows])] = notes else { return None };
+    let now = Duration::from_micros(number(now)?);
+    let waiting = |row| {
+        let (priority, heartbeat): (i64, Option<Vec<u8>>) = from_redis_value_ref(row).ok()?;
+        let heartbeat = String::from_utf8_lossy(heartbeat.as_deref().unwrap_or_default());
+        let process =
+            heartbeat.rsplit_once(' ').and_then(|(process, _expiry)| Process::parse(process));
+        Some(QueueEntry::new(Priority(priority), now, process))
+    };
+    list(rows)?.iter().map(waiting).collect::<Option<_>>().map(Verdict::Queued)
+}
+
+/// The value and the TTL of a key, if it exists. A key that is not a string has no value.
+fn stored(found: &Value) -> Option<(Option<&[u8]>, Option<Duration>)> {
+    let [ttl, value] = list(found)? else { return None };
+    let value = if let Value::BulkString(bytes) = value { Some(&bytes[..]) } else { None };
+    Some((value, number(ttl).map(Duration::from_millis)))
+}
+
+/// Unlike `Value::as_sequence`, this does not take nil for an empty list, which means success.
+fn list(value: &Value) -> Option<&[Value]> {
+    if let Value::Array(items) = value { Some(items) } else { None }
+}
+
+fn number<T: TryFrom<i64>>(value: &Value) -> Option<T> {
+    if let Value::Int(number) = value { T::try_from(*number).ok() } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::protocol::{Action, CallKind, Identity, Mode, Renew, Token};
+
+    fn decode(action: &Action, reply: &str) -> Option<Vec<Verdict>> {
+        let mut call = Call::empty(CallKind::of(action));
+        call.add(Op::on("a".into(), action.clone()));
+        let scripts = Scripts::new("", Arc::new(Identity::new([0; 12])));
+        let value = redis::parse_redis_value(reply.as_bytes()).unwrap();
+        Some(scripts.decode(&call, &value, Ok(Duration::ZERO))?.verdicts)
+    }
+
+    #[test]
+    fn a_reply_that_the_script_cannot_give_is_never_a_grant() {
+        let acquire = &Action::Acquire(Acquire {
+            token: Token(1),
+            ttl: Duration::MAX,
+            label: "".into(),
+            priority: Priority(1),
+            enqueue: true,
+            take: Take::EXCLUSIVE,
+        });
+        let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
+        assert_eq!(decode(acquire, "$3\r\n5 7\r\n").unwrap(), [Verdict::Done]);
+        assert!(decode(acquire, &with_note("*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:0\r\n")).is_some());
+        let notes = [
+            "*0\r\n",
+            "*1\r\n:1\r\n",
+            "*5\r\n:0\r\n$-1\r\n:0\r\n:0\r\n:0\r\n",
+            "*5\r\n:2\r\n$-1\r\n:0\r\n:0\r\n:0\r\n",
+            "*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:-3\r\n",
+        ]
+        .map(with_note);
+        for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":7\r\n", ":-1\r\n"]
+            .into_iter()
+            .chain(["$3\r\n0 7\r\n", "$3\r\n8 7\r\n", "$1\r\n7\r\n"])
+            .chain(notes.iter().map(String::as_str))
+        {
+            assert_eq!(decode(acquire, reply), None, "{reply:?}");
+        }
+    }
+
+    #[test]
+    fn nor_is_it_a_renewal() {
+        let renew = &Action::Renew(Renew {
+            token: Token(1),
+            ttl: Duration::MAX,
+            mode: Mode::Exclusive,
+            fence: 0,
+        });
+        assert_eq!(decode(renew, "*0\r\n").unwrap(), [Verdict::Done]);
+        assert_eq!(decode(renew, "*1\r\n*1\r\n:1\r\n").unwrap(), [Verdict::Missing(vec![0])]);
+        for reply in ["+OK\r\n", "$-1\r\n", ":0\r\n", "*1\r\n:1\r\n", "*1\r\n*1\r\n:2\r\n"] {
+            assert_eq!(decode(renew, reply), None, "{reply:?}");
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Writes a call as its script's keys and arguments.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use once_cell::sync::Lazy;
+use redis::{Cmd, Script};
+
+use super::scripts::{Form, Scripts, source};
+use crate::protocol::{
+    Acquire, Admin, Call, CallKind, HolderId, Key, Mode, Op, Renew, RequestedMode, Route, SetRow,
+    Take, since_1970,
+};
+use crate::stores::record;
+
+static HASHED: Lazy<[Script; 4]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
+
+impl Scripts {
+    pub(crate) fn encode(&self, call: &Call, route: Route, form: Form) -> Cmd {
+        let key_count = call.keys().count();
+        let most_args = 12 + 3 * key_count.min(64) + key_count;
+        let mut cmd = Cmd::with_capacity(most_args, 32 * most_args);
+        match form {
+            Form::Hash => cmd.arg("EVALSHA").arg(HASHED[call.kind() as usize].get_hash()),
+            Form::Source => cmd.arg("EVAL").arg(source(call.kind())),
+        };
+        cmd.arg(key_count + if route.has_helpers { 2 } else { 0 });
+        let mut text = String::with_capacity(256) + &self.names.prefix;
+        call.keys().for_each(|key| {
+            text.truncate(self.names.prefix.len());
+            text.push_str(key);
+            cmd.arg(&text);
+        });
+        if route.has_helpers {
+            cmd.arg(&self.names.helpers(route.slot));
+        }
+        match call {
+            Call::Lock { releases, rows, acquires } => {
+                let (releases, shares) = releases
+                    .split_at(releases.partition_point(|op| op.action.mode == Mode::Exclusive));
+                let last_released: usize = releases.iter().map(|op| op.keys.len()).sum();
+                let is_plain = |take: &Take| matches!(take, Take::All(_)) && !take.has_shares();
+                cmd.arg(&self.identity.id);
+                cmd.arg((last_released, last_released + shares.len() + rows.len(), key_count));
+                cmd.arg(acquires.iter().all(|op| is_plain(&op.action.take)));
+                for Op { keys, action } in releases {
+                    cmd.arg((
+                        keys.len(),
+                        record::write_stamp(&self.identity, action.token, &mut text),
+                    ));
+                }
+                for Op { action, .. } in shares {
+                    cmd.arg(("leave", self.identity.owner(action.token)));
+                }
+                for Op { action, .. } in rows {
+                    match *action {
+                        SetRow::Post(priority) => cmd.arg(("post", priority.0)),
+                        SetRow::Withdraw { priority, is_last: false } => {
+                            cmd.arg(("withdraw", priority.0))
+                        }
+                        SetRow::Withdraw { priority, is_last: true } => {
+                            cmd.arg(("last", priority.0))
+                        }
+                    };
+                }
+                let (mut digits, mut terms) =
+                    (itoa::Buffer::new(), String::with_capacity(32 * acquires.len()));
+                let now_ms = digits.format(millis(since_1970()));
+                for Op { keys, action } in acquires {
+                    let Acquire { token, ttl, label, priority, enqueue, take } = action;
+                    record::write_exclusive(&self.identity, *token, now_ms, label, &mut text);
+                    cmd.arg((keys.len(), &text, millis(*ttl)));
+                    terms.push_str(itoa::Buffer::new().format(priority.0));
+                    terms.push_str(if *enqueue { " true" } else { " false" });
+                    self.write_take(&mut terms, keys, take);
+                    terms.push('\n');
+                }
+                // As one argument, since each costs Redis time even where it is not read.
+                cmd.arg(terms);
+            }
+            Call::Renew(ops) => {
+                cmd.arg(
+                    key_count - ops.iter().filter(|op| op.action.mode != Mode::Exclusive).count(),
+                );
+                cmd.arg((key_count, ops.iter().map(|op| op.action.fence).max().unwrap_or(0)));
+                for Op { keys, action: Renew { token, ttl, mode, .. } } in ops {
+                    match *mode != Mode::Exclusive {
+                        true => cmd.arg((self.identity.owner(*token), millis(*ttl))),
+                        false => cmd.arg((
+                            keys.len(),
+                            record::write_stamp(&self.identity, *token, &mut text),
+                            millis(*ttl),
+                        )),
+                    };
+                }
+            }
+            Call::Heartbeat(ops) => {
+                cmd.arg((&self.identity.id, self.identity.process.to_string()));
+                for Op { keys, action } in ops {
+                    let modes = action.timed.iter().take(keys.len());
+                    let modes =
+                        String::from_iter(modes.map(|wanted| format!("{} ", number(*wanted))));
+                    cmd.arg((keys.len(), modes, millis(action.near)));
+                }
+            }
+            Call::Admin(ops) => {
+                cmd.arg((&self.identity.id, key_count));
+                for Op { keys, action } in ops {
+                    match action {
+                        Admin::Inspect => cmd.arg(("inspect", keys.len())),
+                        Admin::ReadQueue => cmd.arg("queue"),
+                        Admin::Evict(holders) => cmd.arg("evict").arg(evicted(holders)),
+                        Admin::Mark { value, ttl } => cmd.arg(("mark", value, millis(*ttl))),
+                    };
+                }
+            }
+        }
+        cmd
+    }
+
+    fn write_take(&self, text: &mut String, keys: &[Key], take: &Take) {
+        match take {
+            Take::Any(count) => _ = write!(text, " any {count}"),
+            Take::From(owner) => text.extend([" from ", owner]),
+            Take::All(_) => text.push_str(" all"),
+        }
+        for (position, key) in keys.iter().enumerate().take_while(|_| take.has_shares()) {
+            if let Some(share) = take.share(key) {
+                let (wanted, owner) = (number(share.wanted), self.identity.owner(share.token));
+                let row = match (share.is_join, share.extends) {
+                    (false, _) => "new",
+                    (true, false) => "join",
+                    (true, true) => "extend",
+                };
+                let _ = write!(text, " {position} {wanted} {owner} {row}");
+            }
+        }
+    }
+}
+
+/// The two arguments that tell `admin.lua` whom to evict.
+fn evicted(holders: &[HolderId]) -> (&'static str, Vec<u8>) {
+    let mut owners = Vec::new();
+    for holder in holders {
+        match holder {
+            HolderId::Lease(owner) => owners.extend(owner.bytes().chain([b' '])),
+            HolderId::Foreign(Some(value)) => return ("value", value.to_vec()),
+            HolderId::Foreign(None) => return ("other", Vec::new()),
+        }
+    }
+    ("owners", owners)
+}
+
+/// As `shares.lua` numbers them.
+fn number(wanted: RequestedMode) -> i64 {
+    match wanted {
+        RequestedMode::Exclusive => -1,
+        RequestedMode::Shared => -2,
+        RequestedMode::Permit(limit) => limit.into(),
+    }
+}
+
+fn millis(span: Duration) -> u64 {
+    span.as_millis() as u64
+}

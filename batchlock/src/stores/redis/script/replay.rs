@@ -1,0 +1,229 @@
+//! Holds the memory store to the scripts: the same random calls must get the same replies and
+//! send the same wake-ups. The test sets the time for both, so keys, rows and heartbeats expire too.
+
+use std::mem::discriminant;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use testkit::Server;
+
+use super::scripts::{Form, Scripts, source};
+use crate::protocol::{
+    Acquire, Action, Admin, Call, CallKind, Heartbeat, HolderId, Identity, Key, KeyMap, Keys, Mode,
+    Op, Priority, Renew, RequestedMode, Route, SetRow, Share, Take, Token, Verdict,
+};
+use crate::stores::memory::{Lifetimes, Memory};
+
+const HOUR: Duration = Duration::from_secs(3600);
+const LOCKERS: u8 = 5;
+/// One tries to forge a row. Repeated, it makes values that a renewal reads in pieces.
+const LABELS: [&str; 3] = ["a b", "\n0-1 forged \\n\\ 9999999999999\n", "é"];
+
+fn random_mode(rng: &mut Rng) -> RequestedMode {
+    [
+        RequestedMode::Exclusive,
+        RequestedMode::Shared,
+        RequestedMode::Shared,
+        RequestedMode::Permit(rng.u32(1..4)),
+    ][rng.usize(..4)]
+}
+
+/// As in the engine, no token is used for two modes.
+fn random_token(rng: &mut Rng, mode: Mode) -> Token {
+    Token(10 * mode as u64 + rng.u64(..if mode == Mode::Shared { 1 } else { 2 }))
+}
+
+fn random_take(rng: &mut Rng, keys: &[Key]) -> Take {
+    match rng.u8(..8) {
+        0 => Take::Any(rng.usize(1..3)),
+        1 => {
+            let locker = Identity::new([rng.u8(..LOCKERS); 12]);
+            Take::From(locker.owner(random_token(rng, Mode::Exclusive)).into())
+        }
+        2 | 3 => Take::EXCLUSIVE,
+        _ => {
+            let mut share = |key: &Key| {
+                // Each key has a usual way, or few would ever have several rows.
+                let usual = if **key < *"c" {
+                    RequestedMode::Shared
+                } else {
+                    RequestedMode::Permit(rng.u32(2..4))
+                };
+                let wanted = if rng.u8(..3) == 0 { random_mode(rng) } else { usual };
+                let token = random_token(rng, wanted.mode());
+                let is_join = wanted == RequestedMode::Shared && rng.u8(..4) == 0;
+                let share = Share { wanted, token, is_join, extends: is_join && rng.bool() };
+                (wanted != RequestedMode::Exclusive).then(|| (key.clone(), share))
+            };
+            let mut shares = Vec::from_iter(keys.iter().filter_map(&mut share));
+            shares.sort_by(|a, b| a.0.cmp(&b.0));
+            Take::All(KeyMap::new(shares))
+        }
+    }
+}
+
+/// Enough that the choice among those which refuse a batch matters.
+fn many_keys(rng: &mut Rng) -> Keys {
+    (rng.u8(..3)..rng.u8(13..16)).map(|number| format!("many {number:02}").into()).collect()
+}
+
+/// `seen` has values that earlier inspections found.
+fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
+    let (mode, priority) =
+        (random_mode(rng).mode(), Priority(rng.i64(-3..6) * 1_000_000_000_000_001));
+    let (token, ttl) = (random_token(rng, mode), rng.u32(1..60) * Duration::from_millis(100));
+    let pick = |rng: &mut Rng, most: usize| -> Keys {
+        let count = rng.usize(1..=most);
+        rng.choose_multiple(["a", "b", "c", "d d", "é"], count)
+            .into_iter()
+            .map(Into::into)
+            .collect()
+    };
+    let lease_size = if mode == Mode::Exclusive { 5 } else { 1 };
+    let (action, most_keys) = match rng.u8(..32) {
+        0..=8 => {
+            let keys = if rng.u8(..6) == 0 { many_keys(rng) } else { pick(rng, 3) };
+            let (take, token) = (random_take(rng, &keys), random_token(rng, Mode::Exclusive));
+            let label = LABELS[rng.usize(..3)]
+                .repeat([1, 1, 4096 / LABELS[1].len()][rng.usize(..3)])
+                .into();
+            let acquire = Acquire { token, ttl, label, priority, enqueue: rng.u8(..3) == 0, take };
+            return Op { keys, action: Action::Acquire(acquire) };
+        }
+        9..=13 => return Op::release(pick(rng, lease_size), token, mode),
+        14..=17 => {
+            // Below the counter, or above it and the clock.
+            let fence = [0, 0, 1, 1_800_000_000_000_000 + rng.u64(..40_000_000)][rng.usize(..4)];
+            (Action::Renew(Renew { token, ttl, mode, fence }), lease_size)
+        }
+        18..=20 => {
+            let withdraw = SetRow::Withdraw { priority, is_last: rng.u8(..4) == 0 };
+            (Action::SetRow(if rng.bool() { SetRow::Post(priority) } else { withdraw }), 1)
+        }
+        21 | 22 => (Action::Admin(Admin::Inspect), 5),
+        30 | 31 => (Action::Admin(Admin::ReadQueue), 1),
+        23 | 24 => match seen.iter().rev().nth(rng.usize(..4)) {
+            Some((key, holders)) => {
+                return Op::on(key.clone(), Action::Admin(Admin::Evict(holders.clone())));
+            }
+            None => (Action::Admin(Admin::Evict(vec![HolderId::Foreign(None)])), 1),
+        },
+        25 => (Action::Admin(Admin::Mark { value: "mark".into(), ttl }), 1),
+        _ => {
+            let near = [Duration::ZERO, ttl, HOUR][rng.usize(..3)];
+            let timed = (0..rng.u8(..4)).map(|_| random_mode(rng)).collect();
+            (Action::Heartbeat(Heartbeat { timed, near }), 5)
+        }
+    };
+    Op { keys: pick(rng, most_keys), action }
+}
+
+/// A call as the engine packs them. Only operations on rows name a key twice.
+fn random_call(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> (Call, Route) {
+    let is_on_shares = |op: &Op| match &op.action {
+        Action::Release(release) => release.mode != Mode::Exclusive,
+        Action::Acquire(acquire) => acquire.take.has_shares(),
+        Action::Renew(renew) => renew.mode != Mode::Exclusive,
+        _ => false,
+    };
+    let mut ops = vec![random_op(rng, seen)];
+    let kind = CallKind::of(&ops[0].action);
+    for op in (0..rng.u8(..6)).map(|_| random_op(rng, seen)) {
+        let overlaps = |other: &Op| {
+            discriminant(&other.action) == discriminant(&op.action)
+                && other.keys.iter().any(|key| op.keys.contains(key))
+                && !(is_on_shares(other) && is_on_shares(&op))
+        };
+        if CallKind::of(&op.action) == kind && !ops.iter().any(overlaps) {
+            ops.push(op);
+        }
+    }
+    let route =
+        Route { has_helpers: ops.iter().any(|op| op.action.uses_helpers()), ..Route::default() };
+    let mut call = Call::empty(kind);
+    for op in ops {
+        call.add(op);
+    }
+    (call, route)
+}
+
+/// A new record has the client's time in it, which must be the test's too.
+fn at_time(argument: &[u8], now: Duration) -> Option<String> {
+    let text = String::from_utf8_lossy(argument);
+    match text.splitn(4, ' ').collect::<Vec<_>>()[..] {
+        ["batchlock/1", owner, _, rest] => {
+            Some(format!("batchlock/1 {owner} {} {rest}", now.as_millis()))
+        }
+        _ => None,
+    }
+}
+
+#[test]
+fn the_memory_store_and_the_script_agree() {
+    let server = Server::start();
+    let connect = || redis::Client::open(server.url()).unwrap().get_connection().unwrap();
+    let (mut connection, mut listener) = (connect(), connect());
+    let mut listener = listener.as_pubsub();
+    listener.psubscribe("*").unwrap();
+    let scripts = Vec::from_iter(
+        (0..LOCKERS).map(|id| Scripts::new("p:", Arc::new(Identity::new([id; 12])))),
+    );
+
+    // Neither their hash's TTL nor their random sweep drops anything. Those only drop what is dead.
+    let hashes: [String; 4] = CallKind::ALL.map(|kind| {
+        let tamed = (include_str!("replay.lua").to_owned() + source(kind))
+            .replace("'1300'", "'3600000'")
+            .replace("hash, '2', 'WITHVALUES'", "hash, '0', 'WITHVALUES'");
+        server.get(("SCRIPT", "LOAD", tamed))
+    });
+
+    let (mut wakes_seen, mut most_holders) = (0, 0);
+    for seed in testkit::seeds(40) {
+        server.run("FLUSHALL");
+        let (mut rng, mut memory) = (Rng::with_seed(seed.0), Memory::new(Lifetimes::REAL));
+        let (mut now, most_steps) = (Duration::from_secs(1_800_000_000), [1, 3, 8][rng.usize(..3)]);
+        let mut seen = Vec::new();
+        for _ in 0..200 {
+            now += rng.u32(..=most_steps) * Duration::from_millis(100);
+            redis::cmd("SET").arg(("clock", now.as_micros() as u64)).exec(&mut connection).unwrap();
+            let script = &scripts[rng.usize(..scripts.len())];
+            let (call, route) = random_call(&mut rng, &seen);
+            let mut command = redis::cmd("EVALSHA").arg(&hashes[call.kind() as usize]).take();
+            for argument in script.encode(&call, route, Form::Hash).args_iter().skip(2) {
+                let redis::Arg::Simple(bytes) = argument else { unreachable!() };
+                let record = at_time(bytes, now).filter(|_| call.kind() == CallKind::Lock);
+                command.arg(record.as_ref().map_or(bytes, String::as_bytes));
+            }
+            let real = script
+                .decode(&call, &command.query(&mut connection).unwrap(), Ok(Duration::ZERO))
+                .unwrap();
+            let (model, wakes) = memory.run(&script.identity, &call, route, now);
+            if let (Some(Verdict::Found(found)), Some(key)) =
+                (real.verdicts.first(), call.keys().next())
+            {
+                let holders = Vec::from_iter(found[0].iter().map(|holder| holder.id.clone()));
+                most_holders = most_holders.max(holders.len());
+                seen.extend((!holders.is_empty()).then(|| (key.clone(), holders)));
+            }
+            assert_eq!(real.verdicts, model.verdicts, "{call:?}");
+            assert_eq!(real.lowest_fence..=real.fence, model.lowest_fence..=model.fence);
+
+            redis::cmd("PUBLISH").arg(("end", "")).exec(&mut connection).unwrap();
+            let messages = std::iter::repeat_with(|| listener.get_message().unwrap());
+            let messages = messages.map(|it| {
+                format!("{} {}", it.get_channel_name(), it.get_payload::<String>().unwrap())
+            });
+            let mut published: Vec<_> = messages.take_while(|message| message != "end ").collect();
+            let mut expected: Vec<_> = wakes
+                .iter()
+                .map(|it| format!("p:wake:{} {} p:{}", it.locker, it.priority.0, it.key))
+                .collect();
+            published.sort();
+            expected.sort();
+            assert_eq!(published, expected, "{call:?}");
+            wakes_seen += wakes.len();
+        }
+    }
+    assert!(wakes_seen > 0 && most_holders > 1);
+}

@@ -1,0 +1,36 @@
+//! The scripts, one for each kind of call. Each gives its arguments and its reply at its top.
+
+use std::sync::Arc;
+
+use crate::protocol::{CallKind, Identity};
+use crate::stores::redis::names::Names;
+
+pub(crate) struct Scripts {
+    pub(crate) names: Names,
+    pub(crate) identity: Arc<Identity>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Form {
+    Hash,
+    /// Unlike `SCRIPT LOAD`, this needs only the one server, and no further rights.
+    Source,
+}
+
+impl Scripts {
+    pub(crate) fn new(prefix: &str, identity: Arc<Identity>) -> Self {
+        Self { names: Names::new(prefix), identity }
+    }
+}
+
+pub(crate) fn source(kind: CallKind) -> &'static str {
+    macro_rules! joined {
+        ($($file:literal),*) => { concat!($(include_str!($file)),*) };
+    }
+    match kind {
+        CallKind::Lock => joined!("shares.lua", "queues.lua", "lock.lua"),
+        CallKind::Renew => joined!("shares.lua", "renew.lua"),
+        CallKind::Heartbeat => joined!("shares.lua", "queues.lua", "heartbeat.lua"),
+        CallKind::Admin => joined!("shares.lua", "queues.lua", "admin.lua"),
+    }
+}

@@ -1,0 +1,55 @@
+//! Which server to send a call to.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
+
+use crate::protocol::{Diagnosis, Fault, Result, Slot};
+use crate::stores::redis::connect::address::Address;
+
+pub(crate) trait Topology: Send + Sync {
+    /// The primary for a slot, which is worked out only if it matters.
+    fn route(&self, slot: &dyn Fn() -> Slot) -> Address;
+
+    fn primaries(&self) -> Vec<Address> {
+        vec![self.route(&|| 0)]
+    }
+
+    /// The primary of each slot, or nothing if one server has them all.
+    fn owners(&self) -> Vec<Option<Arc<Address>>> {
+        Vec::new()
+    }
+
+    /// Finds out which servers are the primaries now.
+    fn refresh(&self) -> BoxFuture<'_, Result<(), Fault>> {
+        Box::pin(async { Ok(()) })
+    }
+
+    /// Notifies `stale` of changes that no failed call would show.
+    fn watch<'a>(&'a self, _stale: &'a Notify) -> BoxFuture<'a, ()> {
+        Box::pin(std::future::pending())
+    }
+
+    /// What kind of set-up it is, and what is wrong with it apart from its primaries.
+    fn diagnose(&self) -> BoxFuture<'_, Diagnosis> {
+        let kind = if self.owners().is_empty() { "one server" } else { "a cluster" };
+        let facts = vec![format!("set-up: {kind}")];
+        Box::pin(async { Diagnosis { facts, warnings: Vec::new() } })
+    }
+
+    /// Where a redirect from `from` to `host:port` leads. `moved` is a slot that has gone for good.
+    fn follow(&self, _from: &Address, _to: &str, _moved: Option<Slot>) -> Result<Address> {
+        Err(crate::Error::invalid(
+            "the server is a cluster node; reach it by host and port, \
+             with batchlock's \"cluster\" feature on",
+        ))
+    }
+}
+
+/// One fixed server.
+impl Topology for Address {
+    fn route(&self, _slot: &dyn Fn() -> Slot) -> Address {
+        self.clone()
+    }
+}

@@ -1,0 +1,7 @@
+//! Which server to send a call to.
+
+#[cfg(feature = "cluster")]
+pub(super) mod cluster;
+pub(super) mod interface;
+#[cfg(feature = "sentinel")]
+pub(super) mod sentinel;

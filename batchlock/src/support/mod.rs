@@ -1,0 +1,11 @@
+//! x
+
+pub(crate) mod events;
+pub(crate) mod metrics;
+mod reporter;
+pub(crate) mod thread;
+mod timers;
+
+pub(crate) use self::metrics::{Counted, Function, Reported, RequestOutcome};
+pub(crate) use self::reporter::Reporter;
+pub(crate) use self::timers::{Timer, Timers, earliest};

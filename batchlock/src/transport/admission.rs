@@ -1,0 +1,190 @@
+//! Where attempts wait until their servers have room. Until then they claim and send nothing, so
+//! a backlog costs little to keep or to give up, and no lease runs down in it.
+//!
+//! Each server has a backlog, oldest first. An attempt that needs several servers is in one of
+//! theirs, and starts only when all have room. No room is kept for one whose server has stalled.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use super::slots::{Servers, Slots};
+use crate::protocol::{Keys, RequestId, Result, ServerId};
+use crate::support::earliest;
+
+/// A server that has owed an answer for this long is not waited for, where it can be done without.
+pub(crate) const STALL: Duration = Duration::from_millis(100);
+
+/// No more goes to a server while this many keys are in flight. One batch may still be larger.
+pub(crate) const WINDOW: usize = 4096;
+
+/// Where a request stands in a backlog. The earliest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct BacklogPlace(pub(crate) Instant, pub(crate) RequestId);
+
+/// How busy the servers are. Admission asks this before it lets an attempt start.
+pub(crate) trait Load {
+    /// Whether an attempt would be sent to the server without much delay.
+    fn has_room(&self, server: ServerId) -> bool;
+
+    /// Since when the server has owed an answer, if it does.
+    fn silent_since(&self, server: ServerId) -> Option<Instant>;
+
+    /// Fails if the server has been silent for the response timeout, counted from `since` at the
+    /// earliest. Otherwise returns the first time at which that could be so.
+    fn check_silence(&self, server: ServerId, since: Instant, now: Instant) -> Result<Instant>;
+}
+
+#[derive(Default)]
+pub(crate) struct Admission {
+    /// None is empty.
+    backlogs: BTreeMap<ServerId, Backlog>,
+    /// When a server that something waits for will have been silent for too long.
+    deadline: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    attempts: BTreeMap<BacklogPlace, Backlogged>,
+    /// While callers give up at the front, whoever is admitted from there will give up too, and
+    /// nothing would get done. So each that does lets one in from the back.
+    passes: usize,
+}
+
+struct Backlogged {
+    keys: Keys,
+    servers: Servers,
+    /// No silence before this counts against it.
+    since: Instant,
+}
+
+impl Admission {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.backlogs.is_empty()
+    }
+
+    /// It joins the backlog that reaches back furthest, and so passes nobody older.
+    pub(crate) fn push(&mut self, place: BacklogPlace, keys: Keys, since: Instant, slots: &Slots) {
+        let servers = slots.servers(keys.iter());
+        let oldest = |server: &&ServerId| {
+            let first = self.backlogs.get(server).and_then(|it| it.attempts.keys().next());
+            (first.is_none(), first)
+        };
+        let server = servers.iter().min_by_key(oldest).copied().unwrap_or_default();
+        self.insert(server, place, Backlogged { keys, servers, since });
+    }
+
+    pub(crate) fn remove(&mut self, place: BacklogPlace, has_given_up: bool) {
+        self.backlogs.retain(|_, Backlog { attempts, passes }| {
+            *passes += usize::from(has_given_up && attempts.keys().next() == Some(&place));
+            attempts.remove(&place);
+            *passes = attempts.len().min(*passes);
+            !attempts.is_empty()
+        });
+    }
+
+    /// Sorts every attempt anew, for a new map of the slots.
+    pub(crate) fn reroute(&mut self, slots: &Slots) {
+        for backlog in std::mem::take(&mut self.backlogs).into_values() {
+            for (place, Backlogged { keys, since, .. }) in backlog.attempts {
+                self.push(place, keys, since, slots);
+            }
+        }
+    }
+
+    /// The next attempt that may start, or has timed out. One that starts must be in the outbox
+    /// before the next is asked for.
+    pub(crate) fn pop(
+        &mut self,
+        load: &impl Load,
+        now: Instant,
+    ) -> Option<(RequestId, Result<()>)> {
+        self.deadline = None;
+        if self.is_empty() {
+            return None;
+        }
+        self.pop_timed_out(load, now).or_else(|| Some((self.pop_admitted(load, now)?, Ok(()))))
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// Only the oldest of each backlog is timed, so a long one costs no more than a short one.
+    fn pop_timed_out(&mut self, load: &impl Load, now: Instant) -> Option<(RequestId, Result<()>)> {
+        for (&server, backlog) in &self.backlogs {
+            let (&place, oldest) = backlog.attempts.first_key_value()?;
+            match load.check_silence(server, oldest.since, now) {
+                Ok(next_check) => self.deadline = earliest([self.deadline, Some(next_check)]),
+                Err(error) => {
+                    self.take(server, place);
+                    return Some((place.1, Err(error)));
+                }
+            }
+        }
+        None
+    }
+
+    fn pop_admitted(&mut self, load: &impl Load, now: Instant) -> Option<RequestId> {
+        let (mut fronts, mut reserved) = (self.fronts(), Servers::new());
+        while let Some((place, own)) = fronts.pop() {
+            let servers = &self.backlogs[&own].attempts[&place].servers;
+            let full = servers.iter().copied().filter(|server| !load.has_room(*server));
+            let stalls_at = |server| Some((load.silent_since(server)? + STALL, server));
+            match full.filter_map(stalls_at).min_by_key(|(at, it)| (now.max(*at), *it != own)) {
+                None if !servers.iter().any(|server| reserved.contains(server)) => {
+                    self.take(own, place);
+                    return Some(place.1);
+                }
+                Some((at, stalled)) if at <= now && stalled != own => {
+                    let attempt = self.take(own, place);
+                    self.insert(stalled, place, attempt);
+                    (fronts, reserved) = (self.fronts(), Servers::new());
+                    // It may be the oldest there now, so that backlog is timed again.
+                    self.deadline = earliest([self.deadline, Some(now + STALL)]);
+                }
+                Some((at, _)) if at <= now => {}
+                // Younger attempts must not use up the room that it has on its other servers.
+                full => {
+                    let stall_at = full.filter(|_| servers.len() > 1).map(|(at, _)| at);
+                    self.deadline = earliest([self.deadline, stall_at]);
+                    reserved.extend_from_slice(servers);
+                }
+            }
+        }
+        None
+    }
+
+    /// Whose turn it is in each backlog, oldest last.
+    fn fronts(&self) -> SmallVec<[(BacklogPlace, ServerId); 4]> {
+        let front = |(server, Backlog { attempts, passes }): (&ServerId, &Backlog)| {
+            let mut places = attempts.keys();
+            Some((*if *passes > 0 { places.next_back() } else { places.next() }?, *server))
+        };
+        let mut fronts: SmallVec<[_; 4]> = self.backlogs.iter().filter_map(front).collect();
+        fronts.sort_unstable_by(|a, b| b.cmp(a));
+        fronts
+    }
+
+    fn insert(&mut self, server: ServerId, place: BacklogPlace, attempt: Backlogged) {
+        self.backlogs.entry(server).or_default().attempts.insert(place, attempt);
+    }
+
+    fn take(&mut self, server: ServerId, place: BacklogPlace) -> Backlogged {
+        let backlog = self.backlogs.get_mut(&server).expect(LISTED);
+        let attempt = backlog.attempts.remove(&place).expect(LISTED);
+        backlog.passes = backlog.passes.saturating_sub(1);
+        if backlog.attempts.is_empty() {
+            self.backlogs.remove(&server);
+        }
+        attempt
+    }
+
+    #[cfg(test)]
+    pub(crate) fn places(&self) -> std::collections::BTreeSet<BacklogPlace> {
+        self.backlogs.values().flat_map(|backlog| backlog.attempts.keys().copied()).collect()
+    }
+}
+
+const LISTED: &str = "a front is in its backlog";

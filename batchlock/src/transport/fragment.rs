@@ -1,0 +1,164 @@
+//! An operation on its way, and the call that carries it.
+
+use std::time::Instant;
+
+use super::slots::Slots;
+use crate::protocol::{Action, Call, CallKind, Keys, Op, Route, ServerId, Slot, StoreId};
+
+/// Besides its keys.
+const ARGUMENTS_PER_OP: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct PendingId(pub(crate) u64);
+
+/// Names a part's place in the order on its keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct OrderId(pub(crate) u64);
+
+/// What travels to one member of a pending operation: one of its `Op`s, or the keys of it that are
+/// in one slot.
+pub(crate) struct Fragment {
+    pub(crate) op: Op,
+    pub(crate) tag: Tag,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tag {
+    pub(crate) pending: PendingId,
+    /// Upkeep has none.
+    pub(crate) node: Option<OrderId>,
+
+    pub(crate) slot: Option<Slot>,
+    pub(crate) server: ServerId,
+    pub(crate) packing: Packing,
+    /// Until then it is sent even if nobody waits for it any more.
+    pub(crate) persists_until: Option<Instant>,
+
+    pub(crate) may_have_run: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Packing {
+    Shared,
+    Alone,
+    /// Alone, and without helper keys.
+    Bare,
+}
+
+/// A call on its way to the store and back.
+pub(crate) struct SentCall {
+    call: Call,
+    store: StoreId,
+    route: Route,
+    server: ServerId,
+    sent_at: Instant,
+    /// One for each operation, in the order of running.
+    tags: Vec<Tag>,
+    key_count: usize,
+}
+
+impl Fragment {
+    pub(crate) fn new(op: Op, pending: PendingId) -> Self {
+        let tag = Tag {
+            pending,
+            node: None,
+
+            slot: None,
+            server: ServerId::default(),
+            packing: Packing::Shared,
+            persists_until: None,
+
+            may_have_run: false,
+        };
+        Self { op, tag }
+    }
+
+    pub(crate) fn kind(&self) -> CallKind {
+        CallKind::of(&self.op.action)
+    }
+
+    /// The most arguments that it adds to a script's command.
+    pub(crate) fn argument_count(&self) -> usize {
+        self.op.keys.len() + ARGUMENTS_PER_OP
+    }
+
+    pub(crate) fn is_row(&self) -> bool {
+        matches!(self.op.action, Action::SetRow(_))
+    }
+
+    pub(crate) fn with_keys(&self, keys: Keys, tag: Tag) -> Self {
+        Self { op: Op { keys, action: self.op.action.clone() }, tag }
+    }
+
+    /// Whether it is in one slot, as far as that matters, and bound for that slot's owner.
+    pub(crate) fn is_routed(&self, slots: &Slots) -> bool {
+        let Tag { slot, server, .. } = self.tag;
+        slot.is_some() == slots.is_split() && server == slots.owner(slot)
+    }
+
+    /// Lowest slot first.
+    pub(crate) fn by_slot(&self, slots: &Slots) -> Vec<Self> {
+        let routed = |(slot, keys)| {
+            self.with_keys(keys, Tag { slot, server: slots.owner(slot), ..self.tag })
+        };
+        slots.by_slot(&self.op.keys).into_iter().map(routed).collect()
+    }
+}
+
+impl SentCall {
+    pub(crate) fn call(&self) -> &Call {
+        &self.call
+    }
+
+    pub(crate) fn store(&self) -> StoreId {
+        self.store
+    }
+
+    pub(crate) fn route(&self) -> Route {
+        self.route
+    }
+
+    pub(crate) fn sent_at(&self) -> Instant {
+        self.sent_at
+    }
+
+    /// An empty call that can take `fragment`.
+    pub(crate) fn new(fragment: &Fragment, store: StoreId, sent_at: Instant) -> Self {
+        let (call, Tag { slot, server, .. }) = (Call::empty(fragment.kind()), fragment.tag);
+        let route = Route { slot, has_helpers: false };
+        Self { call, store, route, server, sent_at, tags: Vec::new(), key_count: 0 }
+    }
+
+    pub(crate) fn server(&self) -> ServerId {
+        self.server
+    }
+
+    pub(crate) fn key_count(&self) -> usize {
+        self.key_count
+    }
+
+    pub(crate) fn argument_count(&self) -> usize {
+        self.key_count + ARGUMENTS_PER_OP * self.tags.len()
+    }
+
+    pub(crate) fn tags(&self) -> &[Tag] {
+        &self.tags
+    }
+
+    pub(crate) fn accepts(&self, fragment: &Fragment) -> bool {
+        let mut tags = self.tags.iter().take(1).chain([&fragment.tag]);
+        (self.call.kind(), self.route.slot, self.server)
+            == (fragment.kind(), fragment.tag.slot, fragment.tag.server)
+            && tags.all(|tag| tag.packing == Packing::Shared)
+    }
+
+    pub(crate) fn add(&mut self, Fragment { op, tag }: Fragment) {
+        self.route.has_helpers |= op.action.uses_helpers() && tag.packing != Packing::Bare;
+        self.key_count += op.keys.len();
+        self.tags.insert(self.call.add(op), tag);
+    }
+
+    pub(crate) fn into_fragments(self) -> impl Iterator<Item = Fragment> {
+        self.call.into_ops().zip(self.tags).map(|(op, tag)| Fragment { op, tag })
+    }
+}

@@ -1,0 +1,20 @@
+//! x
+
+mod admission;
+mod fragment;
+mod lane;
+mod order;
+mod outbox;
+pub(crate) mod resend;
+mod rows;
+mod slots;
+mod stages;
+
+pub(crate) use self::admission::{Admission, BacklogPlace, Load, STALL, WINDOW};
+pub(crate) use self::fragment::{Fragment, PendingId, SentCall};
+#[cfg(test)]
+pub(crate) use self::outbox::{ARGUMENTS_PER_CALL, KEYS_PER_LOCK_CALL};
+pub(crate) use self::outbox::{Outbox, Silence};
+pub(crate) use self::rows::{Head, Rows, posted_row};
+pub(crate) use self::slots::{Partition, Slots};
+pub(crate) use self::stages::{Sequence, Stages, Staging};

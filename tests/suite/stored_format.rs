@@ -3,11 +3,157 @@
 
 use std::time::{Duration, SystemTime};
 
-use batchlock::ErrorKind::Busy;
-use batchlock::Mode;
-use testkit::{Server, eventually};
+use batchlock::ErrorKind::{Busy, Lost};
+use batchlock::{Holder, Locker, Mode};
+use testkit::{Cluster, Server, eventually};
 
 use crate::support::*;
+
+/// A label with everything that could be mistaken for a record's own syntax.
+const ODD_LABEL: &str = "a b\n\\n\t\0é 9999999999999\n";
+
+/// A key, its value, and its holders' modes and labels.
+type Sample = (&'static str, &'static str, &'static [(Mode, Option<&'static str>)]);
+
+// These samples are what releases really wrote. Never edit one: add samples for each new format.
+const FORMAT_1: [Sample; 3] = [
+    (
+        "plain",
+        "batchlock/1 1dfee4e03a24af2c212fec0f-1 1798714591901 31089 vm shop::pay",
+        &[(Mode::Exclusive, Some("shop::pay"))],
+    ),
+    (
+        "bare",
+        "batchlock/1 1dfee4e03a24af2c212fec0f-2 1798714591902 31089 vm ",
+        &[(Mode::Exclusive, None)],
+    ),
+    (
+        "odd",
+        "batchlock/1 1dfee4e03a24af2c212fec0f-3 1798714591902 31089 vm a b\n\\n\t\0é 9999999999999\n",
+        &[(Mode::Exclusive, Some(ODD_LABEL))],
+    ),
+];
+const FORMAT_2: [Sample; 3] = [
+    (
+        "odd",
+        "batchlock/1 6247579cd7c91ecd1170b47a-3 1798714627012 32378 vm a b\n\\n\t\0é 9999999999999\n",
+        &[(Mode::Exclusive, Some(ODD_LABEL))],
+    ),
+    (
+        "read",
+        "batchlock/2 shared 1798714637020\n\
+         6247579cd7c91ecd1170b47a-6 1798714627019 32378 vm a b\\n\\\\n\t\0é 9999999999999\\n 1798714637020\n\
+         bf8a1e8a7ac9c5bafdb76efb-3 1798714627020 32378 vm  1798714637020\n",
+        &[(Mode::Shared, Some(ODD_LABEL)), (Mode::Shared, None)],
+    ),
+    (
+        "permit",
+        "batchlock/2 permit 1798714637020\n\
+         6247579cd7c91ecd1170b47a-5 1798714627019 32378 vm a b\\n\\\\n\t\0é 9999999999999\\n 1798714637020\n\
+         bf8a1e8a7ac9c5bafdb76efb-2 1798714627020 32378 vm  1798714637020\n",
+        &[(Mode::Permit, Some(ODD_LABEL)), (Mode::Permit, None)],
+    ),
+];
+/// Format 2's record of the detached keys `seat:1` and `seat:2`, and their ticket.
+const DETACHED: &str =
+    "batchlock/1 6247579cd7c91ecd1170b47a-16008506010343263938 1798714627022 32378 vm hold";
+const TICKET: &str = "6247579cd7c91ecd1170b47a-16008506010343263938-8aed7de62d2f66ca";
+/// In both formats, `try_set` stores the user's value as it is.
+const MARKER: &str = "web-1 ran it";
+/// In both formats, the helper keys that serve `lock:account:1` on a cluster.
+const SLOT_COUNTER: &[u8] = b"lock:\xfffence{5566}";
+const SLOT_QUEUES: &[u8] = b"lock:\xfflines{5566}";
+
+/// The modes in which `key` can be taken now.
+async fn available(locker: &Locker, key: &str) -> [bool; 4] {
+    let mut results = [false; 4];
+    let requests = [
+        locker.lock([key]),
+        locker.lock_shared([key]),
+        locker.lock_permit(key, 2),
+        locker.lock_permit(key, 3),
+    ];
+    for (result, request) in results.iter_mut().zip(requests) {
+        *result = request
+            .wait(NO_WAIT)
+            .run(async |_| ())
+            .await
+            .inspect_err(|it| assert_eq!(it.kind(), Busy))
+            .is_ok();
+    }
+    results
+}
+
+#[tokio::test]
+async fn each_released_formats_locks_are_listed_respected_and_freed() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    for (samples, pid) in [(FORMAT_1, 31089), (FORMAT_2, 32378)] {
+        for (key, value, expected) in samples {
+            let name = format!("lock:{key}");
+            server.run(("SET", &name, value, "EX", 600));
+            let holders = locker.list("", 10).await.unwrap();
+            assert_eq!(Vec::from_iter(holders.iter().map(|it| (it.mode(), it.label()))), expected);
+            assert!(
+                holders
+                    .iter()
+                    .all(|it| (it.key(), it.pid(), it.host()) == (key, Some(pid), Some("vm")))
+            );
+
+            let mode = expected[0].0;
+            assert_eq!(
+                available(&locker, key).await,
+                [false, mode == Mode::Shared, false, mode == Mode::Permit]
+            );
+            assert_eq!(server.get::<String>(("GET", &name)), value);
+            assert_eq!(locker.force_release([key]).await.unwrap(), 1);
+            assert_eq!(available(&locker, key).await, [true; 4]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_released_ticket_works_once() {
+    let server = Server::start();
+    let (locker, seats) = (connect(server.url()).await, ["seat:1", "seat:2"]);
+    seats.iter().for_each(|key| server.run(("SET", format!("lock:{key}"), DETACHED, "EX", 600)));
+    assert_eq!(available(&locker, "seat:1").await, [false; 4]);
+    let _resumed = locker.lock(seats).resume(TICKET).await.unwrap();
+    assert_eq!(kind(connect(server.url()).await.lock(seats).resume(TICKET).await), Lost);
+}
+
+#[tokio::test]
+async fn a_released_marker_is_respected_and_written_the_same() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    server.run(("SET", "lock:tick", MARKER, "EX", 600));
+    assert!(!locker.try_set("tick", "web-2", 600 * SECOND).await.unwrap());
+    assert_eq!(available(&locker, "tick").await, [false; 4]);
+    let holders = locker.holders(["tick"]).await.unwrap();
+    assert_eq!(Vec::from_iter(holders.iter().map(Holder::value)), [Some(MARKER)]);
+
+    assert!(locker.try_set("tock", MARKER, 600 * SECOND).await.unwrap());
+    assert_eq!(server.get::<String>(("GET", "lock:tock")), MARKER);
+}
+
+#[tokio::test]
+async fn a_clusters_released_helper_keys_are_used() {
+    let cluster = Cluster::start();
+    let (locker, node) =
+        (connect(cluster.url()).await, &cluster.nodes[cluster.owner("lock:account:1")]);
+    // Only the times differ from the samples: they are chosen so that the entries still count.
+    node.run(("SET", SLOT_COUNTER, "8798714629401259"));
+    let guard = locker.lock(["account:1"]).await.unwrap();
+    assert_eq!(guard.fence("account:1"), Some(8_798_714_629_401_260));
+    guard.release().await.unwrap();
+
+    let row = "1698714629401867 fe28b8a40de5c81dc0f0ff14 +8798714639506002\n";
+    let heartbeat = (b"\xfffe28b8a40de5c81dc0f0ff14", "32378 vm 8798714631305472\n");
+    node.run(("HSET", SLOT_QUEUES, "lock:account:1", row, heartbeat));
+    let [waiter] = &locker.waiters("account:1").await.unwrap()[..] else { panic!() };
+    assert_eq!((waiter.pid(), waiter.host()), (Some(32378), Some("vm")));
+    assert_fails(locker.try_lock(["account:1"]).await, Busy, "promised to an earlier waiter");
+}
 
 #[tokio::test]
 async fn records_are_read_and_written() {
@@ -100,18 +246,6 @@ async fn shared_and_permit_records_are_written() {
 }
 
 #[tokio::test]
-async fn a_detached_record_and_its_ticket_are_read() {
-    let server = Server::start();
-    let locker = connect(server.url()).await;
-    let owner = "00112233445566778899aabb-12345678901234567890";
-    for key in ["lock:seat:1", "lock:seat:2"] {
-        server.run(("SET", key, format!("batchlock/1 {owner} 1800000000123 71 web-1 "), "EX", 600));
-    }
-    let request = locker.lock(["seat:1", "seat:2"]).resume(format!("{owner}-8aed7de62d2f66ca"));
-    request.await.unwrap().release().await.unwrap();
-}
-
-#[tokio::test]
 async fn the_fence_counter_wins_over_a_clock_that_is_behind() {
     let server = Server::start();
     let locker = connect(server.url()).await;
@@ -126,7 +260,7 @@ async fn the_fence_counter_wins_over_a_clock_that_is_behind() {
 async fn rows_and_heartbeats_are_read_and_written() {
     let server = Server::start();
     let locker = connect(server.url()).await;
-    let theirs = "1700000000000000 00112233445566778899aabb 9000000000000000\n";
+    let theirs = "1700000000000000 00112233445566778899aabb +9000000000000000\n";
     server.run(("HSET", QUEUES, "lock:a", theirs));
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
     eventually("it is behind them", || rows(&server, "a") == 2).await;

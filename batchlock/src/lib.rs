@@ -52,6 +52,8 @@ mod replication;
 #[cfg(test)]
 mod steps;
 mod stores;
+#[cfg(test)]
+mod structure;
 mod support;
 #[cfg(test)]
 mod testing;

@@ -195,10 +195,10 @@ impl LockTable {
 
     /// Returns the claim's token, and whether the key is no longer claimed or kept under that.
     fn unclaim_key(&mut self, id: RequestId, key: &Key) -> (Token, bool) {
-        let hash_map::Entry::Occupied(mut slot) = self.entries.entry(key.clone()) else {
+        let hash_map::Entry::Occupied(mut occupied) = self.entries.entry(key.clone()) else {
             panic!("{CLAIMED}")
         };
-        let entry = slot.get_mut();
+        let entry = occupied.get_mut();
         if let Some(queue) = &mut entry.queue {
             queue.stirred.extend(entry.claims.before(id).map(|claim| claim.request));
         }
@@ -213,7 +213,7 @@ impl LockTable {
                 self.lift_refusal(key, false);
             }
         } else if entry.claims.is_empty() {
-            slot.remove();
+            occupied.remove();
         }
         (claim.token, is_unused && !self.kept.has(key, claim.token))
     }

@@ -13,9 +13,6 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
-        with:
-          # The benchmarks take the first release from the history.
-          fetch-depth: 0
       # The snapshots in tests/ui are this compiler's wording.
       - run: rustup default 1.95.0
       - run: .ci/run

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use batchlock::Locker;
 use distributed_lock_core::traits::{DistributedLock, LockHandle, LockProvider};
 use distributed_lock_redis::RedisLockProvider;
 use fred::prelude::{Builder, ClientLike, RedisConfig};
@@ -11,7 +12,7 @@ use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
 
-use crate::builds::{Build, Locker, Setup};
+use crate::ours::{self, KEEP};
 
 const TTL_MS: u64 = 10_000;
 const PLAIN_ACQUIRE: &str = "
@@ -36,11 +37,6 @@ pub enum Kind {
 impl Kind {
     pub fn is_ours(self) -> bool {
         matches!(self, Self::Batchlock | Self::OnRuntime | Self::Background | Self::Keeping)
-    }
-
-    /// Whether the first release is measured beside it.
-    pub fn is_in_the_release(self) -> bool {
-        matches!(self, Self::Batchlock | Self::OnRuntime)
     }
 
     pub fn name(self) -> &'static str {
@@ -89,17 +85,16 @@ async fn provider(url: &str) -> Result<RedisLockProvider> {
 }
 
 impl Contender {
-    pub async fn connect(kind: Kind, build: Build, url: &str) -> Result<Self> {
+    pub async fn connect(kind: Kind, url: &str) -> Result<Self> {
         let bare = async || anyhow::Ok(client(url)?.get_multiplexed_async_connection().await?);
-        let ours = async |setup| Locker::connect(build, setup, url).await;
-        let default = Setup::default();
+        let builder = Locker::builder();
         Ok(match kind {
-            Kind::Batchlock => Self::Confirmed(ours(default).await?),
-            Kind::OnRuntime => {
-                Self::Confirmed(ours(Setup { is_on_runtime: true, ..default }).await?)
-            }
-            Kind::Keeping => Self::Confirmed(ours(Setup { keeps: true, ..default }).await?),
-            Kind::Background => Self::Background(ours(default).await?),
+            Kind::Batchlock => Self::Confirmed(builder.connect(url).await?),
+            Kind::OnRuntime => Self::Confirmed(
+                builder.runtime(tokio::runtime::Handle::current()).connect(url).await?,
+            ),
+            Kind::Keeping => Self::Confirmed(builder.keep(KEEP).connect(url).await?),
+            Kind::Background => Self::Background(builder.connect(url).await?),
             Kind::AsyncRedisLock => {
                 Self::AsyncRedisLock(async_redis_lock::Locker::from_client(client(url)?).await?)
             }
@@ -113,8 +108,8 @@ impl Contender {
 
     pub async fn cycle(&self, keys: &[String]) -> Result<()> {
         match self {
-            Self::Confirmed(locker) => locker.cycle(keys).await?,
-            Self::Background(locker) => locker.cycle_in_background(keys).await?,
+            Self::Confirmed(locker) => ours::cycle(locker, keys).await?,
+            Self::Background(locker) => ours::cycle_in_background(locker, keys).await?,
             Self::AsyncRedisLock(locker) => locker.acquire(keys).await?.release().await?,
             Self::Rslock(manager) => {
                 let mut guards = Vec::new();

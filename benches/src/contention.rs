@@ -7,7 +7,6 @@ use anyhow::Result;
 use testkit::{Cluster, Relay, Server};
 use tokio::task::JoinSet;
 
-use crate::builds::Build;
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
 use crate::sample::{Sample, turns};
@@ -17,13 +16,10 @@ const ROUNDS: usize = 9;
 const SLICE: Duration = Duration::from_secs(2);
 const HEADER: &str = "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Longest of all, ms | Script calls a grant | Real hold, ms |\n|---|---|---|---|---|---|---|---|";
 
-type Entrant = (Kind, Build);
-
-const OURS: Entrant = (Batchlock, Build::Today);
-const KEEPING: Entrant = (Keeping, Build::Today);
-const RELEASED: Entrant = (Batchlock, Build::Released);
-const PEER: Entrant = (AsyncRedisLock, Build::Today);
-const OTHER_PEER: Entrant = (DistributedLock, Build::Today);
+const OURS: Kind = Batchlock;
+const KEEPING: Kind = Keeping;
+const PEER: Kind = AsyncRedisLock;
+const OTHER_PEER: Kind = DistributedLock;
 
 #[derive(Clone, Copy)]
 struct Workload {
@@ -69,13 +65,13 @@ pub async fn hand_overs() -> Result<()> {
     println!("{HEADER}");
     let server = [Server::start()];
     let url = server[0].url();
-    compare(alone, &[OURS, RELEASED, PEER], &url, &server).await?;
-    compare(HOT, &[OURS, RELEASED, PEER, OTHER_PEER], &url, &server).await?;
-    compare(PAIRS, &[OURS, RELEASED, PEER], &url, &server).await?;
+    compare(alone, &[OURS, PEER], &url, &server).await?;
+    compare(HOT, &[OURS, PEER, OTHER_PEER], &url, &server).await?;
+    compare(PAIRS, &[OURS, PEER], &url, &server).await?;
     compare(permits, &[OURS, OTHER_PEER], &url, &server).await?;
-    compare(wide, &[OURS, RELEASED, PEER], &url, &server).await?;
+    compare(wide, &[OURS, PEER], &url, &server).await?;
     let (cluster, name) = (Cluster::start(), "The same on a cluster");
-    compare(Workload { name, ..wide }, &[OURS, RELEASED], &cluster.url(), &cluster.nodes).await
+    compare(Workload { name, ..wide }, &[OURS], &cluster.url(), &cluster.nodes).await
 }
 
 pub async fn keeping() -> Result<()> {
@@ -96,18 +92,18 @@ pub async fn keeping() -> Result<()> {
     compare(PAIRS, &[KEEPING, PEER], &url, &server).await
 }
 
-/// Prints each entrant's figures, and then the ratios of today's batchlock to the rest.
+/// Prints each entrant's figures, and then the ratios of batchlock to the rest.
 async fn compare(
     workload: Workload,
-    entrants: &[Entrant],
+    entrants: &[Kind],
     url: &str,
     servers: &[Server],
 ) -> Result<()> {
     let mut all = Vec::new();
-    for &(kind, build) in entrants {
+    for &kind in entrants {
         let mut lockers = Vec::new();
         for _ in 0..workload.lockers {
-            lockers.push(Arc::new(Contender::connect(kind, build, url).await?));
+            lockers.push(Arc::new(Contender::connect(kind, url).await?));
         }
         all.push((lockers, Figures::default()));
     }
@@ -117,15 +113,18 @@ async fn compare(
             figures.add_round(workload, lockers, servers, round as u64).await?;
         }
     }
-    let name =
-        |entrant: &Entrant| if *entrant == RELEASED { "the release" } else { entrant.0.name() };
+
     let results = entrants.iter().zip(all.iter().map(|(_, figures)| figures));
-    results.clone().for_each(|(entrant, figures)| figures.print(workload, name(entrant)));
-    let (today, others): (Vec<_>, Vec<_>) =
+    results.clone().for_each(|(entrant, figures)| figures.print(workload, entrant.name()));
+    let (ours, others): (Vec<_>, Vec<_>) =
         results.partition(|(it, _)| [OURS, KEEPING].contains(it));
-    for (entrant, figures) in today {
+    for (entrant, figures) in ours {
         for (other, theirs) in &others {
-            figures.print_ratio(workload, theirs, &format!("{} × {}", name(entrant), name(other)));
+            figures.print_ratio(
+                workload,
+                theirs,
+                &format!("{} × {}", entrant.name(), other.name()),
+            );
         }
     }
     Ok(())

@@ -1,12 +1,12 @@
-//! batchlock beside its peers and its first release. Each part prints a Markdown table.
+//! batchlock beside its peers. Each part prints a Markdown table.
 
-mod builds;
 mod chart;
 mod contenders;
 mod contention;
 mod guards;
 mod load;
 mod local;
+mod ours;
 mod quorum;
 mod sample;
 mod sharing;
@@ -34,10 +34,10 @@ const PARTS: [&str; 10] = [
 #[tokio::main]
 async fn main() -> Result<()> {
     let chosen: Vec<_> = std::env::args().skip(1).collect();
-    if let [child, build, name, size] = &chosen[..]
+    if let [child, name, size] = &chosen[..]
         && child == load::CHILD
     {
-        load::run_case(build, name, size.parse()?).await;
+        load::run_case(name, size.parse()?).await;
         // Its backlog is of no more interest.
         std::process::exit(0);
     }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::Result;
 use testkit::{Quorum, Relay};
 
-use crate::builds::Locker;
 use crate::contenders::{Contender, client};
 use crate::sample::{Sample, turns};
 use crate::speed::{ROUNDS, Workload, drain, slice};
@@ -19,7 +18,7 @@ pub async fn run() -> Result<()> {
     quorum.wait_out(LEASE);
     let ours = async |urls: Vec<String>| {
         let locker = batchlock::Locker::builder().lease(LEASE).connect_quorum(urls).await?;
-        anyhow::Ok(Contender::Confirmed(Locker::Today(locker)))
+        anyhow::Ok(Contender::Confirmed(locker))
     };
     let rslock = || {
         let clients = quorum.urls().iter().map(|url| client(url)).collect::<Result<_>>();

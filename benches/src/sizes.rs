@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use batchlock::Locker;
 use testkit::{Cluster, Server};
 
-use crate::builds::{Build, Locker, Setup};
-use crate::sample::{Sample, cpu_micros, turns};
+use crate::ours;
+use crate::sample::{Sample, cpu_micros};
 
 const ROUNDS: usize = 51;
 const SLICE: Duration = Duration::from_millis(100);
@@ -18,26 +19,21 @@ struct Cost {
     server_time: Sample,
 }
 
-/// For each batch, the cost with today's crate and with the first release.
-async fn time(url: &str, servers: &[Server], batches: &[Vec<String>]) -> Result<Vec<[Cost; 2]>> {
-    let (setup, mut lockers) = (Setup { max_keys: Some(100_000), ..Setup::default() }, Vec::new());
-    for build in Build::BOTH {
-        lockers.push(Locker::connect(build, setup, url).await?);
-    }
+/// The cost of each batch. Every round measures them all, so that they share the machine's noise.
+async fn time(url: &str, servers: &[Server], batches: &[Vec<String>]) -> Result<Vec<Cost>> {
+    let locker = Locker::builder().max_keys(100_000).connect(url).await?;
     let cpu = || servers.iter().map(cpu_micros).sum::<f64>();
-    let mut results = vec![<[Cost; 2]>::default(); batches.len()];
-    for round in 0..ROUNDS {
-        for (batch, costs) in batches.iter().zip(&mut results) {
-            for index in turns(round, lockers.len()) {
-                lockers[index].cycle(batch).await?;
-                let (cpu_before, start, mut cycles) = (cpu(), Instant::now(), 0.0);
-                while start.elapsed() < SLICE {
-                    lockers[index].cycle(batch).await?;
-                    cycles += 1.0;
-                }
-                costs[index].time.push(start.elapsed().as_secs_f64() * 1e6 / cycles);
-                costs[index].server_time.push((cpu() - cpu_before) / cycles);
+    let mut results = vec![Cost::default(); batches.len()];
+    for _ in 0..ROUNDS {
+        for (batch, cost) in batches.iter().zip(&mut results) {
+            ours::cycle(&locker, batch).await?;
+            let (cpu_before, start, mut cycles) = (cpu(), Instant::now(), 0.0);
+            while start.elapsed() < SLICE {
+                ours::cycle(&locker, batch).await?;
+                cycles += 1.0;
             }
+            cost.time.push(start.elapsed().as_secs_f64() * 1e6 / cycles);
+            cost.server_time.push((cpu() - cpu_before) / cycles);
         }
     }
     Ok(results)
@@ -52,16 +48,13 @@ pub async fn on_one_server() -> Result<()> {
     let results = time(&server[0].url(), &server, &sizes.map(|size| batch("item", size))).await?;
     let per_key =
         |sample: &Sample, size: usize| sample.over(&Sample::from_iter([size as f64; ROUNDS]));
-    println!(
-        "| Keys | µs a key | Redis µs a key | × the time at 1,000 | Speed × the release |\n|---|---|---|---|---|"
-    );
-    for (size, [today, released]) in sizes.into_iter().zip(&results) {
-        let (time, base) = (per_key(&today.time, size), per_key(&results[0][0].time, sizes[0]));
+    println!("| Keys | µs a key | Redis µs a key | × the time at 1,000 |\n|---|---|---|---|");
+    for (size, cost) in sizes.into_iter().zip(&results) {
+        let (time, base) = (per_key(&cost.time, size), per_key(&results[0].time, sizes[0]));
         println!(
-            "| {size} | {time:.2} | {:.2} | {:.2} | {:.2} |",
-            per_key(&today.server_time, size).median(),
+            "| {size} | {time:.2} | {:.2} | {:.2} |",
+            per_key(&cost.server_time, size).median(),
             time.over(&base),
-            released.time.over(&today.time),
         );
     }
     Ok(())
@@ -71,13 +64,11 @@ pub async fn on_a_cluster() -> Result<()> {
     let cluster = Cluster::start();
     let batches = [batch("{tag}", 10), batch("item", 10), batch("{tag}", 100), batch("item", 100)];
     let results = time(&cluster.url(), &cluster.nodes, &batches).await?;
-    println!(
-        "| Keys | Slots | µs a cycle | Redis µs a cycle, all nodes | Speed × the release |\n|---|---|---|---|---|"
-    );
-    for (batch, [Cost { time, server_time }, released]) in batches.iter().zip(results) {
+    println!("| Keys | Slots | µs a cycle | Redis µs a cycle, all nodes |\n|---|---|---|---|");
+    for (batch, Cost { time, server_time }) in batches.iter().zip(results) {
         let slots = if batch[0].starts_with('{') { "one" } else { "many" };
-        let (server_time, ratio) = (server_time.median(), released.time.over(&time));
-        println!("| {} | {slots} | {time} | {server_time:.0} | {ratio:.2} |", batch.len());
+        let server_time = server_time.median();
+        println!("| {} | {slots} | {time} | {server_time:.0} |", batch.len());
     }
     Ok(())
 }

@@ -7,7 +7,6 @@ use anyhow::Result;
 use testkit::{Relay, Server};
 use tokio::task::JoinSet;
 
-use crate::builds::Build;
 use crate::chart;
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
@@ -78,39 +77,34 @@ pub async fn run(server_name: &str) -> Result<()> {
     ];
 
     println!(
-        "| Workload | Contender | Cycles/s | Redis µs/cycle | Client µs/cycle | × async-redis-lock | × key by key | × the release |\n|---|---|---|---|---|---|---|---|"
+        "| Workload | Contender | Cycles/s | Redis µs/cycle | Client µs/cycle | × async-redis-lock | × key by key |\n|---|---|---|---|---|---|---|"
     );
     let mut bars = Vec::new();
     for workload in workloads {
         let kinds = if workload.is_delayed || workload.repeats { FEW } else { EVERYONE };
         let url = if workload.is_delayed { relay.url() } else { server.url() };
-        let mut entrants = Vec::new();
+        let results = compare(workload, kinds, &url, &server).await?;
+        let figures = |kind| &results[kinds.iter().position(|it| *it == kind).unwrap()];
         for kind in kinds {
-            let builds = if kind.is_in_the_release() { &Build::BOTH[..] } else { &[Build::Today] };
-            entrants.extend(builds.iter().map(|build| (*kind, *build)));
-        }
-        let results = compare(workload, &entrants, &url, &server).await?;
-        let result =
-            |kind, build| Some(&results[entrants.iter().position(|it| *it == (kind, build))?]);
-        let today = |kind| result(kind, Build::Today).unwrap();
-        for kind in kinds {
-            let Figures { cycles_per_second: rate, redis_cpu, client_cpu } = today(*kind);
+            let Figures { cycles_per_second: rate, redis_cpu, client_cpu } = figures(*kind);
             let over = |other: &Figures| rate.over(&other.cycles_per_second);
-            let (peer, naive) = (over(today(AsyncRedisLock)), over(today(KeyByKey)));
-            let gain = result(*kind, Build::Released).map(|old| format!("{:.2}", over(old)));
+            let (peer, naive) = (over(figures(AsyncRedisLock)), over(figures(KeyByKey)));
+
             println!(
-                "| {} | {} | {rate} | {:.1} | {:.1} | {peer:.2} | {naive:.1} | {} |",
+                "| {} | {} | {rate} | {:.1} | {:.1} | {peer:.2} | {naive:.1} |",
                 workload.name(),
                 kind.name(),
                 redis_cpu.median(),
-                client_cpu.median(),
-                gain.unwrap_or_default()
+                client_cpu.median()
             );
         }
         if !workload.is_delayed {
             bars.push((
                 workload.name(),
-                kinds.iter().map(|kind| (*kind, today(*kind).cycles_per_second.median())).collect(),
+                kinds
+                    .iter()
+                    .map(|kind| (*kind, figures(*kind).cycles_per_second.median()))
+                    .collect(),
             ));
         }
     }
@@ -122,13 +116,13 @@ pub async fn run(server_name: &str) -> Result<()> {
 
 async fn compare(
     workload: Workload,
-    entrants: &[(Kind, Build)],
+    entrants: &[Kind],
     url: &str,
     server: &Server,
 ) -> Result<Vec<Figures>> {
     let mut contenders = Vec::new();
-    for (kind, build) in entrants {
-        let contender = Arc::new(Contender::connect(*kind, *build, url).await?);
+    for kind in entrants {
+        let contender = Arc::new(Contender::connect(*kind, url).await?);
         slice(&contender, workload, "warm").await?;
         drain(server).await;
         contenders.push(contender);

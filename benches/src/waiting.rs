@@ -11,7 +11,6 @@ use distributed_lock_core::traits::{
 };
 use tokio::time::sleep;
 
-use crate::builds::Locker;
 use crate::contenders::Contender;
 
 const POLL: Duration = Duration::from_millis(1);
@@ -33,11 +32,13 @@ impl Contender {
             [waited, start.elapsed() - waited]
         };
         Ok(match (self, way, keys) {
-            (Self::Confirmed(locker), Way::Exclusive, _) => locker.run(keys, work).await?,
-            (Self::Confirmed(Locker::Today(locker)), Way::Shared, _) => {
+            (Self::Confirmed(locker), Way::Exclusive, _) => {
+                locker.lock(keys).run(async |_| work.await).await?
+            }
+            (Self::Confirmed(locker), Way::Shared, _) => {
                 locker.lock_shared(keys).run(async |_| work.await).await?
             }
-            (Self::Confirmed(Locker::Today(locker)), Way::Permit(limit), [key]) => {
+            (Self::Confirmed(locker), Way::Permit(limit), [key]) => {
                 locker.lock_permit(key, limit).run(async |_| work.await).await?
             }
             (Self::AsyncRedisLock(locker), Way::Exclusive, _) => {

@@ -51,7 +51,6 @@ pub enum Way {
 }
 
 impl Key {
-    /// An exclusive key reads as the first release's workers write it.
     fn to_word(&self) -> String {
         let Self { name, fence, way } = self;
         match way {

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use crate::{Relay, Server, wait_until};
 
-/// Independent servers, with a user that has the rights which the first release documents.
+/// Independent servers, with a user that has only the documented rights.
 pub struct Quorum {
     pub servers: Vec<Server>,
 }

@@ -6,10 +6,10 @@ use tempfile::TempDir;
 
 use crate::{PATIENCE, Port, Process, wait_until};
 
-/// The least rights that the first release documents. They must be enough for good.
-const FIRST_ACL: &str = "on >secret ~lock:* resetchannels -@all +evalsha +eval +time +exists +mget \
+/// The least rights that a locker needs. Users have granted these, so they must stay enough.
+const LEAST_ACL: &str = "on >secret ~lock:* resetchannels -@all +evalsha +eval +time +exists +mget \
     +set +del +pexpire +pttl +hmget +hset +hdel +hrandfield +scan +asking +cluster|slots";
-const FIRST_OPTIONAL_ACL: &str = "&lock:* +publish +subscribe +info +ping +select +wait";
+const OPTIONAL_ACL: &str = "&lock:* +publish +subscribe +info +select +wait";
 
 const CLOCK_LIBRARY: &str = "clock.so";
 
@@ -86,10 +86,10 @@ impl Server {
         });
     }
 
-    /// Adds a user with the rights that the first release documents. It outlasts a restart.
+    /// Adds a user with the documented rights. It outlasts a restart.
     pub fn add_user(&self, has_optional_rights: bool) {
-        let optional = FIRST_OPTIONAL_ACL.split(' ').filter(|_| has_optional_rights);
-        self.run(("ACL", "SETUSER", "app", Vec::from_iter(FIRST_ACL.split(' ').chain(optional))));
+        let optional = OPTIONAL_ACL.split(' ').filter(|_| has_optional_rights);
+        self.run(("ACL", "SETUSER", "app", Vec::from_iter(LEAST_ACL.split(' ').chain(optional))));
         self.run(("CONFIG", "REWRITE"));
     }
 

@@ -73,11 +73,11 @@ async fn a_waiter_behind_its_own_locker_shows_there_at_once_and_elsewhere_after_
 }
 
 #[tokio::test]
-async fn a_first_release_waiter_has_no_name_and_a_dead_one_is_left_out() {
+async fn a_waiter_with_no_heartbeat_yet_has_no_name_and_a_dead_one_is_left_out() {
     let server = Server::start();
     let now = server.get::<(i64, i64)>("TIME").0 * 1_000_000;
     let (start, alive) = (now - 60_000_000, now + 600_000_000);
-    let rows = format!("{} nested {alive}\n{start} dead {}\n", start - (1 << 53), now - 1);
+    let rows = format!("{} nested +{alive}\n{start} dead +{}\n", start - (1 << 53), now - 1);
     server.run(("HSET", QUEUES, "lock:a", rows));
     let [waiter] = &connect(server.url()).await.waiters("a").await.unwrap()[..] else { panic!() };
     assert_eq!((waiter.host(), waiter.pid()), (None, None));

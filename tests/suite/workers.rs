@@ -23,7 +23,7 @@ async fn lock_any_skips_a_free_key_that_is_promised_to_a_waiter() {
     let server = Server::start();
     let locker = connect(server.url()).await;
     // Even one whose rank is ahead of the server's clock.
-    let row = "9000000000000000 00112233445566778899aabb 9000000000000000\n";
+    let row = "9000000000000000 00112233445566778899aabb +9000000000000000\n";
     server.run(("HSET", QUEUES, "lock:a", row));
     let outer = locker.lock_any(["a", "b"], 2).await.unwrap();
     let nested = outer.lend(locker.lock_any(["a", "c"], 2)).await.unwrap();

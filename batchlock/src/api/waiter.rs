@@ -5,8 +5,7 @@ use crate::protocol::QueueEntry;
 /// The first request of one process that waits for a key, as seen at one moment. From
 /// [`Locker::waiters`](crate::Locker::waiters).
 ///
-/// Another process's host and id are unknown for about its first half second in the queue, and for
-/// good if it runs the first release.
+/// Another process's host and id are unknown for about its first half second in the queue.
 #[derive(Clone, Debug)]
 pub struct Waiter(pub(crate) QueueEntry);
 

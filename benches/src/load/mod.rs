@@ -1,15 +1,14 @@
 //! What happens under load, at full size and at a tenth of it. Each measurement has a process of
 //! its own, so that its memory is its own and a collapse spoils no other.
 
-mod first;
-mod today;
+mod cases;
 
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-/// The argument that makes this program run one case: `load-case <build> <case> <size>`.
+/// The argument that makes this program run one case: `load-case <case> <size>`.
 pub const CHILD: &str = "load-case";
 const TIME_LIMIT: Duration = Duration::from_secs(90);
 
@@ -33,10 +32,9 @@ const CASES: [(&str, &str, usize); 15] = [
 ];
 
 pub fn run() -> Result<()> {
-    println!("| Load | N | At a tenth of N | At N | The release at N |\n|---|---|---|---|---|");
+    println!("| Load | N | At a tenth of N | At N |\n|---|---|---|---|");
     for (name, load, size) in CASES {
-        let runs = [("today", size / 10), ("today", size), ("first", size)];
-        let cells = runs.map(|(build, size)| in_child(build, name, size));
+        let cells = [size / 10, size].map(|size| in_child(name, size));
         println!(
             "| {load} | {size} | {} |",
             cells.into_iter().collect::<Result<Vec<_>>>()?.join(" | ")
@@ -45,22 +43,16 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn in_child(build: &str, name: &str, size: usize) -> Result<String> {
+fn in_child(name: &str, size: usize) -> Result<String> {
     let mut child = Command::new(std::env::current_exe()?);
-    let output = child.args([CHILD, build, name, &size.to_string()]).output()?;
+    let output = child.args([CHILD, name, &size.to_string()]).output()?;
     ensure!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
     Ok(String::from_utf8(output.stdout)?.trim().to_owned())
 }
 
 /// Prints one cell. A locker's failure is a result too.
-pub async fn run_case(build: &str, name: &str, size: usize) {
-    let case = async {
-        match build {
-            "today" => today::cases::run(name, size).await,
-            _ => first::cases::run(name, size).await,
-        }
-    };
-    match tokio::time::timeout(TIME_LIMIT, case).await {
+pub async fn run_case(name: &str, size: usize) {
+    match tokio::time::timeout(TIME_LIMIT, cases::run(name, size)).await {
         Ok(Ok(figures)) => println!("{figures}"),
         Ok(Err(error)) => println!("fails: {error}"),
         Err(_) => println!("not done in {TIME_LIMIT:?}"),

@@ -1,5 +1,5 @@
 //! One suite, run on the memory store, on one server and on a cluster. On Redis it has only the
-//! rights that the first release documents.
+//! documented rights.
 
 /// Makes a test for each store from each named `async fn(Locker)`.
 macro_rules! on_every_store {

@@ -50,7 +50,7 @@ async fn a_nested_request_passes_a_queue_that_alone_holds_it_back() {
     let outer = locker.lock(["outer"]).await.unwrap();
     for wait in [0, 1, 3600] {
         // Someone heads the free key's queue for good, as a batch that waits for "outer" would.
-        server.run(("HSET", QUEUES, "lock:a", "1 batch 9000000000000000\n"));
+        server.run(("HSET", QUEUES, "lock:a", "1 batch +9000000000000000\n"));
         server.run(("PERSIST", QUEUES));
         let nested = locker.lock(["a"]).wait(wait * SECOND);
         soon(outer.lend(nested)).await.unwrap().release().await.unwrap();

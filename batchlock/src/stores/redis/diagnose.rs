@@ -15,7 +15,7 @@ use crate::protocol::{Diagnosis, Fault, Result};
 /// An ACL right, a command that needs it and changes nothing, and what goes wrong without it.
 ///
 /// Redis checks rights first, so `HSET` may lack a value. `SUBSCRIBE` is last, as it ends the talk.
-const RIGHTS: [(&str, &str, &str); 23] = [
+const RIGHTS: [(&str, &str, &str); 22] = [
     ("evalsha", "EVALSHA 0 0", NO_LOCKS),
     ("eval", "EVAL return 0", NO_LOCKS),
     ("time", "TIME", NO_LOCKS),
@@ -32,7 +32,6 @@ const RIGHTS: [(&str, &str, &str); 23] = [
     ("scan", "SCAN 0 COUNT 1", "keys cannot be listed"),
     ("asking", "ASKING", NO_CLUSTER),
     ("cluster|slots", "CLUSTER SLOTS", NO_CLUSTER),
-    ("ping", "PING", "the first release's checks show up in the ACL log"),
     ("select", "SELECT <database>", "only database 0 can be used"),
     ("wait", "WAIT 0 1", "min_replicas cannot be used"),
     ("getrange", "GETRANGE <key> 0 0", SLOW_SHARES),

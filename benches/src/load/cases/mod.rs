@@ -8,8 +8,6 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::lock;
-
 pub async fn run(name: &str, size: usize) -> Result<String> {
     match name {
         "idle" => waiting::idle_lockers(size).await,

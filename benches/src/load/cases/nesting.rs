@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures_util::future::{LocalBoxFuture, try_join_all};
 
-use super::lock::{self, Locker};
 use crate::sample::Sample;
+use batchlock::Locker;
 
 pub async fn time(name: &str, size: usize) -> Result<String> {
     let (mut times, start) = (Sample::default(), Instant::now());
@@ -24,21 +24,21 @@ pub async fn time(name: &str, size: usize) -> Result<String> {
     Ok(format!("{:.2} ms", times.median()))
 }
 
-async fn borrow_at_once(locker: &Locker, count: usize, keys: usize) -> lock::Result<()> {
+async fn borrow_at_once(locker: &Locker, count: usize, keys: usize) -> batchlock::Result<()> {
     let lender = locker.lock(0..keys).await?;
     let borrow = |index| locker.lock([index % keys]).run(async |_| tokio::task::yield_now().await);
     lender.lend(try_join_all((0..count).map(borrow))).await.map(drop)
 }
 
-fn recurse(locker: &Locker, depth: usize) -> LocalBoxFuture<'_, lock::Result<()>> {
+fn recurse(locker: &Locker, depth: usize) -> LocalBoxFuture<'_, batchlock::Result<()>> {
     let body = async move |_| if depth > 1 { recurse(locker, depth - 1).await } else { Ok(()) };
     Box::pin(async move { locker.lock(["key"]).run(body).await? })
 }
 
-async fn outlive(locker: &Locker, count: usize) -> lock::Result<()> {
+async fn outlive(locker: &Locker, count: usize) -> batchlock::Result<()> {
     let lender = locker.lock(0..count).await?;
     let borrowers = (0..count).map(|key| locker.lock([key]).into_future());
     let borrowers = lender.lend(try_join_all(borrowers)).await?;
     lender.release().await?;
-    try_join_all(borrowers.into_iter().map(lock::Guard::release)).await.map(drop)
+    try_join_all(borrowers.into_iter().map(batchlock::Guard::release)).await.map(drop)
 }

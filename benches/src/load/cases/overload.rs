@@ -10,8 +10,8 @@ use testkit::{Cluster, Server};
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep, timeout};
 
-use super::lock::{Guard, Locker};
 use crate::usage::{drivers_cpu, resident_bytes};
+use batchlock::{Guard, Locker};
 
 const SECOND: Duration = Duration::from_secs(1);
 const LEASE: Duration = Duration::from_secs(2);

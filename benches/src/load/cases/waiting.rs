@@ -7,8 +7,8 @@ use futures_util::future::try_join_all;
 use testkit::Server;
 use tokio::time::sleep;
 
-use super::lock::Locker;
 use crate::sample::{Sample, cpu_micros};
+use batchlock::Locker;
 
 /// Past the warning of a long wait, and the first posting of every row.
 const SETTLING: Duration = Duration::from_secs(8);

@@ -3,7 +3,7 @@
 --
 -- All the queues of one slot share a hash. A field is a lock key, and its value has a row for each
 -- waiting locker, best first: "<rank> <locker> +<expiry in µs>\n". A locker's heartbeat is the
--- field "\255<locker>". The first release writes rows with no "+", which need no heartbeat.
+-- field "\255<locker>".
 --
 -- A queue may have a thousand rows, so it is never parsed whole: it is searched, cut and joined.
 
@@ -54,9 +54,9 @@ local function open_queues(hash, texts, now, me)
   local function first_alive(text, at)
     local last = find(text, '\n', at, true)
     while last do
-      local rank, locker, plus, expiry = match(text, '^(%-?%d+) (%S+) (%+?)(%d+)\n', at)
+      local rank, locker, expiry = match(text, '^(%-?%d+) (%S+) %+(%d+)\n', at)
       local left = rank and expiry - now or 0
-      if left > 0 and (plus == '' or left > ROW_TTL - HEARTBEAT_TTL or locker == me
+      if left > 0 and (left > ROW_TTL - HEARTBEAT_TTL or locker == me
         or is_beating(call('HMGET', hash, '\255' .. locker)[1])) then
         return at, last, rank, locker
       end

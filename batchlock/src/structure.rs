@@ -1,7 +1,8 @@
 //! Reads the crate's own source, and holds it to its layers.
 //!
 //! A file *imports* the files that define the names in its `use` declarations and in its paths that
-//! begin with `crate`, `super` or `self`. Re-exports are followed to the definition. Tests are exempt.
+//! begin with `crate`, `super` or `self`. Re-exports are followed to the definition. Tests are
+//! exempt.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -1,4 +1,4 @@
-//! Short ways to write the values that the parts' tests need.
+//! Short ways to write the values that unit tests need.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub(crate) fn key(letter: &str) -> Key {
     letter.into()
 }
 
-/// The ticket of the request `number`. Lower numbers are older.
+/// The queue order of the request `number`. Lower numbers are older.
 pub(crate) fn order(number: u64) -> QueueOrder {
     QueueOrder { priority: Priority(number as i64), id: RequestId(number) }
 }
@@ -97,7 +97,8 @@ pub(crate) fn one_server() -> Slots {
     Slots::new(String::new())
 }
 
-/// The slots of "b", "f" and "j" are the first server's, and those of "a", "d" and "e" the second's.
+/// The slots of "b", "f" and "j" are the first server's, and those of "a", "d" and "e" the
+/// second's.
 pub(crate) fn two_servers() -> Slots {
     let mut slots = one_server();
     slots.set_owners(two_owners());

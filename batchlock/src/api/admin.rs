@@ -34,8 +34,8 @@ impl Locker {
 
     /// The first waiter for `key` in each process, in the order in which they would get it.
     ///
-    /// A batch shows only on the key that it is blocked by. In another process, a request that waits
-    /// for a holder in that same process shows after a second.
+    /// A batch shows only on the key that it is blocked by. In another process, a request that
+    /// waits for a holder in that same process shows after a second.
     ///
     /// # Errors
     ///
@@ -151,7 +151,8 @@ impl Locker {
     ///
     /// `Unavailable`, `Rejected` or `Closed`.
     pub async fn ping(&self) -> Result<()> {
-        // Leaving the queue of a key that nobody can use is a write that changes nothing.
+        // Leaving the queue of the empty key, which nobody can lock, is a write that changes
+        // nothing.
         let leave = SetRow::Withdraw { priority: Priority(0), is_last: false };
         self.admin(vec![Op::on("".into(), Action::SetRow(leave))]).await.map(drop)
     }
@@ -159,8 +160,9 @@ impl Locker {
     /// Looks at each primary's version, settings and ACL rights, and at this locker's own settings.
     /// It writes nothing. This is what `batchlock check` prints.
     ///
-    /// It needs no right itself, so a locker from [`connect_lazy`](crate::Builder::connect_lazy) can
-    /// name every right that is missing. Each that it finds so shows up in the server's ACL log.
+    /// It needs no right itself, so a locker from [`connect_lazy`](crate::Builder::connect_lazy)
+    /// can name every right that is missing. Each that it finds so shows up in the server's ACL
+    /// log.
     ///
     /// # Errors
     ///
@@ -190,7 +192,7 @@ impl Locker {
         }
     }
 
-    /// In order of key.
+    /// The holders of each of `keys` that is held, in order of key.
     async fn inspect(&self, keys: &[Key]) -> Result<Vec<Vec<Holder>>> {
         let ops = keys
             .chunks(KEYS_PER_INSPECTION)

@@ -22,11 +22,11 @@ impl Request {
     /// # Ok(()) }
     /// ```
     ///
-    /// Blocking calls do not re-enter. rayon can run an unrelated call on top of a body, on the same
-    /// thread, so borrowing would give a key two holders. A call for a key that a body on its own
-    /// thread holds, in any mode, is `Busy` at once, with [`is_deadlock`](crate::Error::is_deadlock).
-    /// So is a call that blocks the tokio task or one-thread runtime on which an async body holds
-    /// the key.
+    /// Blocking calls do not re-enter. rayon can run an unrelated call on top of a body, on the
+    /// same thread, so borrowing would give a key two holders. A call for a key that a body on its
+    /// own thread holds, in any mode, is `Busy` at once, with
+    /// [`is_deadlock`](crate::Error::is_deadlock). So is a call that blocks the tokio task or
+    /// one-thread runtime on which an async body holds the key.
     ///
     /// # Errors
     ///
@@ -66,8 +66,8 @@ impl Guard {
     ///
     /// # Errors
     ///
-    /// Those of `release`. `InvalidInput` if the locker has a [runtime](crate::Builder::runtime), and
-    /// then the guard is dropped.
+    /// Those of `release`. `InvalidInput` if the locker has a [runtime](crate::Builder::runtime),
+    /// and then the guard is dropped.
     pub fn release_blocking(self) -> Result<()> {
         self.locker().engine.check_blocking()?;
         block_on(self.release())

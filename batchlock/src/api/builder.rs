@@ -11,7 +11,7 @@ use super::memory_store::MemoryStore;
 use super::shared_locker::Defaults;
 use crate::driver::{self, Clock, Stores};
 use crate::engine::Engine;
-use crate::manager::Backoff;
+use crate::manager::{Backoff, Options};
 use crate::protocol::{Error, Feature, Identity, Result, SignalSender, Store, StoreId};
 use crate::replication::Quorum;
 use crate::stores::{ConnectOptions, Login, MemoryConnection, Provider, RedisSettings, open_redis};
@@ -87,9 +87,13 @@ impl Builder {
         Self {
             prefix: "lock:".to_owned(),
             defaults: Defaults {
-                lease: Duration::from_secs(10),
-                wait: Duration::from_secs(30),
-                keep: Duration::ZERO,
+                options: Options {
+                    lease: Duration::from_secs(10),
+                    wait: Duration::from_secs(30),
+                    max_hold: None,
+                    keep: Duration::ZERO,
+                    label: "".into(),
+                },
                 max_keys: 10_000,
             },
             response_timeout: Duration::from_secs(3),
@@ -110,22 +114,22 @@ impl Builder {
     /// A live holder's keys are renewed, so the lease does not limit how long it may work. All the
     /// lockers of a [quorum](Self::connect_quorum) must have the same.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.defaults.lease = lease;
+        self.defaults.options.lease = lease;
         self
     }
 
     /// How long a request waits for busy keys. The default is 30 s; [`Duration::MAX`] is for ever.
     pub fn wait(mut self, wait: Duration) -> Self {
-        self.defaults.wait = wait;
+        self.defaults.options.wait = wait;
         self
     }
 
     /// How long keys stay with this locker for its next requests. The default is zero.
     ///
-    /// It is cut to a third of each request's lease. Read what [`Request::keep`](crate::Request::keep)
-    /// trades before you set it.
+    /// It is cut to a third of each request's lease. Read what
+    /// [`Request::keep`](crate::Request::keep) trades before you set it.
     pub fn keep(mut self, keep: Duration) -> Self {
-        self.defaults.keep = keep;
+        self.defaults.options.keep = keep;
         self
     }
 
@@ -230,8 +234,8 @@ impl Builder {
         self
     }
 
-    /// The certificates to trust, in PEM form, in place of the system's roots. One may be a server's
-    /// own, self-signed certificate.
+    /// The certificates to trust, in PEM form, in place of the system's roots. One may be a
+    /// server's own, self-signed certificate.
     #[cfg(feature = "tls")]
     pub fn tls_roots(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.redis.tls.roots = Some(pem.into());
@@ -294,7 +298,8 @@ impl Builder {
     /// on just one of the servers does not exclude a quorum.
     ///
     /// A quorum has exclusive keys only. The other modes, `lock_any`, `detach`, `resume`, `try_set`
-    /// and a request's `keep` are `InvalidInput`, and this builder's [`keep`](Self::keep) is unused.
+    /// and a request's `keep` are `InvalidInput`, and this builder's [`keep`](Self::keep) is
+    /// unused.
     ///
     /// # Errors
     ///
@@ -376,10 +381,10 @@ impl Builder {
             identity: identity.clone(),
             reporter: reporter.clone(),
         };
-        let stores = Stores::new(open(redis, &sender)?, defaults.lease);
+        let stores = Stores::new(open(redis, &sender)?, defaults.options.lease);
         let (capabilities, now) = (stores.capabilities(), clock.now());
         if capabilities.require(Feature::Keep).is_err() {
-            defaults.keep = Duration::ZERO;
+            defaults.options.keep = Duration::ZERO;
         }
         let mut settings = stores.engine_settings(identity.clone(), response_timeout, now);
         settings.dispatch.prefix = prefix;
@@ -394,7 +399,7 @@ impl Builder {
             return Err(Error::invalid("max_keys is 0, but must be at least 1"));
         }
         limits::check_length("prefix", &self.prefix)?;
-        limits::check_lease(self.defaults.lease)?;
+        limits::check_lease(self.defaults.options.lease)?;
         limits::check_span("response_timeout", self.response_timeout)
     }
 }

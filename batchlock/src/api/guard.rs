@@ -125,8 +125,8 @@ impl Guard {
         self.held.grant.split().into_iter().map(guard).collect()
     }
 
-    /// Ends the guard, and leaves its keys locked for `ttl`, with no renewal. Returns a ticket, with
-    /// which any process can [`resume`](crate::Request::resume) them, once.
+    /// Ends the guard, and leaves its keys locked for `ttl`, with no renewal. Returns a ticket,
+    /// with which any process can [`resume`](crate::Request::resume) them, once.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
@@ -193,7 +193,7 @@ impl Guard {
         Scope::new(&self.locker, self.handle.id, self.held.grant.part(), is_blocking)
     }
 
-    /// Renews the keys if their release would not reach the store, so that any loss is found.
+    /// Renews the keys if their release would not reach the store, so that any loss is still found.
     pub(crate) async fn verify(&self) {
         let _ = self.locker.engine.verify(self.handle).receive().await;
     }

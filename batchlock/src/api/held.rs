@@ -24,11 +24,13 @@ impl Held {
     ///
     /// A fence is a number below 2^53 that grows with every grant of its key, in any process. Code
     /// can outlast its lease, for example when its process is frozen. So send the fence with each
-    /// read and write, and have the receiver record it, and refuse one lower than it has seen. If only
-    /// writes carried it, a stale holder could still write between this holder's read and its write.
+    /// read and write, and have the receiver record it, and refuse one lower than it has seen. If
+    /// only writes carried it, a stale holder could still write between this holder's read and its
+    /// write.
     ///
     /// A borrowed key has its lender's fence. That of a shared or permit key is above every earlier
-    /// exclusive holder's and below every later one's, but does not order those who hold it together.
+    /// exclusive holder's and below every later one's, but does not order those who hold it
+    /// together.
     pub fn fence(&self, key: impl AsRef<str>) -> Option<u64> {
         self.grant.fence(key.as_ref())
     }
@@ -52,8 +54,8 @@ impl Held {
         }
     }
 
-    /// How much longer the keys are sure to be held, even if no further renewal reaches Redis. It is
-    /// zero once [`is_lost`](Self::is_lost) is true.
+    /// How much longer the keys are sure to be held, even if no further renewal reaches Redis. It
+    /// is zero once [`is_lost`](Self::is_lost) is true.
     ///
     /// Use it to bound work that cannot be cancelled from here, such as another process.
     pub fn time_left(&self) -> Duration {

@@ -10,7 +10,7 @@ use crate::driver::Clock;
 use crate::protocol::{ErrorKind, Label};
 use crate::support::{Function, RequestOutcome, events};
 
-/// The guards of a hold share it, and it reports when the last has gone.
+/// All the guards of a hold share one timer, which reports when the last of them is dropped.
 pub(crate) struct HoldTimer {
     label: Label,
     function: Function,
@@ -21,7 +21,7 @@ pub(crate) struct HoldTimer {
 }
 
 impl HoldTimer {
-    /// `None` if nobody would hear of it.
+    /// Returns `None` if no metric or event would use the time.
     pub(crate) fn begin(held: &Held, label: Label, function: Function) -> Option<Arc<Self>> {
         (cfg!(feature = "metrics") || events::wants_releases()).then(|| {
             let (keys, clock, since) = (held.keys().len(), held.clock.clone(), held.clock.now());
@@ -36,7 +36,8 @@ impl HoldTimer {
 
 impl Drop for HoldTimer {
     fn drop(&mut self) {
-        // A guard may be dropped in a panic, or as its thread exits. Another would then abort.
+        // A guard may be dropped during a panic, or as its thread exits. A second panic would then
+        // abort the process.
         let _ = catch_unwind(AssertUnwindSafe(|| {
             let held = self.clock.now() - self.since;
             self.function.held(held);

@@ -29,7 +29,8 @@ use crate::support::Reported;
 ///
 /// When its last handle and guard are dropped, it sends the releases that are still queued and
 /// stops. That drop blocks for up to 250 ms until they are confirmed, so a guard that lasts to the
-/// end of `main` frees its keys. It never blocks a spawned tokio task, or with [`Builder::runtime`].
+/// end of `main` frees its keys. It never blocks a spawned tokio task, or with
+/// [`Builder::runtime`].
 ///
 /// It does not survive `fork`: in the child, every call fails with `Closed`.
 ///
@@ -75,9 +76,9 @@ impl Locker {
     /// A request for up to `at_most` of `keys`, exclusively and earliest first, as SQL's
     /// `SKIP LOCKED` is.
     ///
-    /// It never waits for a holder, whatever its [`wait`](Request::wait). It skips the keys that are
-    /// held, promised to a waiter, or the caller's own, and may get none. [`Guard::keys`] says which
-    /// it got, and [`Guard::split`] lets each be freed by itself.
+    /// It never waits for a holder, whatever its [`wait`](Request::wait). It skips the keys that
+    /// are held, promised to a waiter, or the caller's own, and may get none. [`Guard::keys`] says
+    /// which it got, and [`Guard::split`] lets each be freed by itself.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
@@ -91,8 +92,8 @@ impl Locker {
     /// Another worker may have finished a job and freed its key since you listed it. So check, once
     /// you hold a key, that its job is still to do.
     ///
-    /// On a cluster, each round trip asks only for as many keys as it still lacks, unless they are in
-    /// one slot. Give the keys one hash tag if many of the first are likely to be held.
+    /// On a cluster, each round trip asks only for as many keys as it still lacks, unless they are
+    /// in one slot. Give the keys one hash tag if many of the first are likely to be held.
     ///
     /// [`Guard::keys`]: crate::Guard::keys
     /// [`Guard::split`]: crate::Guard::split
@@ -110,8 +111,8 @@ impl Locker {
     ///
     /// Waiting and new requests fail with `Closed`, except those made inside a running body. It
     /// returns when every holder has ended and the releases are sent, so never call it while
-    /// holding a guard, or from a locked body. It stops no holder: end a loop that holds a key, such
-    /// as a leader's, first. After 5 s, a `slow_close` warning names those that it waits for.
+    /// holding a guard, or from a locked body. It stops no holder: end a loop that holds a key,
+    /// such as a leader's, first. After 5 s, a `slow_close` warning names those that it waits for.
     ///
     /// If this future is dropped after its first poll, the locker still closes.
     pub async fn close(&self) {

@@ -23,8 +23,8 @@ use crate::stores::MemoryServer;
 /// # Ok(()) }
 /// ```
 ///
-/// Its time is that of its lockers. So if one follows a [paused](crate::Builder::runtime) clock, all
-/// of them should.
+/// Its time is that of its lockers. So if one follows a [paused](crate::Builder::runtime) clock,
+/// all of them should.
 #[derive(Clone, Default)]
 pub struct MemoryStore(pub(crate) Arc<MemoryServer>);
 

@@ -1,4 +1,5 @@
-//! x
+//! What a user touches: the public types, the checks on their input, and running a body. This layer
+//! does not know how a lock is decided.
 
 pub(crate) mod admin;
 pub(crate) mod blocking;

@@ -4,13 +4,15 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::body::executor;
 use super::body::run::{self, Body, OnLost, RunOptions};
 use super::held::Held;
+use super::input::limits;
 use super::input::spec::Spec;
 use super::shared_locker::SharedLocker;
-use crate::manager::Options;
-use crate::protocol::{RequestedMode, Result};
-use crate::support::Function;
+use crate::manager::{LockRequest, Nesting, Options};
+use crate::protocol::{MAX_SPAN, RequestedMode, Result};
+use crate::support::{Function, events};
 
 /// A batch of keys not yet asked for. Made by [`Locker::lock`].
 ///
@@ -49,22 +51,16 @@ pub struct Request {
     pub(crate) locker: Arc<SharedLocker>,
     pub(crate) spec: Spec,
     pub(crate) options: Options,
-    /// Unlike the locker's, which is in `options`, it is refused if it is too long.
-    pub(crate) own_keep: Option<Duration>,
+    /// The `keep` that was set on this request. It is refused if it is too long, whereas the
+    /// locker's default in `options` is shortened.
+    own_keep: Option<Duration>,
     pub(crate) run_options: RunOptions,
     pub(crate) function: Function,
 }
 
 impl Request {
     pub(crate) fn new(locker: Arc<SharedLocker>, spec: Spec) -> Self {
-        let defaults = locker.defaults;
-        let options = Options {
-            wait: defaults.wait,
-            lease: defaults.lease,
-            max_hold: None,
-            keep: defaults.keep,
-            label: "".into(),
-        };
+        let options = locker.defaults.options.clone();
         Self {
             locker,
             spec,
@@ -73,6 +69,29 @@ impl Request {
             run_options: RunOptions::default(),
             function: Function::NONE,
         }
+    }
+
+    /// Checks a request, and turns it into the manager's form. The bodies around it are filled in
+    /// later.
+    pub(crate) fn check(self) -> Result<(Arc<SharedLocker>, LockRequest)> {
+        let Self { locker, spec, mut options, own_keep, run_options, .. } = self;
+        let (keys, modes, goal) = spec.finish()?;
+        limits::check_lease(options.lease)?;
+        limits::check_length("label", &options.label)?;
+        own_keep.map_or(Ok(()), |keep| limits::check_keep(keep, options.lease))?;
+        options.keep = own_keep.unwrap_or(options.keep).min(limits::most_keep(options.lease));
+        let (nesting, caller) = (Nesting::default(), executor::caller(run_options));
+        let is_verbose = events::wants_refusals();
+        let mut request = LockRequest { keys, modes, goal, options, nesting, caller, is_verbose };
+        request.check_support(&locker.capabilities)?;
+        if let Some(max_hold) = request.options.max_hold {
+            limits::check_span("max_hold", max_hold.min(MAX_SPAN))?;
+            request.options.keep = Duration::ZERO;
+        }
+        if run_options.is_blocking {
+            locker.engine.check_blocking()?;
+        }
+        Ok((locker, request))
     }
 
     /// Adds keys to the batch that it only reads. Any number of readers can hold a key at once, and
@@ -95,8 +114,8 @@ impl Request {
         self
     }
 
-    /// Adds one permit of `key` to the batch. It is granted while fewer than `limit` are held, in all
-    /// processes together. The limit is from 1 to 1,000.
+    /// Adds one permit of `key` to the batch. It is granted while fewer than `limit` are held, in
+    /// all processes together. The limit is from 1 to 1,000.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
@@ -107,8 +126,8 @@ impl Request {
     /// # Ok(()) }
     /// ```
     ///
-    /// Each request is held to its own limit, so a limit can change in a rolling deploy. Each permit
-    /// has its own lease. An exclusive request for the key waits until all are back.
+    /// Each request is held to its own limit, so a limit can change in a rolling deploy. Each
+    /// permit has its own lease. An exclusive request for the key waits until all are back.
     ///
     /// A key that is also named as exclusive is exclusive. One that is also shared, or has another
     /// limit, is `InvalidInput`.
@@ -147,8 +166,8 @@ impl Request {
     }
 
     /// After this long the lock counts as lost and renewal stops. The keys are freed just after,
-    /// even if the holder never lets go. A borrowed key stays held for as long as its lender has it,
-    /// and a nested call's own keys until that call ends.
+    /// even if the holder never lets go. A borrowed key stays held for as long as its lender has
+    /// it, and a nested call's own keys until that call ends.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
         self.options.max_hold = Some(max_hold);
         self

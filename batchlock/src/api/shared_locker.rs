@@ -1,11 +1,11 @@
-//! What a locker's clones, requests and guards have in common. The locker closes when the last of them
-//! is dropped.
+//! What a locker's clones, requests and guards have in common. The locker closes when the last of
+//! them is dropped.
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::driver::SharedEngine;
+use crate::manager::Options;
 use crate::protocol::{Capabilities, Identity};
 use crate::support::Reported;
 
@@ -17,11 +17,10 @@ pub(crate) struct SharedLocker {
     pub(crate) reported: Reported,
 }
 
-#[derive(Clone, Copy, Debug)]
+/// What a request starts from.
+#[derive(Clone, Debug)]
 pub(crate) struct Defaults {
-    pub(crate) lease: Duration,
-    pub(crate) wait: Duration,
-    pub(crate) keep: Duration,
+    pub(crate) options: Options,
     pub(crate) max_keys: usize,
 }
 

@@ -1,7 +1,7 @@
-//! Who is to hear each of the engine's outputs.
+//! Knows which caller is to hear each of the engine's outputs.
 //!
-//! Wakers are users' code, so nothing is sent under the mutex. Each output becomes a [`Delivery`],
-//! which is made after unlocking.
+//! A waker is a user's code, so nothing is sent while the mutex is held. Each output becomes a
+//! [`Delivery`], which is made after unlocking.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -20,11 +20,13 @@ use crate::support::{Reporter, events};
 /// What a waiting caller hears.
 pub(crate) enum Progress {
     Granted(Arc<Grant>),
-    /// Each word brings the inbox for the next, so they stay in order whichever thread sends them.
+    /// Each message brings the inbox for the next, so that messages stay in order whichever thread
+    /// sends them.
     Blocked(Box<Obstacle>, Report, Inbox<Progress>),
 }
 
-/// Dropping it fails every request with `Closed`, and loses every hold.
+/// The callers that wait for the engine. Dropping this fails every request with `Closed`, and loses
+/// every hold.
 #[derive(Default)]
 pub(super) struct Callers {
     pub(super) waiting: HashMap<RequestId, Sender<Progress>>,
@@ -39,7 +41,8 @@ pub(super) type Deliveries = SmallVec<[Delivery; 2]>;
 
 pub(super) enum Delivery {
     Progress(Sender<Progress>, Result<Progress>),
-    /// The caller has gone, but dropping its sender may drop its waker.
+    /// The caller has gone. Its sender is dropped outside the mutex, because that may drop its
+    /// waker.
     Dismiss(Sender<Progress>),
     Done(Sender<()>, Result<()>),
     Admin(Sender<Survey>, Result<Survey>),
@@ -50,8 +53,9 @@ pub(super) enum Delivery {
 }
 
 impl Callers {
-    /// A grant and the counts change at once, so nobody can see an effect of a loss before the loss.
-    /// A failure, a loss or a release may come after its caller has gone.
+    /// Turns an output into a delivery. A lost grant and the stats are updated here, under the
+    /// mutex, so that nobody can see an effect of a loss before the loss itself. A failure, a loss
+    /// or a release may come after its caller has gone.
     pub(super) fn route(
         &mut self,
         id: RequestId,
@@ -100,7 +104,7 @@ impl Callers {
 const LISTENING: &str = "a caller is forgotten only as its request is ended";
 
 impl Drop for Callers {
-    /// With the engine gone nothing is renewed, and holders must not go on as if it were.
+    /// Nothing is renewed once the engine has gone, so every holder must be told.
     fn drop(&mut self) {
         let cause = "is no longer renewed, because the locker's runtime stopped";
         self.holding.values().for_each(|grant| grant.lose(Error::lost_batch(&grant.keys, cause)));

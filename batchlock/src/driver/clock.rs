@@ -6,8 +6,9 @@ use tokio::runtime::Handle;
 
 use super::suspension;
 
-/// The clock that the driver runs on, read from any thread. On a user's runtime it may be paused.
-/// Unlike that runtime's own, it goes on while the machine is suspended, as Redis's does.
+/// The driver's clock, which any thread can read. On a user's runtime it follows that runtime's
+/// paused time. Unlike tokio's clock, it keeps counting while the machine is suspended, as Redis's
+/// does.
 #[derive(Clone, Debug)]
 pub(crate) struct Clock(pub(crate) Option<Handle>);
 
@@ -25,7 +26,7 @@ impl Clock {
         }
     }
 
-    /// When to set one of the runtime's timers for, so that it fires at `deadline`.
+    /// The time for which to set a tokio timer, so that it fires at `deadline` on this clock.
     pub(super) fn timer_for(deadline: Instant) -> tokio::time::Instant {
         deadline.checked_sub(suspension::read().1).unwrap_or(deadline).into()
     }

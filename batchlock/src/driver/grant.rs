@@ -1,5 +1,8 @@
-//! What a holder can see without the engine's mutex: the keys, their fences, and how long they
-//! are safe.
+//! The holder's view of a hold: its keys, their fences, and how long they are safe. It is read
+//! without the engine's mutex.
+//!
+//! The manager decides that a hold is lost, and this is where that is published. The one thing
+//! decided here is that the published time has passed, because a frozen engine could not say so.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,16 +22,17 @@ pub(crate) struct Grant {
     pub(crate) fences: Fences,
     validity: Mutex<Validity>,
     over: Notify,
-    /// It is dropped before anyone can see that the grant is over.
+    /// Counts the hold in the stats. It is dropped before anyone can see that the grant is over.
     counted: Mutex<Option<Holding>>,
-    /// The grant that it was split from. Only that one hears from the engine.
+    /// The grant from which this one was split. Only that one hears from the engine.
     whole: Option<Arc<Grant>>,
-    /// To its own holders it has ended, though its state goes on for its parts.
+    /// It has been split. Its own holders see it as ended, but its validity still applies to its
+    /// parts.
     is_split: AtomicBool,
     parts_left: AtomicUsize,
 }
 
-/// Only `Valid` ever changes, so loss is final.
+/// Only `Valid` ever changes, so a loss is final.
 enum Validity {
     Valid { until: Option<Expiry> },
     Lost(Error),
@@ -42,13 +46,13 @@ impl Grant {
         Self { keys, fences, validity, over, counted, whole, is_split, parts_left }
     }
 
-    /// Keeps `counted` until it is lost, or its last guard ends.
+    /// Holds on to `counted` until the grant is lost, or its last guard ends.
     pub(crate) fn count_while_held(&self, counted: Holding) {
         *self.counted.lock() = Some(counted);
         self.stop_counting_if_over();
     }
 
-    /// Ends it, and gives a grant for each of its keys, of which it has at least one.
+    /// Ends the grant, and returns a new grant for each of its keys. It must have at least one key.
     pub(crate) fn split(self: &Arc<Self>) -> Vec<Arc<Self>> {
         let whole = self.whole.as_ref().unwrap_or(self);
         whole
@@ -63,7 +67,7 @@ impl Grant {
         self.keys.iter().zip(&self.fences).map(part).collect()
     }
 
-    /// Its one key, if it was split from another.
+    /// The grant's one key, if it was split from another.
     pub(crate) fn part(&self) -> Option<Key> {
         self.whole.as_ref().and(self.keys.first()).cloned()
     }
@@ -73,7 +77,8 @@ impl Grant {
         Some(self.fences[index])
     }
 
-    /// The holder reads the clock for itself, because the engine may be as frozen as it was.
+    /// Fails if the grant is lost or has ended. The holder reads the clock itself, because the
+    /// engine may have been frozen too.
     pub(crate) fn check(&self, now: Instant) -> Result<()> {
         if self.is_split.load(Ordering::SeqCst) {
             return Err(self.released());
@@ -88,7 +93,8 @@ impl Grant {
         match &self.whole {
             _ if !self.is_valid() || self.is_split.load(Ordering::SeqCst) => {}
             None => notified.await,
-            // Boxed, since every locked function's future has room for this one.
+            // This is boxed, because every locked function's future must have room for the largest
+            // case.
             Some(whole) => {
                 let of_whole = Box::pin(whole.over.notified());
                 if whole.is_valid() {
@@ -107,12 +113,13 @@ impl Grant {
         self.wake_watchers();
     }
 
-    /// Wakes nobody, so that it can be called under the engine's mutex.
+    /// Marks the grant as lost. It wakes nobody, so it can be called under the engine's mutex.
     pub(super) fn lose(&self, error: Error) {
         self.finish(Validity::Lost(error));
     }
 
-    /// How long its keys stay its own if no more renewals get through. It is zero once they are not.
+    /// How long the keys stay held if no further renewal succeeds. It is zero once the grant is
+    /// over.
     pub(crate) fn time_left(&self, now: Instant) -> Duration {
         match (self.check(now), &*self.whole.as_deref().unwrap_or(self).validity.lock()) {
             (Ok(()), Validity::Valid { until }) => {

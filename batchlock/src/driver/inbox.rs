@@ -1,4 +1,4 @@
-//! Where a caller waits for the engine's word. It works on any executor.
+//! Where a caller waits for a message from the engine. It works on any executor.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -7,7 +7,8 @@ use futures_channel::oneshot;
 
 use crate::protocol::{Error, ErrorKind, Result};
 
-// tokio's own spends its task's budget, and would then hang under an executor inside that task.
+// tokio's channel uses up its task's budget, and would then hang under another executor inside that
+// task.
 
 pub(super) type Sender<T> = oneshot::Sender<Result<T>>;
 
@@ -28,8 +29,9 @@ impl<T> Inbox<T> {
         inbox
     }
 
-    /// Whether to yield once even if the word has come already, which is the default. So the memory
-    /// store interleaves tasks as Redis does, and a loop that retries lets the holder run.
+    /// Sets whether to yield once even if the message is already there, which is the default. The
+    /// memory store then interleaves tasks as Redis does, and a loop that retries lets the holder
+    /// run.
     pub(super) fn yielding(self, must_yield: bool) -> Self {
         Self { must_yield, ..self }
     }

@@ -1,6 +1,6 @@
-//! The task that carries calls to Redis and back.
+//! The task that carries calls to the stores and back.
 //!
-//! Whatever is ready when it wakes goes out at once, with no delay to collect more.
+//! Whatever is ready when it wakes is sent at once. It never waits to collect more.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -17,7 +17,7 @@ use super::stores::Stores;
 use crate::protocol::{Fault, Reply, Result, Signal, StoreId};
 use crate::transport::SentCall;
 
-/// Returns when it finds that the engine has stopped.
+/// Runs until the engine has stopped.
 pub(super) async fn run(
     shared: Arc<SharedEngine>,
     stores: Arc<Stores>,
@@ -40,11 +40,12 @@ pub(super) async fn run(
         jobs.extend(new_jobs.into_iter().map(|job| job.run(&stores, shared.clock().now())));
         collect_ready(&mut jobs, &mut Vec::new(), cx);
         collect_ready(&mut calls, &mut replies, cx);
-        // The connections write first, so that Redis works while we do. Meanwhile mail gathers for
-        // the next call, and its senders need not wake us. A lone call is not worth that turn.
+        // When there are several calls, yield so that the connections write them, and Redis works
+        // while this task does. Meanwhile mail gathers for the next call, and its senders need not
+        // wake this task. For a lone call, the extra turn would cost more than it saves.
         if is_busy || !replies.is_empty() || !shared.wait_for_mail(cx.waker()) {
-            // Unlike a plain wake-up, this has tokio look at the sockets first. Otherwise a stream
-            // of mail would leave replies unread for dozens of turns.
+            // Unlike a plain wake-up, this makes tokio look at the sockets first. Otherwise a
+            // stream of mail would leave replies unread for dozens of turns.
             let _ = pin!(tokio::task::yield_now()).poll(cx);
         }
         Poll::Pending
@@ -52,8 +53,9 @@ pub(super) async fn run(
     .await;
 }
 
-/// Serves every future that has been woken. tokio's budget would stop at 128 and put off the rest in
-/// no fair order, so a renewal could wait behind thousands of calls. The windows bound the work.
+/// Polls every future that has been woken. tokio's budget would stop at 128 and delay the rest in
+/// no fair order, so a renewal could wait behind thousands of calls. The windows bound the work
+/// instead.
 fn collect_ready<F: Future>(
     futures: &mut FuturesUnordered<F>,
     outputs: &mut Vec<F::Output>,

@@ -1,7 +1,8 @@
-//! Where callers leave what only Redis can answer, for whoever takes the next turn at the engine.
+//! Where callers leave the inputs that need the store anyway. Whoever next takes the engine's mutex
+//! reads them.
 //!
-//! Such a caller gains nothing from a turn of its own, and under load it would drag the engine's
-//! state from core to core.
+//! Such a caller would gain nothing from taking the mutex itself. Under load, it would only drag
+//! the engine's state from core to core.
 
 use std::collections::VecDeque;
 use std::task::Waker;
@@ -14,14 +15,14 @@ use crate::manager::{AdminRequest, Ending, LockRequest};
 use crate::protocol::RequestId;
 use crate::replication::Survey;
 
-/// A turn stops reading mail after this many keys, so that no burst can hold up a renewal.
+/// A turn stops reading mail after this many keys, so that a burst cannot delay a renewal.
 const KEYS_PER_TURN: usize = 4000;
 
 pub(super) enum Input {
     Request(RequestId, LockRequest, Sender<Progress>),
     /// Ends a request whose caller has no guard, though it may have been granted.
     Cancel(RequestId),
-    /// Ends a guard. Its holder may want the result.
+    /// Ends a guard. There is a sender if its holder wants the result.
     Release(RequestId, Ending, Option<Sender<()>>),
     Verify {
         id: RequestId,
@@ -35,12 +36,12 @@ pub(super) enum Input {
 /// An input, and how many keys it names.
 pub(super) type Letter = (Input, usize);
 
-/// `None` once the engine has stopped.
+/// The contents are `None` once the engine has stopped.
 pub(super) struct Mailbox(Mutex<Option<Contents>>);
 
 #[derive(Default)]
 struct Contents {
-    /// They are read first, so that a burst of requests cannot hold them up.
+    /// Releases are read first, so that a burst of requests cannot delay them.
     releases: VecDeque<Letter>,
     others: VecDeque<Letter>,
     idle_io_task: Option<Waker>,
@@ -57,7 +58,8 @@ impl Mailbox {
         Self(Mutex::new(Some(Contents::default())))
     }
 
-    /// If the engine has stopped, the input is dropped, which tells its caller so.
+    /// Posts an input. If the engine has stopped, the input is dropped, and its caller then gets
+    /// `Closed`.
     pub(super) fn post(&self, letter: Letter) {
         let io_task = self.0.lock().as_mut().and_then(|contents| {
             match letter.0 {
@@ -71,7 +73,7 @@ impl Mailbox {
         }
     }
 
-    /// One turn's mail, releases first, and whether that is all of it.
+    /// Takes one turn's mail, releases first. Also returns whether that was all the mail.
     pub(super) fn take(&self) -> (VecDeque<Letter>, bool) {
         let mut contents = self.0.lock();
         let Some(contents) = &mut *contents else { return (VecDeque::new(), true) };
@@ -86,7 +88,8 @@ impl Mailbox {
         (letters, contents.is_empty())
     }
 
-    /// Has the I/O task woken by the next input. Returns false if there is one already.
+    /// Arranges for the next input to wake the I/O task. Returns false if there is already an
+    /// input.
     pub(super) fn wait(&self, io_task: &Waker) -> bool {
         let mut contents = self.0.lock();
         let empty = contents.as_mut().filter(|it| it.is_empty());

@@ -1,5 +1,8 @@
-//! Runs the engine. It lies behind a mutex, which callers take to make local decisions, and the
-//! driver's tasks take for I/O, timers and renewal. There is no task, timer or connection per lock.
+//! Runs the engine, which lies behind one mutex. Callers take the mutex for decisions that need no
+//! store, and the driver's tasks take it for I/O and timers. There is no task, timer or connection
+//! for each lock.
+//!
+//! This layer owns the threads and the clock, and knows no rule of locking.
 
 mod callers;
 mod clock;
@@ -48,7 +51,8 @@ pub(crate) fn start(
     let in_process = stores.capabilities().is_in_process.then(|| stores.clone());
     let needs_io = in_process.is_none();
     let shared = Arc::new(SharedEngine::new(engine, in_process, clock, reporter));
-    // Made out here, since a runtime that has shut down drops the driver without polling it.
+    // This is made outside the future, because a runtime that has shut down drops the future
+    // without polling it.
     let running = StopOnDrop(shared.clone());
     let driver = async move {
         let (shared, mut tasks) = (&running.0, JoinSet::new());

@@ -1,4 +1,5 @@
-//! The engine behind its mutex. Callers and the driver's tasks each take a turn at it.
+//! The engine behind its mutex. A *turn* is one spell of holding that mutex, by a caller or by one
+//! of the driver's tasks.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -25,14 +26,14 @@ use crate::replication::Survey;
 use crate::support::Reporter;
 use crate::transport::SentCall;
 
-/// A grant that needs no store yields one time in this many, or a tight loop of them would starve
-/// the other tasks of its thread, which may include the driver.
+/// A grant that needs no store yields once in this many times. Otherwise a tight loop of them would
+/// starve the other tasks on its thread, which may include the driver.
 const LOCAL_GRANTS_PER_YIELD: u64 = 128;
 /// The longest that dropping a locker's last handle blocks its thread.
 const LAST_WAIT: Duration = Duration::from_millis(250);
 
 pub(crate) struct SharedEngine {
-    /// `None` once it has stopped.
+    /// The state is `None` once the engine has stopped.
     state: Mutex<Option<Box<State>>>,
     stopped: Condvar,
     mailbox: Mailbox,
@@ -41,7 +42,7 @@ pub(crate) struct SharedEngine {
     clock: Clock,
     stats: SharedStats,
     reporter: Reporter,
-    /// Unlike asking for the process id, it costs no system call.
+    /// Detects a `fork`. Unlike reading the process id, it costs no system call.
     forks: forkguard::Guard,
 }
 
@@ -50,8 +51,8 @@ pub(crate) struct SharedEngine {
 pub(crate) struct Handle {
     pub(crate) id: RequestId,
     key_count: usize,
-    /// A request may find its keys lent or kept, and the memory store needs no I/O. Other requests
-    /// need the driver anyway, and go by the mailbox.
+    /// Whether its inputs are handled in a turn of the caller's own, because they may need no I/O.
+    /// Other inputs need the driver anyway, and go by the mailbox.
     takes_turns: bool,
 }
 
@@ -103,13 +104,13 @@ impl SharedEngine {
         self.tell(handle, Input::Cancel(handle.id));
     }
 
-    /// Ends a guard: that of a whole hold, or of one `part` of it.
+    /// Ends a guard without waiting for the result. `part` is its key, if the hold was split.
     pub(crate) fn release_in_background(&self, handle: Handle, part: Option<Key>) {
         let (handle, ending) = self.ending(handle, part, Disposal::Release);
         self.tell(handle, Input::Release(handle.id, ending, None));
     }
 
-    /// Ends a guard, and gives the result of releasing or detaching its keys.
+    /// Ends a guard. The inbox gets the result once the store has answered.
     pub(crate) fn release(
         &self,
         handle: Handle,
@@ -122,7 +123,8 @@ impl SharedEngine {
         self.give(handle, |sender| Input::Release(handle.id, ending, Some(sender)), is_released)
     }
 
-    /// Gives the answers to a renewal of a hold's keys, if its end would not release them all.
+    /// Renews a hold's keys if its end would not release them all. Any loss is published before the
+    /// inbox is answered.
     pub(crate) fn verify(&self, hold: Handle) -> Inbox<()> {
         let (id, handle) = (self.new_id(), Handle { takes_turns: true, ..hold });
         let is_done = |callers: &Callers| !callers.verifying.contains_key(&id);
@@ -155,7 +157,8 @@ impl SharedEngine {
         self.give(handle, Input::Close, |_| false)
     }
 
-    /// Closes it, and gives its releases a moment, since the process may be about to exit.
+    /// Closes the engine, and waits briefly for its releases, because the process may be about to
+    /// exit.
     pub(crate) fn close_and_linger(&self) {
         self.close();
         if self.may_block() {
@@ -163,7 +166,7 @@ impl SharedEngine {
         }
     }
 
-    /// The I/O task's turn: hands in what has come from Redis, and takes what is to go.
+    /// The I/O task's turn: it hands in replies and signals, and takes the calls and jobs to send.
     pub(super) fn exchange(
         &self,
         waker: &Waker,
@@ -178,17 +181,18 @@ impl SharedEngine {
         })
     }
 
-    /// Hands in news from the memory store, which has no I/O task.
+    /// Hands in a signal from a store in this process, which has no I/O task.
     pub(super) fn signal(&self, store: StoreId, signal: Signal) {
         self.turn(|Turn { state, .. }| state.engine.handle_signal(store, signal));
     }
 
-    /// Has the I/O task woken when there is mail. Returns false if there is some already.
+    /// Arranges for mail to wake the I/O task. Returns false if there is already mail.
     pub(super) fn wait_for_mail(&self, waker: &Waker) -> bool {
         self.mailbox.wait(waker)
     }
 
-    /// The timer task's turn: fires what is due, and gives the time for the next alarm.
+    /// The timer task's turn: it fires what is due, and gets the time for the next alarm. Returns
+    /// `None` once the engine has stopped.
     pub(super) fn tick(&self, waker: &Waker) -> Option<Option<Instant>> {
         self.turn(|Turn { state, .. }| {
             state.timer_task.get_or_insert_with(|| waker.clone());
@@ -211,8 +215,9 @@ impl SharedEngine {
         if self.clock.0.is_none() { Ok(()) } else { Err(Error::invalid(refusal)) }
     }
 
-    /// A task must not, and the driver's own are tasks. With a user's runtime, any thread may be the
-    /// driver's.
+    /// Whether this thread may block until the engine stops. A tokio task must not, because it may
+    /// be one of the driver's. On a user's runtime, any thread may be the one that the driver
+    /// needs.
     pub(super) fn may_block(&self) -> bool {
         self.clock.0.is_none() && tokio::task::try_id().is_none() && self.check_process().is_ok()
     }
@@ -227,10 +232,10 @@ impl SharedEngine {
         RequestId(self.requests_made.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
-    /// The child of a `fork` has no driver, shares its parent's sockets, and may find a mutex
-    /// locked for good.
+    /// Fails in the child of a `fork`. The child has no driver, shares its parent's sockets, and
+    /// may find a mutex locked for ever.
     fn check_process(&self) -> Result<()> {
-        // A copy, since it tells of each fork only once.
+        // A guard reports each fork only once, so a copy is asked.
         if !self.forks.clone().detected_fork() {
             return Ok(());
         }
@@ -245,7 +250,8 @@ impl SharedEngine {
         }
     }
 
-    /// Hands in an input that has an answer. Its caller yields unless it `is_done` at once.
+    /// Hands in an input that has an answer. The caller will yield, unless the input `is_done` at
+    /// once.
     fn give<T>(
         &self,
         handle: Handle,
@@ -255,7 +261,7 @@ impl SharedEngine {
         self.with_inbox(|sender| !self.hand_in(handle, input(sender), is_done))
     }
 
-    /// Returns whether the input `is_done` with no call to the store.
+    /// Handles an input in a turn, or else posts it. Returns whether it `is_done` already.
     fn hand_in(
         &self,
         handle: Handle,
@@ -278,7 +284,7 @@ impl SharedEngine {
         self.with_inbox(|sender| self.turn(|turn| turn.start_job(job(sender))).is_some())
     }
 
-    /// `ask` returns whether its caller must yield.
+    /// Makes an inbox, and gives its sender to `ask`, which returns whether the caller must yield.
     fn with_inbox<T>(&self, ask: impl FnOnce(Sender<T>) -> bool) -> Inbox<T> {
         if let Err(error) = self.check_process() {
             return Inbox::failed(error);
@@ -287,15 +293,17 @@ impl SharedEngine {
         inbox.yielding(ask(sender))
     }
 
-    /// Brings the engine up to the present, and runs `act` on it. `None` if it has stopped.
+    /// Brings the engine up to the present, and runs `act` on it. Returns `None` if the engine has
+    /// stopped.
     fn turn<T>(&self, act: impl FnOnce(&mut Turn) -> T) -> Option<T> {
         let mut deliveries = Deliveries::new();
         let mut locked = self.state.lock();
         let state = locked.as_mut()?;
-        // After a panic nothing in the engine can be trusted, so it stops. The caller is told
-        // `Closed`, since a second panic in a guard's drop would abort the process.
+        // After a panic nothing in the engine can be trusted, so it stops. The caller gets `Closed`
+        // rather than the panic, because a second panic in a guard's drop would abort the process.
         let value = catch_unwind(AssertUnwindSafe(|| {
-            // Read in this order, under the mutex, so that no input is later than its time.
+            // The mail is taken before the clock is read, both under the mutex, so that no input is
+            // newer than the turn's time.
             let ((mail, has_read_all_mail), now) = (self.mailbox.take(), self.clock.now());
             let (stats, deliveries) = (&self.stats, &mut deliveries);
             let mut turn = Turn { state, now, has_read_all_mail, stats, deliveries };
@@ -306,7 +314,8 @@ impl SharedEngine {
         }));
         let stopped = locked.take_if(|state| value.is_err() || state.engine.manager.is_finished());
         drop(locked);
-        // A waker that panics leaves the rest undelivered, grants among them.
+        // If a waker panics, the remaining deliveries are lost, and they may include grants. So the
+        // engine stops then too.
         let make = |delivery: Delivery| delivery.make(&self.reporter);
         let made = catch_unwind(AssertUnwindSafe(|| deliveries.into_iter().for_each(make)));
         if stopped.is_some() || made.is_err() {

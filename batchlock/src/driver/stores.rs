@@ -1,7 +1,7 @@
 //! All the stores of one locker.
 //!
-//! The engine counts the votes on calls. The other requests to a store are not ordered with calls and
-//! do not pass through the engine, so their answers are counted here.
+//! The engine counts the votes on calls. The other requests to a store are not ordered with calls
+//! and do not pass through the engine, so their answers are counted here.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -61,12 +61,12 @@ impl Stores {
         }
     }
 
-    /// The stores' background work. It runs until it is dropped.
+    /// Does the stores' background work, until it is dropped.
     pub(super) async fn maintain(&self) {
         join_all(self.members.iter().map(|it| it.maintain())).await;
     }
 
-    /// Fails at once if too many URLs lead nowhere, or any server says no.
+    /// Fails at once if too many members cannot be found, or if any of them refuses this locker.
     pub(super) async fn reach(&self) -> Result<()> {
         let mut reaching = FuturesUnordered::from_iter(self.members.iter().map(|it| it.reach()));
         let (mut reached, mut failed) = (0, 0);
@@ -90,7 +90,7 @@ impl Stores {
         Ok(())
     }
 
-    /// Any majority has each held key on one of its members.
+    /// Scans a majority of the members. Every held key is on at least one member of any majority.
     pub(super) async fn scan(&self, start: &str, limit: usize, now: Instant) -> Result<Vec<Key>> {
         let mut scans =
             FuturesUnordered::from_iter(self.members.iter().map(|it| it.scan(start, limit, now)));
@@ -129,7 +129,7 @@ impl Stores {
         Ok(all)
     }
 
-    /// Fails once there can be no majority.
+    /// Counts one member's failure. Fails once too few members are left for a majority.
     fn count_failure(&self, failed: &mut usize, error: Error) -> Result<()> {
         *failed += 1;
         match *failed > self.quorum.spare() {

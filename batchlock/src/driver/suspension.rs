@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use once_cell::race::OnceBox;
 
-/// Two clocks' readings differ by less than this with no suspension.
+/// Without a suspension, the two clocks never differ by as much as this.
 const NOISE: Duration = Duration::from_millis(1);
 
 /// Compares `Instant` with a clock that counts suspension.
@@ -16,11 +16,12 @@ struct Suspension {
     micros: AtomicU64,
 }
 
-/// The time now, and the suspension that it leaves out since this was first called.
+/// Returns the time now, and the total suspension that it leaves out since the first call.
 pub(super) fn read() -> (Instant, Duration) {
-    // It takes no lock, which a `fork` could leave locked.
+    // A `OnceBox` takes no lock, so a `fork` cannot leave it locked.
     static SUSPENSION: OnceBox<Suspension> = OnceBox::new();
-    // In these two orders, a pause between two readings is never mistaken for a suspension.
+    // The two clocks are read in opposite orders here and on the next line. A pause between two
+    // readings can then never look like a suspension.
     let suspension = SUSPENSION.get_or_init(|| Suspension::new(Instant::now(), uptime()).into());
     let (uptime, now) = (uptime(), Instant::now());
     (now, suspension.update(uptime, now))
@@ -31,7 +32,7 @@ impl Suspension {
         Self { start: (now, uptime), micros: AtomicU64::new(0) }
     }
 
-    /// The total never shrinks.
+    /// Returns the total suspension so far, which never shrinks.
     fn update(&self, uptime: Duration, now: Instant) -> Duration {
         let found = uptime.saturating_sub(self.start.1 + (now - self.start.0));
         let known = Duration::from_micros(self.micros.load(Relaxed));
@@ -43,8 +44,8 @@ impl Suspension {
     }
 }
 
-/// The time since the machine started, suspensions included. Elsewhere than on Linux, the monotonic
-/// clock is the one that counts them, if any does.
+/// The time since the machine started, including suspensions. On systems other than Linux, the
+/// monotonic clock counts them if any clock does.
 #[cfg(unix)]
 fn uptime() -> Duration {
     #[cfg(any(target_os = "linux", target_os = "android"))]

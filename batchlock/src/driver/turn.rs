@@ -1,4 +1,4 @@
-//! What lies behind the mutex, and what is done each time that it is held.
+//! What lies behind the mutex, and what is done in each turn.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,12 +19,12 @@ use crate::protocol::RequestId;
 pub(super) struct State {
     pub(super) engine: Engine,
     pub(super) callers: Callers,
-    /// The memory store needs no I/O, so each turn serves its own calls.
+    /// A store that is in this process needs no I/O, so each turn runs its own calls.
     pub(super) in_process: Option<Arc<Stores>>,
-    /// For the I/O task, which is woken when there is something to send.
+    /// The jobs for the I/O task, which is woken when there is something to send.
     pub(super) jobs: Vec<Job>,
     pub(super) io_task: Option<Waker>,
-    /// For the timer task, which is woken when a deadline comes before its alarm.
+    /// When the timer task's alarm is set for. The task is woken if a deadline comes before that.
     pub(super) alarm: Option<Instant>,
     pub(super) timer_task: Option<Waker>,
 }
@@ -32,7 +32,8 @@ pub(super) struct State {
 pub(super) struct Turn<'a> {
     pub(super) state: &'a mut State,
     pub(super) now: Instant,
-    /// An input may be handled at once only then, or it would pass earlier ones.
+    /// Only if this is true may the caller's own input be handled at once. Otherwise it would pass
+    /// earlier inputs.
     pub(super) has_read_all_mail: bool,
     pub(super) stats: &'a SharedStats,
     pub(super) deliveries: &'a mut Deliveries,
@@ -46,8 +47,8 @@ impl Turn<'_> {
         mail.into_iter().for_each(|(input, _)| self.handle(input));
     }
 
-    /// Hands a job to the I/O task, or runs it now if the store is in this process. Its sender is new,
-    /// so answering it under the mutex wakes nobody.
+    /// Hands a job to the I/O task, or runs it now if the store is in this process. Its sender is
+    /// new, so answering it under the mutex wakes nobody.
     pub(super) fn start_job(&mut self, job: Job) {
         match &self.state.in_process {
             Some(stores) => job.run(stores, self.now).now_or_never().expect(AT_ONCE),
@@ -83,7 +84,8 @@ impl Turn<'_> {
         self.route_outputs();
     }
 
-    /// Serves the memory store, and wakes whichever of the driver's tasks has work.
+    /// Runs the calls to a store in this process, and wakes whichever of the driver's tasks has
+    /// work.
     pub(super) fn finish(&mut self) {
         let State { engine, in_process, jobs, io_task, alarm, timer_task, .. } = self.state;
         if let Some(stores) = in_process {
@@ -135,7 +137,7 @@ fn serve(stores: &Stores, engine: &mut Engine) {
 const AT_ONCE: &str = "a store in this process answers at once";
 
 impl Drop for State {
-    /// The timer task then finds the engine gone, and ends the driver.
+    /// Wakes the timer task, which finds that the engine has gone and ends the driver.
     fn drop(&mut self) {
         if let Some(task) = self.timer_task.take() {
             task.wake();

@@ -1,8 +1,8 @@
 //! Joins the lock manager to the layers below it, as one state machine with no I/O and no clock.
 //!
-//! Whoever runs the engine gives it the time, requests, replies and signals. It takes back the calls
-//! to send, the outputs for callers, and the time of the next deadline. The driver does that for real,
-//! and the simulation does it under faults.
+//! Whoever runs the engine gives it the time, requests, replies and signals. It takes back the
+//! calls to send, the outputs for callers, and the time of the next deadline. The driver does that
+//! for real, and the simulation does it under faults.
 
 #[cfg(test)]
 mod simulation;

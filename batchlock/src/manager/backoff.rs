@@ -31,7 +31,7 @@ impl Backoff {
         Self(Curve::Exponential { first, max })
     }
 
-    /// The pause after a refusal that followed `earlier` others.
+    /// The pause after a refusal, when the request has had `earlier` refusals before it.
     pub(crate) fn pause(self, earlier: u32, rng: &mut fastrand::Rng) -> Duration {
         const MIN: Duration = Duration::from_millis(1);
         let pause = match self.0 {

@@ -1,10 +1,10 @@
-//! Which holds have nested requests that wait, and whether those wait for each other in a cycle.
+//! Finds cycles of nested requests that wait for each other. Nothing here changes what is granted.
 //!
-//! A hold is taken to wait for every request inside it, and a request waits for every hold that is
-//! [in its way](LockTable::holders_in_the_way). Mere waiters are no part of a cycle, since a nested
-//! request soon passes them. Nothing here changes what is granted.
+//! A hold is taken to wait for every request inside its body, and a request waits for every hold
+//! that is [in its way](LockTable::holders_in_the_way). Other waiters are never part of a cycle,
+//! because a nested request soon passes them.
 //!
-//! **Invariant.** Each suspect is a nested waiter, and is listed inside each of its ancestors.
+//! **Invariant.** Each *suspect* is a nested waiter, and is listed inside each of its ancestors.
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
@@ -20,23 +20,23 @@ use super::request::{Ancestors, LockRequest};
 use super::waiter::Waiters;
 use crate::protocol::{Key, Label, RequestId};
 
-/// A search runs under the engine's mutex, where it must never hold up a renewal. So it gives up
-/// after a few steps of its own, and whatever is left of those that all searches share each second.
+/// A search runs under the engine's mutex, where it must not delay a renewal. So each search has a
+/// few steps of its own, and all searches share a larger budget for each second.
 const OWN_STEPS: usize = 100;
 const SHARED_STEPS: usize = 100_000;
-/// The first request of a cycle to give up breaks it. Those that follow this soon, before its keys
-/// could be released, still ended in it.
+/// The first request of a cycle to give up breaks the cycle. Others that give up within this time,
+/// before its keys could be released, are still told of the deadlock.
 const AFTERMATH: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Deadlocks {
     suspects: HashMap<RequestId, Suspect>,
     bodies: HashMap<BodyId, WaitingBody>,
-    /// Since when, and how many, of the shared steps have been used.
+    /// When the current second of the shared budget began, and how many steps have been used in it.
     spent: Option<(Instant, usize)>,
 }
 
-/// A hold, and the one key whose guard it is if the hold was split.
+/// Names a body: its hold, and if that was split, the key of its guard.
 type BodyId = (RequestId, Option<Key>);
 
 #[derive(Default)]
@@ -48,11 +48,12 @@ struct WaitingBody {
 struct Suspect {
     ancestors: Ancestors,
     is_slow: bool,
-    /// When another request gave up in a cycle with this one, and the text of that cycle.
+    /// When another request of the same cycle gave up, and the description of that cycle.
     broken: Option<(Instant, Arc<str>)>,
 }
 
-/// A waiter wants a key that a body has. The next link's waiter is inside that body.
+/// One step of a cycle: a waiter wants a key that a body holds. The next step's waiter is inside
+/// that body.
 #[derive(Clone)]
 pub(super) struct Edge {
     pub(super) waiter: RequestId,
@@ -61,7 +62,7 @@ pub(super) struct Edge {
     pub(super) body: BodyId,
 }
 
-/// What a search reads, and the request that it starts from, which need not be parked.
+/// What a search reads, and the request from which it starts. That request need not be parked.
 pub(super) struct WaitGraph<'a> {
     pub(super) id: RequestId,
     pub(super) request: &'a LockRequest,
@@ -71,7 +72,7 @@ pub(super) struct WaitGraph<'a> {
 }
 
 impl Deadlocks {
-    /// A request has to wait. It may have been added already.
+    /// Adds a waiter as a suspect if it is nested. It may have been added already.
     pub(super) fn add(&mut self, id: RequestId, ancestors: &Ancestors) {
         if ancestors.is_empty() || self.suspects.contains_key(&id) {
             return;
@@ -83,9 +84,9 @@ impl Deadlocks {
         self.suspects.insert(id, suspect);
     }
 
-    /// A request waits no longer, whether or not it was added.
+    /// Forgets a request that has stopped waiting, whether or not it was a suspect.
     pub(super) fn remove(&mut self, id: RequestId) {
-        // Nearly always, and cheaper than hashing.
+        // This is nearly always so, and is cheaper to check than hashing the id.
         if self.suspects.is_empty() {
             return;
         }
@@ -101,7 +102,7 @@ impl Deadlocks {
     }
 
     /// A waiter has become slow. Returns the cycle of slow waiters that it closes, unless all the
-    /// bodies in that have been reported: each may have thousands of waiters.
+    /// bodies in that cycle have been reported before. Each body may have thousands of waiters.
     pub(super) fn find_new(&mut self, graph: &WaitGraph) -> Option<Vec<Edge>> {
         self.suspects.get_mut(&graph.id).filter(|it| !it.is_slow)?.is_slow = true;
         let (cycle, mut is_new) = (self.find(graph, |suspect| suspect.is_slow)?, false);
@@ -112,7 +113,8 @@ impl Deadlocks {
         is_new.then_some(cycle)
     }
 
-    /// A request gives up. Returns the text of the cycle that it is in, or was in a moment ago.
+    /// A request is giving up. Returns the description of the cycle that it is in, or was in a
+    /// moment ago.
     pub(super) fn give_up(
         &mut self,
         graph: &WaitGraph,
@@ -130,7 +132,8 @@ impl Deadlocks {
         Some(text)
     }
 
-    /// The shortest cycle through the request and the suspects that `count`, oldest waiter first.
+    /// The shortest cycle through the request and through suspects that `counts` accepts. It starts
+    /// at its oldest waiter.
     fn find(&mut self, graph: &WaitGraph, counts: fn(&Suspect) -> bool) -> Option<Vec<Edge>> {
         if self.suspects.is_empty() || !graph.request.is_nested() {
             return None;
@@ -149,13 +152,13 @@ impl Deadlocks {
     }
 }
 
-/// Goes breadth first, from body to body, until it comes to one that encloses the request.
+/// A breadth-first search from body to body, which ends at a body that encloses the request.
 struct CycleSearch<'a> {
     deadlocks: &'a Deadlocks,
     graph: &'a WaitGraph<'a>,
     goals: HashSet<BodyId>,
     seen: HashSet<BodyId>,
-    /// Each link that has been found, with the position of the one before it.
+    /// Each edge that has been found, with the position of the edge before it.
     found: Vec<(Edge, Option<usize>)>,
     steps_left: usize,
 }
@@ -166,7 +169,7 @@ impl<'a> CycleSearch<'a> {
         Self { deadlocks, graph, goals, seen: HashSet::default(), found: Vec::new(), steps_left }
     }
 
-    /// Breaks with a cycle, or with none once its steps are used up.
+    /// Breaks with the cycle if there is one, and with `None` if its steps run out.
     fn run(&mut self, counts: fn(&Suspect) -> bool) -> ControlFlow<Option<Vec<Edge>>> {
         let (Deadlocks { suspects, bodies, .. }, graph) = (self.deadlocks, self.graph);
         self.step()?;
@@ -184,7 +187,7 @@ impl<'a> CycleSearch<'a> {
         Continue(())
     }
 
-    /// Adds a link to each body that is in a waiter's way.
+    /// Adds an edge to each body that is in a waiter's way.
     fn follow(
         &mut self,
         waiter: RequestId,

@@ -1,4 +1,18 @@
-//! x
+//! The lock manager decides who holds and who waits. It knows nothing of servers, slots or stored
+//! bytes, and it has no I/O and no clock.
+//!
+//! | Component | Owns |
+//! |---|---|
+//! | [`lock_table`] | each key's claims and local queue, and the rule for granting |
+//! | [`waiter`] | the requests that wait, with their deadlines and attempts |
+//! | [`pickers`] | the order in which `lock_any` requests take turns |
+//! | [`holds`] | the requests that were granted, and whether each is lost |
+//! | [`leases`] | the tokens that are in use, their keys, and their renewal |
+//! | [`deadlocks`] | the search for a cycle of nested requests |
+//!
+//! Only a component changes its own state. It returns what happened, and the [`rules`] pass that on
+//! to the others. An id that comes from outside may be stale. A stale id inside is a bug, and
+//! panics.
 
 mod backoff;
 mod deadlocks;

@@ -6,16 +6,16 @@ use std::sync::Arc;
 
 use crate::protocol::{Error, Holder, Key};
 
-/// So that a message stays short, whatever the size of the batch.
+/// The most keys that a message names, so that it stays short for any batch.
 const KEYS_NAMED: usize = 10;
 
 pub(crate) struct Obstacle {
     pub(crate) key: Key,
     pub(crate) holder: Option<Holder>,
     pub(crate) is_held_here: bool,
-    /// The keys that the enclosing bodies hold, as [`name_some`] gives them.
+    /// The keys that the enclosing bodies hold, as [`name_some`] lists them.
     pub(crate) holding: Option<String>,
-    /// The deadlock that it is in.
+    /// The description of the deadlock that the request is in.
     pub(crate) cycle: Option<Arc<str>>,
 }
 

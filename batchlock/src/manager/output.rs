@@ -1,12 +1,13 @@
-//! What the engine has to say, as data.
+//! What the manager has to tell callers.
 
 use super::obstacle::Obstacle;
 use crate::protocol::{Error, Expiry, Keys, Label, RequestId, Result};
 use crate::replication::{Fences, Survey};
 
-/// Each is about one request. Only a failure, a loss or a release can come after its end.
+/// News about one request. Only a failure, a loss or a release can come after the request has
+/// ended.
 pub(crate) enum Output {
-    /// It goes on waiting, or is about to fail.
+    /// The request is blocked. It goes on waiting, or is about to fail.
     Blocked {
         obstacle: Box<Obstacle>,
         report: Report,
@@ -17,7 +18,7 @@ pub(crate) enum Output {
         safe_until: Option<Expiry>,
     },
     Failed(Error),
-    /// A renewal, or the end of a lender, has moved the time until which its keys are safe.
+    /// A renewal, or the end of a lender, has changed the time until which the hold is safe.
     Extended {
         safe_until: Option<Expiry>,
     },
@@ -25,9 +26,9 @@ pub(crate) enum Output {
         label: Label,
         error: Error,
     },
-    /// Its hold is over, and the store has answered its release or failed to.
+    /// A guard has ended, and the store has answered its release or failed to.
     Released(Result<()>),
-    /// Keys that it gave up stay in the store until their lease ends.
+    /// The request's keys could not be released, and stay in the store until their lease ends.
     ReleaseFailed {
         label: Label,
         error: Error,
@@ -35,7 +36,8 @@ pub(crate) enum Output {
     AdminDone(Result<Survey>),
     /// The last renewal that [`verify`](super::Manager::verify) began has ended.
     Verified,
-    /// Closing has waited long for the holds with these labels. It is about no one request.
+    /// Closing has waited a long time for the holds with these labels. This is not about any one
+    /// request.
     SlowClose(Vec<Label>),
 }
 

@@ -1,13 +1,14 @@
-//! The order in which requests for any of their keys, the pickers, take turns.
+//! Orders the `lock_any` requests, the *pickers*, that have candidates in common.
 //!
-//! A picker's attempt claims all its candidates, and keeps only a few. So the next picker of those
-//! candidates waits until that attempt is decided. It waits here and not in a key's queue, where it
-//! would get a row in the store, and so keep other lockers' pickers from a key that is free.
+//! A picker's attempt claims all its candidates, and ends up with only a few. So the next picker of
+//! those candidates waits until that attempt is decided. It waits here rather than in a key's
+//! queue. There it would get a row in the store, which would keep other lockers' pickers from a
+//! free key.
 //!
-//! Pickers with a common candidate form a line, which that key names. Only the first of a line is
-//! looked at, so a long line costs no more for each picker than a short one.
+//! Pickers with a common candidate form a *line*, which is named by that key. Only the first picker
+//! of a line is looked at, so the cost for each picker does not grow with the line.
 //!
-//! **Invariant.** The first of each line is ready, waits for an attempt in flight, or waits for room.
+//! **Invariant.** The first picker of each line is ready, waits for an attempt, or waits for room.
 
 use std::collections::BTreeSet;
 
@@ -17,15 +18,16 @@ use foldhash::HashMap;
 use super::waiter::Waiters;
 use crate::protocol::{Key, RequestId};
 
-/// On busy keys some attempt is always in flight, so a picker stops waiting after this many.
+/// On busy keys some attempt is always in flight, so a picker stops waiting after this many
+/// attempts.
 const MOST_ATTEMPTS_AWAITED: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct Pickers {
-    /// None is empty.
+    /// A line is removed when it becomes empty.
     lines: HashMap<Key, BTreeSet<RequestId>>,
     places: HashMap<RequestId, LinePlace>,
-    /// Each attempt that is waited for, with a picker that waits for it.
+    /// Pairs of an attempt's request and a picker that waits for it.
     awaited: BTreeSet<(RequestId, RequestId)>,
     ready: BTreeSet<RequestId>,
 }
@@ -37,8 +39,8 @@ struct LinePlace {
 }
 
 impl Pickers {
-    /// Puts a picker in the line of one of its `candidates`, unless it is in a line already or they
-    /// have none. Returns whether an older picker is ahead of it.
+    /// Puts a picker in the line of one of its `candidates`, if it is in no line yet and one of
+    /// them has a line. Returns whether an older picker is ahead of it.
     pub(super) fn line_up<'a>(
         &mut self,
         picker: RequestId,
@@ -57,7 +59,8 @@ impl Pickers {
         self.lines[&key].first() != Some(&picker)
     }
 
-    /// Makes a picker ready once `attempt` is decided. It starts a line for `key` if it is in none.
+    /// Makes a picker ready once `attempt` is decided. If the picker is in no line, it starts one
+    /// for `key`.
     pub(super) fn wait_for(&mut self, picker: RequestId, key: &Key, attempt: RequestId) {
         if let Some(earlier) = self.join(picker, key).attempt.replace(attempt) {
             self.awaited.remove(&(earlier, picker));
@@ -81,7 +84,7 @@ impl Pickers {
 
     /// Takes a request out of its line, if it is in one.
     pub(super) fn remove(&mut self, picker: RequestId) {
-        // Nearly always, and cheaper than hashing.
+        // This is nearly always so, and is cheaper to check than hashing the id.
         if self.places.is_empty() {
             return;
         }

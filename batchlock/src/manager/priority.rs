@@ -1,5 +1,5 @@
-//! Gives each request its place in the queues. Requests are ordered by when they began, on the store's
-//! clock, so that the waiters of all processes can be compared.
+//! Gives each request its place in the queues. Requests are ordered by when they began, on the
+//! store's clock, so that the waiters of all processes can be compared.
 
 use std::time::Duration;
 

@@ -1,11 +1,11 @@
-//! What a caller asks the engine for.
+//! What a caller asks the manager for.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    Capabilities, Error, Feature, Key, KeyMap, Keys, Label, Op, Owner, Priority, RequestId,
-    RequestedModes, Result, Share, Take, Token, keys, ttl_for,
+    Capabilities, Error, Feature, Key, Keys, Label, Op, Owner, Priority, RequestId, RequestedModes,
+    Result, Take, Token, keys, ttl_for,
 };
 
 /// The requests whose bodies enclose a request.
@@ -14,13 +14,13 @@ pub(crate) struct Ancestors(Option<Arc<Ancestor>>);
 
 struct Ancestor {
     id: RequestId,
-    /// The one key that it lends, if its guard was split.
+    /// If its guard was split, the one key that it lends.
     only: Option<Key>,
     outer: Ancestors,
 }
 
 impl Ancestors {
-    /// These, and `id` within them.
+    /// These ancestors, with `id` inside them.
     pub(crate) fn with(self, id: RequestId, only: Option<Key>) -> Self {
         Self(Some(Arc::new(Ancestor { id, only, outer: self })))
     }
@@ -29,13 +29,13 @@ impl Ancestors {
         self.0.is_none()
     }
 
-    /// Innermost first, since that is usually the lender.
+    /// The ancestors, innermost first, because that one is usually the lender.
     pub(super) fn iter(&self) -> impl Iterator<Item = (RequestId, Option<&Key>)> {
         let all = std::iter::successors(self.0.as_deref(), |inner| inner.outer.0.as_deref());
         all.map(|ancestor| (ancestor.id, ancestor.only.as_ref()))
     }
 
-    /// Those that would lend `key` if they had it.
+    /// The ancestors that would lend `key` if they held it.
     pub(super) fn lending(&self, key: &Key) -> impl Iterator<Item = RequestId> {
         self.iter().filter(move |(_, only)| only.is_none_or(|only| only == key)).map(|(id, _)| id)
     }
@@ -45,25 +45,25 @@ impl Ancestors {
 #[derive(Clone, Default)]
 pub(crate) struct Nesting {
     pub(crate) ancestors: Ancestors,
-    /// The outer ancestors that do not await the request, as when rayon runs another job on top of a
-    /// body. They lend only keys that they read, to a request that also reads them.
+    /// The outer ancestors that do not await the request, as when rayon runs another job on top of
+    /// a body. They lend only keys that they read, and only to a request that reads them too.
     pub(crate) unrelated: Ancestors,
-    /// The outer ancestors that are beneath blocking code. They lend nothing.
+    /// The outer ancestors that have blocking code between them and the request. They lend nothing.
     pub(crate) sealed: Ancestors,
 }
 
-/// Names a thread or a task. The futures on it all stand still while one of them blocks.
+/// Names a thread or a task. While one future blocks it, all its other futures stand still.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Executor(pub(crate) u64);
 
 /// How a request's caller depends on an executor.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Caller {
-    /// It depends on none that is known.
+    /// It depends on no known executor.
     Free,
-    /// It awaits a guard there. Once it has that, it may send it anywhere.
+    /// It awaits a guard on the executor, and may then send the guard anywhere.
     Awaits(Executor),
-    /// It awaits its keys there, and then runs a body there.
+    /// It awaits its keys on the executor, and then runs a body there.
     Runs(Executor),
     /// It blocks the executor until it has its keys.
     Blocks(Executor),
@@ -80,16 +80,16 @@ pub(crate) struct LockRequest {
     pub(crate) is_verbose: bool,
 }
 
-/// Only a request for all its keys has any ways, borrows, or waits for a holder.
+/// Which of its keys a request wants.
 #[derive(Clone, Debug)]
 pub(crate) enum Goal {
     All,
-    /// The first free ones of its keys, in this order.
+    /// Up to `at_most` keys: the first free ones of the `candidates`.
     Any {
         candidates: Keys,
         at_most: usize,
     },
-    /// All, from the detached lease of this owner.
+    /// All the keys, taken over from this owner's detached lease.
     Resume(Owner),
 }
 
@@ -133,8 +133,8 @@ impl LockRequest {
         ttl_for(self.options.lease, self.options.max_hold)
     }
 
-    /// Whether its attempt can fail although one of its keys is free. A batch may be refused another
-    /// key, and a resume may have a ticket that is used or has expired.
+    /// Whether its attempt can fail although one of its keys is free. A batch may be refused
+    /// another key, and a resume may have a ticket that is used or has expired.
     pub(super) fn can_fail_on_a_free_key(&self) -> bool {
         self.keys.len() > 1 || self.goes_first()
     }
@@ -145,15 +145,16 @@ impl LockRequest {
         if self.is_ordinary() { &self.nesting.ancestors } else { &NOBODY }
     }
 
-    /// How to ask the store for the sorted `keys`: in which order, what to take, and at what priority.
+    /// How to ask the store for the sorted `keys`: in which order, what to take, and at what
+    /// priority.
     pub(super) fn acquire_terms(
         &self,
         keys: Keys,
-        shares: KeyMap<Share>,
+        all: Take,
         priority: Priority,
     ) -> (Keys, Take, Priority) {
         match &self.goal {
-            Goal::All => (keys, Take::All(shares), priority),
+            Goal::All => (keys, all, priority),
             Goal::Resume(owner) => (keys, Take::From(owner.clone()), priority),
             Goal::Any { candidates, at_most } => {
                 let in_order = keys::filter(candidates, |key| keys.binary_search(key).is_ok());
@@ -185,9 +186,9 @@ pub(crate) struct AdminRequest {
 /// How a request ends.
 #[derive(Default)]
 pub(crate) struct Ending {
-    /// Its holder may have seen a loss before the engine did.
+    /// A loss that the holder has seen, perhaps before the manager did.
     pub(crate) loss: Option<Error>,
-    /// One guard of a split hold ends: its key, and an id for the result.
+    /// Set if only one guard of a split hold ends: its key, and an id for its result.
     pub(crate) part: Option<(Key, RequestId)>,
     pub(crate) disposal: Disposal,
 }
@@ -202,7 +203,7 @@ pub(crate) enum Disposal {
 }
 
 impl Ending {
-    /// What names the result, when `hold` ends like this.
+    /// The id under which the result of this ending is reported.
     pub(crate) fn result_id(&self, hold: RequestId) -> RequestId {
         self.part.as_ref().map_or(hold, |(_, id)| *id)
     }
@@ -213,7 +214,7 @@ pub(crate) struct Options {
     pub(crate) wait: Duration,
     pub(crate) lease: Duration,
     pub(crate) max_hold: Option<Duration>,
-    /// At most a third of the lease, and zero if there is a `max_hold`.
+    /// It is at most a third of the lease, and zero if there is a `max_hold`.
     pub(crate) keep: Duration,
     pub(crate) label: Label,
 }

@@ -29,7 +29,7 @@ pub fn gate() -> Gate {
 }
 
 impl Gate {
-    /// Needs no waker: `run` polls the body again once it has the keys.
+    /// It needs no waker, because `run` polls the body again once it has the keys.
     pub fn enter(&self, request: Result<Request>) -> impl Future<Output = Held> {
         *self.request.lock() = Some(request);
         poll_fn(|_| self.held.lock().take().map_or(Poll::Pending, Poll::Ready))
@@ -43,7 +43,7 @@ impl Gate {
         run::release_then(guard, run_options, ending).await
     }
 
-    /// Keeps no value across an `.await`, so the value need not be `Send`.
+    /// It holds no value across an `.await`, so the value need not be `Send`.
     pub async fn run_releasing_in_background<F: Future>(
         &self,
         body: Pin<&mut Option<F>>,
@@ -54,13 +54,13 @@ impl Gate {
         }
     }
 
-    /// Breaks if the keys were never held.
+    /// Runs the body under its keys. It breaks early if the keys were never held.
     async fn run_body<F: Future>(
         &self,
         mut body: Body<'_, F>,
     ) -> ControlFlow<Result<F::Output>, (Guard, RunOptions, BodyResult<F::Output>)> {
         let (run_options, acquire) = poll_fn(|cx| match body.poll(cx) {
-            // A `?` in the keys.
+            // The body has returned before the gate, through a `?` in its key expressions.
             Poll::Ready(value) => Poll::Ready(Break(Ok(value))),
             Poll::Pending => match self.request.lock().take() {
                 Some(Ok(request)) => {

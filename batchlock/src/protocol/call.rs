@@ -12,7 +12,7 @@ use super::verdict::Verdict;
 /// Operations that a store runs in order, as one atomic step. A call may run twice, or late.
 #[derive(Clone, Debug)]
 pub(crate) enum Call {
-    /// Runs in the order of its fields, so that one call can hand a key over.
+    /// Runs in the order of its fields, so that one call can free a key and take it again.
     Lock {
         releases: Vec<Op<Release>>,
         rows: Vec<Op<SetRow>>,
@@ -31,10 +31,10 @@ pub(crate) enum CallKind {
     Admin,
 }
 
-/// Where a call runs.
+/// Which part of a store a call is for.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Route {
-    /// The slot of every key, once the server has shown that it cares.
+    /// The slot of every key in the call. It is `None` until the store has shown that slots matter.
     pub(crate) slot: Option<Slot>,
     /// Whether the call may use the helper keys: the queues and the fence counter.
     pub(crate) has_helpers: bool,
@@ -42,11 +42,12 @@ pub(crate) struct Route {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Reply {
-    /// One for each operation.
+    /// One verdict for each operation, in order.
     pub(crate) verdicts: Vec<Verdict>,
     /// The fence of every grant in the call.
     pub(crate) fence: u64,
-    /// No other call has a fence from this one up to that, so a kept key can hand them out.
+    /// The call owns every fence from this one up to `fence`, so no other call can have been given
+    /// one of them.
     pub(crate) lowest_fence: u64,
     /// The server's time in µs since 1970, if the call read it.
     pub(crate) clock: Option<u64>,
@@ -69,13 +70,13 @@ pub(crate) struct Incarnation {
 /// Why a call has no reply.
 #[derive(Clone, Debug)]
 pub(crate) enum Fault {
-    /// The call did not run, and may work if sent again.
+    /// The call did not run, and may succeed if it is sent again.
     NotRun(Error),
-    /// Likewise, and no server was there to say so.
+    /// The call did not run, because no connection could be made.
     Unreachable(Error),
     /// The call may have run.
     Unanswered(Error),
-    /// The server said no, perhaps partway through. Sending the same again will not help.
+    /// The server refused the call, perhaps partway through. Sending it again will not help.
     Rejected(Error),
     /// The call did not run, because this server takes one slot at a time.
     CrossSlot,
@@ -95,8 +96,8 @@ impl CallKind {
         }
     }
 
-    /// Whether it only keeps alive what is there. Such a call is right in any order, must not wait
-    /// behind others, and is replaced rather than resent.
+    /// Whether such a call only keeps alive what already exists. Upkeep is correct in any order,
+    /// must not wait behind other calls, and is replaced by a new call rather than resent.
     pub(crate) fn is_upkeep(self) -> bool {
         matches!(self, Self::Renew | Self::Heartbeat)
     }
@@ -127,7 +128,7 @@ impl Call {
             ops.push(Op { keys, action });
             ops.len() - 1
         }
-        /// Shares go last, so that the script can read the other keys in one command.
+        /// Exclusive leases go first, so that a store can read all their keys in one command.
         fn insert<A>(ops: &mut Vec<Op<A>>, op: Op<A>, mode: fn(&A) -> Mode) -> usize {
             let goes_last = |op: &Op<A>| mode(&op.action) != Mode::Exclusive;
             let position = ops.partition_point(|other| goes_last(other) <= goes_last(&op));
@@ -194,7 +195,8 @@ impl Call {
             .flat_map(|keys| keys.iter())
     }
 
-    /// The longest TTL that it sets, if it has writes that a failover must not undo.
+    /// The longest TTL that the call sets. It is `None` if the call has no write that must survive
+    /// a failover.
     pub(crate) fn longest_ttl(&self) -> Option<Duration> {
         match self {
             Self::Lock { acquires, .. } => acquires.iter().map(|op| op.action.ttl).max(),
@@ -231,7 +233,7 @@ impl Fault {
         !matches!(self, Self::NotRun(_) | Self::Unreachable(_) | Self::CrossSlot)
     }
 
-    /// Whether any other call to that server would have failed too, for now.
+    /// Whether every other call to that server would fail too, for the moment.
     pub(crate) fn is_outage(&self) -> bool {
         matches!(self, Self::NotRun(_) | Self::Unreachable(_) | Self::Unanswered(_))
     }

@@ -1,4 +1,5 @@
-/// What [`Locker::diagnose`](crate::Locker::diagnose) found. Its text is for people, and may change.
+/// What [`Locker::diagnose`](crate::Locker::diagnose) found. Its text is for people, and may
+/// change.
 #[derive(Clone, Debug)]
 pub struct Diagnosis {
     pub(crate) facts: Vec<String>,

@@ -57,9 +57,9 @@ impl Error {
     /// Whether a [`Busy`](ErrorKind::Busy) request was waiting for itself, so that no longer wait
     /// would have helped.
     ///
-    /// Either its wait ended in a cycle of this locker's nested requests, which the message gives in
-    /// full, or it was [blocking](crate::Request::blocking) the thread or task of a body that holds
-    /// its key, as `block_on` also does.
+    /// Either its wait ended in a cycle of this locker's nested requests, which the message gives
+    /// in full, or it was [blocking](crate::Request::blocking) the thread or task of a body that
+    /// holds its key, as `block_on` also does.
     pub fn is_deadlock(&self) -> bool {
         self.0.is_deadlock
     }
@@ -76,7 +76,7 @@ impl Error {
         Self(Arc::new(Details::new(kind, cause)))
     }
 
-    /// `what` is said of `key`.
+    /// An error about one key. The message names the key, and continues with `what`.
     pub(crate) fn on_key(kind: ErrorKind, key: &str, what: impl fmt::Display) -> Self {
         Self(Arc::new(Details::on_key(kind, key, what)))
     }
@@ -110,7 +110,7 @@ impl Error {
         Self::on_key(ErrorKind::Lost, key, cause)
     }
 
-    /// The loss of a whole batch, which its first key stands for.
+    /// The loss of a whole batch. The error names its first key.
     pub(crate) fn lost_batch(keys: &[Key], cause: &str) -> Self {
         Self::lost(keys.first().map_or("", |key| key), cause)
     }
@@ -133,7 +133,8 @@ impl Error {
         Self::lost(key, "does not bear the ticket, which has expired, been used or been freed")
     }
 
-    /// Two bodies that both did this would wait for each other.
+    /// A nested request wants a stronger mode than its lender has. Two bodies that both did that
+    /// would wait for each other.
     pub(crate) fn upgrade(key: &str, held: Mode, wanted: Mode) -> Self {
         let (held, wanted) = (held.name(), wanted.name());
         let cause = format!(
@@ -144,7 +145,7 @@ impl Error {
         Self(Arc::new(Details { key: Some(key.into()), ..details }))
     }
 
-    /// `more` ends the message.
+    /// A `Busy` error. `more` is added to the end of its message.
     pub(crate) fn busy(key: &str, holder: Option<Holder>, more: &str, is_deadlock: bool) -> Self {
         let what = match &holder {
             Some(holder) => format!("is held by {holder}{more}"),

@@ -1,4 +1,4 @@
-//! Turns a caller's values into a checked, sorted batch of distinct keys.
+//! Keys, and sorted batches of them.
 
 use std::borrow::Borrow;
 use std::fmt::{self, Debug, Display};
@@ -10,7 +10,7 @@ use std::sync::Arc;
 #[cfg_attr(not(test), derive(Clone, PartialEq, PartialOrd, Ord, Hash))]
 pub(crate) struct Key(pub(crate) Arc<str>);
 
-/// Distinct keys. Only the candidates of `lock_any` are not in sorted order.
+/// A batch of distinct keys. It is sorted, unless it holds the candidates of `lock_any`.
 pub(crate) type Keys = Arc<[Key]>;
 
 impl Deref for Key {
@@ -45,14 +45,14 @@ impl Display for Key {
     }
 }
 
-/// A value for each of some keys. It is cheap to clone, and costs nothing while it is empty.
+/// A map from keys to values, which is cheap to clone and allocates nothing while it is empty.
 #[derive(Clone, Debug)]
 pub(crate) struct KeyMap<T>(Option<Arc<[(Key, T)]>>);
 
 impl<T> KeyMap<T> {
     pub(crate) const EMPTY: Self = Self(None);
 
-    /// `pairs` are in order of key.
+    /// `pairs` must be sorted by key.
     pub(crate) fn new(pairs: Vec<(Key, T)>) -> Self {
         Self((!pairs.is_empty()).then(|| pairs.into()))
     }
@@ -74,10 +74,10 @@ impl<T> KeyMap<T> {
     }
 }
 
-/// The keys that pass `keep`, which sees each once, in order. All or none need no copy.
-pub(crate) fn filter(keys: &Keys, mut keep: impl FnMut(&Key) -> bool) -> Keys {
-    let Some(first_out) = keys.iter().position(|key| !keep(key)) else { return keys.clone() };
-    let rest = keys[first_out + 1..].iter().filter(|key| keep(key));
-    let kept: Vec<_> = keys[..first_out].iter().chain(rest).cloned().collect();
-    if kept.is_empty() { Keys::default() } else { kept.into() }
+/// The keys that pass `test`, which sees each key once, in order. If all pass, nothing is copied.
+pub(crate) fn filter(keys: &Keys, mut test: impl FnMut(&Key) -> bool) -> Keys {
+    let Some(first_out) = keys.iter().position(|key| !test(key)) else { return keys.clone() };
+    let rest = keys[first_out + 1..].iter().filter(|key| test(key));
+    let passed: Vec<_> = keys[..first_out].iter().chain(rest).cloned().collect();
+    if passed.is_empty() { Keys::default() } else { passed.into() }
 }

@@ -1,4 +1,5 @@
-//! x
+//! The vocabulary that every layer shares: keys, modes, operations, holders, errors, and the
+//! interface to a store. It depends on no other layer.
 
 mod call;
 mod diagnosis;

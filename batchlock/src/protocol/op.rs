@@ -126,8 +126,8 @@ impl Priority {
     /// Behind every waiter.
     pub(crate) const LAST: Self = Self(Self::PASSING_OFFSET);
 
-    /// How long a waiter with this priority has waited, at `now` on the store's clock. The result is
-    /// a second too long for a waiter that was given a head start.
+    /// How long a waiter with this priority has waited, at `now` on the store's clock. The result
+    /// is a second too long for a waiter that was given a head start.
     pub(crate) fn age(self, now: Duration) -> Duration {
         now.saturating_sub(Duration::from_micros(self.0.rem_euclid(Self::PASSING_OFFSET) as u64))
     }
@@ -144,8 +144,8 @@ impl Op {
 }
 
 impl Acquire {
-    /// How long replicas have to confirm a grant with this TTL. The other half is left for the first
-    /// renewal.
+    /// How long replicas have to confirm a grant with this TTL. The other half is left for the
+    /// first renewal.
     pub(crate) fn time_to_replicate(ttl: Duration) -> Duration {
         ttl / 2
     }

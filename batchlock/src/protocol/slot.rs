@@ -2,7 +2,8 @@
 
 pub(crate) type Slot = u16;
 
-/// Names a primary by the lowest slot that it has, so a failover changes no name.
+/// Names one of a cluster's primaries by the lowest slot that it owns, so a failover changes no
+/// name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ServerId(pub(crate) Slot);
 

@@ -77,18 +77,19 @@ pub(crate) enum Feature {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct StoreId(pub(crate) u8);
 
-/// What a store reports unasked.
+/// What a store reports without being asked.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Signal {
-    /// The key is free or has rows, and this locker heads its queue with this rank.
+    /// The key may have room, and this locker heads its queue with this priority.
     Wake(Key, Priority),
     /// Wake-ups have started or stopped arriving from a server.
     Listening(ServerId, bool),
-    /// A connection ended, so its server may have lost keys. `None` if that is no longer a primary.
+    /// A connection has ended, so its server may have lost keys. The server is `None` if it is no
+    /// longer a primary.
     Disconnected(Option<ServerId>),
-    /// The server is a cluster, and each slot has this owner.
+    /// The store is a cluster, and these are the owners of its slots.
     Owners(Arc<[ServerId]>),
-    /// One of a cluster's primaries has just read its clock: `micros` since 1970.
+    /// One of a cluster's primaries has just read its clock, which showed `micros` since 1970.
     Clock { server: ServerId, micros: u64, round_trip: Duration },
 }
 

@@ -23,7 +23,8 @@ pub(crate) enum Verdict {
         /// If this usage leaves room, the cause was an earlier waiter in the key's queue.
         usage: Usage,
         /// The same acquire has run before, and took some keys. The store does not free them,
-        /// because this run may be a late duplicate and the keys in use. The locker rolls them back.
+        /// because this run may be a late duplicate and the keys in use. The locker rolls them
+        /// back.
         owns_some: bool,
         /// No other locker is ahead in the key's queue.
         is_first: bool,

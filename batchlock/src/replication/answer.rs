@@ -29,6 +29,9 @@ pub(crate) struct Answer {
     pub(crate) incarnation: Option<Incarnation>,
 }
 
+/// The one result that each operation gets.
+pub(crate) type OpResult = Result<Outcome, Failure>;
+
 /// The result of an operation whose vote was won or defeated.
 #[derive(Debug)]
 pub(crate) struct Outcome {

@@ -10,14 +10,13 @@ use std::time::{Duration, Instant};
 use foldhash::HashSet;
 use smallvec::SmallVec;
 
-use super::answer::{Answer, Failure, Outcome};
+use super::answer::{Answer, Failure, OpResult, Outcome};
 use super::copies::Copies;
 use super::message::Message;
 use super::quorum::{Members, Quorum};
 use super::refusal::Refusal;
 use crate::protocol::{
-    Acquire, Action, Error, Key, Keys, Mode, Op, Renew, Result, Take, Token, Verdict, keys,
-    safe_until,
+    Acquire, Action, Error, Key, Keys, Mode, Op, Renew, Take, Token, Verdict, keys, safe_until,
 };
 use crate::transport::PendingId;
 
@@ -38,7 +37,7 @@ pub(crate) struct Attempt {
 /// An attempt that has its final result.
 pub(crate) struct EndedAttempt {
     pub(super) terms: Terms,
-    pub(super) result: Result<Outcome, Failure>,
+    pub(super) result: OpResult,
 }
 
 /// What an attempt asked the store for.
@@ -138,7 +137,7 @@ impl Attempt {
     }
 
     /// Ends the attempt with the result of its last step.
-    pub(super) fn end(self, result: Result<Outcome, Failure>) -> EndedAttempt {
+    pub(super) fn end(self, result: OpResult) -> EndedAttempt {
         let result = match (self.unfenced, result) {
             (None, result) => result,
             (Some(grant), Err(failure)) if failure.is_timeout => {
@@ -168,7 +167,8 @@ impl EndedAttempt {
         Receipt(self.result.as_ref().map_or(&[], |outcome| &outcome.answers))
     }
 
-    /// The joined leases that a grant has extended. Each now lasts for the TTL, from the time given.
+    /// The joined leases that a grant has extended. Each now lasts for the TTL, from the time
+    /// given.
     pub(crate) fn extensions(&self) -> impl Iterator<Item = (Token, Instant, Duration)> {
         let Terms { take, began, ttl, .. } = &self.terms;
         take.shares().filter(|share| share.extends).map(|share| (share.token, *began, *ttl))

@@ -1,7 +1,7 @@
 //! Estimates the store's clock, which gives every locker's waiters their priorities.
 //!
-//! A quorum or a cluster has several clocks. Every locker follows the one that is furthest ahead, so
-//! that all servers put the waiters in the same order.
+//! A quorum or a cluster has several clocks. Every locker follows the one that is furthest ahead,
+//! so that all servers put the waiters in the same order.
 
 use std::time::{Duration, Instant};
 
@@ -32,8 +32,8 @@ impl StoreClock {
         !self.offsets.is_empty()
     }
 
-    /// A server read `clock` between `sent` and `now`. The estimate moves only as far as that
-    /// requires, so a slow reply cannot spoil a good one.
+    /// A server read `clock` at some time between `sent` and `now`. The estimate moves only as far
+    /// as that requires, so a slow reply cannot spoil a good estimate.
     pub(crate) fn correct(
         &mut self,
         server: (StoreId, ServerId),

@@ -1,9 +1,10 @@
-//! Tracks which members have a lease's keys, decides when the lease is lost, and restores its keys on
-//! the members that lack them.
+//! Tracks which members have a lease's keys, decides when the lease is lost, and restores its keys
+//! on the members that lack them.
 //!
-//! A member that restarts cannot vote for a rival until the lease that it forgot would have ended, so
-//! the lease is still good. But if every member has forgotten the lease, its keys may have had another
-//! holder since. So keys are restored only in a round of renewal in which some member still had them.
+//! A member that restarts cannot vote for a rival until the lease that it forgot would have ended,
+//! so the lease is still good. But if every member has forgotten the lease, its keys may have had
+//! another holder since. So keys are restored only in a round of renewal in which some member still
+//! had them.
 
 use std::time::{Duration, Instant};
 
@@ -56,7 +57,8 @@ struct QuorumCopies {
     lacking: Members,
     /// For each member that has all the keys, when it last said so.
     presences: Vec<Option<Presence>>,
-    /// For each member, the incarnation in which it last had all the keys. A miss does not erase it.
+    /// For each member, the incarnation in which it last had all the keys. A miss does not erase
+    /// it.
     incarnations: Vec<Option<u64>>,
     /// A member has dropped a key early, without restarting. Nothing is restored after that, or the
     /// holder would undo a `force_release`.
@@ -160,7 +162,8 @@ impl Copies {
         })
     }
 
-    /// Records a report that misses none of the lease's keys. It counts only if it `names_all` of them.
+    /// Records a report that misses none of the lease's keys. It counts only if it `names_all` of
+    /// them.
     pub(crate) fn note_present(
         &mut self,
         report: &LeaseReport,
@@ -243,7 +246,8 @@ impl Round {
         Self { began, confirmed: Members::NONE, to_restore: Members::NONE }
     }
 
-    /// Only a renewal counts, because only a renewal raises the member's counter to the lease's fence.
+    /// Only a renewal counts, because only a renewal raises the member's counter to the lease's
+    /// fence.
     fn includes(&self, report: &LeaseReport) -> bool {
         matches!(report.kind, ReportKind::Renewal { .. }) && self.began <= report.sent
     }

@@ -1,8 +1,8 @@
-//! Gets operations to the store and their answers back: admission, a copy for each member, splitting
-//! by slot, order, batching, resends, timeouts and the vote.
+//! Tracks each operation from its submission to its result. It hands a copy to each member's
+//! outbox, times the members out, and counts their votes.
 //!
-//! **Invariant.** Each pending operation has exactly one result, unless it is cancelled: the answers
-//! that decided it, a failure, or a timeout. Whatever comes for it after that is dropped.
+//! **Invariant.** Each pending operation has exactly one result, unless it is cancelled: the
+//! answers that decided it, or a failure. Whatever arrives for it later is dropped.
 
 #[cfg(test)]
 mod tests;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::answer::{Answer, Failure, Outcome, ReleasedLease, find_lost_key};
+use super::answer::{Answer, OpResult, Outcome, ReleasedLease, find_lost_key};
 use super::message::Message;
 use super::outboxes::Outboxes;
 use super::pending::{Pending, ResendPolicy};
@@ -28,12 +28,12 @@ use crate::transport::{
     Admission, BacklogPlace, Fragment, PendingId, SentCall, Sequence, Slots, Stages, resend,
 };
 
-/// A pending operation's `P` is handed back with its result.
+/// Each operation has a purpose of type `P`, which is handed back with its result.
 pub(crate) struct Dispatch<P> {
     pending: HashMap<PendingId, Pending<P>>,
     issued: u64,
     timers: Timers<PendingId>,
-    results: VecDeque<(P, Result<Outcome, Failure>)>,
+    results: VecDeque<(P, OpResult)>,
     admission: Admission,
     outboxes: Outboxes,
 }
@@ -73,13 +73,12 @@ impl<P> Dispatch<P> {
         }
     }
 
-    /// Whether any attempt may start, with no need to [wait for room](Self::await_room).
+    /// Whether any attempt may start now, without [waiting for room](Self::await_room).
     pub(crate) fn has_room(&self) -> bool {
         self.admission.is_empty() && self.outboxes.has_room_everywhere()
     }
 
-    /// Puts a request in a backlog, until [`poll_admitted`](Self::poll_admitted) names it. No silence
-    /// before `since` counts against it.
+    /// Puts a request in a backlog. Silence before `since` does not count towards its timeout.
     pub(crate) fn await_room(&mut self, place: BacklogPlace, keys: Keys, since: Instant) {
         self.admission.push(place, keys, since, self.outboxes.slots());
     }
@@ -93,7 +92,7 @@ impl<P> Dispatch<P> {
         self.admission.pop(&self.outboxes, now)
     }
 
-    /// Makes one pending operation of `ops`. With none, its result is ready at once.
+    /// Makes one pending operation of `messages`. If there are none, its result is ready at once.
     pub(crate) fn submit(
         &mut self,
         purpose: P,
@@ -120,8 +119,8 @@ impl<P> Dispatch<P> {
         self.insert(id, pending, now);
     }
 
-    /// Asks for a grant, or has the `voters` who gave one confirm it. The result has answers only
-    /// for the stages that were asked.
+    /// Asks for a grant, or asks the `voters` who gave one to confirm it. The result has answers
+    /// only for the stages that were sent.
     pub(crate) fn submit_grant(
         &mut self,
         purpose: P,
@@ -142,12 +141,13 @@ impl<P> Dispatch<P> {
         id
     }
 
-    /// Ends an operation with no result, and returns where any of it may have run.
+    /// Ends an operation with no result. Returns the members on which any of it may have run.
     pub(crate) fn cancel(&mut self, id: PendingId) -> Members {
         self.remove(id).vote.reached()
     }
 
-    /// No row that comes later goes before what has been submitted so far.
+    /// Fixes the order of what has been submitted so far, so that no later change of a row can pass
+    /// it.
     pub(crate) fn fix_order(&mut self, now: Instant) {
         self.outboxes.unstage(now);
     }
@@ -201,12 +201,13 @@ impl<P> Dispatch<P> {
         self.pending.contains_key(&id)
     }
 
-    /// Whether a majority has decided the operation, so that other members have gone on from it.
+    /// Whether a majority has already decided the operation, so that a member's answer to it is out
+    /// of date.
     pub(crate) fn is_outrun(&self, id: PendingId) -> bool {
         self.quorum().has_several() && !self.is_pending(id)
     }
 
-    /// The operation may have had its result while this part was in flight.
+    /// Counts an answer. Its operation may have ended while the answer was on its way.
     pub(crate) fn record(&mut self, id: PendingId, answer: Answer, now: Instant) {
         let pending = self.pending.get_mut(&id).filter(|it| it.vote.open().has(answer.member));
         let Some(pending) = pending else { return };
@@ -218,7 +219,7 @@ impl<P> Dispatch<P> {
         self.count(id, Some(answer), now);
     }
 
-    /// Sends a failed call's operations again where that is safe, and fails the rest.
+    /// Resends a failed call's fragments where that is safe, and fails the rest.
     pub(crate) fn handle_fault(&mut self, sent: SentCall, fault: &Fault, now: Instant) {
         let member = sent.store();
         let failing_since = self.outboxes.of(member).note_fault(&sent, fault, now);
@@ -237,7 +238,8 @@ impl<P> Dispatch<P> {
                     self.count(id, None, now);
                 }
             }
-            // One that must not go again still keeps its turn, and is dropped when that comes.
+            // A fragment that must not be resent still keeps its place in the order, and is dropped
+            // when its turn comes.
             fragment.tag.persists_until.take_if(|_| plan.is_none());
             let outbox = self.outboxes.of(member);
             match is_given_up {
@@ -247,7 +249,7 @@ impl<P> Dispatch<P> {
         }
     }
 
-    pub(crate) fn poll_result(&mut self, now: Instant) -> Option<(P, Result<Outcome, Failure>)> {
+    pub(crate) fn poll_result(&mut self, now: Instant) -> Option<(P, OpResult)> {
         self.outboxes.handle_timers(now);
         while self.results.is_empty()
             && let Some(id) = self.timers.due(now)
@@ -258,7 +260,7 @@ impl<P> Dispatch<P> {
         self.results.pop_front()
     }
 
-    /// Whether nothing is pending but upkeep, which nobody waits for.
+    /// Whether nothing is pending except upkeep, which nobody waits for.
     pub(crate) fn is_idle(&self) -> bool {
         self.timers.next().is_none() && self.results.is_empty()
     }
@@ -272,7 +274,7 @@ impl<P> Dispatch<P> {
         earliest([self.timers.next(), self.outboxes.deadline(), self.admission.deadline()])
     }
 
-    /// Gives an operation its result, if its vote is decided now that it has the `latest` answer.
+    /// Gives an operation its result, if the `latest` answer or the time has decided its vote.
     fn count(&mut self, id: PendingId, latest: Option<Answer>, now: Instant) {
         let pending = self.pending.get_mut(&id).expect(PENDING);
         let Some(decision) = pending.vote.decide(self.outboxes.lagging(), now) else {
@@ -317,7 +319,8 @@ impl<P> Dispatch<P> {
     }
 }
 
-/// Replicas that were in time for a call may still have been too slow for a short lease in it.
+/// A call waits for replicas as long as its longest lease allows. That may have been too long for a
+/// shorter lease in the same call.
 fn judge_confirmation(op: &Op, confirmation: &Result<Duration>) -> Result<()> {
     match (&op.action, confirmation.clone()?) {
         (Action::Acquire(acquire), took) if took > Acquire::time_to_replicate(acquire.ttl) => {

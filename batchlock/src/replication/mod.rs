@@ -1,4 +1,8 @@
-//! x
+//! Makes one store out of several. It sends each operation to every *member*, decides it by their
+//! vote, tracks their incarnations, and restores the keys that a member has forgotten.
+//!
+//! A single store is a quorum of one, so there is one path. This layer does not know why a key is
+//! wanted, or who waits for it.
 
 mod answer;
 mod attempt;
@@ -17,7 +21,7 @@ mod vote;
 
 #[cfg(test)]
 pub(crate) use self::answer::Answer;
-pub(crate) use self::answer::{Failure, Outcome};
+pub(crate) use self::answer::{Failure, OpResult};
 pub(crate) use self::attempt::{
     Attempt, Conclusion, EndedAttempt, Fences, NewLease, NewLeases, Receipt,
 };

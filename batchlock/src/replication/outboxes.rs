@@ -1,5 +1,5 @@
-//! An outbox for each member, so that a slow member delays no other. Taken together, the members have
-//! room, or are silent, when a majority of them is.
+//! An outbox for each member, so that a slow member delays no other. Taken together, the members
+//! have room, or are silent, when a majority of them is.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -63,8 +63,8 @@ impl Outboxes {
         self.members.iter().map(|member| &member.outbox)
     }
 
-    /// Queues a fragment for one member. If it `may_be_deferred`, it waits while that member lags, and
-    /// other fragments may pass it.
+    /// Queues a fragment for one member. If it `may_be_deferred`, it waits while that member lags,
+    /// and other fragments may pass it.
     pub(crate) fn push(
         &mut self,
         member: StoreId,

@@ -14,28 +14,30 @@ use crate::transport::{Fragment, Stages};
 
 pub(crate) struct Pending<P> {
     pub(crate) purpose: P,
-    /// Their servers' silence is what times it out.
+    /// The operation's keys. It times out when one of their servers has been silent for too long.
     pub(crate) keys: SmallVec<[Keys; 1]>,
     pub(crate) policy: ResendPolicy,
-    /// When one of its servers may have been silent for too long.
+    /// The next time at which one of its servers could have timed out.
     pub(crate) check_at: Option<Instant>,
     pub(crate) timer: Timer,
     pub(crate) stages: Option<Box<Stages>>,
     pub(crate) vote: Vote,
-    /// Those of its parts but the last, so usually none.
+    /// The answers that came before the deciding one. Usually there are none.
     pub(crate) answers: Vec<Answer>,
     /// The leases that it releases on a quorum, in order of token.
     pub(super) released: Vec<ReleasedLease>,
 }
 
+/// How long an operation is resent for.
 #[derive(Clone, Copy)]
 pub(crate) enum ResendPolicy {
-    /// It is resent until one of its servers has been silent for the response timeout, counted
-    /// from this time at the earliest.
+    /// It is resent until one of its servers has been silent for the response timeout, counted from
+    /// this time at the earliest.
     Since(Instant),
-    /// It times out likewise, but is resent for this long even if nobody waits for it any more.
+    /// It times out as with `Since`. But it is still resent for this long, even if nobody waits for
+    /// it any more.
     Persist(Instant, Duration),
-    /// It lasts until each part has been tried once. For upkeep, which is replaced and not resent.
+    /// Each fragment is tried once. This is for upkeep, which is replaced rather than resent.
     OneTry,
 }
 
@@ -72,7 +74,7 @@ impl<P> Pending<P> {
         }
     }
 
-    /// Returns whether there was one.
+    /// Sends the next stage, and returns whether there was one.
     pub(crate) fn send_next_stage(&mut self, outboxes: &mut Outboxes, now: Instant) -> bool {
         let fragments = self.stages.as_mut().map(|stages| stages.next(outboxes.slots()));
         fragments

@@ -1,17 +1,19 @@
-//! The independent stores that each keep a copy of every lock. Most lockers have just one.
+//! A *quorum* is a set of independent stores, its *members*, that each have a copy of every lock.
 
 use std::ops::{BitAnd, BitOr, Sub};
 use std::time::Duration;
 
 use crate::protocol::{Capabilities, Error, Feature, Incarnation, Result, StoreId};
 
+/// A set of members.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Members(u32);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Quorum {
     size: u8,
-    /// No locker's lease is longer, so a server has forgotten nothing that is older.
+    /// No locker's lease is longer than this. So a member that has been up for this long has
+    /// forgotten no lease that is still good.
     lease: Duration,
 }
 
@@ -163,23 +165,24 @@ impl Quorum {
         self.size() / 2 + 1
     }
 
-    /// How many members it can do without.
+    /// How many members can fail while a majority remains.
     pub(crate) fn spare(self) -> usize {
         self.size() - self.majority()
     }
 
-    /// Whether there is no majority without these.
+    /// Whether every majority includes one of `members`.
     pub(crate) fn needs_one_of(self, members: Members) -> bool {
         (self.all() - members).len() < self.majority()
     }
 
-    /// Whether a server may have forgotten a lease that is still good.
+    /// Whether a member is *young*: it has restarted so recently that it may have forgotten a lease
+    /// which is still good.
     pub(crate) fn is_young(self, incarnation: Option<Incarnation>) -> bool {
         incarnation.is_some_and(|incarnation| incarnation.uptime < self.lease)
     }
 
-    /// The rule for granting. The `young` count only if all agree, since a holder that they have
-    /// forgotten is then on no server at all.
+    /// Whether these `ayes` win a grant. The votes of `young` members count only if every member
+    /// agrees, because a holder that they have forgotten is then on no member at all.
     pub(crate) fn is_won(self, ayes: Members, young: Members) -> bool {
         (ayes - young).len() >= self.majority() || ayes == self.all()
     }
@@ -189,7 +192,7 @@ impl Quorum {
 mod tests {
     use super::*;
 
-    /// Whoever has lost a minority of the members that granted it to a restart.
+    /// A holder is safe even if a minority of the members has restarted and forgotten it.
     #[test]
     fn no_rival_is_won_while_a_holder_has_a_member_left() {
         for size in 1..=6 {

@@ -1,5 +1,5 @@
-//! Combines the refusals of one attempt into one. The members of a quorum, or the slots of a cluster,
-//! may disagree about which key is busy and about who holds it.
+//! Combines the refusals of one attempt into one. The members of a quorum, or the slots of a
+//! cluster, may disagree about which key is busy and about who holds it.
 
 use smallvec::SmallVec;
 
@@ -90,8 +90,9 @@ impl Refusal {
     }
 }
 
-/// Where several of a member's slots refused, this prefers the batch's first key, and then its last,
-/// as the store does within one slot. Keys that are freed in order then cost only two attempts.
+/// Where several of a member's slots refused, this prefers the batch's first key, and then its
+/// last, as the store does within one slot. Keys that are freed in order then cost only two
+/// attempts.
 fn one_for_each_member<'a>(answers: &'a [Answer], batch: &[Key]) -> SmallVec<[Objection<'a>; 3]> {
     let preference = |it: &Objection| [batch.first(), batch.last()].map(|end| end != Some(it.key));
     let mut objections = SmallVec::<[Objection; 3]>::new();

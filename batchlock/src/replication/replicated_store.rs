@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::answer::{Answer, Failure, Outcome};
+use super::answer::{Answer, OpResult, Outcome};
 use super::attempt::{Attempt, Conclusion, EndedAttempt, Terms};
 use super::clock::StoreClock;
 use super::dispatch::{Dispatch, DispatchSettings};
@@ -51,7 +51,7 @@ enum Task<P> {
 
 /// An operation that has ended.
 pub(crate) enum Finished<P> {
-    Operation(P, Result<Outcome, Failure>),
+    Operation(P, OpResult),
     /// A heartbeat has failed, so nothing will make up for a lost wake-up of these keys.
     FailedHeartbeat(Vec<Key>),
 }
@@ -120,8 +120,8 @@ impl<P> ReplicatedStore<P> {
 
     /// Sends administrative operations, which no later change of a row may pass.
     pub(crate) fn submit_admin(&mut self, purpose: P, ops: Vec<Op>, now: Instant) {
-        // An eviction must also reach a member that the majority does not wait for. A question would
-        // only pile up there.
+        // An eviction must also reach a member that the majority does not wait for. A question
+        // would only pile up there.
         let policy = match ops.iter().any(|op| matches!(op.action, Action::Admin(Admin::Evict(_))))
         {
             true => ResendPolicy::Persist(now, self.response_timeout()),
@@ -204,7 +204,7 @@ impl<P> ReplicatedStore<P> {
         &mut self,
         purpose: P,
         mut attempt: Attempt,
-        result: Result<Outcome, Failure>,
+        result: OpResult,
         now: Instant,
     ) -> ControlFlow<EndedAttempt, Attempt> {
         self.rows.unpin_rows(attempt.pending);
@@ -253,8 +253,8 @@ impl<P> ReplicatedStore<P> {
         self.rows.set_head(key, head);
     }
 
-    /// Sends the changes of rows. Each goes ahead of the acquires that have not left yet, so that it
-    /// can share a call with the acquire of its key.
+    /// Sends the changes of rows. Each goes ahead of the acquires that have not left yet, so that
+    /// it can share a call with the acquire of its key.
     pub(crate) fn post_rows(&mut self, now: Instant) {
         let ops = self.rows.poll_ops(self.dispatch.slots(), now);
         if !ops.is_empty() {

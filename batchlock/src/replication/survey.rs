@@ -7,12 +7,14 @@ use super::answer::Answer;
 use super::quorum::{Members, Quorum};
 use crate::protocol::{Holder, Key, QueueEntry, Result, Verdict};
 
-/// The answers to an administrative operation. The caller combines them, outside the engine's mutex.
+/// The answers to an administrative operation. The caller combines them, outside the engine's
+/// mutex.
 #[derive(Debug)]
 pub(crate) struct Survey {
     pub(super) answers: Vec<Answer>,
     pub(super) quorum: Quorum,
-    /// This locker's first waiter for the key whose queue was read. It may have no row in the store.
+    /// This locker's first waiter for the key whose queue was read. It may have no row in the
+    /// store.
     pub(super) own_waiter: Option<QueueEntry>,
 }
 
@@ -27,8 +29,8 @@ pub(crate) enum Marked {
 impl Survey {
     /// The holders of each inspected key that is held, in order of key.
     ///
-    /// A key counts as held if a majority has the same holders, or could have, given the members that
-    /// were silent. Its TTL is then the time for which a majority will have it.
+    /// A key counts as held if a majority has the same holders, or could have, given the members
+    /// that were silent. Its TTL is then the time for which a majority will have it.
     pub(crate) fn holders(self) -> Vec<Vec<Holder>> {
         let Self { answers, quorum, .. } = self;
         let silent = quorum.all() - Members::from_iter(answers.iter().map(|answer| answer.member));
@@ -50,7 +52,8 @@ impl Survey {
         found.into_values().filter_map(agreed).collect()
     }
 
-    /// A key's queue. A waiter has the same priority on every member, which is how it is recognized.
+    /// A key's queue. A waiter has the same priority on every member, which is how it is
+    /// recognized.
     pub(crate) fn queue(self) -> Vec<QueueEntry> {
         let mut all = Vec::<QueueEntry>::new();
         for Answer { verdict, .. } in self.answers {

@@ -1,5 +1,5 @@
-//! Counts what the members say of one operation, and decides it. With one member, that is as soon
-//! as it has answered or failed.
+//! Counts the members' answers to one operation, and decides it. With one member, the operation is
+//! decided as soon as that has answered or failed.
 
 use std::time::{Duration, Instant};
 
@@ -10,20 +10,21 @@ use super::quorum::{Members, Quorum};
 use crate::protocol::{Error, StoreId};
 use crate::support::earliest;
 
-/// How long the rest have, once a majority has answered without deciding it.
+/// How long the other members have to answer, once a majority has answered without deciding the
+/// vote.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(50);
-/// Likewise for a grant that lacks votes only because some are young. No rival could do better, and
-/// the member that it needs may just be far away.
+/// The same, for a grant that lacks votes only because some members are young. No rival could do
+/// better, and the member that it needs may simply be far away.
 const YOUNG_STRAGGLER_WAIT: Duration = Duration::from_millis(500);
 
-/// What decides an operation before every member has answered.
+/// What can decide an operation before every member has answered.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Rule {
-    /// Enough of these members agree for a grant, or so many refuse that there can be none.
+    /// Enough of the `voters` agree for a grant, or so many refuse that there can be none.
     Grant { voters: Members },
     /// A majority agrees.
     Majority,
-    /// Nothing does, since each answer is news of its own member.
+    /// Nothing does, because every member's answer is wanted.
     Survey,
 }
 
@@ -31,28 +32,28 @@ pub(crate) struct Vote {
     quorum: Quorum,
     rule: Rule,
     ballots: SmallVec<[Ballot; 1]>,
-    /// Those that have yet to answer or fail.
+    /// The members that have yet to answer or fail.
     open: Members,
-    /// The rest of the members have nothing to do, and count as having answered.
+    /// The members that were sent the operation. The others count as having answered.
     asked: Members,
     noes: Members,
     young: Members,
     failed: Members,
-    /// The latest failure, and whether it ran out of time and was not refused.
+    /// The latest failure, and whether it was a timeout rather than a rejection.
     failure: Option<(Error, bool)>,
     closes_at: Option<Instant>,
 }
 
 #[derive(Clone, Default)]
 struct Ballot {
-    /// Counted in keys, because an operation may be split on its way.
+    /// Answers are counted in keys, because an operation may be split on its way.
     unanswered_keys: usize,
-    /// How many of its parts have left, less those that are known not to have run.
+    /// How many fragments have been sent to the member, less those that are known not to have run.
     fragments_out: usize,
 }
 
 pub(crate) enum Decision {
-    /// Only the answers of these members count.
+    /// The vote is won. Only the answers of these members count.
     Won(Members),
     Defeated,
     Failed(Failure),
@@ -101,7 +102,8 @@ impl Vote {
         self.strike_off(answer.member, answer.op.keys.len());
     }
 
-    /// A member has failed for so many keys, or for all. Its parts with other keys still go.
+    /// A member has failed for this many keys, or with `None`, for all. Its other fragments are
+    /// still sent.
     pub(crate) fn note_failure(
         &mut self,
         member: StoreId,
@@ -113,7 +115,8 @@ impl Vote {
         self.strike_off(member, keys.unwrap_or(self.ballots[member.index()].unanswered_keys));
     }
 
-    /// `None` while it is worth waiting. It never is for those that are `lagging` alone.
+    /// Returns `None` while it is worth waiting for more answers. The members that are `lagging`
+    /// are never waited for.
     pub(crate) fn decide(&mut self, lagging: Members, now: Instant) -> Option<Decision> {
         let Self { quorum, open, asked, noes, .. } = *self;
         let failed = self.failed - open;
@@ -142,7 +145,7 @@ impl Vote {
         }
         Some(match self.rule {
             Rule::Survey => Decision::Won(answered),
-            // Those that are silent may have agreed.
+            // The silent members may have agreed, so this is not a defeat.
             Rule::Majority if !quorum.needs_one_of(answered - ayes) => Decision::Won(ayes),
             Rule::Majority | Rule::Grant { .. } => Decision::Defeated,
         })

@@ -1,4 +1,7 @@
-//! x
+//! The stores, where locks are kept: Redis, and a model of it in this process's memory.
+//!
+//! Only this layer knows how a lock is written down. Each store implements
+//! [`Store`](crate::protocol::Store).
 
 mod memory;
 pub(crate) mod record;

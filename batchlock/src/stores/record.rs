@@ -1,13 +1,14 @@
-//! The value stored under a held key. `docs/stored-format.md` describes both kinds.
+//! Writes and reads the value that is stored under a held key. `docs/stored-format.md` describes
+//! it.
 //!
 //! ```text
-//! batchlock/1 <owner> <who>            an exclusive key
+//!     batchlock/1 <owner> <details>        an exclusive key
 //!
-//! batchlock/2 <mode> <expiry>          a shared or permit key,
-//! <owner> <who> <expiry>               with a row for each lease
+//!     batchlock/2 <mode> <expiry>          a shared or permit key,
+//!     <owner> <details> <expiry>           with a line for each share
 //! ```
 //!
-//! An owner is `<locker>-<token>`, and who is `<ms> <pid> <host> <label>`.
+//! An owner is `<locker>-<token>`, and the details are `<ms> <pid> <host> <label>`.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -48,7 +49,8 @@ pub(super) fn exclusive(locker: &Identity, token: Token, acquired_ms: u64, label
     record
 }
 
-/// The details of a share. They are escaped, because a newline in a label would forge another share.
+/// The details of a share. They are escaped, because a newline in a label would forge another
+/// share.
 pub(super) fn share_details(locker: &Identity, acquired_ms: u64, label: &str) -> String {
     format!("{acquired_ms} {} {label}", locker.process).replace('\\', r"\\").replace('\n', r"\n")
 }
@@ -125,7 +127,7 @@ fn parse_details(text: &str) -> Option<Box<HolderDetails>> {
 /// The value of a shared or permit key.
 pub(super) struct ShareList<'a> {
     mode: Mode,
-    /// That of the key, and so of its latest row.
+    /// The key's expiry, which is that of its latest share.
     expiry: Duration,
     shares: &'a str,
 }
@@ -138,7 +140,7 @@ impl<'a> ShareList<'a> {
         Some(Self { mode, expiry, shares })
     }
 
-    /// Each row is an owner, who that is, and its expiry.
+    /// Writes a whole value. Each share is given as its owner, its details and its expiry.
     pub(super) fn write<'b>(
         mode: Mode,
         shares: impl Iterator<Item = (&'b str, &'b str, Duration)> + Clone,

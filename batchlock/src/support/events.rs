@@ -1,4 +1,5 @@
-//! Every `tracing` event. Their names and fields are API, listed in the monitoring page.
+//! Every `tracing` event. Their names and fields are part of the API, and `docs/monitoring.md`
+//! lists them.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -60,7 +61,7 @@ pub(crate) fn wants_releases() -> bool {
     tracing::enabled!(target: TARGET, Level::TRACE)
 }
 
-/// Below debug, where an uneventful lock has always made exactly one event.
+/// This is below the debug level, so that an uneventful lock makes exactly one debug event.
 pub(crate) fn released(label: &str, keys: usize, held_ms: u64) {
     trace!(target: TARGET, event = "released", label, keys, held_ms, "lock released");
 }

@@ -1,4 +1,4 @@
-//! Every metric. Their names and labels are API, listed in the monitoring page.
+//! Every metric. Their names and labels are part of the API, and `docs/monitoring.md` lists them.
 //!
 //! Without the `metrics` feature, all of this compiles to nothing.
 
@@ -14,8 +14,8 @@ const REQUESTS: &str = "batchlock_requests_total";
 const HELD: &str = "batchlock_held";
 const WAITING: &str = "batchlock_waiting";
 
-/// The path of the annotated function that made a request. Unlike keys and labels, there are only
-/// so many.
+/// The path of the annotated function that made a request. It is a safe metric label, because a
+/// program has only so many functions.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Function(pub(crate) &'static str);
 
@@ -26,17 +26,19 @@ pub(crate) enum RequestOutcome {
     Cancelled,
 }
 
-/// Counts one in a gauge until it is dropped. It keeps the gauge, in case the recorder changes.
+/// Adds one to a gauge until it is dropped. It holds on to that gauge, in case the recorder
+/// changes.
 pub(crate) struct Counted(#[cfg(feature = "metrics")] metrics::Gauge);
 
-/// The functions whose series a locker has started.
+/// The functions for which a locker has already created its series.
 #[derive(Default)]
 pub(crate) struct Reported(
     #[cfg(feature = "metrics")] parking_lot::Mutex<foldhash::HashSet<&'static str>>,
 );
 
 impl Reported {
-    /// Starts each outcome's count at 0. An alert on its increase would otherwise miss the first.
+    /// Creates each outcome's counter at 0. Otherwise an alert on a counter's increase would miss
+    /// the first one.
     pub(crate) fn start(&self, function: Function) {
         #[cfg(feature = "metrics")]
         if self.0.lock().insert(function.0) {
@@ -102,7 +104,7 @@ impl Function {
 }
 
 impl RequestOutcome {
-    /// A request has a locker, so it is never `NotConfigured`.
+    /// Every outcome that can occur. A request always has a locker, so `NotConfigured` cannot.
     const ALL: [Self; 8] = [
         Self::Granted,
         Self::Cancelled,

@@ -1,4 +1,4 @@
-//! x
+//! Plumbing that several layers use, and that knows no rule of locking.
 
 pub(crate) mod events;
 pub(crate) mod metrics;

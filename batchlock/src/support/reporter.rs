@@ -1,6 +1,6 @@
-//! Emits the events that no caller can, on a thread of their own.
+//! Emits the events that happen outside any caller's task, on a thread of their own.
 //!
-//! A `tracing` subscriber is a user's code. On the driver, one that blocked would stop renewal.
+//! A `tracing` subscriber is a user's code. If one blocked the driver, renewals would stop.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,14 +17,15 @@ const CAPACITY: usize = 10_000;
 
 type Event = Box<dyn FnOnce() + Send>;
 
-/// Its thread starts with the first event, and ends after the last clone.
+/// The thread starts with the first event, and ends when the last clone is dropped.
 #[derive(Clone)]
 pub(crate) struct Reporter(Arc<EventQueue>);
 
 struct EventQueue {
     sender: OnceLock<SyncSender<Event>>,
     dropped: Arc<AtomicU64>,
-    /// A subscriber set only for the thread that made the locker should hear from it too.
+    /// The subscriber that was current when the locker was made. It may have been set for that
+    /// thread only.
     subscriber: Option<Dispatch>,
 }
 
@@ -35,7 +36,7 @@ impl Reporter {
         Self(Arc::new(EventQueue { sender: OnceLock::new(), dropped: Arc::default(), subscriber }))
     }
 
-    /// Never waits.
+    /// Queues an event, or drops it if the queue is full. It never blocks.
     pub(crate) fn report(&self, event: impl FnOnce() + Send + 'static) {
         if self.0.sender.get_or_init(|| self.0.start()).try_send(Box::new(event)).is_err() {
             self.0.dropped.fetch_add(1, Ordering::Relaxed);
@@ -44,7 +45,7 @@ impl Reporter {
 }
 
 impl EventQueue {
-    /// If no thread can start, the sender finds the queue closed.
+    /// Starts the thread. If that fails, every send finds the queue closed.
     fn start(&self) -> SyncSender<Event> {
         let (sender, queue) = sync_channel::<Event>(CAPACITY);
         let (subscriber, dropped) = (self.subscriber.clone(), self.dropped.clone());

@@ -1,9 +1,9 @@
-//! A thread with a runtime of its own. It is why a locker outlives any one runtime, and why renewal
-//! goes on while a user's runtime is blocked.
+//! Starts a thread that has a tokio runtime of its own. A locker's work then outlives any user's
+//! runtime, and goes on while that is blocked.
 
 use std::io;
 
-/// For name lookups and credentials providers, which may block for good.
+/// Name lookups and credentials providers use these threads, and may block for ever.
 const MAX_BLOCKING_THREADS: usize = 64;
 
 pub(crate) fn spawn(name: &str, work: impl Future<Output = ()> + Send + 'static) -> io::Result<()> {

@@ -1,11 +1,11 @@
-//! One part's deadlines, in order.
+//! A set of deadlines, in order.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
 pub(crate) struct Timers<Id>(BTreeSet<(Instant, Id)>);
 
-/// The time that one timer is set for. It lies with the timer's owner, which saves a lookup.
+/// The time that one timer is set for. The timer's owner stores this, which saves a lookup.
 #[derive(Debug, Default)]
 pub(crate) struct Timer(Option<Instant>);
 
@@ -41,7 +41,7 @@ impl<Id: Ord + Clone> Timers<Id> {
         self.0.first().filter(|(at, _)| *at <= now).map(|(_, id)| id.clone())
     }
 
-    /// Exactly the timers of these owners are set.
+    /// Checks that the set has exactly the timers of these owners.
     #[cfg(test)]
     pub(crate) fn check<'a>(&self, owners: impl Iterator<Item = (&'a Id, &'a Timer)>)
     where

@@ -1,8 +1,9 @@
-//! Where attempts wait until their servers have room. Until then they claim and send nothing, so
-//! a backlog costs little to keep or to give up, and no lease runs down in it.
+//! Holds attempts back until their servers have room. Until then an attempt claims nothing and
+//! sends nothing. So a backlog is cheap to wait in and to give up, and no lease runs down in it.
 //!
-//! Each server has a backlog, oldest first. An attempt that needs several servers is in one of
-//! theirs, and starts only when all have room. No room is kept for one whose server has stalled.
+//! Each server has a backlog, oldest first. An attempt that needs several servers waits in one of
+//! their backlogs, and starts only when all of them have room. Room is reserved for it on the
+//! others, unless the server that it waits for has stalled.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -13,10 +14,12 @@ use super::slots::{Servers, Slots};
 use crate::protocol::{Keys, RequestId, Result, ServerId};
 use crate::support::earliest;
 
-/// A server that has owed an answer for this long is not waited for, where it can be done without.
+/// A server has *stalled* once it has owed an answer for this long. Work that can do without it
+/// then goes on.
 pub(crate) const STALL: Duration = Duration::from_millis(100);
 
-/// No more goes to a server while this many keys are in flight. One batch may still be larger.
+/// No more is sent to a server while this many keys are in flight. A single batch may still be
+/// larger.
 pub(crate) const WINDOW: usize = 4096;
 
 /// Where a request stands in a backlog. The earliest goes first.
@@ -38,24 +41,25 @@ pub(crate) trait Load {
 
 #[derive(Default)]
 pub(crate) struct Admission {
-    /// None is empty.
+    /// A backlog is removed when it becomes empty.
     backlogs: BTreeMap<ServerId, Backlog>,
-    /// When a server that something waits for will have been silent for too long.
+    /// When the next server that an attempt waits for will stall or time out.
     deadline: Option<Instant>,
 }
 
 #[derive(Default)]
 struct Backlog {
     attempts: BTreeMap<BacklogPlace, Backlogged>,
-    /// While callers give up at the front, whoever is admitted from there will give up too, and
-    /// nothing would get done. So each that does lets one in from the back.
+    /// How many attempts may be admitted from the back. If callers are giving up at the front, the
+    /// next ones there are about to give up too, and serving them would be wasted. So each caller
+    /// that gives up lets in one of the newest.
     passes: usize,
 }
 
 struct Backlogged {
     keys: Keys,
     servers: Servers,
-    /// No silence before this counts against it.
+    /// Silence before this time does not count towards its timeout.
     since: Instant,
 }
 
@@ -64,7 +68,8 @@ impl Admission {
         self.backlogs.is_empty()
     }
 
-    /// It joins the backlog that reaches back furthest, and so passes nobody older.
+    /// Adds an attempt to whichever of its servers' backlogs has the oldest attempt, so that it
+    /// passes nobody older.
     pub(crate) fn push(&mut self, place: BacklogPlace, keys: Keys, since: Instant, slots: &Slots) {
         let servers = slots.servers(keys.iter());
         let oldest = |server: &&ServerId| {
@@ -84,7 +89,7 @@ impl Admission {
         });
     }
 
-    /// Sorts every attempt anew, for a new map of the slots.
+    /// Sorts every attempt into the backlogs again, after the map of slots has changed.
     pub(crate) fn reroute(&mut self, slots: &Slots) {
         for backlog in std::mem::take(&mut self.backlogs).into_values() {
             for (place, Backlogged { keys, since, .. }) in backlog.attempts {
@@ -93,8 +98,8 @@ impl Admission {
         }
     }
 
-    /// The next attempt that may start, or has timed out. One that starts must be in the outbox
-    /// before the next is asked for.
+    /// The next attempt that may start, or that has timed out. One that starts must be submitted
+    /// before this is called again, so that its load counts.
     pub(crate) fn pop(
         &mut self,
         load: &impl Load,
@@ -111,7 +116,8 @@ impl Admission {
         self.deadline
     }
 
-    /// Only the oldest of each backlog is timed, so a long one costs no more than a short one.
+    /// Only the oldest attempt of each backlog is timed, so a long backlog costs no more than a
+    /// short one.
     fn pop_timed_out(&mut self, load: &impl Load, now: Instant) -> Option<(RequestId, Result<()>)> {
         for (&server, backlog) in &self.backlogs {
             let (&place, oldest) = backlog.attempts.first_key_value()?;
@@ -141,11 +147,12 @@ impl Admission {
                     let attempt = self.take(own, place);
                     self.insert(stalled, place, attempt);
                     (fronts, reserved) = (self.fronts(), Servers::new());
-                    // It may be the oldest there now, so that backlog is timed again.
+                    // The attempt may be the oldest in its new backlog, so that must be timed
+                    // again.
                     self.deadline = earliest([self.deadline, Some(now + STALL)]);
                 }
                 Some((at, _)) if at <= now => {}
-                // Younger attempts must not use up the room that it has on its other servers.
+                // Younger attempts must not use up the room that this one has on its other servers.
                 full => {
                     let stall_at = full.filter(|_| servers.len() > 1).map(|(at, _)| at);
                     self.deadline = earliest([self.deadline, stall_at]);
@@ -156,7 +163,7 @@ impl Admission {
         None
     }
 
-    /// Whose turn it is in each backlog, oldest last.
+    /// The next attempt of each backlog, with the oldest last.
     fn fronts(&self) -> SmallVec<[(BacklogPlace, ServerId); 4]> {
         let front = |(server, Backlog { attempts, passes }): (&ServerId, &Backlog)| {
             let mut places = attempts.keys();

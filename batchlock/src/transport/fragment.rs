@@ -1,47 +1,50 @@
-//! An operation on its way, and the call that carries it.
+//! The pieces in which an operation travels, and the calls that carry them.
 
 use std::time::Instant;
 
 use super::slots::Slots;
 use crate::protocol::{Action, Call, CallKind, Keys, Op, Route, ServerId, Slot, StoreId};
 
-/// Besides its keys.
+/// The most arguments that an operation adds to a command, besides its keys.
 const ARGUMENTS_PER_OP: usize = 3;
 
+/// Names an operation that has no result yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PendingId(pub(crate) u64);
 
-/// Names a part's place in the order on its keys.
+/// Names a fragment's place in the order of the operations on its keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct OrderId(pub(crate) u64);
 
-/// What travels to one member of a pending operation: one of its `Op`s, or the keys of it that are
-/// in one slot.
+/// The part of an operation that goes to one store in one call: a whole [`Op`], or those of its
+/// keys that are in one slot.
 pub(crate) struct Fragment {
     pub(crate) op: Op,
     pub(crate) tag: Tag,
 }
 
+/// What the transport knows about a fragment.
 #[derive(Clone, Copy)]
 pub(crate) struct Tag {
     pub(crate) pending: PendingId,
-    /// Upkeep has none.
+    /// Its place in the order. Upkeep needs no order, and has none.
     pub(crate) node: Option<OrderId>,
 
     pub(crate) slot: Option<Slot>,
     pub(crate) server: ServerId,
     pub(crate) packing: Packing,
-    /// Until then it is sent even if nobody waits for it any more.
+    /// Until this time it is sent even if nobody waits for its result any more.
     pub(crate) persists_until: Option<Instant>,
 
     pub(crate) may_have_run: bool,
 }
 
+/// Whether a fragment may travel in a call with others.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Packing {
     Shared,
     Alone,
-    /// Alone, and without helper keys.
+    /// It travels alone, and without the helper keys.
     Bare,
 }
 
@@ -52,7 +55,7 @@ pub(crate) struct SentCall {
     route: Route,
     server: ServerId,
     sent_at: Instant,
-    /// One for each operation, in the order of running.
+    /// One tag for each operation, in the order of running.
     tags: Vec<Tag>,
     key_count: usize,
 }
@@ -77,7 +80,7 @@ impl Fragment {
         CallKind::of(&self.op.action)
     }
 
-    /// The most arguments that it adds to a script's command.
+    /// The most arguments that it adds to the store's command.
     pub(crate) fn argument_count(&self) -> usize {
         self.op.keys.len() + ARGUMENTS_PER_OP
     }
@@ -90,13 +93,14 @@ impl Fragment {
         Self { op: Op { keys, action: self.op.action.clone() }, tag }
     }
 
-    /// Whether it is in one slot, as far as that matters, and bound for that slot's owner.
+    /// Whether it is addressed as `slots` requires: to one slot if slots matter, and to that slot's
+    /// current owner.
     pub(crate) fn is_routed(&self, slots: &Slots) -> bool {
         let Tag { slot, server, .. } = self.tag;
         slot.is_some() == slots.is_split() && server == slots.owner(slot)
     }
 
-    /// Lowest slot first.
+    /// Splits it by slot, lowest slot first.
     pub(crate) fn by_slot(&self, slots: &Slots) -> Vec<Self> {
         let routed = |(slot, keys)| {
             self.with_keys(keys, Tag { slot, server: slots.owner(slot), ..self.tag })

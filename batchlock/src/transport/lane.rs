@@ -1,4 +1,5 @@
-//! One kind of traffic to one server: what may go, how much is out, and how the server is doing.
+//! A *lane* is one kind of traffic to one server. It knows what is ready, how much is in flight,
+//! and whether the server is answering.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -8,13 +9,13 @@ use crate::protocol::{CallKind, Error};
 
 const PAUSE_STEP: Duration = Duration::from_millis(10);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
-/// Trouble is forgotten if the lane is idle for this long after it.
+/// A lane forgets a fault once it has been idle for this long.
 pub(crate) const MEMORY: Duration = Duration::from_millis(250);
 
-/// In the order of sending.
+/// The kinds of traffic, in the order in which they are sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Traffic {
-    /// It has no window: the keys that are held are its bound.
+    /// Renewals have no window. They are bounded by the keys that are held.
     Renewals,
     Heartbeats,
     Work,
@@ -23,7 +24,7 @@ pub(crate) enum Traffic {
 pub(crate) struct Lane {
     ready: VecDeque<Fragment>,
     window: usize,
-    /// The keys of all its unfinished parts, wherever they are.
+    /// The number of keys in all its unfinished fragments, whether or not they have been sent.
     load: usize,
     in_flight: usize,
     /// Since when it has had a load and no usable answer.
@@ -32,11 +33,11 @@ pub(crate) struct Lane {
     outage: Option<Outage>,
 }
 
-/// While the server is down, one part at a time goes to find out whether it is back.
+/// While the server is down, one fragment at a time is sent to find out whether it is back.
 struct Outage {
     tries: u32,
     redial_at: Option<Instant>,
-    /// One new attempt may join for each try, in case it is only some slot that is down.
+    /// One new attempt is let in after each failed try, in case only some slot is down.
     has_room: bool,
 }
 
@@ -77,7 +78,7 @@ impl Lane {
         self.ready.push_back(fragment);
     }
 
-    /// The next part, if one may go now.
+    /// The next fragment, if one may be sent now.
     pub(crate) fn pop(&mut self) -> Option<Fragment> {
         if self.can_send() { self.ready.pop_front() } else { None }
     }
@@ -112,7 +113,7 @@ impl Lane {
         (self.trouble, self.outage) = (Some((now, error)), None);
     }
 
-    /// A call failed, as any other would have. The first try comes at once.
+    /// A call has failed in a way that any other would have too. The first retry is immediate.
     pub(crate) fn go_down(&mut self, error: Error, now: Instant) {
         self.trouble = Some((now, error));
         let earlier = self.outage.as_ref().map_or(0, |outage| outage.tries);
@@ -122,17 +123,17 @@ impl Lane {
         self.outage = Some(Outage { tries, redial_at, has_room: true });
     }
 
-    /// Whether it takes no new attempt, however light its load.
+    /// Whether the lane admits no new attempt, however light its load.
     pub(crate) fn is_closed(&self) -> bool {
         self.load > 0 && self.outage.as_ref().is_some_and(|outage| !outage.has_room)
     }
 
-    /// Whether an answer would still leave the trouble as it is.
+    /// Whether the server answers, but its latest answer was useless.
     pub(crate) fn has_trouble_while_up(&self) -> bool {
         self.trouble.is_some() && self.outage.is_none()
     }
 
-    /// Since when it has waited in vain, and why, if that is known.
+    /// Since when the lane has waited for a usable answer, and the latest fault if there was one.
     pub(crate) fn silence(&self) -> Option<(Instant, Option<&Error>)> {
         (self.load > 0).then(|| (self.silent_since, self.trouble.as_ref().map(|(_, error)| error)))
     }
@@ -145,7 +146,7 @@ impl Lane {
         self.outage.as_ref()?.redial_at
     }
 
-    /// Its load is what is ready, in flight, or `elsewhere`.
+    /// Checks that its load is what is ready, plus what is in flight, plus what waits `elsewhere`.
     #[cfg(test)]
     pub(crate) fn check(&self, elsewhere: usize) {
         let ready: usize = self.ready.iter().map(|fragment| fragment.op.keys.len()).sum();

@@ -1,4 +1,8 @@
-//! x
+//! Carries operations to one store: splits them by slot, keeps their order, packs them into calls,
+//! resends them, and limits how many are in flight. It also keeps this locker's rows in the store's
+//! queues alive.
+//!
+//! It does not know who holds or waits for a key.
 
 mod admission;
 mod fragment;

@@ -1,8 +1,8 @@
-//! Keeps the operations on each key in the order that they came.
+//! Keeps the operations on each key in the order in which they were submitted.
 //!
-//! Redirects, resends and script reloads reorder calls, so two calls that name the same key are
-//! never in flight together. A part waits only for the last one before it on each of its keys, and
-//! is looked at again only when one of those moves.
+//! Redirects, resends and script reloads can reorder calls. So two calls that name the same key are
+//! never in flight together. Each fragment is a node that waits for the previous node on each of
+//! its keys, and it is looked at again only when one of those finishes.
 
 use std::collections::hash_map::Entry;
 
@@ -15,7 +15,7 @@ use crate::protocol::{Key, Keys};
 #[derive(Default)]
 pub(crate) struct Order {
     latest: HashMap<Key, OrderId>,
-    /// For each key, the latest turn that changes this locker's row in its queue.
+    /// For each key, the latest node that changes this locker's row in the key's queue.
     latest_row: HashMap<Key, OrderId>,
     nodes: HashMap<OrderId, OrderNode>,
     issued: u64,
@@ -24,18 +24,18 @@ pub(crate) struct Order {
 #[derive(Default)]
 struct OrderNode {
     keys: Keys,
-    /// How many unfinished parts share it: one, unless that was split on its way.
+    /// How many unfinished fragments it has. That is one, unless the fragment was split on its way.
     fragments: usize,
-    /// How many unfinished turns it waits for.
+    /// How many unfinished nodes it waits for.
     waits: usize,
-    /// The number of a call, and how many of those turns are in it.
+    /// The number of a call, and how many of the nodes that it waits for are in that call.
     waits_in_call: (usize, usize),
     followers: SmallVec<[OrderId; 2]>,
     held_back: Vec<Fragment>,
 }
 
 impl Order {
-    /// A turn after all that name any of the part's keys so far.
+    /// Adds a node for the fragment, behind every node that has any of its keys.
     pub(crate) fn enter(&mut self, fragment: &Fragment) -> OrderId {
         self.issued += 1;
         let (id, keys, mut waits) = (OrderId(self.issued), &fragment.op.keys, 0);
@@ -56,12 +56,12 @@ impl Order {
         id
     }
 
-    /// Whether it changes a row that a later part will change again.
+    /// Whether the fragment changes a row that a later fragment will change again.
     pub(crate) fn is_superseded(&self, fragment: &Fragment) -> bool {
         fragment.is_row() && self.latest_row.get(&fragment.op.keys[0]) != fragment.tag.node.as_ref()
     }
 
-    /// Keeps a part until its turn, or gives it back if that is now.
+    /// Holds a fragment until the nodes before it have finished. Returns it if they already have.
     pub(crate) fn hold_back(&mut self, fragment: Fragment) -> Option<Fragment> {
         match fragment.tag.node.map(|id| self.node(id)).filter(|node| node.waits > 0) {
             Some(node) => node.held_back.push(fragment),
@@ -70,14 +70,14 @@ impl Order {
         None
     }
 
-    /// One of the turn's parts has become `count`.
+    /// One of the node's fragments has been split into `count`.
     pub(crate) fn split(&mut self, id: OrderId, count: usize) {
         self.node(id).fragments += count - 1;
     }
 
-    /// This turn's part has joined the call `number`. Gives up each part that now waits for nothing
-    /// outside that call, and `can_join` behind each of those that it waits for. Their arguments use up
-    /// the `room` that the call has left.
+    /// The fragment of node `id` has joined the call `number`. Returns the followers that can now
+    /// go in the same call: they wait for nothing outside it, and `can_join` accepts them. Their
+    /// arguments are taken from the call's remaining `room`.
     pub(crate) fn take_followers(
         &mut self,
         id: OrderId,
@@ -106,7 +106,7 @@ impl Order {
         taken
     }
 
-    /// One of the turn's parts is done with. Gives up the parts whose turn it is now.
+    /// One of the node's fragments has finished. Returns the fragments that can now be sent.
     pub(crate) fn finish(&mut self, id: OrderId) -> Vec<Fragment> {
         let Entry::Occupied(mut node) = self.nodes.entry(id) else { panic!("{UNFINISHED}") };
         node.get_mut().fragments -= 1;
@@ -121,7 +121,7 @@ impl Order {
             }
         }
         for follower in followers {
-            // One that shared its call may have finished just before it.
+            // A follower that was in the same call may have finished just before this node.
             let Some(node) = self.nodes.get_mut(&follower) else { continue };
             node.waits -= 1;
             if node.waits == 0 {
@@ -138,7 +138,7 @@ impl Order {
 
 #[cfg(test)]
 impl Order {
-    /// Checks that each wait will end, and returns the parts that are held back.
+    /// Checks that each wait will end, and returns the fragments that are held back.
     pub(crate) fn check(&self) -> impl Iterator<Item = &Fragment> {
         let mut waits = HashMap::<OrderId, usize>::default();
         let followers = self.nodes.values().flat_map(|node| &node.followers);
@@ -153,4 +153,4 @@ impl Order {
     }
 }
 
-const UNFINISHED: &str = "a turn lasts until its last part is finished";
+const UNFINISHED: &str = "a node lasts until its last fragment is finished";

@@ -1,5 +1,5 @@
-//! Holds each part for one member until its turn has come and its lane is open, and packs parts
-//! into shared calls.
+//! Holds one store's fragments until the order and their lane let them go, and packs them into
+//! calls.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -16,30 +16,33 @@ use super::slots::Slots;
 use crate::protocol::{Action, CallKind, Error, Fault, Reply, ServerId, Slot, StoreId};
 use crate::support::earliest;
 
-/// Keeps Redis's pauses short. One batch may still be larger.
+/// The most keys in a call, which keeps the store's pauses short. A single batch may still be
+/// larger.
 pub(crate) const KEYS_PER_CALL: usize = 1000;
-/// Callers wait for these, and while Redis runs one, those answered by the last can go on.
+/// Calls that lock are smaller, because callers wait for them. While the store runs one, the
+/// callers that the previous one answered can get on.
 pub(crate) const KEYS_PER_LOCK_CALL: usize = 320;
-/// ElastiCache Serverless takes 3,999 arguments in a command, and a call has up to 11 besides those
-/// of its parts. One batch may still be larger.
+/// ElastiCache Serverless allows 3,999 arguments in a command, and a call has up to 11 of its own.
+/// A single batch may still be larger.
 pub(crate) const ARGUMENTS_PER_CALL: usize = 3900;
-/// Between the tries of a part whose slot is moving.
+/// The pause between the tries of a fragment whose slot is migrating.
 const PAUSE: Duration = Duration::from_millis(50);
 
 type LaneId = (Traffic, ServerId);
-/// Since when a server has owed an answer, and why, if that is known.
+/// Since when a server has owed an answer, and the latest fault if there was one.
 pub(crate) type Silence<'a> = (Instant, Option<&'a Error>);
 
 pub(crate) struct Outbox {
     store: StoreId,
     slots: Slots,
-    /// Kept out of the order until the next poll, so that rows can still go before them.
+    /// New fragments. They enter the order only at the next poll, so that changes of rows can still
+    /// go before them.
     staged: VecDeque<Fragment>,
     order: Order,
     lanes: BTreeMap<LaneId, Lane>,
     paused: VecDeque<(Instant, Fragment)>,
-    /// The first and the latest of a run of faults in each slot. A server that answers for its other
-    /// slots is not silent, so this is what ends the wait for one that is moving or down.
+    /// For each slot, the first and the latest of a run of faults. A server that answers for its
+    /// other slots is not silent, so only this can time out a slot that is migrating or down.
     slot_faults: HashMap<Option<Slot>, (Instant, Instant)>,
 
     calls_made: usize,
@@ -56,7 +59,8 @@ impl Outbox {
         &self.slots
     }
 
-    /// Returns whether the map is news. If so, what has not left yet follows it.
+    /// Returns whether the map has changed. If so, the fragments that have not been sent are routed
+    /// again.
     pub(crate) fn set_owners(&mut self, owners: Arc<[ServerId]>, now: Instant) -> bool {
         let is_news = self.slots.set_owners(owners);
         if is_news {
@@ -74,7 +78,8 @@ impl Outbox {
                 .for_each(|fragment| self.push(fragment, now));
         }
         self.add_load(&fragment, now);
-        // A row can share a call with an acquire of its key only from in front.
+        // A change of a row can be in the same call as an acquire of its key only if it comes
+        // first.
         match fragment.op.action {
             Action::SetRow(_) => self.staged.push_front(fragment),
             _ => self.staged.push_back(fragment),
@@ -92,8 +97,8 @@ impl Outbox {
         !self.staged.is_empty() || self.lanes.values().any(Lane::can_send)
     }
 
-    /// Everything that may go now, in as few calls as the order allows. A part that is not wanted
-    /// any more is dropped when it comes up.
+    /// Adds everything that may be sent now to `calls`, in as few calls as the order allows. A
+    /// fragment that is no longer wanted is dropped when its turn comes.
     pub(crate) fn pack(
         &mut self,
         calls: &mut Vec<SentCall>,
@@ -101,8 +106,8 @@ impl Outbox {
         is_pending: impl Fn(&Fragment) -> bool,
     ) {
         self.unstage(now);
-        // A distant member gets one change of a row in each round trip. If it had to hear of every
-        // change that the majority has made without it, it would fall seconds behind.
+        // A distant store takes one change of a row in each round trip. If it were sent changes
+        // that have already been superseded, it would fall seconds behind.
         let persists = |fragment: &Fragment, order: &Order| {
             fragment.tag.persists_until.is_some_and(|until| now < until)
                 && !order.is_superseded(fragment)
@@ -135,21 +140,21 @@ impl Outbox {
         self.calls_made += calls.len();
     }
 
-    /// Takes back a call that was answered, and finishes its parts.
+    /// Takes back a call that was answered, and finishes its fragments.
     pub(crate) fn note_reply(&mut self, sent: &SentCall, reply: &Reply, now: Instant) {
         let lane = self.note_returned(sent);
         if let Err(error) = &reply.confirmation {
             lane.hear_trouble(error.clone(), now);
         } else if !lane.has_trouble_while_up() || sent.call().longest_ttl().is_some() {
-            // A call that waits for no replica does not show that they are back.
+            // A call that waited for no replica does not show that the replicas are back.
             lane.hear(now);
         }
         lane.remove_load(sent.key_count());
         sent.tags().iter().for_each(|tag| self.finish_node(tag, now));
     }
 
-    /// Takes back a call that failed, and returns since when its slot has been failing. Each of
-    /// its parts must then be resent or finished.
+    /// Takes back a call that failed, and returns since when its slot has been failing. Each of its
+    /// fragments must then be resent or finished.
     pub(crate) fn note_fault(&mut self, sent: &SentCall, fault: &Fault, now: Instant) -> Instant {
         if matches!(fault, Fault::CrossSlot) {
             self.slots.split();
@@ -182,19 +187,19 @@ impl Outbox {
         }
     }
 
-    /// A part will not go again, so those behind it may.
+    /// A fragment will not be sent again, so those behind it may go.
     pub(crate) fn finish(&mut self, fragment: &Fragment, now: Instant) {
         self.lane(lane_of(fragment)).remove_load(fragment.op.keys.len());
         self.finish_node(&fragment.tag, now);
     }
 
-    /// Whether every server [has room](Self::has_room), which takes no look at any key.
+    /// Whether every server [has room](Self::has_room). Unlike that, it needs no key to be hashed.
     pub(crate) fn has_room_everywhere(&self) -> bool {
         let lanes = || self.lanes.values();
         lanes().map(Lane::load).sum::<usize>() < self.window && !lanes().any(Lane::is_closed)
     }
 
-    /// Whether an attempt would go out without much delay. Upkeep counts too, so a locker stops
+    /// Whether an attempt would be sent without much delay. Upkeep counts too, so a locker stops
     /// taking keys before it has more than the server can renew.
     pub(crate) fn has_room(&self, server: ServerId) -> bool {
         let is_closed = self.lanes.get(&(Traffic::Work, server)).is_some_and(Lane::is_closed);
@@ -205,7 +210,8 @@ impl Outbox {
         self.lanes_to(server).find_map(Lane::silence)
     }
 
-    /// For a member that is one server.
+    /// Since when the store has owed an answer to a call that is not upkeep. The store must be a
+    /// single server.
     pub(crate) fn owes_work_since(&self) -> Option<Instant> {
         Some(self.lanes.get(&(Traffic::Work, ServerId::default()))?.silence()?.0)
     }
@@ -224,8 +230,9 @@ impl Outbox {
         earliest(self.lanes.values().map(Lane::deadline).chain([pause]))
     }
 
-    /// Adds a part to a call, with what waits only for that. So a release and the next acquire of
-    /// its key share a call. Acquires run last there, so only a key's readers follow one another.
+    /// Adds a fragment to a call, together with the fragments that wait only for it. So a release
+    /// and the next acquire of its key take one round trip. Acquires run last in a call, so only a
+    /// stackable acquire can follow another acquire.
     fn load_call(
         &mut self,
         first: Fragment,
@@ -261,7 +268,8 @@ impl Outbox {
         }
     }
 
-    /// Makes a part ready once it is its turn, in the lane that the latest map gives it.
+    /// Makes a fragment ready once the order allows, in the lane that the latest map of slots gives
+    /// it.
     fn schedule(&mut self, fragment: Fragment, now: Instant) {
         match self.order.hold_back(fragment) {
             Some(fragment) if fragment.is_routed(&self.slots) => {
@@ -296,10 +304,10 @@ impl Outbox {
     }
 
     fn lane(&mut self, id: LaneId) -> &mut Lane {
-        self.lanes.get_mut(&id).expect("a part's load has made its lane")
+        self.lanes.get_mut(&id).expect("a fragment's load has made its lane")
     }
 
-    /// Work first, since that is what requests wait for.
+    /// The lanes to a server. Work comes first, because that is what requests wait for.
     fn lanes_to(&self, server: ServerId) -> impl Iterator<Item = &Lane> {
         let kinds = [Traffic::Work, Traffic::Renewals, Traffic::Heartbeats];
         kinds.into_iter().filter_map(move |traffic| self.lanes.get(&(traffic, server)))
@@ -308,9 +316,9 @@ impl Outbox {
     #[cfg(test)]
     pub(crate) fn check(&self) {
         let paused = self.paused.iter().map(|(_, fragment)| fragment);
-        let kept = Vec::from_iter(self.order.check().chain(paused).chain(&self.staged));
+        let waiting = Vec::from_iter(self.order.check().chain(paused).chain(&self.staged));
         for (id, lane) in &self.lanes {
-            let own = kept.iter().filter(|fragment| lane_of(fragment) == *id);
+            let own = waiting.iter().filter(|fragment| lane_of(fragment) == *id);
             lane.check(own.map(|fragment| fragment.op.keys.len()).sum());
         }
     }

@@ -1,20 +1,21 @@
-//! What to do with each part of a call that failed.
+//! Decides what to do with each fragment of a call that has failed.
 
 use super::fragment::{Fragment, Packing};
 use crate::protocol::{Action, Admin, Fault};
 
 pub(crate) enum Resend {
-    /// As soon as its lane allows, and split by slot if that has turned out to matter.
+    /// It goes as soon as its lane allows, split by slot if that has turned out to matter.
     Whole,
     AfterPause,
     KeyByKey,
 }
 
-/// Decides, and notes in the part's tag how it goes again. `None` if it must not.
+/// Decides how the fragment is resent, and updates its tag. Returns `None` if it must not be
+/// resent.
 pub(crate) fn plan(fragment: &mut Fragment, fault: &Fault, was_shared: bool) -> Option<Resend> {
     let is_upkeep = fragment.kind().is_upkeep();
     let Fragment { op, tag } = fragment;
-    // The store looks no different after an eviction that ran and a new foreign holder.
+    // A repeated eviction could remove a new foreign holder that has the same value.
     let is_repeatable =
         !matches!(op.action, Action::Admin(Admin::Evict(_))) || !fault.may_have_run();
     tag.may_have_run |= fault.may_have_run();
@@ -25,7 +26,7 @@ pub(crate) fn plan(fragment: &mut Fragment, fault: &Fault, was_shared: bool) -> 
             Some(Resend::KeyByKey)
         }
         _ if !is_repeatable => None,
-        // One caller's fault must not fail the others.
+        // One caller's bad operation must not fail the others in its call.
         Fault::Rejected(_) if was_shared => {
             tag.packing = Packing::Alone;
             Some(Resend::Whole)

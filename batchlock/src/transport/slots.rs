@@ -1,4 +1,4 @@
-//! Which slot and which server each key is on.
+//! Which slot, and which server, each key is on.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,11 +11,11 @@ pub(crate) type Servers = SmallVec<[ServerId; 4]>;
 
 #[derive(Clone)]
 pub(crate) struct Slots {
-    /// It has a part in each key's slot.
+    /// The prefix is hashed with each key, so it affects the key's slot.
     prefix: String,
-    /// Set for good once the server shows that it takes one slot at a time.
+    /// Set permanently once the store shows that a call must stay within one slot.
     is_split: bool,
-    /// Without a map, all slots count as one server's.
+    /// The owner of each slot. Until that is known, all slots count as one server's.
     owners: Option<Arc<[ServerId]>>,
 }
 
@@ -41,7 +41,7 @@ impl Slots {
         self.is_split = true;
     }
 
-    /// Returns whether the map is news.
+    /// Returns whether the map has changed.
     pub(crate) fn set_owners(&mut self, owners: Arc<[ServerId]>) -> bool {
         self.split();
         self.owners.replace(owners) != self.owners
@@ -51,7 +51,7 @@ impl Slots {
         self.is_split
     }
 
-    /// `None` while slots do not matter.
+    /// The key's slot, or `None` while slots do not matter.
     pub(crate) fn slot(&self, key: &str) -> Option<Slot> {
         self.is_split.then(|| slot_of(&self.prefix, key))
     }
@@ -81,7 +81,7 @@ impl Slots {
         servers
     }
 
-    /// Lowest slot first.
+    /// Groups keys by slot, lowest slot first.
     pub(crate) fn by_slot(&self, keys: &Keys) -> Vec<(Option<Slot>, Keys)> {
         group(keys, |key| self.slot(key))
     }
@@ -91,7 +91,7 @@ impl Slots {
     }
 }
 
-/// Keys that all belong together are not copied.
+/// Groups `keys`. If they are all in one group, they are not copied.
 fn group<G: Ord>(keys: &Keys, group_of: impl Fn(&Key) -> G) -> Vec<(G, Keys)> {
     let Some(first) = keys.first().map(&group_of) else { return Vec::new() };
     if keys[1..].iter().all(|key| group_of(key) == first) {

@@ -1,4 +1,4 @@
-//! Asks for a batch a part at a time, so that it takes little that it will not keep.
+//! Asks a cluster for a batch in stages, so that an attempt which fails has taken few keys.
 
 use std::collections::VecDeque;
 
@@ -7,19 +7,22 @@ use super::outbox::KEYS_PER_CALL;
 use super::slots::Slots;
 use crate::protocol::{Acquire, Action, Key, Take, Verdict};
 
-/// After the slot that it starts with, a batch of up to this many asks for all the rest at once.
+/// After the first slot, a batch with up to this many slots asks for all the rest at once.
 const SECOND_STAGE: usize = 32;
 
-/// In which order an acquire's slots are asked. Each stage goes only if the last was granted.
+/// The order in which an acquire's slots are asked. Each stage is sent only if the previous one was
+/// granted.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Sequence {
     Together,
-    /// The slot of this key, which refused the batch before, then those of the batch's first and last
-    /// keys, which it would rather wait for than for others, and then the rest, lowest first.
+    /// First the slot of this key, which refused the batch before. Then the slots of the batch's
+    /// first and last keys, which are the best to wait for. Then the rest, lowest first.
     StartingWith(Key),
-    /// The lowest slot, and then the rest, so that of those who race for the same keys one wins.
+    /// The lowest slot, and then the rest. Of several requests that race for the same keys, one
+    /// then wins.
     LowestFirst,
-    /// Lowest first, and one at a time, for those whose keys only overlap.
+    /// One slot at a time, lowest first. That also settles a race between batches that only
+    /// overlap.
     InSlotOrder,
 }
 
@@ -29,7 +32,7 @@ pub(crate) enum Stages {
         asked: usize,
         is_one_by_one: bool,
     },
-    /// For [`Take::Any`], which stops once it has the keys that it `wanted`.
+    /// The candidates of a [`Take::Any`]. It stops once it has the number of keys that it `wanted`.
     Candidates {
         whole: Fragment,
         asked: usize,
@@ -56,8 +59,8 @@ impl Staging {
         }
     }
 
-    /// Records a refusal, and returns whether the request deserves one more attempt before it fails.
-    /// A last attempt that was partly granted may only have lost a race that nobody won.
+    /// Records a refusal, and returns whether the request deserves one more attempt before it
+    /// fails. A last attempt that was partly granted may only have lost a race that nobody won.
     pub(crate) fn note_refusal(&mut self, was_partly_granted: bool, is_last_attempt: bool) -> bool {
         self.was_refused = true;
         was_partly_granted && is_last_attempt && !std::mem::replace(&mut self.is_one_by_one, true)
@@ -65,7 +68,7 @@ impl Staging {
 }
 
 impl Stages {
-    /// `None` if it all goes at once.
+    /// Returns `None` if the whole acquire is sent at once.
     pub(crate) fn new(whole: &Fragment, sequence: Sequence, slots: &Slots) -> Option<Box<Self>> {
         if let Action::Acquire(Acquire { take: Take::Any(wanted), .. }) = whole.op.action {
             let whole = whole.with_keys(whole.op.keys.clone(), whole.tag);
@@ -84,7 +87,7 @@ impl Stages {
         Some(Box::new(Self::Slots { unasked: fragments.into(), asked: 0, is_one_by_one }))
     }
 
-    /// Returns whether there is any use in going on.
+    /// Records a stage's verdict, and returns whether later stages are still needed.
     pub(crate) fn note(&mut self, verdict: &Verdict) -> bool {
         match (self, verdict) {
             (Self::Candidates { wanted, .. }, Verdict::Picked(picked)) => {
@@ -107,7 +110,8 @@ impl Stages {
                 *asked += size;
                 unasked.drain(..size.min(unasked.len())).collect()
             }
-            // Only one script can choose among more keys than are wanted, and keep to their order.
+            // More keys than are wanted can be offered only within one call, where the store picks
+            // them in order.
             Self::Candidates { whole, asked, wanted } => {
                 let rest = &whole.op.keys[*asked..];
                 let Some(slot) = rest.first().map(|key| slots.slot(key)) else { return Vec::new() };

@@ -1,19 +1,16 @@
-//! The caller's side of a request: gives it to the engine, and reports on the wait.
+//! The caller's side of a request: it gives the request to the engine, and reports on the wait.
 //!
-//! Events are emitted here and not by the driver, so that they fall inside the caller's span.
+//! Events are emitted here rather than by the driver, so that they fall inside the caller's span.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{executor, scope};
+use super::scope;
 use crate::api::guard::Guard;
-use crate::api::input::limits;
 use crate::api::request::Request;
-use crate::api::shared_locker::SharedLocker;
 use crate::driver::{Handle, Progress, SharedEngine};
-use crate::manager::{LockRequest, Nesting, Obstacle, Report};
-use crate::protocol::{ErrorKind, MAX_SPAN, Result};
+use crate::manager::{Obstacle, Report};
+use crate::protocol::{ErrorKind, Result};
 use crate::support::{Function, RequestOutcome, events};
 
 impl IntoFuture for Request {
@@ -28,7 +25,8 @@ impl IntoFuture for Request {
 async fn acquire(request: Request) -> Result<Guard> {
     let (function, is_blocking) = (request.function, request.run_options.is_blocking);
     request.locker.reported.start(function);
-    let (locker, mut request) = prepare(request)
+    let (locker, mut request) = request
+        .check()
         .inspect_err(|error| function.count(RequestOutcome::Failed(error.kind())))?;
     request.nesting = scope::nesting(&locker, is_blocking).await;
     let (engine, label) = (&*locker.engine, request.options.label.clone());
@@ -67,28 +65,6 @@ async fn acquire(request: Request) -> Result<Guard> {
     still_held.map(|()| guard)
 }
 
-/// Checks a request. Its nesting is yet to be found.
-fn prepare(request: Request) -> Result<(Arc<SharedLocker>, LockRequest)> {
-    let Request { locker, spec, mut options, own_keep, run_options, .. } = request;
-    let (keys, modes, goal) = spec.finish()?;
-    limits::check_lease(options.lease)?;
-    limits::check_length("label", &options.label)?;
-    own_keep.map_or(Ok(()), |keep| limits::check_keep(keep, options.lease))?;
-    options.keep = own_keep.unwrap_or(options.keep).min(limits::most_keep(options.lease));
-    let (nesting, caller) = (Nesting::default(), executor::caller(run_options));
-    let is_verbose = events::wants_refusals();
-    let mut request = LockRequest { keys, modes, goal, options, nesting, caller, is_verbose };
-    request.check_support(&locker.capabilities)?;
-    if let Some(max_hold) = request.options.max_hold {
-        limits::check_span("max_hold", max_hold.min(MAX_SPAN))?;
-        request.options.keep = Duration::ZERO;
-    }
-    if run_options.is_blocking {
-        locker.engine.check_blocking()?;
-    }
-    Ok((locker, request))
-}
-
 /// Ends the request if the caller goes away, whether or not it was granted meanwhile.
 struct WaitGuard<'a> {
     engine: &'a SharedEngine,
@@ -99,7 +75,8 @@ struct WaitGuard<'a> {
 }
 
 impl<'a> WaitGuard<'a> {
-    /// Counted once the engine has it, so a request seen to be waiting is ahead of any made later.
+    /// The request is counted only once the engine has it. So a request that the stats show as
+    /// waiting is ahead of any that is made later.
     fn new(engine: &'a SharedEngine, handle: Handle, function: Function, started: Instant) -> Self {
         engine.stats().lock().waiting += 1;
         Self { engine, handle, function, started, settled: None }

@@ -1,4 +1,4 @@
-//! Names what the calling future runs on, so that a blocking call can see whom it would stop.
+//! Names what the calling future runs on, so that a blocking call can tell whom it would stop.
 
 use std::hash::BuildHasher;
 
@@ -8,7 +8,7 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use super::run::RunOptions;
 use crate::manager::{Caller, Executor};
 
-pub(super) fn caller(run_options: RunOptions) -> Caller {
+pub(crate) fn caller(run_options: RunOptions) -> Caller {
     match current() {
         None => Caller::Free,
         Some(executor) if run_options.is_blocking => Caller::Blocks(executor),
@@ -17,8 +17,8 @@ pub(super) fn caller(run_options: RunOptions) -> Caller {
     }
 }
 
-/// A task, if tokio can move it to another thread, and otherwise the thread. Nothing is known of
-/// other executors.
+/// The current task if tokio can move it to another thread, and otherwise the current thread.
+/// Returns `None` outside tokio.
 fn current() -> Option<Executor> {
     let has_one_thread =
         Handle::try_current().ok()?.runtime_flavor() == RuntimeFlavor::CurrentThread;

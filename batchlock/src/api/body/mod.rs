@@ -1,7 +1,7 @@
-//! What runs a body, in the caller's task: takes its keys, polls it, and knows what encloses it.
+//! Runs a body in its caller's task: takes its keys, polls it, and knows which bodies enclose it.
 
 pub(crate) mod acquire;
-mod executor;
+pub(crate) mod executor;
 mod relay;
 pub(crate) mod run;
 pub(crate) mod scope;

@@ -12,11 +12,12 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use futures_util::task::AtomicWaker;
 
-/// A future that is polled this often with no sign of the body is taken to have its own executor.
+/// A future that is polled this many times without reaching the body is taken to have its own
+/// executor.
 const MOST_TRIES: u32 = 256;
 
-/// The waker that a body is polled with. It passes each wake-up on, and counts those that come from
-/// the thread that is polling the body.
+/// The waker with which a body is polled. It passes each wake-up on, and counts those that come
+/// from the thread that is polling the body.
 #[derive(Clone)]
 pub(super) struct Relay {
     counts: Arc<Counts>,
@@ -28,14 +29,14 @@ struct Counts {
     outer: AtomicWaker,
     thread: AtomicUsize,
     polls: AtomicU64,
-    /// Since the latest poll began.
+    /// The wake-ups since the latest poll began.
     wake_ups: AtomicU64,
 }
 
 /// Finds out whether the future that polls it is awaited by a body.
 #[derive(Default)]
 pub(super) struct Probe {
-    /// The body's relay, and which of its polls this began in.
+    /// The body's relay, and the number of the body's poll in which the probe began.
     start: Option<(Relay, u64)>,
     tries: u32,
 }
@@ -46,7 +47,7 @@ impl Relay {
         Self { waker: counts.clone().into(), counts }
     }
 
-    /// The body is about to be polled on this thread, for the owner of the `outer` waker.
+    /// The body is about to be polled on this thread. Its wake-ups are to go to `outer`.
     pub(super) fn begin_poll(&self, outer: &Waker) {
         self.counts.outer.register(outer);
         self.counts.thread.store(this_thread(), Relaxed);
@@ -58,7 +59,7 @@ impl Relay {
         &self.waker
     }
 
-    /// Unlike `Waker::will_wake`, this never misses a clone.
+    /// Whether `waker` is this relay's. Unlike `Waker::will_wake`, this never misses a clone.
     pub(super) fn is(&self, waker: &Waker) -> bool {
         self.waker.data() == waker.data()
     }
@@ -78,12 +79,12 @@ impl Wake for Counts {
 }
 
 impl Probe {
-    /// Wakes the future's own waker, and sees whether that reaches the body.
+    /// Wakes the future's own waker, and returns whether that reaches the body.
     ///
-    /// `FuturesUnordered` and its like pass on only the first wake-up in each poll. A later one is
-    /// known by the body having been woken, and having returned since the probe began, which it
-    /// could not do beneath another executor. The first try never decides, so that futures which
-    /// begin together keep their order.
+    /// `FuturesUnordered` and similar combinators pass on only the first wake-up in each poll. So
+    /// it also counts if the body has been woken by anything, and has returned from a poll since
+    /// the probe began. Beneath another executor the body could not have returned. The first try
+    /// never decides, so that futures which begin together keep their order.
     pub(super) fn poll(&mut self, cx: &Context<'_>, body: &Relay) -> Poll<bool> {
         if body.is(cx.waker()) {
             return Poll::Ready(true);
@@ -104,7 +105,7 @@ impl Probe {
     }
 }
 
-/// Unlike a `ThreadId`, it fits in an atomic.
+/// A number for the current thread. Unlike a `ThreadId`, it fits in an atomic.
 fn this_thread() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
     MARK.with(|mark| ptr::from_ref(mark).addr())

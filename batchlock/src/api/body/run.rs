@@ -1,4 +1,4 @@
-//! Runs a body under a guard: lends it the keys, stops it on loss, and releases after it.
+//! Runs a body under a guard, stops it if the lock is lost, and releases the keys after it.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -32,9 +32,9 @@ pub enum OnLost {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RunOptions {
     pub(crate) on_lost: OnLost,
-    /// It runs to its end in one poll, and nothing borrows from it.
+    /// The body runs to its end in one poll, and nothing can borrow from it.
     pub(crate) is_blocking: bool,
-    /// Otherwise the caller asks only for a guard.
+    /// If this is false, the caller asks only for a guard.
     pub(crate) has_body: bool,
 }
 
@@ -49,8 +49,8 @@ impl RunOptions {
     }
 }
 
-/// A body that stays where its caller pinned it, so that no layer copies it, and that is dropped
-/// with this handle, so that its locals go before the release.
+/// A body that stays where its caller pinned it, so that it is never copied. It is dropped with
+/// this handle, so its locals are dropped before the release.
 pub(crate) struct Body<'a, F>(pub(crate) Pin<&'a mut Option<F>>);
 
 /// The body's value, its loss, or its panic.
@@ -105,7 +105,7 @@ pub(crate) async fn release_then<T>(
         Err(lost) if lost.kind() == ErrorKind::Lost && run_options.minds_a_late_loss() => {
             deliver(ending).and(Err(lost))
         }
-        // The body has ended, so its value stands. The engine has logged any failure.
+        // The body has ended, so its value stands. The engine has already logged any failure.
         _ => deliver(ending),
     }
 }

@@ -1,4 +1,4 @@
-//! Which locked bodies enclose the code that this thread is polling.
+//! Tracks which locked bodies enclose the code that this thread is polling.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -15,16 +15,17 @@ use crate::protocol::{Key, RequestId};
 pub(crate) struct Scope<'a> {
     locker: &'a SharedLocker,
     request: RequestId,
-    /// The one key that it lends, if its guard was split.
+    /// If its guard was split, the one key that it lends.
     only: Option<Key>,
     is_blocking: bool,
-    /// It has none while it is polled with that of the body around it.
+    /// Its own relay. It needs none while it is polled with the relay of the body around it.
     relay: Option<Relay>,
     probe: Probe,
     probed: Option<Probed>,
 }
 
-/// What a probe has found. It holds while the body around a scope, and its waker, stay the same.
+/// What a probe has found. It stays true while the enclosing body and the scope's waker stay the
+/// same.
 struct Probed {
     outer: Relay,
     waker: usize,
@@ -36,18 +37,20 @@ struct Frame {
     locker: *const SharedLocker,
     request: RequestId,
     only: Option<Key>,
-    /// A body can poll other tasks, through a `LocalSet`. They inherit nothing.
+    /// The task that polls it. A body can poll other tasks through a `LocalSet`, and those inherit
+    /// nothing.
     task: Option<task::Id>,
     is_blocking: bool,
     relay: Relay,
     /// Whether the frame beneath it awaits it.
     is_awaited: bool,
-    /// This request and those around it, once something inside has asked.
+    /// This request and the ones around it. It is worked out when something inside first asks.
     nesting: Option<Nesting>,
 }
 
 thread_local! {
-    /// It may be gone while the thread exits, and then nothing counts as nested.
+    /// The scopes that are being polled, outermost first. It may be gone while the thread exits,
+    /// and then nothing counts as nested.
     static FRAMES: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -115,7 +118,7 @@ impl<'a> Scope<'a> {
     }
 }
 
-/// The bodies of `locker` around the future that awaits this.
+/// The bodies of `locker` that enclose the future which awaits this.
 pub(crate) async fn nesting(locker: &SharedLocker, is_blocking: bool) -> Nesting {
     let mut probe = Probe::default();
     poll_fn(|cx| {
@@ -133,7 +136,7 @@ pub(crate) fn is_in_a_body(locker: &SharedLocker) -> bool {
     !enclosing(locker).ancestors.is_empty()
 }
 
-/// That of the innermost body, of any locker, if it is in this task.
+/// The relay of the innermost body, of any locker, if that body is in this task.
 fn innermost_relay() -> Option<Relay> {
     let relay = |frames: &RefCell<Vec<Frame>>| {
         Some(frames.borrow().last().filter(|frame| frame.task == task::try_id())?.relay.clone())
@@ -141,7 +144,8 @@ fn innermost_relay() -> Option<Relay> {
     FRAMES.try_with(relay).ok().flatten()
 }
 
-/// Each level of a recursion builds on the nesting of the level around it.
+/// The bodies of `locker` on this thread's stack. Each frame caches its result, so a deep recursion
+/// costs little at each level.
 fn enclosing(locker: &SharedLocker) -> Nesting {
     let is_ours =
         |frame: &Frame| std::ptr::eq(frame.locker, locker) && frame.task == task::try_id();

@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use super::limits;
 use crate::protocol::{Error, Key, Keys, Result};
 
-/// Repeats do not count against `max_keys`, but an endless run of them has to stop somewhere.
+/// Repeated keys do not count against `max_keys`, but an endless iterator must still be stopped.
 const MAX_REPEATS: usize = 250_000;
 
 const USUAL_KEY_BYTES: usize = 64;
@@ -27,7 +27,7 @@ impl Batch {
         Self { keys, max_keys, keeps_order: false, repeats: 0, scratch, error: None }
     }
 
-    /// One whose keys stay in the order in which each first came.
+    /// A batch that is not sorted. Its keys stay in the order in which each first came.
     pub(crate) fn in_order(max_keys: usize, keys: impl IntoIterator<Item: Display>) -> Self {
         let mut batch = Self { keeps_order: true, ..Self::new(max_keys) };
         batch.extend(keys);

@@ -5,9 +5,10 @@ use std::time::Duration;
 use crate::protocol::{Error, MAX_SPAN, Result};
 
 pub(crate) const MAX_TEXT_BYTES: usize = 4096;
-/// Redis sends the value of `try_set` back to everyone whom its key refuses.
+/// The limit on the value of `try_set`. Redis sends that value back to every request that its key
+/// refuses.
 const MAX_VALUE_BYTES: usize = 1 << 20;
-/// Each permit is a row of one value, which every call on its key reads whole.
+/// All of a key's permits are in one value, which every call on that key reads whole.
 const MAX_PERMITS: u32 = 1000;
 const MIN_LEASE: Duration = Duration::from_millis(100);
 
@@ -31,7 +32,7 @@ pub(crate) fn check_lease(lease: Duration) -> Result<()> {
     check_between("lease", lease, MIN_LEASE)
 }
 
-/// A key is kept only until its first renewal is due.
+/// The longest `keep`: a key is kept only until its first renewal is due.
 pub(crate) fn most_keep(lease: Duration) -> Duration {
     lease / 3
 }

@@ -1,4 +1,4 @@
-//! x
+//! Checks what users pass in, before anything is sent.
 
 pub(crate) mod batch;
 pub(crate) mod limits;

@@ -1,4 +1,5 @@
-//! What a request names: its keys, the way that it wants each, and whether it wants all of them.
+//! What a user has asked for, before it is checked: the keys, the mode of each, and whether all are
+//! needed.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -29,7 +30,7 @@ impl Spec {
         self.ticket = Some(ticket.to_owned());
     }
 
-    /// The keys that are added from now on are wanted this way.
+    /// The keys that are added from now on are wanted in this mode.
     pub(crate) fn turn_to(&mut self, wanted: RequestedMode) {
         self.others.push((wanted, Batch::new(self.exclusive.max_keys())));
     }

@@ -1,16 +1,17 @@
-//! The text that `detach` gives and `resume` takes: `<locker>-<token>-<hash of the keys>`. Users
-//! know it as a ticket.
+//! A *ticket* is the text that `detach` gives and `resume` takes: `<locker>-<token>-<hash of the
+//! keys>`.
 
 use sha1_smol::Sha1;
 
 use crate::protocol::{Error, ErrorKind, Key, Owner, Result, Token};
 
-/// Set in a detached token and no other, so that no voucher can name a lease that is in use.
+/// This bit is set in a detached token and in no other, so a ticket can never name a lease that is
+/// in use.
 const DETACHED: u64 = 1 << 63;
 const LOCKER_DIGITS: usize = 24;
 const HASH_DIGITS: usize = 16;
 
-/// It is random, so that whoever is given one voucher cannot work out another.
+/// A token for detached keys. It is random, so that nobody can work out one ticket from another.
 pub(crate) fn new_token() -> Result<Token> {
     getrandom::u64().map(|random| Token(random | DETACHED)).map_err(Error::no_randomness)
 }
@@ -19,8 +20,8 @@ pub(crate) fn write(owner: &str, keys: &[Key]) -> String {
     format!("{owner}-{}", hash(keys))
 }
 
-/// The owner that it names. Some of its keys would leave it good for a second use, so they must be
-/// exactly these.
+/// The owner that a ticket names. `keys` must be exactly the detached ones, because resuming only
+/// some would leave the ticket good for a second use.
 pub(crate) fn read(ticket: &str, keys: &[Key]) -> Result<Owner> {
     let is_hex = |text: &str, digits| {
         text.len() == digits && text.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))

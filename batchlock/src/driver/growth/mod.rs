@@ -1,5 +1,6 @@
-//! Ten times the size may cost at most twenty times the [steps](crate::steps), for every public call
-//! and mode. Work that grew with the square would cost a hundred times, under the engine's mutex.
+//! Ten times the size may cost at most twenty times the [steps](crate::steps), for every public
+//! call and mode. Work that grew with the square would cost a hundred times, under the engine's
+//! mutex.
 
 mod model;
 

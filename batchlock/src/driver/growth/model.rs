@@ -20,10 +20,12 @@ use crate::driver::job::Job;
 use crate::driver::shared::SharedEngine;
 use crate::driver::timers;
 use crate::engine::{Engine, Settings};
+use crate::manager::Options;
 use crate::protocol::{Capabilities, Identity, ServerId, Signal, StoreId};
 use crate::replication::Quorum;
 use crate::stores::{Lifetimes, Memory};
 use crate::support::Reporter;
+use crate::testing::options;
 
 pub(super) const LEASE: Duration = Duration::from_secs(1);
 const SERVER_EPOCH: Duration = Duration::from_secs(1_800_000_000);
@@ -100,8 +102,8 @@ fn connect(shared: &Arc<Mutex<Servers>>, deployment: Deployment) -> Locker {
     ));
     tokio::spawn(timers::run(engine.clone()));
     tokio::spawn(carry_calls(engine.clone(), shared.clone(), number));
-    let defaults =
-        Defaults { lease: LEASE, wait: Duration::MAX, keep: Duration::ZERO, max_keys: 10_000 };
+    let options = Options { lease: LEASE, wait: Duration::MAX, label: "".into(), ..options() };
+    let defaults = Defaults { options, max_keys: 10_000 };
     Locker::new(engine, identity, defaults, quorum.capabilities(Capabilities::FULL))
 }
 

@@ -233,8 +233,8 @@ impl fmt::Display for Requests {
 }
 
 impl World {
-    /// While a holder believes in its lock, no rival could be granted it. Where no message is lost, nor
-    /// could a rival be granted the keys that a lost hold took for itself.
+    /// While a holder believes in its lock, no rival could be granted it. Where no message is lost,
+    /// nor could a rival be granted the keys that a lost hold took for itself.
     pub(super) fn check_holders_own_their_keys(&mut self) {
         let (requests, now, mut held) = (&self.requests, self.now, Vec::new());
         // A run that is sabotaged must go on until the harm is done.

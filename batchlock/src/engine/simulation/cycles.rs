@@ -1,4 +1,5 @@
-//! Works out who is in a deadlock from what the callers know, and holds the engines' reports to that.
+//! Works out who is in a deadlock from what the callers know, and holds the engines' reports to
+//! that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};

@@ -1,4 +1,5 @@
-//! What callers do besides locking: they look at keys, mark and evict them, and close their lockers.
+//! What callers do besides locking: they look at keys, mark and evict them, and close their
+//! lockers.
 
 use super::checker::Id;
 use super::{MS, NODES, Run, Step, World};

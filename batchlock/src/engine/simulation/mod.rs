@@ -44,7 +44,7 @@ enum Step {
     /// The body has done its own work, or that on one key if it was split.
     Finish(Id, Option<Key>),
     Cancel(Id),
-    /// A call reaches its server, if that is still in this life.
+    /// A call reaches its server, unless that has restarted since this incarnation.
     Serve(usize, SentCall, u64),
     /// A copy of a call reaches the server, and nobody hears its reply.
     ServeCopy(usize, Call, (StoreId, Route), u64),
@@ -65,14 +65,14 @@ enum Run {
     Minority,
     /// No message is lost. Keys are evicted, holds pass their `max_hold`, and calls block.
     Interference,
-    /// Nothing fails, and nobody beats or polls. Only wake-ups move the waiters.
+    /// Nothing fails, and nobody sends heartbeats or polls. Only wake-ups move the waiters.
     NoHeartbeats,
     /// Nothing fails, and a batch never leaves all its queues. Only nested requests' passing them
     /// can keep it from deadlock. They have one key each here: an older nested batch in all its
     /// queues cannot be passed, and must step back.
     NoSteppingBack,
-    /// Nothing fails. Until all others have ended, readers and permit holders overlap without a gap,
-    /// and writers that keep their key ask for it again at once.
+    /// Nothing fails. Until all others have ended, readers and permit holders overlap without a
+    /// gap, and writers that keep their key ask for it again at once.
     Streams,
     /// Nothing fails. Nested requests take keys in any order, and give up after a while.
     Deadlocks,

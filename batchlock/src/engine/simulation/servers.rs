@@ -47,7 +47,8 @@ impl World {
         SERVER_EPOCH + (self.now - self.started) + self.servers[member.index()].skew
     }
 
-    /// Only tickets see it: the model has one clock for all of a cluster's keys.
+    /// How far a server's clock is ahead. Only priorities see this, because the model has one clock
+    /// for all of a cluster's keys.
     pub(super) fn skew_of(&self, server: ServerId) -> Duration {
         if server == ServerId(0) { Duration::ZERO } else { self.cluster_skew }
     }

@@ -1,4 +1,4 @@
-//! Which hold has borrowed each key from which. A hold depends on a lender only for as long as it
+//! Records which hold has borrowed each key from which. A hold depends on a lender only while it
 //! has one of that lender's keys.
 
 use std::collections::btree_map::Entry;
@@ -13,14 +13,14 @@ const LAST: RequestId = RequestId(u64::MAX);
 pub(super) struct Loans {
     /// The lender, for each borrower and key.
     by_borrower: BTreeMap<(RequestId, Key), RequestId>,
-    /// Each lender, key and borrower.
+    /// The same loans, as (lender, key, borrower).
     by_lender: BTreeSet<(RequestId, Key, RequestId)>,
     /// How many keys each lender has lent to each borrower.
     counts: BTreeMap<(RequestId, RequestId), usize>,
 }
 
 impl Loans {
-    /// Returns whether it is the borrower's first key from this lender.
+    /// Records a loan, and returns whether it is the borrower's first from this lender.
     pub(super) fn add(&mut self, lender: RequestId, key: &Key, borrower: RequestId) -> bool {
         self.by_borrower.insert((borrower, key.clone()), lender);
         self.by_lender.insert((lender, key.clone(), borrower));

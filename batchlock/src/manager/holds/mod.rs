@@ -1,9 +1,10 @@
-//! Granted requests, and their loss.
+//! A *hold* is a request that has been granted. This component owns whether each hold is lost.
 //!
-//! **Invariant.** A hold lives exactly as long as its guard, or the last guard split from it. It is
-//! safe no longer than its own `max_hold`, any lease that it uses, or any hold that it has a key
-//! from, and is lost with each. Loss is final. Just after its `max_hold` it gives up its keys,
-//! whatever its holder does, and its borrowers give up the keys that they have from it.
+//! **Invariant.** A hold lives exactly as long as its guard, or as the last guard that was split
+//! from it. It is safe until the earliest of its own `max_hold`, the end of any lease that it uses,
+//! and the end of any hold from which it borrows. It is lost with any of those, and a loss is
+//! final. Just after its `max_hold` it gives up its keys, whatever its holder does, and its
+//! borrowers give up the keys that they have from it.
 
 mod loans;
 #[cfg(test)]
@@ -22,7 +23,7 @@ use super::request::{Ancestors, Executor, LockRequest, Options};
 use crate::protocol::{Error, Expiry, Key, Keys, Label, RequestId, Token, keys};
 use crate::support::{Timer, Timers, earliest};
 
-/// From a hold's cutoff until its keys are freed. Its body is cancelled meanwhile.
+/// The time from a hold's `max_hold` until its keys are freed. Its body is cancelled in between.
 pub(super) const TIME_TO_CANCEL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -32,31 +33,33 @@ pub(crate) struct Holds {
     cutoffs: Timers<RequestId>,
     /// Why each lost hold was lost. It is nearly always empty, and then costs nothing to look in.
     losses: HashMap<RequestId, Error>,
-    /// Those whose basis has changed. One with thousands of leases is looked at once for them all.
+    /// The holds whose `safe_until` may have changed. A hold with thousands of leases is then
+    /// updated once for them all.
     unsettled: BTreeSet<RequestId>,
 }
 
 struct Hold {
     keys: Keys,
-    /// The keys whose own guards have ended. They are only noted, so that each costs little.
+    /// The keys of a split hold whose guards have ended. Listing them is cheaper than copying
+    /// `keys` each time.
     released: BTreeSet<Key>,
-    /// The keys that it has had to give up after a `max_hold`: its own, or a lender's.
+    /// The keys that it has had to give up because its own `max_hold`, or a lender's, has passed.
     stripped: BTreeSet<Key>,
     label: Label,
     lease_length: Duration,
     executor: Option<Executor>,
     cutoff: Option<Instant>,
-    /// Each with the time until which it was safe when last looked at. That only ever gets later, so
-    /// only the earliest needs another look, however many thousands there are.
+    /// What it depends on, each with the time until which that was safe when last looked at. Those
+    /// times only get later, so only the earliest ever needs another look.
     supports: BinaryHeap<Reverse<(Expiry, Support)>>,
-    /// What its holder was last told.
+    /// The time that its holder was last told.
     safe_until: Option<Expiry>,
-    /// Its cutoff has passed, and its timer is for the end of the grace.
+    /// Its `max_hold` has passed, and its timer is now set for freeing its keys.
     is_overstaying: bool,
     timer: Timer,
 }
 
-/// Something that a hold is lost with.
+/// Something that a hold depends on, and is lost with.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Support {
     Lease(Token),
@@ -76,44 +79,46 @@ impl Hold {
 }
 
 pub(super) enum Overdue {
-    /// Its `max_hold` is up.
+    /// The hold's `max_hold` is up.
     Cutoff(RequestId, Error),
-    /// So is the grace after that. These keys must be freed for it, and for its borrowers.
+    /// The time to cancel its body has passed too. These keys must be freed, for the hold and for
+    /// its borrowers.
     Stripped(Vec<(RequestId, HeldKeys)>),
 }
 
-/// What a hold gives up.
+/// Keys that a hold gives up, with what is needed to release them.
 pub(super) struct HeldKeys {
     pub(super) keys: Keys,
     pub(super) label: Label,
     pub(super) lease_length: Duration,
 }
 
-/// What a hold's safety rests on.
+/// What a new hold depends on.
 pub(super) struct HoldBasis {
     /// When its `max_hold` is up.
     pub(super) cutoff: Option<Instant>,
     pub(super) leases: Tokens,
     pub(super) lenders: Lenders,
-    /// The one that must run before the hold can end.
+    /// The executor that must run before the hold can end.
     pub(super) executor: Option<Executor>,
 }
 
-/// A hold has just been lost.
+/// A hold that has just been lost.
 pub(super) struct LostHold {
     pub(super) id: RequestId,
     pub(super) keys: Keys,
     pub(super) label: Label,
 }
 
-/// A guard has just ended.
+/// A guard that has just ended.
 pub(super) struct EndedGuard {
     pub(super) claimed: HeldKeys,
     pub(super) loss: Option<Error>,
 }
 
 impl Holds {
-    /// Returns how long the new hold is safe, and any loss in its basis during its attempt.
+    /// Starts a hold. Returns how long it is safe, and the error if something that it depends on
+    /// was lost during its attempt.
     pub(super) fn begin(
         &mut self,
         id: RequestId,
@@ -150,7 +155,8 @@ impl Holds {
         (safe_until, loss)
     }
 
-    /// Ends the guard of one key, or with none given, of all. The hold ends with its last key.
+    /// Ends the guard of one key, or with `None`, of the whole hold. The hold ends with its last
+    /// key.
     pub(super) fn end(&mut self, id: RequestId, part: Option<&Key>) -> EndedGuard {
         let hold = self.live.get_mut(&id).expect(LIVE);
         let loss = self.losses.get(&id).cloned();
@@ -173,7 +179,7 @@ impl Holds {
         EndedGuard { claimed, loss }
     }
 
-    /// Loses a hold and all that borrow from it. Returns those that were not lost already.
+    /// Loses a hold and every hold that borrows from it. Returns those that were not already lost.
     pub(super) fn lose(&mut self, id: RequestId, error: &Error) -> Vec<LostHold> {
         let (mut lost, mut next) = (Vec::new(), BTreeSet::from([id]));
         while let Some(id) = next.pop_first() {
@@ -188,12 +194,13 @@ impl Holds {
         lost
     }
 
-    /// A lease with these users is safe until another time. Some may be attempts.
+    /// The lease of these users is now safe until a different time. Some of them may not be holds
+    /// yet.
     pub(super) fn unsettle(&mut self, users: Vec<RequestId>) {
         self.unsettled.extend(users);
     }
 
-    /// A hold that is now safe until another time.
+    /// The next hold whose `safe_until` has changed.
     pub(super) fn pop_extended(&mut self, leases: &Leases) -> Option<(RequestId, Option<Expiry>)> {
         // A lender is older than its borrowers, so each hold is visited once.
         while let Some(id) = self.unsettled.pop_first() {
@@ -211,8 +218,8 @@ impl Holds {
         None
     }
 
-    /// The loss of an enclosing hold that `request` would have borrowed from. An ancestor may have
-    /// ended since the request was made.
+    /// The error of a lost enclosing hold from which `request` would have borrowed. An ancestor may
+    /// have ended since the request was made.
     pub(super) fn lost_ancestor(&self, request: &LockRequest) -> Option<Error> {
         request.lenders().iter().take_while(|_| !self.losses.is_empty()).find_map(|(id, only)| {
             let hold = self.live.get(&id)?;
@@ -221,7 +228,7 @@ impl Holds {
         })
     }
 
-    /// A hold that has reached its cutoff, or the end of the grace after that.
+    /// The next hold that has reached its `max_hold`, or the time for freeing its keys after that.
     pub(super) fn pop_overdue(&mut self, now: Instant) -> Option<Overdue> {
         let id = self.cutoffs.due(now)?;
         let hold = self.live.get_mut(&id).expect(LIVE);
@@ -234,13 +241,13 @@ impl Holds {
         Some(Overdue::Stripped(self.strip(id, &keys)))
     }
 
-    /// What is held around a request, innermost first. An ancestor may have ended.
+    /// The keys that a request's ancestors hold, innermost first. An ancestor may have ended.
     pub(super) fn keys_of<'a>(&'a self, ancestors: &'a Ancestors) -> impl Iterator<Item = &'a Key> {
         let live = ancestors.iter().filter_map(|(id, only)| Some((self.live.get(&id)?, only)));
         live.flat_map(|(hold, only)| only.map_or(&hold.keys[..], std::slice::from_ref))
     }
 
-    /// None once it is lost, or has ended.
+    /// The keys that the hold still has. There are none once it is lost or has ended.
     pub(super) fn valid_keys(&self, id: RequestId) -> Keys {
         let valid = self.live.get(&id).filter(|_| self.is_valid(id));
         valid.map(|hold| hold.claimed(&hold.keys).keys).unwrap_or_default()
@@ -270,8 +277,8 @@ impl Holds {
         self.cutoffs.next()
     }
 
-    /// A hold has given up `key`. Whoever borrowed it from that hold now has it from the hold's own
-    /// lender, or from nobody.
+    /// A hold has given up `key`. Whoever borrowed the key from it now borrows from that hold's own
+    /// lender, if it had one.
     fn pass_on_loans(&mut self, id: RequestId, key: &Key) {
         let lender = self.loans.remove(id, key);
         for borrower in self.loans.borrowers_of(id, key) {
@@ -284,7 +291,8 @@ impl Holds {
         }
     }
 
-    /// Takes `keys` from a hold, and from all that have borrowed them. A borrower keeps its other keys.
+    /// Takes `keys` from a hold, and from all that have borrowed them. A borrower keeps its other
+    /// keys.
     fn strip(&mut self, id: RequestId, keys: &[Key]) -> Vec<(RequestId, HeldKeys)> {
         let (mut next, mut stripped) = (BTreeMap::from([(id, keys.to_vec())]), Vec::new());
         // A lender is older than its borrowers, so each hold is visited once.
@@ -308,7 +316,7 @@ impl Holds {
         Some(Reverse((self.live[&lender].safe_until?, Support::Lender(lender))))
     }
 
-    /// Looks at a hold's supports again, earliest first, until it finds one that has not changed.
+    /// Refreshes a hold's supports, earliest first, until it finds one that has not changed.
     fn update_earliest_support(&mut self, id: RequestId, leases: &Leases) {
         let mut supports = std::mem::take(&mut self.hold_mut(id).supports);
         while let Some(&Reverse((known, support))) = supports.peek() {
@@ -322,7 +330,7 @@ impl Holds {
         self.hold_mut(id).supports = supports;
     }
 
-    /// `None` if the hold no longer depends on it.
+    /// Until when `support` is safe, or `None` if the hold no longer depends on it.
     fn support_until(&self, id: RequestId, support: Support, leases: &Leases) -> Option<Expiry> {
         match support {
             Support::Lease(token) => leases.is_used_by(token, id).then(|| leases.safe_until(token)),

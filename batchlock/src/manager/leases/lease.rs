@@ -17,10 +17,11 @@ use crate::transport::Partition;
 pub(super) struct Lease {
     token: Token,
     mode: Mode,
-    /// As they were taken. Those that go before the rest are only noted, so that each costs little.
+    /// The keys as they were granted. Those that are released early are only listed in `released`,
+    /// which is cheaper than a copy.
     keys: Keys,
     released: BTreeSet<Key>,
-    /// One for each server, once it has been renewed. Their positions never change.
+    /// One for each partition of the keys, from the first renewal on. Their positions never change.
     renewals: SmallVec<[Renewal; 1]>,
     copies: Copies,
     schedule: Schedule,
@@ -71,7 +72,8 @@ impl Lease {
         self.copies.address_release(Op::release(keys, self.token, self.mode))
     }
 
-    /// Takes in a report from the store. Returns the error if the report shows that the lease is lost.
+    /// Takes in a report from the store. Returns the error if the report shows that the lease is
+    /// lost.
     pub(super) fn note(&mut self, report: &LeaseReport, now: Instant) -> Option<Error> {
         // A key that was released while the call was in flight is missing, but not lost.
         if let Some(key) = report.missing.iter().find(|key| self.has(key)) {
@@ -105,20 +107,20 @@ impl Lease {
         &self.label
     }
 
-    /// Sets the length of its next renewals. A longer one takes effect at once.
+    /// Sets the length for its next renewals. A longer one is sent at once.
     pub(super) fn set_length(&mut self, length: Duration, now: Instant) {
         if std::mem::replace(&mut self.length, length) < length {
             self.renewals.iter_mut().for_each(|renewal| renewal.hasten(now));
         }
     }
 
-    /// Whether a reader who asks for `ttl` would be worse off under this lease than under its own.
-    /// Just before a renewal, its own would have two thirds of that left.
+    /// Whether a request that wants `ttl` would be worse off under this lease than under its own.
+    /// Its own would never have less than two thirds of `ttl` left.
     pub(super) fn is_too_short_for(&self, ttl: Duration, now: Instant) -> bool {
         self.renewals.iter().any(|it| it.ttl() < ttl || it.expires() < now + ttl * 2 / 3)
     }
 
-    /// A call that was `sent` has made all its keys last for `ttl`.
+    /// A call that was sent at `sent` has made all its keys last for `ttl`.
     pub(super) fn extend(&mut self, sent: Instant, ttl: Duration) {
         self.renewals.iter_mut().for_each(|renewal| renewal.extend(sent, ttl));
     }
@@ -137,14 +139,14 @@ impl Lease {
         self.loss.as_ref()
     }
 
-    /// The error for a lease that has run out, and is not yet known to be lost.
+    /// The error for a lease that has run out and is not yet marked as lost.
     pub(super) fn expiry(&self, now: Instant) -> Option<Error> {
         let end = self.safe_until();
         (self.loss.is_none() && end.at <= now).then(|| end.loss(&self.keys()))
     }
 
-    /// Returns its keys, unless it was lost already. It is still renewed: the keys that it has left
-    /// stay held until their bodies stop.
+    /// Marks it as lost, and returns its keys unless it already was. It is still renewed, so that
+    /// the keys which it has left stay held until their bodies stop.
     pub(super) fn lose(&mut self, error: &Error) -> Option<Keys> {
         if self.loss.is_some() {
             return None;
@@ -158,7 +160,8 @@ impl Lease {
         earliest(due.chain([self.loss.is_none().then(|| self.safe_until().at)]))
     }
 
-    /// Starts a renewal that is due, unless it has become needless, and returns its position.
+    /// Starts a renewal that is due, and returns its position. A renewal that is no longer needed
+    /// is stopped instead.
     pub(super) fn start_renewal(
         &mut self,
         partition: impl Fn(&Keys) -> Vec<Keys>,
@@ -200,7 +203,7 @@ impl Lease {
         keys::filter(&self.keys, |key| !self.released.contains(key))
     }
 
-    /// Leaves a renewal with the keys of one server that are still held, as far as the map says.
+    /// Drops a renewal's released keys, and splits it so that each renewal covers one partition.
     fn split(&mut self, position: usize, partition: impl Fn(&Keys) -> Vec<Keys>) {
         let held = keys::filter(&self.renewals[position].keys, |key| !self.released.contains(key));
         let mut groups = partition(&held).into_iter();

@@ -1,9 +1,11 @@
-//! Tokens, and the keys that bear them in the store. A lease belongs to the locker, and requests
-//! use it: first the one that took it, and then any that borrow its keys, join its readers, or find
-//! it kept.
+//! A *lease* is a token and the keys that bear it in the store. This component owns whether each
+//! lease is lost.
 //!
-//! **Invariant.** A lease ends with its last user. Unless it is shared, it is renewed only until
-//! its taker's `max_hold` is up. A token that has been released is never used again.
+//! A lease belongs to the locker, and requests *use* it. The first user is the request that took
+//! it, its *taker*. Other requests can then borrow its keys or join it.
+//!
+//! **Invariant.** A lease ends with its last user. Unless it can be joined, it is renewed only
+//! until its taker's `max_hold` is up. A token that has been released is never used again.
 
 mod lease;
 mod renewal;
@@ -37,23 +39,24 @@ pub(crate) struct Leases {
 #[derive(Default)]
 struct User {
     claims: usize,
-    /// The lease that it asked for, unless it borrows. A shared one lasts for its readers' longest.
+    /// The lease length that it asked for, unless it only borrows. A lease lasts for the longest
+    /// that any user wants.
     length: Option<Duration>,
 }
 
 pub(super) enum LeaseEvent {
     Renewal(RenewalId, Op),
     Restore(Message),
-    /// These users are safe until another time.
+    /// The lease of these users is now safe until a different time.
     Extension(Vec<RequestId>),
     Loss(LeaseLoss),
 }
 
-/// One server's part of a lease.
+/// Names the renewal of one partition of a lease's keys.
 #[derive(Clone, Copy)]
 pub(crate) struct RenewalId(Token, usize);
 
-/// A lease has just been lost.
+/// A lease that has just been lost.
 pub(super) struct LeaseLoss {
     pub(super) token: Token,
     pub(super) keys: Keys,
@@ -67,15 +70,15 @@ impl Leases {
         Self { live, users, timers, tokens_issued: 0, epoch }
     }
 
-    /// It reserves one more for each of a request's `shares`.
+    /// Issues a token, and reserves this many more after it.
     pub(crate) fn new_token(&mut self, reserved: usize) -> Token {
         let token = Token(self.tokens_issued + 1);
         self.tokens_issued = token.reserved(reserved).0 - 1;
         token
     }
 
-    /// Starts the lease on keys that the store has granted to `taker`, its first user. The taker's
-    /// `cutoff` binds its borrowers too, but not the readers who join it.
+    /// Starts a lease that the store has granted to `taker`. The taker's `cutoff` binds its
+    /// borrowers too, but not requests that join the lease.
     pub(crate) fn open(
         &mut self,
         taker: RequestId,
@@ -97,24 +100,24 @@ impl Leases {
         self.users.entry((token, user)).or_default().claims += claims;
     }
 
-    /// A user that does not borrow has been granted, and asked for a lease of this `length`.
+    /// A user that has joined the lease has now been granted, and wants it to have this `length`.
     pub(super) fn admit(&mut self, token: Token, user: RequestId, length: Duration, now: Instant) {
         self.users.entry((token, user)).and_modify(|user| user.length = Some(length));
         self.change(token, |lease| lease.set_length(length.max(lease.length()), now));
     }
 
-    /// Whether a reader who joins it, and asks for `ttl`, must extend it.
+    /// Whether a request that joins the lease, and wants `ttl`, must also extend it.
     pub(super) fn is_too_short_for(&self, token: Token, ttl: Duration, now: Instant) -> bool {
         self.live[&token].0.is_too_short_for(ttl, now)
     }
 
-    /// A reader's join was `sent`, and has made the lease last for `ttl`.
+    /// A join that was sent at `sent` has made the lease last for `ttl`.
     pub(super) fn extend(&mut self, token: Token, sent: Instant, ttl: Duration) -> LeaseEvent {
         LeaseEvent::Extension(self.change_safety(token, |lease| lease.extend(sent, ttl)).1)
     }
 
-    /// Notes that a request has dropped claims, and returns the release of the keys left `unused`.
-    /// The token of an attempt that was not granted has no lease.
+    /// Records that a request has dropped claims, and returns the release of the keys that are now
+    /// `unused`. The token of an attempt that was not granted has no lease, and is ignored.
     pub(super) fn leave(
         &mut self,
         token: Token,
@@ -147,7 +150,7 @@ impl Leases {
         self.live[&token].0.safe_until()
     }
 
-    /// Its label, and its length.
+    /// The lease's label and its length.
     pub(super) fn terms(&self, token: Token) -> (Label, Duration) {
         let lease = &self.live[&token].0;
         (lease.label().clone(), lease.length())
@@ -174,7 +177,7 @@ impl Leases {
         }
     }
 
-    /// A renewal out of turn. It finds a loss, and is not counted on to extend the lease.
+    /// An extra renewal. It can find a loss, but is not counted as extending the lease.
     pub(super) fn renewal(&self, token: Token, keys: Keys, now: Instant) -> Op {
         Op { keys, action: Action::Renew(self.live[&token].0.renew(now)) }
     }
@@ -196,7 +199,7 @@ impl Leases {
         Some(LeaseEvent::Extension(users))
     }
 
-    /// Checks the leases on a server now, since it may have lost keys.
+    /// Renews the leases in a partition now, to find out whether the store still has them.
     pub(super) fn renew_all(&mut self, partition: &Partition, now: Instant) {
         for (token, live) in &mut self.live {
             let (lease, timer) = &mut **live;
@@ -236,7 +239,7 @@ impl Leases {
         self.timers.next()
     }
 
-    /// `None` if it was lost already.
+    /// Marks a lease as lost. Returns `None` if it already was.
     fn lose(&mut self, token: Token, error: Error) -> Option<LeaseLoss> {
         let keys = self.change(token, |lease| lease.lose(&error))?;
         Some(LeaseLoss { token, keys, users: self.users(token).collect(), error })
@@ -246,7 +249,8 @@ impl Leases {
         self.users.range(all_of(token)).map(|((_, user), _)| *user)
     }
 
-    /// Also returns the lease's users, if the change has moved the time until which it is safe.
+    /// Changes a lease. Also returns its users, if the change has moved the time until which it is
+    /// safe.
     fn change_safety<T>(
         &mut self,
         token: Token,
@@ -257,7 +261,7 @@ impl Leases {
         (value, if has_moved { self.users(token).collect() } else { Vec::new() })
     }
 
-    /// Changes a live lease, and keeps its timer right.
+    /// Changes a lease, and updates its timer.
     fn change<T>(&mut self, token: Token, change: impl FnOnce(&mut Lease) -> T) -> T {
         let (lease, timer) = &mut **self.live.get_mut(&token).expect(LIVE);
         let value = change(lease);

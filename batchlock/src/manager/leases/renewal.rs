@@ -1,5 +1,5 @@
-//! The keys of a lease that are on one server, and when they are renewed. Each server's are renewed
-//! by themselves, so one that is silent does not let the others' expire under a body.
+//! When the keys of one partition of a lease are renewed. Each partition is renewed by itself, so
+//! that one which cannot be reached does not let the others expire under a running body.
 
 use std::time::{Duration, Instant};
 
@@ -10,11 +10,11 @@ const MAX_RETRY_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub(super) struct Renewal {
     pub(super) keys: Keys,
-    /// They are known to last for `ttl` from `sent`.
+    /// The keys are known to last for `ttl` from this time.
     sent: Instant,
     ttl: Duration,
     phase: RenewalPhase,
-    /// The latest try did not extend them.
+    /// The latest renewal did not extend the keys.
     is_failing: bool,
 }
 
@@ -25,16 +25,17 @@ enum RenewalPhase {
         sent: Instant,
         ttl: Duration,
     },
-    /// The keys last until the cutoff, or have all been released.
+    /// The keys already last until the cutoff, or have all been released.
     Needless,
 }
 
-/// What times a lease's renewals.
+/// What decides when a lease is renewed.
 #[derive(Clone, Copy)]
 pub(super) struct Schedule {
-    /// Renewals are timed in steps from this, so that they come due together and share calls.
+    /// Renewals are timed in steps from this instant, so that many come due together and share a
+    /// call.
     pub(super) epoch: Instant,
-    /// When its taker's `max_hold` is up.
+    /// When the `max_hold` of the lease's taker is up.
     pub(super) cutoff: Option<Instant>,
 }
 
@@ -51,14 +52,15 @@ impl Renewal {
         self.ttl
     }
 
-    /// A shared lease gets shorter when a reader leaves, but its row never does.
+    /// Records a new TTL, unless it ends sooner than the old one. The store never shortens a lease
+    /// that can be joined, even if its longest user has left.
     pub(super) fn extend(&mut self, sent: Instant, ttl: Duration) {
         if safe_until(sent, ttl) >= safe_until(self.sent, self.ttl) {
             (self.sent, self.ttl) = (sent, ttl);
         }
     }
 
-    /// `None` if it has no keys left.
+    /// Until when its keys are safe, or `None` if it has none left.
     pub(super) fn safe_until(&self) -> Option<Instant> {
         (!self.keys.is_empty()).then(|| safe_until(self.sent, self.ttl))
     }
@@ -91,13 +93,13 @@ impl Renewal {
         };
     }
 
-    /// Has it sent by `at`, even if the keys need no more time.
+    /// Makes it due by `at`, even if the keys need no more time.
     pub(super) fn set_due_by(&mut self, at: Instant) {
         self.phase = RenewalPhase::Due(self.due_at().map_or(at, |due| due.min(at)));
     }
 
-    /// One that is failing keeps its own pace, or a server that drops each connection would be
-    /// hammered.
+    /// Makes it due now. A renewal that is failing keeps its own pace, or a store that drops every
+    /// connection would be flooded.
     pub(super) fn hasten(&mut self, now: Instant) {
         if !self.is_failing && !matches!(self.phase, RenewalPhase::InFlight { .. }) {
             self.phase = RenewalPhase::Due(now);

@@ -1,5 +1,5 @@
-//! Stores the claims on one key. Most keys have one or two, which are scanned. A key with thousands
-//! of readers or permit holders gets indexes, so that none of them costs more for the others.
+//! Stores the claims on one key. Most keys have one or two, and those are simply scanned. A key
+//! with many holders gets indexes, so that the cost of each claim does not grow with their number.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, RangeBounds};
@@ -8,30 +8,31 @@ use smallvec::SmallVec;
 
 use crate::protocol::{Mode, RequestId, Token};
 
-/// The most claims that are kept without indexes. Tests have fewer, so that they use both forms.
+/// The most claims that are stored without indexes. It is lower in tests, so that they use both
+/// forms.
 const FEW: usize = if cfg!(test) { 2 } else { 8 };
 
 /// One request's use of one key, from the start of its attempt to the end of its hold.
 #[derive(Clone, Copy)]
 pub(super) struct Claim {
     pub(super) request: RequestId,
-    /// The token on the key or its row: the request's own, unless it uses a lease that exists.
+    /// The token of the lease that it uses: the request's own, unless it uses a lease that already
+    /// exists.
     pub(super) token: Token,
     pub(super) fence: u64,
     pub(super) mode: Mode,
-    /// The mode of the key in the store, which for a borrower may be another.
+    /// The key's mode in the store. A borrower's own mode may differ from it.
     pub(super) stored: Mode,
     pub(super) source: ClaimSource,
-    /// The attempt can fail although this key is free. A batch may be refused another key, and a
-    /// resume may have a voucher that is used or has expired.
+    /// Its attempt can fail although this key is free.
     pub(super) can_fail_on_a_free_key: bool,
     pub(super) is_granted: bool,
 }
 
-/// Whom a request has a key from.
+/// Where a request gets a key from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ClaimSource {
-    /// Also for a reader that joins, since the store must confirm that.
+    /// This includes joining an existing lease, because the store must confirm that.
     Store,
     Lender,
     /// A lease that the locker still has from an earlier request.
@@ -41,7 +42,7 @@ pub(super) enum ClaimSource {
 /// Every iterator gives the claims oldest first.
 #[derive(Default)]
 pub(super) struct ClaimSet {
-    /// It is empty once there is `many`.
+    /// The claims, until there are too many. It is empty while `many` is in use.
     few: SmallVec<[Claim; 1]>,
     many: Option<Box<Indexed>>,
 }
@@ -54,7 +55,7 @@ struct Indexed {
 }
 
 impl Claim {
-    /// Whether it is live, and waits for the store to decide on this key.
+    /// Whether it is waiting for the store to decide on this key.
     pub(super) fn is_attempt(&self) -> bool {
         self.source == ClaimSource::Store && !self.is_granted
     }

@@ -1,4 +1,4 @@
-//! The rule for granting, and the life of a claim.
+//! The life of a claim: it is made for an attempt, granted, and dropped.
 
 use std::collections::{BTreeMap, hash_map};
 
@@ -7,15 +7,15 @@ use smallvec::SmallVec;
 use super::claim_set::{Claim, ClaimSource};
 use super::table::LockTable;
 use crate::manager::request::LockRequest;
-use crate::protocol::{Key, KeyMap, Keys, Mode, RequestId, Share, Token, keys};
+use crate::protocol::{Key, KeyMap, Keys, Mode, RequestId, Share, Take, Token, keys};
 use crate::replication::Origin;
 
-/// What an attempt has claimed.
+/// What an attempt has claimed, and what it still needs from the store.
 pub(crate) struct AttemptPlan {
-    /// What the store must grant. The rest of the batch is borrowed or kept.
+    /// The keys that the store must grant. The locker already has the rest of the batch.
     pub(crate) keys: Keys,
-    pub(crate) shares: KeyMap<Share>,
-    /// The leases that it uses, besides its own.
+    pub(crate) take: Take,
+    /// The existing leases that it uses.
     pub(crate) leases: Uses,
     /// Those of them that it does not borrow, but uses in its own right.
     pub(crate) joined: Tokens,
@@ -26,7 +26,7 @@ pub(crate) struct AttemptPlan {
 pub(crate) struct DroppedClaims {
     pub(crate) token: Token,
     pub(crate) count: usize,
-    /// The keys on which no claim is left under it.
+    /// The keys that nothing uses under this token any more.
     pub(crate) unused: Keys,
 }
 
@@ -38,20 +38,22 @@ pub(crate) enum Tie {
 }
 
 pub(crate) type Tokens = SmallVec<[Token; 1]>;
-/// Leases, each with a count of keys.
+/// Leases, each with the number of its keys that are used.
 pub(crate) type Uses = SmallVec<[(Token, usize); 1]>;
 /// Keys, each with the hold that it is borrowed from.
 pub(crate) type Lenders = SmallVec<[(Key, RequestId); 1]>;
 
 impl LockTable {
-    /// Whether any of its keys is neither lent to it nor kept for it.
+    /// Whether the request has a key that it can neither borrow nor take from a lease that the
+    /// locker still has.
     pub(crate) fn needs_the_store(&self, request: &LockRequest) -> bool {
         let is_here = |key| self.lender(key, request).is_some() || self.kept.suits(key, request);
         !request.keys.iter().all(is_here)
     }
 
-    /// Claims keys that nothing blocks, for an attempt under `token` and those after it. A reader
-    /// extends the lease that it joins if that `is_too_short`.
+    /// Claims the request's keys, none of which may be blocked. New leases get `token` and the
+    /// tokens reserved after it. A lease that the request joins is also extended if it
+    /// `is_too_short`.
     pub(crate) fn claim(
         &mut self,
         id: RequestId,
@@ -104,11 +106,12 @@ impl LockTable {
             }
             source == ClaimSource::Store
         });
-        AttemptPlan { keys, shares: KeyMap::new(shares), leases, joined }
+        AttemptPlan { keys, take: Take::All(KeyMap::new(shares)), leases, joined }
     }
 
-    /// Grants a request's claims. `fences` has those of the keys that it took, and gains the rest.
-    /// Returns every lease that it uses, and what it borrows.
+    /// Marks a request's claims as granted. `fences` has the fences of the keys that the store
+    /// gave, and the rest are filled in. Returns every lease that the request uses, and the keys
+    /// that it borrows.
     pub(crate) fn grant(
         &mut self,
         id: RequestId,
@@ -148,11 +151,11 @@ impl LockTable {
         by_token(keys, &dropped)
     }
 
-    /// A lost lease keeps nobody out here. The store decides whether it still has the keys, just as
-    /// it does for other processes.
+    /// A lease is lost, so its claims no longer block anyone here. The store decides whether it
+    /// still has the keys, as it does for other processes.
     pub(crate) fn retire_claims(&mut self, token: Token, keys: &[Key]) {
         for key in keys {
-            // It may only be kept.
+            // A key of the lease may have no claim at the moment.
             let Some(entry) = self.entries.get_mut(key) else { continue };
             let retired = entry.claims.retire(token);
             if entry.queue.is_some() {
@@ -165,7 +168,7 @@ impl LockTable {
         }
     }
 
-    /// Makes the waiters ready that would have borrowed any of `keys` from a hold that is lost.
+    /// A hold is lost. Makes the waiters ready that would have borrowed any of `keys` from it.
     pub(crate) fn recheck_borrowers(&mut self, lender: RequestId, keys: &[Key]) {
         let queues = keys.iter().flat_map(|key| &self.entries.get(key).expect(CLAIMED).queue);
         self.ready.extend(queues.flat_map(|queue| queue.borrowers_from(lender)));
@@ -176,7 +179,7 @@ impl LockTable {
         self.entries.get(key).expect(CLAIMED).claims.get(id).token
     }
 
-    /// Whether `key` may stay leased when a hold ends. A reader can be joined at any moment.
+    /// Whether `key` may stay leased after the hold ends, so that no release would reach the store.
     pub(crate) fn may_outlast(&self, id: RequestId, key: &Key) -> bool {
         let claims = &self.entries.get(key).expect(CLAIMED).claims;
         let Claim { token, mode, .. } = *claims.get(id);
@@ -193,7 +196,8 @@ impl LockTable {
         }
     }
 
-    /// Returns the claim's token, and whether the key is no longer claimed or kept under that.
+    /// Drops one claim. Returns its token, and whether nothing uses the key under that token any
+    /// more.
     fn unclaim_key(&mut self, id: RequestId, key: &Key) -> (Token, bool) {
         let hash_map::Entry::Occupied(mut occupied) = self.entries.entry(key.clone()) else {
             panic!("{CLAIMED}")
@@ -208,7 +212,7 @@ impl LockTable {
             entry.replace_lender(key, id);
             entry.alert_watchers(key, &mut self.alerted);
             self.changed.insert(key.clone());
-            // The next attempt can share a call with the release.
+            // The key is about to be free, and the next attempt can share a call with its release.
             if is_unused && claim.is_granted && was_live {
                 self.lift_refusal(key, false);
             }
@@ -221,7 +225,7 @@ impl LockTable {
 
 pub(super) const CLAIMED: &str = "a claimed key has an entry";
 
-/// Sorts `keys` by the token under which each was `dropped`, which also says if that left it unused.
+/// Groups `keys` by token. For each key, `dropped` has its token and whether the key is now unused.
 pub(super) fn by_token(keys: &Keys, dropped: &[(Token, bool)]) -> SmallVec<[DroppedClaims; 1]> {
     let Some(&(token, _)) = dropped.first() else { return SmallVec::new() };
     if dropped.iter().all(|it| it.0 == token) {
@@ -246,7 +250,7 @@ pub(super) fn count_use(uses: &mut Uses, token: Token) {
     }
 }
 
-/// Leaves out only a repeat of the last, which costs nothing in the usual case.
+/// Adds a token unless it repeats the last one. That removes the usual repeats at no cost.
 fn push_new(tokens: &mut Tokens, token: Token) {
     if tokens.last() != Some(&token) {
         tokens.push(token);

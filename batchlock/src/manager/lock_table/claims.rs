@@ -1,8 +1,8 @@
 //! The claims on one key, and which of them is in a newcomer's way.
 //!
-//! The claims under one token, oldest first, are a chain in which each borrowed from the one before,
-//! and then any number of shared ones. A shared key has only those. Only a permit key has live claims
-//! under several tokens.
+//! Taken oldest first, the claims under one token are a chain in which each has borrowed from the
+//! one before. Any number of readers may follow that chain, and a shared key has only readers. Only
+//! a permit key has live claims under several tokens.
 
 use std::ops::Bound::{Excluded, Unbounded};
 
@@ -14,7 +14,8 @@ use crate::manager::request::Ancestors;
 use crate::protocol::Mode;
 use crate::protocol::{Key, RequestId, RequestedMode, Token, Usage};
 
-/// How many readers may be asking to join at once. All may be refused, again at each wake-up.
+/// How many requests may be asking to join a lease at once. It is limited because they may all be
+/// refused, again at each wake-up.
 const JOINS_AT_ONCE: usize = 64;
 
 #[derive(Default)]
@@ -30,7 +31,7 @@ impl Claims {
         self.live.is_empty() && self.retired.is_none()
     }
 
-    /// The claims that are not lost, oldest first.
+    /// The live claims, oldest first.
     pub(super) fn live(&self) -> impl Iterator<Item = &Claim> {
         self.live.iter()
     }
@@ -39,12 +40,13 @@ impl Claims {
         self.live.attempt_count() > 0
     }
 
-    /// How this locker is known to hold the key. Only the store counts permits.
+    /// How this locker is known to hold the key. Permits count as one, because only the store knows
+    /// how many there are.
     pub(super) fn usage(&self) -> Usage {
         self.leased().map_or(Usage::Free, |claim| Usage::of(claim.stored, 1))
     }
 
-    /// A live claim, unless the store has yet to decide on all of them.
+    /// A live claim whose lease already exists in the store, if there is one.
     pub(super) fn leased(&self) -> Option<&Claim> {
         self.live().find(|claim| !claim.is_attempt())
     }
@@ -53,14 +55,15 @@ impl Claims {
         self.set_of(request).get(request).expect(CLAIMED)
     }
 
-    /// The claim that a request would borrow the key from: that of its innermost ancestor.
+    /// The claim from which a request would borrow the key: that of its innermost ancestor.
     pub(super) fn lender(&self, key: &Key, ancestors: &Ancestors) -> Option<&Claim> {
         if self.is_empty() {
             return None;
         }
         let mut lenders = ancestors.lending(key).filter_map(|id| self.find_live(id));
         let mut lender = lenders.next()?;
-        // Guards can be lent in any order, so it may have lent the key to another of them.
+        // Guards can be lent in any order, so this ancestor may itself have lent the key to another
+        // ancestor.
         while self.borrower(lender).is_some()
             && let Some(other) = lenders.next()
         {
@@ -69,7 +72,8 @@ impl Claims {
         Some(lender)
     }
 
-    /// The claim that keeps a request from wanting the key this `wanted`, from `lender` or the store.
+    /// The claim that keeps a request from getting the key in this mode, from `lender` or else from
+    /// the store.
     pub(super) fn rival(&self, lender: Option<RequestId>, wanted: RequestedMode) -> Option<&Claim> {
         if let Some(lender) = lender.and_then(|id| self.find_live(id)) {
             return self
@@ -80,15 +84,15 @@ impl Claims {
         if !first.stored.may_admit(wanted.mode()) {
             return Some(first);
         }
-        // Permits are asked for one at a time, which keeps their order. Readers that may yet be
-        // refused cannot be joined, or a stream of them would keep the row from a writer.
+        // Permits are asked for one at a time, which keeps them in order. A lease cannot be joined
+        // until it exists, or a stream of readers that are all refused would starve a writer.
         let can_join = wanted.mode().is_joinable() && self.leased().is_some();
         let is_full = self.live.attempt_count() >= if can_join { JOINS_AT_ONCE } else { 1 };
         self.live.latest_attempt().filter(|_| is_full)
     }
 
-    /// The granted claims that are each enough to keep a request from the key. Of several permits,
-    /// any one may come back, so none is.
+    /// The granted claims that would each, alone, keep a request from the key. If the request has
+    /// room once any one of several permits returns, none of them is listed.
     pub(super) fn granted_rivals(
         &self,
         lender: Option<&Claim>,
@@ -108,7 +112,7 @@ impl Claims {
         self.live.insert(claim);
     }
 
-    /// A claim that has no fence yet takes this one.
+    /// Marks a claim as granted, and returns it. It takes `fence` unless it has inherited one.
     pub(super) fn grant(&mut self, request: RequestId, fence: u64) -> Claim {
         let grant = |claim: &mut Claim| {
             claim.is_granted = true;
@@ -173,7 +177,8 @@ impl Claims {
         self.live.under(claim.token, (Excluded(claim.request), Unbounded))
     }
 
-    /// Whom `lender` has lent the key to. A reader lends it to any number, and is passed.
+    /// The claim to which `lender` has lent the key. A reader lends to any number at once, so it
+    /// has no such claim.
     fn borrower(&self, lender: &Claim) -> Option<&Claim> {
         self.after(lender).next().filter(|_| !lender.mode.is_joinable())
     }

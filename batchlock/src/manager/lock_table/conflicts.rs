@@ -1,8 +1,9 @@
-//! The rule for granting a key, and the questions that follow from it. Nothing here changes the table.
+//! The rule for granting a key, and the questions that follow from it. Nothing here changes the
+//! table.
 //!
-//! [`LockTable::blocker`] is the one rule, for every mode, and the store applies the same: a key goes
-//! to the first waiter in its queue, once the key has room for the mode that this waiter wants. A
-//! waiter's place never gets worse, so in time each waiter is the first.
+//! [`LockTable::blocker`] is the one rule, for every mode, and the store applies the same: a key
+//! goes to the first waiter in its queue, once the key has room for the mode that this waiter
+//! wants. A waiter's place never gets worse, so in time each waiter is the first.
 
 use std::collections::BTreeSet;
 
@@ -11,6 +12,7 @@ use super::table::{Applicant, LockTable};
 use crate::manager::request::{LockRequest, Nesting};
 use crate::protocol::{Error, Key, RequestId, RequestedMode, Usage};
 
+/// What keeps a waiter from claiming a key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Blocker {
     Holder(RequestId),
@@ -23,12 +25,13 @@ pub(crate) enum Blocker {
 }
 
 impl LockTable {
-    /// Who keeps `applicant` from claiming `key`.
+    /// What keeps `applicant` from claiming `key`, if anything does.
     pub(crate) fn blocker(&self, key: &Key, applicant: &Applicant) -> Option<Blocker> {
         let Applicant { order, request, needs_refusal_since, .. } = *applicant;
         let (entry, wanted) = (self.entries.get(key)?, request.modes.of(key));
         let lender = entry.claims.lender(key, request.lenders());
-        // What waits for a reader to end must not hold up the rest of that reader.
+        // A request inside a reader must not queue behind a writer, because that writer waits for
+        // the same reader.
         if lender.is_some_and(|lender| lender.mode.is_joinable()) {
             return None;
         }
@@ -57,20 +60,23 @@ impl LockTable {
         rivals.into_iter().flatten().map(|claim| claim.request)
     }
 
-    /// A key that a request would have to borrow from a hold which cannot lend it, and that hold.
+    /// Finds a key that the request would have to borrow from a hold that cannot lend it. Returns
+    /// the key and that hold.
     pub(crate) fn sealed_key<'a>(&self, request: &'a LockRequest) -> Option<(&'a Key, RequestId)> {
         let Nesting { unrelated, sealed, .. } = &request.nesting;
         let may_be_sealed = !unrelated.is_empty() && request.is_ordinary();
         request.keys.iter().take_while(|_| may_be_sealed).find_map(|key| {
             let (claims, wanted) = (&self.entries.get(key)?.claims, request.modes.of(key));
-            // A reader that has borrowed from a writer stands for that writer, which may go on writing.
+            // The mode in the store decides. A reader that borrowed from a writer cannot lend,
+            // because that writer may go on writing.
             let is_in_the_way = |it: &&Claim| !it.stored.always_admits(wanted.mode());
             let unrelated = || claims.lender(key, unrelated).filter(is_in_the_way);
             Some((key, claims.lender(key, sealed).or_else(unrelated)?.request))
         })
     }
 
-    /// One of the holds that `count`, if those alone leave no room on `key` for this `wanted`.
+    /// If the holds that `counts` accepts would by themselves leave no room for this mode, returns
+    /// one of them.
     pub(crate) fn fills(
         &self,
         key: &Key,
@@ -88,7 +94,7 @@ impl LockTable {
         full.map(|claim| claim.request)
     }
 
-    /// The error for a request that wants a key in a way that its lender cannot give.
+    /// The error for a request that wants a key in a mode that its lender's mode does not cover.
     pub(crate) fn misuse(&self, request: &LockRequest) -> Option<Error> {
         request.keys.iter().take_while(|_| !request.lenders().is_empty()).find_map(|key| {
             let held = self.lender(key, request)?.mode;

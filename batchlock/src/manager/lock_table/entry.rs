@@ -15,13 +15,13 @@ pub(super) struct Entry {
     pub(super) claims: Claims,
     /// Boxed, because most keys never have one.
     pub(super) queue: Option<Box<Queue>>,
-    /// Those from which a wake-up has come since the attempts on this key began.
+    /// Where wake-ups have come from since the current attempts on this key began.
     pub(super) woken_by: Origin,
 }
 
 impl Entry {
-    /// The first of those who would have the key from `lender` or the store, if no claim is in its
-    /// way.
+    /// The first waiter that would get the key from `lender`, or with `None` from the store, if no
+    /// claim is in its way.
     pub(super) fn next(&self, lender: Option<RequestId>) -> Option<QueueOrder> {
         let (order, wanted) = self.queue.as_ref()?.first(lender)?;
         self.claims.rival(lender, wanted).is_none().then_some(order)
@@ -30,21 +30,23 @@ impl Entry {
     pub(super) fn head(&self) -> Option<Head> {
         let queue = self.queue.as_ref()?;
         let (order @ QueueOrder { priority, .. }, wanted) = queue.first(None)?;
-        // An exclusive key's release and the next attempt share a call. But other lockers could go
-        // on entering a key that has rows, and some attempts can fail and leave the key free.
+        // Behind an exclusive holder here no row is needed, because its release and the next
+        // attempt share a call. But other lockers can keep entering a key that is not exclusive,
+        // and some attempts can fail and leave the key free.
         let rival = self.claims.rival(None, wanted);
         let could_be_passed = rival.is_none_or(|it| match it.is_granted {
             true => it.stored != Mode::Exclusive,
             false => it.can_fail_on_a_free_key,
         });
-        // A row for requests that never wait would keep other lockers from a key that is free.
+        // A row for requests that never wait would keep other lockers from a free key.
         let needs_row = queue.may_wait() && (could_be_passed || Some(order) <= queue.shown);
         let wants_usage = wanted != RequestedMode::Exclusive
             || queue.may_pass().any(|it| it.0 != RequestedMode::Exclusive);
         Some(Head { priority, wanted, needs_row, is_refused: queue.refusal.is_some(), wants_usage })
     }
 
-    /// The nested waiters that only the queue keeps from the key, as far as we know, by way.
+    /// The waiters that may pass, and for which the key has room as far as this locker knows. There
+    /// is one set for each mode.
     pub(super) fn held_back(&self) -> impl Iterator<Item = &BTreeSet<(Duration, QueueOrder)>> {
         let usages = [self.claims.usage(), self.refusal().map(|it| it.usage).unwrap_or_default()];
         let by_way = self.queue.iter().flat_map(|queue| queue.may_pass());
@@ -57,7 +59,8 @@ impl Entry {
         self.woken_by.overlaps(origin)
     }
 
-    /// A claim by `gone` is no longer live, so its would-be borrowers need another lender. Returns them.
+    /// A claim by `gone` is no longer live, so its would-be borrowers need another lender. Returns
+    /// them.
     pub(super) fn replace_lender(&mut self, key: &Key, gone: RequestId) -> Vec<QueueOrder> {
         let find_lender = |ancestors: &_| Some(self.claims.lender(key, ancestors)?.request);
         self.queue.as_mut().map(|queue| queue.replace_lender(gone, find_lender)).unwrap_or_default()
@@ -71,15 +74,15 @@ impl Entry {
         self.queue.as_ref()?.refusal.as_ref()
     }
 
-    /// Adds its key to those whose watchers may have an answer, if it has any.
+    /// Adds `key` to `alerted` if the key has watchers.
     pub(super) fn alert_watchers(&self, key: &Key, alerted: &mut BTreeSet<Key>) {
         if self.queue.as_ref().is_some_and(|queue| !queue.watchers.is_empty()) {
             alerted.insert(key.clone());
         }
     }
 
-    /// Takes out the watchers, but for those that would only find another attempt in their way.
-    /// Thousands of readers may be watching while a few at a time make their attempts.
+    /// Removes and returns the watchers, except those that would only find another attempt in their
+    /// way. Thousands of readers may be watching while a few at a time make their attempts.
     pub(super) fn take_watchers(&mut self) -> impl Iterator<Item = QueueOrder> + use<> {
         let mut taken = Vec::new();
         if let Some(queue) = &mut self.queue {

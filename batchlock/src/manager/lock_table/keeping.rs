@@ -1,7 +1,7 @@
-//! The keys that stay leased between requests, and the fences that each has left.
+//! Decides which keys stay leased between requests.
 //!
-//! A kept key that nobody claims blocks nobody here. Whoever's turn it is either takes it as it is,
-//! or has it released first.
+//! A kept key that nobody claims blocks nobody in this locker. The next request in line either
+//! takes it as it is, or has it released first.
 
 use std::time::Instant;
 
@@ -15,8 +15,9 @@ use crate::manager::request::LockRequest;
 use crate::protocol::{Key, Keys, Mode, RequestId, keys};
 
 impl LockTable {
-    /// Keeps the keys that the store has just granted to a request, which are those with one of
-    /// `last_fences`. Returns how many more keys each lease has kept.
+    /// Keeps the keys that the store has just granted to a request. For each key, `last_fences` has
+    /// the last fence that the grant owns, or 0 if the store did not grant it. Returns how many
+    /// more keys are now kept under each lease.
     pub(crate) fn keep(
         &mut self,
         id: RequestId,
@@ -32,7 +33,7 @@ impl LockTable {
                 continue;
             }
             let kept = Kept { token, mode, lease_length, until, fence, last_fence };
-            // Readers may be keeping it already.
+            // An earlier reader may already have kept the key.
             if self.kept.by_key.insert(key.clone(), kept).is_none() {
                 count_use(&mut uses, token);
             }
@@ -44,7 +45,7 @@ impl LockTable {
         uses
     }
 
-    /// Its keys that are kept, and that it can neither take nor borrow.
+    /// The request's keys that are kept, but that it can neither take nor borrow.
     pub(crate) fn kept_in_vain(&self, request: &LockRequest) -> Option<Keys> {
         let is_in_vain = |key: &Key| {
             let kept = self.kept.by_key.get(key);
@@ -61,7 +62,7 @@ impl LockTable {
         Some(keys::filter(&keys, |key| by_key.get(key).is_some_and(|kept| kept.until <= now)))
     }
 
-    /// Stops keeping any of `keys`. Those that nobody claims are then unused.
+    /// Stops keeping those of `keys` that are kept. The ones that nobody claims are then unused.
     pub(crate) fn stop_keeping(&mut self, keys: &Keys) -> SmallVec<[DroppedClaims; 1]> {
         let mut dropped = SmallVec::<[_; 16]>::new();
         let were_kept = keys::filter(keys, |key| {

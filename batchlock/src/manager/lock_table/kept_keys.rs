@@ -11,7 +11,8 @@ use crate::protocol::{Key, Keys, Mode, RequestId, Token};
 #[derive(Default)]
 pub(super) struct KeptKeys {
     pub(super) by_key: HashMap<Key, Kept>,
-    /// When each grant's time is up. Its keys may have been given up, or kept again, since.
+    /// When each grant's time to keep is up. Its keys may have been released, or kept again, since
+    /// then.
     pub(super) ends: BTreeMap<(Instant, RequestId), Keys>,
 }
 
@@ -20,13 +21,15 @@ pub(super) struct Kept {
     pub(super) mode: Mode,
     pub(super) lease_length: Duration,
     pub(super) until: Instant,
-    /// The latest that was handed out, and the last that the grant owns.
+    /// The fence that was handed out most recently. `last_fence` is the highest that the grant
+    /// owns.
     pub(super) fence: u64,
     pub(super) last_fence: u64,
 }
 
 impl Kept {
-    /// With another lease length, the key would outlive a crash by too much, or last too little.
+    /// Whether the request can take the key as it is. It must ask for the same lease length, or the
+    /// key would outlive a crash for too long, or expire too soon.
     pub(super) fn suits(&self, key: &Key, request: &LockRequest) -> bool {
         let LockRequest { modes, options, .. } = request;
         let has_a_fence = self.mode.is_joinable() || self.fence < self.last_fence;
@@ -40,7 +43,7 @@ impl KeptKeys {
         self.by_key.get(key).is_some_and(|kept| kept.suits(key, request))
     }
 
-    /// The lease and the fence with which `request` can have `key` at once.
+    /// The lease and the next fence with which `request` can have `key` at once, if it can.
     pub(super) fn take(&mut self, key: &Key, request: &LockRequest) -> Option<(Token, u64)> {
         let kept = self.by_key.get_mut(key).filter(|kept| kept.suits(key, request))?;
         kept.fence += u64::from(kept.mode == Mode::Exclusive);
@@ -51,7 +54,8 @@ impl KeptKeys {
         self.by_key.get(key).is_some_and(|kept| kept.token == token)
     }
 
-    /// No other locker can have such a key, so its queue here needs no row in the store.
+    /// Whether the key is kept exclusively. No other locker can then take it, so its local queue
+    /// needs no row.
     pub(super) fn is_exclusive(&self, key: &Key) -> bool {
         self.by_key.get(key).is_some_and(|kept| kept.mode == Mode::Exclusive)
     }

@@ -12,24 +12,28 @@ use crate::support::Timer;
 #[derive(Default)]
 pub(super) struct Queue {
     places: BTreeMap<QueueOrder, QueuePlace>,
-    /// The same waiters, grouped by the hold from which each would borrow the key, if any. Each group
-    /// is served in order, independently of the others.
+    /// The same waiters, grouped by the hold from which each would borrow the key, if any. Each
+    /// group is served in order, independently of the others.
     by_lender: BTreeMap<(Option<RequestId>, QueueOrder), RequestedMode>,
-    /// The lenders whose first borrower may be able to move.
+    /// The lenders whose first would-be borrower may now be able to move.
     pub(super) stirred: Vec<RequestId>,
-    /// The nested waiters that may yet pass the rest, and how long mere waiters may hold each back.
+    /// For each mode, the waiters that may still pass the others, with how long each may be held
+    /// back.
     may_pass: BTreeMap<RequestedMode, BTreeSet<(Duration, QueueOrder)>>,
-    /// How many of its waiters would wait for a holder.
+    /// How many of the waiters would wait for a holder.
     willing_to_wait: usize,
-    /// Those whose answer or warning is due, and depends on an attempt on this key. They are grouped
-    /// by the way that they ask the store for it, and borrowers have none. No group is empty.
+    /// The *watchers*: waiters whose error or warning is due, but depends on the result of an
+    /// attempt on this key. They are grouped by the mode that they ask the store for, with
+    /// borrowers under `None`. No group is empty.
     pub(super) watchers: BTreeMap<Option<RequestedMode>, BTreeSet<QueueOrder>>,
     pub(super) refusal: Option<StandingRefusal>,
-    /// The last refusal ran out with no wake-up, so the next attempt is only a poll.
+    /// The last refusal ended with no wake-up, so the next attempt is only a poll.
     pub(super) has_lapsed: bool,
-    /// The latest waiter that has been slow. A head up to that one has a row, to be seen by.
+    /// The youngest waiter that has been slow. While the head is no younger, it has a row, so that
+    /// other processes can see it.
     pub(super) shown: Option<QueueOrder>,
-    /// The holders that it has met, here or elsewhere. A refusal counts as an exclusive one.
+    /// The usage of all the holders that its waiters have met, here or elsewhere. A refusal counts
+    /// as an exclusive holder.
     met: Usage,
     pub(super) retry: Timer,
     pub(super) idle: Timer,
@@ -81,7 +85,7 @@ impl Queue {
         self.places.insert(order, place);
     }
 
-    /// Returns whether it was the first of those with its lender.
+    /// Removes a waiter, and returns whether it was the first of its lender's group.
     pub(super) fn remove(&mut self, order: QueueOrder) -> bool {
         let QueuePlace { wanted, lender, patience, may_wait, .. } =
             self.places.remove(&order).expect(PLACED);
@@ -97,7 +101,8 @@ impl Queue {
         self.first(lender).is_none_or(|(next, _)| order < next)
     }
 
-    /// Finds a new lender for each waiter that would have borrowed from `gone`. Returns those waiters.
+    /// Finds a new lender for each waiter that would have borrowed from `gone`. Returns those
+    /// waiters.
     pub(super) fn replace_lender(
         &mut self,
         gone: RequestId,
@@ -127,7 +132,7 @@ impl Queue {
         self.places.is_empty()
     }
 
-    /// Whoever each would have the key from.
+    /// Every waiter, in order.
     pub(super) fn orders(&self) -> impl Iterator<Item = &QueueOrder> {
         self.places.keys()
     }
@@ -140,7 +145,7 @@ impl Queue {
         self.with_lender(Some(lender)).map(|(order, _)| order)
     }
 
-    /// For each way, the least patient first.
+    /// For each mode, the waiters that may pass, least patient first.
     pub(super) fn may_pass(
         &self,
     ) -> impl Iterator<Item = (RequestedMode, &BTreeSet<(Duration, QueueOrder)>)> {
@@ -179,7 +184,7 @@ impl Queue {
     }
 }
 
-/// A group that this leaves empty is removed too.
+/// Removes an item from its group, and the group too if it is left empty.
 fn remove_from_group<G: Ord, T: Ord>(groups: &mut BTreeMap<G, BTreeSet<T>>, group: &G, item: &T) {
     if groups.get_mut(group).is_some_and(|items| items.remove(item) && items.is_empty()) {
         groups.remove(group);

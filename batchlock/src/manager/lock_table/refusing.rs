@@ -1,4 +1,5 @@
-//! The store's refusal of a key, which stands for all its waiters until a wake-up or a timer ends it.
+//! Records the store's refusals. A refusal stands for all the key's waiters, until a wake-up or a
+//! timer ends it.
 
 use std::time::Instant;
 
@@ -18,14 +19,15 @@ impl LockTable {
         retry_at: Option<Instant>,
     ) {
         let entry = self.entries.entry(key.clone()).or_default();
-        // A wake-up that overtook this refusal was sent after it, so the key may be free already.
+        // A wake-up that arrived before this refusal may have been sent after it, so the key may
+        // already be free.
         let retry_at =
             if entry.is_woken_by(refusal.origin) { Some(refusal.asked_at) } else { retry_at };
         let queue = entry.queue_mut();
         if !refusal.is_undecided() {
             queue.meet(Usage::Exclusive);
         }
-        // Readers ask together, and the refusal of the first answers for the rest.
+        // If several waiters asked together, the refusal of the first one stands for them all.
         if queue.refusal.is_some()
             && queue.first(None).is_some_and(|it| it.0.priority < refusal.priority)
         {
@@ -36,7 +38,7 @@ impl LockTable {
         self.touched.insert(key.clone());
     }
 
-    /// What a beat has seen of a key, whose refusal may have ended meanwhile.
+    /// Updates a key's refusal with what a heartbeat saw. The refusal may have ended meanwhile.
     pub(crate) fn update_refusal(
         &mut self,
         key: &Key,
@@ -58,7 +60,7 @@ impl LockTable {
         }
     }
 
-    /// Ends a refusal that was asked for before `since`, and returns whether there was one.
+    /// Ends the key's refusal if its attempt began before `since`. Returns whether it did.
     pub(crate) fn lapse(&mut self, key: &Key, since: Instant) -> bool {
         let refusal = self.entries.get(key).and_then(Entry::refusal);
         let is_old = refusal.is_some_and(|it| it.asked_at < since);
@@ -72,7 +74,7 @@ impl LockTable {
         self.entries.get(key).and_then(|it| it.queue.as_ref()).is_some_and(|it| it.has_lapsed)
     }
 
-    /// A member says that `key` may have room. Nobody here may want it any more.
+    /// The store says that `key` may have room. Nobody here may want it any more.
     pub(crate) fn wake(&mut self, key: &Key, origin: Origin) {
         let Some(entry) = self.entries.get_mut(key) else { return };
         entry.woken_by.add(origin);
@@ -81,7 +83,7 @@ impl LockTable {
         }
     }
 
-    /// Whether a wake-up has come from one of `members` since the key's attempt began.
+    /// Whether a wake-up has come from `origin` since the current attempts on the key began.
     pub(crate) fn is_woken_by(&self, key: &Key, origin: Origin) -> bool {
         self.entries.get(key).is_some_and(|entry| entry.is_woken_by(origin))
     }
@@ -92,7 +94,7 @@ impl LockTable {
         keys.iter().for_each(|key| self.wake(key, origin));
     }
 
-    /// Who left no room for `wanted` when the store last refused `key`.
+    /// The holder that left no room for this mode when the store last refused `key`.
     pub(crate) fn holder_elsewhere(&self, key: &Key, wanted: RequestedMode) -> Option<Holder> {
         self.entries
             .get(key)?
@@ -106,7 +108,7 @@ impl LockTable {
         self.entries.get(key).and_then(Entry::refusal).is_some_and(StandingRefusal::is_undecided)
     }
 
-    /// Why the store cannot be asked about `key`.
+    /// Why the store has not answered about `key`, if an outage stands in for its refusal.
     pub(crate) fn outage(&self, key: &Key) -> Option<Error> {
         self.entries.get(key)?.refusal()?.outage.clone()
     }

@@ -1,11 +1,4 @@
-//! Each key's claims and local queue, and whether it is kept.
-//!
-//! **Invariant.** The live claims on a key fit together: they have one mode in the store, and those
-//! under one lease are readers, or each borrowed from the one before.
-//!
-//! [`LockTable::blocker`] is the one rule for granting, for every mode. It is the store's rule too:
-//! a key goes only to the first in its queue, once it has room for the way that one wants it. A
-//! ticket never gets later, so in time each waiter is the oldest.
+//! The table's state, its queues, and how it finds the waiters that may be able to move.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -28,13 +21,14 @@ pub(crate) struct LockTable {
     pub(super) kept: KeptKeys,
     /// The keys in whose queues each waiter is. Nothing outside the table records that.
     pub(super) queued: HashMap<RequestId, Keys>,
-    /// When each refusal lapses.
+    /// When each refusal *lapses*: it ends with no wake-up, and the store is polled.
     pub(super) retries: Timers<Key>,
-    /// When each key's queue alone has kept a nested waiter back for too long.
+    /// For each key that has room, when its queue will have held back an impatient waiter for too
+    /// long.
     pub(super) idle: Timers<Key>,
     /// Keys whose next waiter may be able to move.
     pub(super) changed: BTreeSet<Key>,
-    /// Keys whose watchers may have an answer.
+    /// Keys whose watchers may now have something to report.
     pub(super) alerted: BTreeSet<Key>,
     /// Waiters that may be able to move.
     pub(super) ready: BTreeSet<QueueOrder>,
@@ -42,24 +36,26 @@ pub(crate) struct LockTable {
     pub(super) touched: BTreeSet<Key>,
 }
 
-/// A waiter, as far as the rule for granting needs to know it.
+/// What the rule for granting needs to know about a waiter.
 pub(crate) struct Applicant<'a> {
     pub(crate) order: QueueOrder,
     pub(crate) request: &'a LockRequest,
-    /// For a nested request that may yet pass the queue: how long mere waiters may hold it back.
+    /// How long other waiters alone may hold it back before it passes them, if it may pass.
     pub(crate) patience: Option<Duration>,
-    /// It does not accept the refusal of an attempt that began before this.
+    /// A refusal of an attempt that began before this time does not block it.
     pub(crate) needs_refusal_since: Option<Instant>,
 }
 
 impl LockTable {
-    /// That of the first waiter for `key`. A resume is ahead of all, but waits for no holder.
+    /// The priority of the first waiter for `key`. A request that goes before all others waits for
+    /// no holder, so it is left out.
     pub(crate) fn first_priority(&self, key: &Key) -> Option<Priority> {
         let mut orders = self.entries.get(key)?.queue.as_ref()?.orders();
         orders.find(|it| it.priority != Priority::FIRST).map(|it| it.priority)
     }
 
-    /// Whether those who want `key` this `wanted` wait for a holder, and not just for attempts.
+    /// Whether the waiters that want `key` in this mode have had to wait for a holder, and not just
+    /// for attempts.
     pub(crate) fn has_met_a_holder(&self, key: &Key, wanted: RequestedMode) -> bool {
         let queue = self.entries.get(key).and_then(|it| it.queue.as_ref());
         queue.is_some_and(|queue| queue.has_met_a_holder(wanted))
@@ -108,7 +104,7 @@ impl LockTable {
             let entry = self.entries.get_mut(key).expect(QUEUED);
 
             let was_first = entry.queue_mut().remove(order);
-            // With no attempt to end, they were watching this waiter.
+            // If no attempt is in flight, the key's watchers were waiting for this waiter to move.
             if was_first && !entry.claims.has_attempts() {
                 entry.alert_watchers(key, &mut self.alerted);
             }
@@ -116,13 +112,14 @@ impl LockTable {
         }
     }
 
-    /// Makes a waiter in `key`'s queue ready once an attempt on that key is decided, or its first
-    /// waiter leaves.
+    /// Makes a waiter in `key`'s queue ready when an attempt on that key is decided, or when the
+    /// first waiter leaves.
     pub(crate) fn watch(&mut self, key: &Key, order: QueueOrder) {
         self.entries.get_mut(key).expect(QUEUED).queue_mut().watch(order);
     }
 
-    /// Has the store show that `key` is waited for, while this waiter in its queue or an older one is.
+    /// Makes the key's queue visible in the store for as long as this waiter, or an older one, is
+    /// at its head.
     pub(crate) fn show(&mut self, key: &Key, order: QueueOrder) {
         let queue = self.entries.get_mut(key).expect(QUEUED).queue_mut();
         if queue.shown < Some(order) {
@@ -152,7 +149,8 @@ impl LockTable {
             }
             self.touch(&key);
         }
-        // Last, so that those who are next in line have begun their attempts.
+        // Watchers come last, so that the waiters who are next in line have already begun their
+        // attempts.
         while self.ready.is_empty()
             && let Some(key) = self.alerted.pop_first()
         {
@@ -162,8 +160,8 @@ impl LockTable {
         self.ready.pop_first().map(|order| order.id)
     }
 
-    /// The nested waiters for a key that only its queue has kept from them for too long. Whoever
-    /// heads that may be waiting for one of their ancestors, so they must now pass it.
+    /// The waiters that may pass, and that only other waiters have held back for too long. The head
+    /// of the queue may be waiting for a key that they hold, so they must now pass it.
     pub(crate) fn pop_held_back(&mut self, now: Instant) -> Option<Vec<RequestId>> {
         let key = self.idle.due(now)?;
         let entry = self.entries.get_mut(&key).expect(QUEUED);
@@ -175,8 +173,8 @@ impl LockTable {
         !self.touched.is_empty()
     }
 
-    /// A key whose head may have changed. An empty queue lasts until now, so that its refusal also
-    /// serves a waiter that has just left it and comes back.
+    /// The next key whose head may have changed. An empty queue is removed only now, so that its
+    /// refusal still serves a waiter that leaves and comes straight back.
     pub(crate) fn pop_touched(&mut self) -> Option<(Key, Option<Head>)> {
         let key = self.touched.pop_first()?;
         let entry = self.entries.get_mut(&key).expect(QUEUED);
@@ -196,7 +194,8 @@ impl LockTable {
         earliest([self.retries.next(), self.idle.next(), self.kept.deadline()])
     }
 
-    /// A kept key can change hands thousands of times here, and the store need not hear of it.
+    /// Notes that the key's head may have changed. A key that this locker keeps exclusively needs
+    /// no row, however often it changes hands.
     pub(super) fn touch(&mut self, key: &Key) {
         if !self.kept.is_exclusive(key) {
             self.touched.insert(key.clone());

@@ -144,7 +144,7 @@ fn a_refusal_answers_for_younger_waiters_until_it_lapses() {
     table.be_refused(2, now, now + 100 * MS);
     table.all_ready(now);
     assert_eq!(table.blocks("a", order(2), &[]), Some(Blocker::Store));
-    assert_eq!(table.blocks("a", order(1), &[]), None, "an older ticket may fare better");
+    assert_eq!(table.blocks("a", order(1), &[]), None, "an older request may fare better");
     let overdue = Applicant {
         order: order(2),
         request: &request("a", &[]),
@@ -239,8 +239,8 @@ impl LockTable {
         let (order, request) = (order(number), &wanting(wanted));
         let applicant = Applicant { order, request, patience: None, needs_refusal_since: None };
         self.blocker(&key("a"), &applicant).map_or(Ok(()), Err)?;
-        let share =
-            self.claim(order.id, request, Token(10 * number), |_| false).shares.pairs()[0].1;
+        let plan = self.claim(order.id, request, Token(10 * number), |_| false);
+        let share = plan.take.shares().next().unwrap();
         self.check();
         Ok((share.token, share.is_join))
     }

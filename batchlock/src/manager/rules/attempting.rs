@@ -8,7 +8,7 @@ use crate::manager::output::Output;
 use crate::manager::request::LockRequest;
 use crate::manager::waiter::{LocalWaiter, Phase};
 use crate::protocol::{Label, RequestId, Result};
-use crate::replication::{Failure, Message, NewLeases, Outcome, Receipt};
+use crate::replication::{Failure, Message, NewLeases, OpResult, Receipt};
 
 impl Manager {
     /// Claims all the waiter's keys, and asks the store for those that the locker does not have.
@@ -27,14 +27,15 @@ impl Manager {
         self.pickers.remove(id);
         self.release_unsuitable_keys(&waiter.request);
         let is_too_short = |lease| self.leases.is_too_short_for(lease, waiter.request.ttl(), now);
-        let AttemptPlan { keys, shares, leases, joined } =
+        let AttemptPlan { keys, take, leases, joined } =
             self.table.claim(id, &waiter.request, waiter.token, is_too_short);
         leases.iter().for_each(|(token, claims)| self.leases.join(*token, id, *claims));
         if keys.is_empty() {
             return self.grant(waiter, NewLeases::new(), joined, Receipt::default());
         }
-        // An attempt normally uses up the waiter's place in a queue. A poll leaves it, so that it writes
-        // nothing. And where a key is freed bit by bit, the next waiter could take it in between.
+        // An attempt normally uses up the waiter's place in a queue. A poll leaves it, so that it
+        // writes nothing. And where a key is freed bit by bit, the next waiter could take it in
+        // between.
         let stays_queued = is_poll
             || !self.store.changes_atomically()
             || waiter.queueing.all_queues_until().is_some();
@@ -42,13 +43,14 @@ impl Manager {
             self.table.dequeue(waiter.order);
         }
         let ((op, sequence), since) =
-            (waiter.acquire(keys, shares, now), waiter.outage.patient_since());
+            (waiter.acquire(keys, take, now), waiter.outage.patient_since());
         let attempt = self.store.begin_attempt(Purpose::Attempt(id), op, sequence, since, now);
         waiter.enter(Phase::Attempting(attempt, joined));
         self.park(waiter);
     }
 
-    /// Puts a waiter in the backlog. It stays in its queues, and so keeps its place among other lockers.
+    /// Puts a waiter in the backlog. It stays in its queues, and so keeps its place among other
+    /// lockers.
     pub(super) fn await_room(&mut self, mut waiter: Box<LocalWaiter>, goes_last: bool) {
         if matches!(waiter.phase(), Phase::Idle | Phase::BehindPickers) {
             let place = waiter.backlog_place(goes_last, self.now);
@@ -109,7 +111,7 @@ impl Manager {
         id: RequestId,
         label: Label,
         then: AfterRollback,
-        result: Result<Outcome, Failure>,
+        result: OpResult,
     ) {
         if let Err(Failure { error, .. }) = result {
             self.output(id, Output::ReleaseFailed { label, error });

@@ -1,14 +1,16 @@
-//! Fails a blocking request that waits for a holder which it keeps from running.
+//! Fails a blocking request that would wait for a holder which it keeps from running.
 //!
-//! While a request blocks an executor, nothing there can ask for a key or release one. So the
-//! request is checked once when it comes, and again if an earlier request from there is granted.
+//! While a request blocks an executor, nothing on that executor can ask for a key or release one.
+//! So the request is checked when it arrives, and again only if an earlier request from that
+//! executor is granted.
 
 use super::state::Manager;
 use crate::manager::request::{Caller, Executor, Goal, LockRequest};
 use crate::protocol::{Error, Key, RequestId};
 
 impl Manager {
-    /// Notes that a new request blocks its executor, if it does, or else gives its error.
+    /// Records that a new request blocks its executor, if it does. Returns an error if it could
+    /// never be granted.
     pub(super) fn begin_blocking(&mut self, id: RequestId, request: &LockRequest) -> Option<Error> {
         let (Caller::Blocks(executor), Goal::All) = (request.caller, &request.goal) else {
             return None;
@@ -47,7 +49,8 @@ impl Manager {
         }
     }
 
-    /// The error for a request that wants one of `keys`, if holds on `executor` leave it no room.
+    /// The error for a request that wants one of `keys`, if the holds on `executor` leave it no
+    /// room.
     fn stall(&self, request: &LockRequest, executor: Executor, keys: &[Key]) -> Option<Error> {
         let is_stopped = |hold| self.holds.executor(hold) == Some(executor);
         let mut wanted = keys.iter().filter(|key| request.keys.binary_search(key).is_ok());

@@ -7,14 +7,14 @@ use super::purpose::{AfterRollback, Purpose};
 use super::state::Manager;
 use crate::manager::lock_table::{Blocker, StandingRefusal, Tokens};
 use crate::manager::waiter::{LocalWaiter, Phase};
-use crate::protocol::{Error, ErrorKind, Key, RequestId, Result, Usage};
-use crate::replication::{Conclusion, EndedAttempt, Failure, Origin, Outcome, Refusal};
+use crate::protocol::{Error, ErrorKind, Key, RequestId, Usage};
+use crate::replication::{Conclusion, EndedAttempt, OpResult, Origin, Refusal};
 
 /// The pause between a waiter's attempts during an outage. Others can claim its keys meanwhile.
 const OUTAGE_PAUSE: Duration = Duration::from_millis(100);
 
 impl Manager {
-    pub(super) fn finish_attempt(&mut self, id: RequestId, result: Result<Outcome, Failure>) {
+    pub(super) fn finish_attempt(&mut self, id: RequestId, result: OpResult) {
         let mut waiter = self.waiters.take(id);
         let Phase::Attempting(attempt, joined) = waiter.enter(Phase::Idle) else {
             unreachable!("each step of an attempt has exactly one result")
@@ -86,7 +86,8 @@ impl Manager {
         waiter.deadline.note_refusal(refusal.is_firm, now);
         let is_overdue = waiter.deadline.has_passed(now);
         let in_the_way = refusal.holder.as_ref().filter(|_| !wanted.is_compatible(refusal.usage));
-        // Before it fails, a request that may pass the queue tries that, if no holder is in its way.
+        // Before it fails, a request that may pass the queue tries that, if no holder is in its
+        // way.
         let must_pass = is_overdue && waiter.may_pass() && in_the_way.is_none();
         if waiter.staging.note_refusal(refusal.was_partly_granted, is_overdue) || must_pass {
             self.roll_back(&mut waiter, attempt.rollback(&[]), AfterRollback::TryAgain);
@@ -122,8 +123,8 @@ impl Manager {
         self.forget_waiter(&waiter);
     }
 
-    /// The store has been useless for the response timeout. That fails a request, unless the request was
-    /// waiting for a holder anyway.
+    /// The store has been useless for the response timeout. That fails a request, unless the
+    /// request was waiting for a holder anyway.
     pub(super) fn wait_out(&mut self, mut waiter: Box<LocalWaiter>, outage: Error) {
         let goes_on =
             waiter.outage.note_timeout(&waiter.deadline, self.store.response_timeout(), self.now);
@@ -133,7 +134,8 @@ impl Manager {
         }
     }
 
-    /// The store has not refused the request, so it will send no wake-up, and the request must poll.
+    /// The store has not refused the request, so it will send no wake-up, and the request must
+    /// poll.
     fn wait_for_a_decision(&mut self, mut waiter: Box<LocalWaiter>, key: &Key, error: Error) {
         waiter.deadline.note_undecided(self.store.response_timeout());
         if waiter.deadline.has_passed(self.now) {
@@ -144,7 +146,8 @@ impl Manager {
         self.pause(waiter, key, (error, Origin::NONE), pause);
     }
 
-    /// Records an outage as if it were a refusal of `key`, so that the key's other waiters wait too.
+    /// Records an outage as if it were a refusal of `key`, so that the key's other waiters wait
+    /// too.
     fn pause(
         &mut self,
         waiter: Box<LocalWaiter>,

@@ -13,13 +13,13 @@ use crate::manager::output::Output;
 use crate::manager::request::Goal;
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{
-    Acquire, Action, Error, Key, Keys, Mode, Op, Priority, RequestId, Result, Take, Token,
+    Acquire, Action, Error, Key, Keys, Mode, Op, Priority, RequestId, Take, Token,
 };
-use crate::replication::{Failure, Message, Outcome, ResendPolicy};
+use crate::replication::{Message, OpResult, ResendPolicy};
 
 impl Manager {
-    /// Moves a guard's keys to `token` for `ttl`. If the guard is lost, or its keys are not its own to
-    /// give away, they are released instead.
+    /// Moves a guard's keys to `token` for `ttl`. If the guard is lost, or its keys are not its own
+    /// to give away, they are released instead.
     pub(super) fn detach(
         &mut self,
         guard: GuardId,
@@ -46,11 +46,7 @@ impl Manager {
     }
 
     /// After a failure nobody gets a ticket, so the keys are released under both tokens.
-    pub(super) fn finish_detach(
-        &mut self,
-        detachment: Detachment,
-        result: Result<Outcome, Failure>,
-    ) {
+    pub(super) fn finish_detach(&mut self, detachment: Detachment, result: OpResult) {
         let Detachment { guard, keys, mut releases, token } = detachment;
         let result = result.map_err(|failure| failure.error).and_then(|outcome| {
             match outcome.missing_key() {
@@ -65,8 +61,8 @@ impl Manager {
         self.release(guard, keys, releases, result.err());
     }
 
-    /// The rule for a blocked resume. If a hold of this locker has the key, the ticket is stale. The
-    /// only waiter that can be ahead is another resume, which will soon be decided.
+    /// The rule for a blocked resume. If a hold of this locker has the key, the ticket is stale.
+    /// The only waiter that can be ahead is another resume, which will soon be decided.
     pub(super) fn if_resuming(waiter: &LocalWaiter, key: &Key, blocker: Blocker) -> Option<Move> {
         match (&waiter.request.goal, blocker) {
             (Goal::Resume(_), Blocker::Holder(_)) => Some(Move::Fail(Error::stale_ticket(key))),

@@ -1,4 +1,4 @@
-//! Says what a request waits for. Nothing here changes what is granted.
+//! Tells a caller what its request is waiting for. Nothing here changes what is granted.
 
 use std::sync::Arc;
 
@@ -8,7 +8,6 @@ use crate::manager::holds::Holds;
 use crate::manager::lock_table::Blocker;
 use crate::manager::obstacle::{self, Obstacle};
 use crate::manager::output::{Output, Report};
-use crate::manager::request::LockRequest;
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{Error, Holder, Key, RequestId};
 
@@ -26,7 +25,7 @@ impl Manager {
         }
     }
 
-    /// A waiter is in a queue. Once it is slow, other processes can see it there, and a cycle that
+    /// Watches a queued waiter. Once it is slow, it is shown to other processes, and any cycle that
     /// it closes is reported.
     pub(super) fn watch_for_deadlock(&mut self, waiter: &LocalWaiter) {
         let (id, request, now) = (waiter.id(), &waiter.request, self.now);
@@ -54,16 +53,7 @@ impl Manager {
         Obstacle { cycle, ..self.obstacle(waiter, key, by) }.into_error()
     }
 
-    /// The error for a request that needs a key from a body which it blocks, and which lends nothing.
-    pub(super) fn reentry(&self, request: &LockRequest) -> Option<Error> {
-        let (key, hold) = self.table.sealed_key(request)?;
-        let more = "; that body is on this same thread and does not await this call, and blocking code \
-                    does not re-enter: await the call, leave the key to the outer one, or try again \
-                    after that has returned";
-        Some(Error::busy(key, self.holder_here(hold, key), more, true))
-    }
-
-    /// Its holder is one that leaves `waiter` no room on `key`, as far as this locker knows.
+    /// Describes what blocks `waiter` on `key`, as far as this locker knows.
     fn obstacle(&self, waiter: &LocalWaiter, key: &Key, by: Blocker) -> Obstacle {
         let holder = match by {
             Blocker::Holder(id) => self.holder_here(id, key),

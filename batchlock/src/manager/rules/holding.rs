@@ -11,10 +11,11 @@ use crate::manager::output::Output;
 use crate::manager::request::{Disposal, Ending};
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{Error, Key, Keys, Label, MAX_SPAN, RequestId, Result};
-use crate::replication::{Failure, Message, NewLeases, Outcome, Receipt, ResendPolicy};
+use crate::replication::{Failure, Message, NewLeases, OpResult, Receipt, ResendPolicy};
 
 impl Manager {
-    /// Turns a waiter into a hold. It uses the `new` leases, those that it has `joined`, and its lenders'.
+    /// Turns a waiter into a hold. It uses the `new` leases, those that it has `joined`, and its
+    /// lenders'.
     pub(super) fn grant(
         &mut self,
         waiter: Box<LocalWaiter>,
@@ -43,7 +44,8 @@ impl Manager {
         }
     }
 
-    /// Ends a guard. Only the keys that nothing else in this locker is using are given up in the store.
+    /// Ends a guard. Only the keys that nothing else in this locker is using are given up in the
+    /// store.
     pub(super) fn end_guard(&mut self, hold: RequestId, ending: Ending) {
         let guard = GuardId { hold, result: ending.result_id(hold) };
         if let Some(error) = &ending.loss {
@@ -84,13 +86,14 @@ impl Manager {
         self.store.submit(purpose, releases, ResendPolicy::Persist(self.now, lease), self.now);
     }
 
-    /// The result to give a guard whose release has ended. An error that is already `known` comes first.
+    /// The result to give a guard whose release has ended. An error that is already `known` comes
+    /// first.
     pub(super) fn finish_release(
         &mut self,
         hold: RequestId,
         label: Label,
         known: Option<Error>,
-        result: Result<Outcome, Failure>,
+        result: OpResult,
     ) -> Result<()> {
         match (known, result) {
             (None, Ok(outcome)) => {
@@ -116,8 +119,8 @@ impl Manager {
         error
     }
 
-    /// A hold that passes its `max_hold` is lost at once. A moment later its keys are freed, even though
-    /// its guard still exists.
+    /// A hold that passes its `max_hold` is lost at once. A moment later its keys are freed, even
+    /// though its guard still exists.
     pub(super) fn enforce_max_hold(&mut self, overdue: Overdue) {
         let stripped = match overdue {
             Overdue::Cutoff(id, error) => return self.lose_hold(id, &error),
@@ -130,7 +133,8 @@ impl Manager {
         }
     }
 
-    /// Drops a request's claims. Returns the releases for the leased keys that nobody uses any more.
+    /// Drops a request's claims. Returns the releases for the leased keys that nobody uses any
+    /// more.
     pub(super) fn unclaim(&mut self, id: RequestId, keys: &Keys) -> Releases {
         let leave =
             |DroppedClaims { token, count, unused }| self.leases.leave(token, id, count, unused);

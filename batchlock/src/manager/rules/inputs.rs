@@ -26,8 +26,9 @@ impl Manager {
         if self.is_closing && !request.is_nested() {
             return self.output(id, Output::Failed(ErrorKind::Closed.into()));
         }
-        let error = self.reentry(&request).or_else(|| self.table.misuse(&request));
-        if let Some(error) = error.or_else(|| self.begin_blocking(id, &request)) {
+        if let Some(error) =
+            self.why_not_lend(&request).or_else(|| self.begin_blocking(id, &request))
+        {
             return self.output(id, Output::Failed(error));
         }
         let order = self.priorities.issue(id, &request, self.store.time(self.now));
@@ -36,7 +37,8 @@ impl Manager {
         self.settle();
     }
 
-    /// Ends a request in any state, or one of its guards. Returns whether the whole request is over.
+    /// Ends a request in any state, or one of its guards. Returns whether the whole request is
+    /// over.
     pub(crate) fn end(&mut self, id: RequestId, ending: Ending) -> bool {
         if self.holds.contains(id) {
             self.end_guard(id, ending);
@@ -54,8 +56,8 @@ impl Manager {
         }
         let is_mark = |op: &&Op| matches!(op.action, Action::Admin(Admin::Mark { .. }));
         request.ops.iter().filter(is_mark).for_each(|op| self.stop_keeping(&op.keys));
-        // If these operations came between the withdrawal of a waiter's row and its attempt, another
-        // locker could take the key first.
+        // If these operations came between the withdrawal of a waiter's row and its attempt,
+        // another locker could take the key first.
         self.post_rows();
         self.store.submit_admin(Purpose::Admin(id), request.ops, self.now);
         self.settle();
@@ -111,7 +113,8 @@ impl Manager {
         earliest([local, leases.deadline(), store.deadline(), closing])
     }
 
-    /// Whether it is closed, every request has ended, and every release is confirmed or has timed out.
+    /// Whether it is closed, every request has ended, and every release is confirmed or has timed
+    /// out.
     pub(crate) fn is_finished(&self) -> bool {
         let is_unused = || self.waiters.is_empty() && self.holds.is_empty();
         let is_done = || self.store.is_idle() && self.lingers_until().is_none();

@@ -1,5 +1,5 @@
-//! The rules for `keep`: keys stay leased between requests, with the locker itself as one more user of
-//! their lease.
+//! The rules for `keep`: keys stay leased between requests, with the locker itself as one more user
+//! of their lease.
 
 use super::purpose::Purpose;
 use super::state::Manager;
@@ -9,8 +9,8 @@ use crate::protocol::{Keys, RequestId};
 use crate::replication::{Fences, Receipt};
 
 impl Manager {
-    /// The fences for a new hold. One that keeps its keys gets the lowest that its grant owns, which
-    /// leaves the rest for the requests that follow it.
+    /// The fences for a new hold. One that keeps its keys gets the lowest that its grant owns,
+    /// which leaves the rest for the requests that follow it.
     pub(super) fn first_fences(&self, request: &LockRequest, receipt: Receipt) -> Fences {
         match self.will_keep(request) {
             true => receipt.lowest_fences(&request.keys),
@@ -18,8 +18,8 @@ impl Manager {
         }
     }
 
-    /// Keeps the keys that the store has just granted, if the request asks for that. The time counts
-    /// from when the attempt was sent, so a slow reply does not add to it.
+    /// Keeps the keys that the store has just granted, if the request asks for that. The time
+    /// counts from when the attempt was sent, so a slow reply does not add to it.
     pub(super) fn start_keeping(&mut self, id: RequestId, request: &LockRequest, receipt: Receipt) {
         let Some(sent) = self.will_keep(request).then(|| receipt.sent()).flatten() else { return };
         let (last_fences, until) = (receipt.fences(&request.keys), sent + request.options.keep);

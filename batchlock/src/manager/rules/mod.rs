@@ -1,4 +1,5 @@
-//! x
+//! The rules that connect the manager's components. Each file has one stage of a request's life, or
+//! one feature.
 
 mod attempting;
 mod blocking;
@@ -8,6 +9,7 @@ mod explaining;
 mod holding;
 mod inputs;
 mod keeping;
+mod nesting;
 mod picking;
 mod purpose;
 mod settling;

@@ -10,8 +10,8 @@ use crate::protocol::keys;
 use crate::replication::{EndedAttempt, NewLeases};
 
 impl Manager {
-    /// A picker never waits for a holder, but it does wait for this locker's attempts that are in flight.
-    /// Another picker's attempt claims every candidate, and will give most of them back.
+    /// A picker never waits for a holder, but it does wait for this locker's attempts that are in
+    /// flight. Another picker's attempt claims every candidate, and will give most of them back.
     pub(super) fn consider_picking(&mut self, mut waiter: Box<LocalWaiter>, room: Room) {
         let (id, applicant, keys) = (waiter.id(), waiter.applicant(self.now), &waiter.request.keys);
         if self.pickers.line_up(id, keys.iter()) {

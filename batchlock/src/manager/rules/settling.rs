@@ -35,11 +35,7 @@ impl Manager {
                 let waiter = self.waiters.take(id);
                 self.consider(waiter, Room::Unknown);
             } else if let Some(held_back) = self.table.pop_held_back(now) {
-                for id in held_back {
-                    let mut waiter = self.waiters.take(id);
-                    self.let_pass(&mut waiter);
-                    self.park_for_recheck(waiter);
-                }
+                self.let_all_pass(held_back);
             } else {
                 break;
             }

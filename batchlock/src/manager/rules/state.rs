@@ -28,8 +28,8 @@ pub(crate) struct ManagerSettings {
 
 /// Decides who holds and who waits.
 ///
-/// **Invariant.** Between inputs the manager is settled: no timer is due, no result is unread, and no
-/// waiter could move.
+/// **Invariant.** Between inputs the manager is settled: no timer is due, no result is unread, and
+/// no waiter could move.
 pub(crate) struct Manager {
     pub(super) table: LockTable,
     pub(super) waiters: Waiters,
@@ -90,7 +90,7 @@ impl Manager {
         self.deadlocks.check(&self.waiters);
         assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");
         let is_unused = self.waiters.is_empty() && self.holds.is_empty() && !self.has_work();
-        assert!(!is_unused || self.table.is_empty(), "the table has kept a key");
+        assert!(!is_unused || self.table.is_empty(), "the table has leaked a key");
     }
 
     pub(crate) fn components(&self) -> (&LockTable, &Holds, &Leases) {

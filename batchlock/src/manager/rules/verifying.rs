@@ -1,29 +1,27 @@
-//! A last renewal, for a hold that must learn of any loss and whose end may send no release.
+//! A last renewal, for a hold that must learn of any loss even if its end sends no release.
 //!
-//! Renewals are not ordered with releases. So the hold keeps its claims until the answer, or another
-//! user's release could come first, and pass for a loss.
+//! Renewals are not ordered with releases. So the hold keeps its claims until the answer comes.
+//! Otherwise another user's release could run first, and look like a loss.
 
 use std::collections::BTreeMap;
 
 use super::purpose::{Purpose, Verification};
 use super::state::Manager;
 use crate::manager::output::Output;
-use crate::protocol::{ErrorKind, Key, RequestId, Result, Token};
-use crate::replication::{Failure, Outcome, ResendPolicy};
+use crate::protocol::{ErrorKind, Key, RequestId, Token};
+use crate::replication::{OpResult, ResendPolicy};
 
 impl Manager {
-    /// A key that is gone shows as the hold's loss, before the result. The hold may have ended.
+    /// Renews a hold's keys, and outputs `Verified` under `id`. If a key is gone, the hold's loss
+    /// is output first. The hold may already have ended.
     pub(crate) fn verify(&mut self, id: RequestId, hold: RequestId) {
         self.send_verification(Verification { id, hold, since: self.now });
         self.settle();
     }
 
-    /// Dispatch resends no renewal, so this does, for as long as it would a release.
-    pub(super) fn finish_verification(
-        &mut self,
-        verification: Verification,
-        result: Result<Outcome, Failure>,
-    ) {
+    /// A renewal is never resent by the layers below, so this tries again until the response
+    /// timeout.
+    pub(super) fn finish_verification(&mut self, verification: Verification, result: OpResult) {
         let has_time = self.now < verification.since + self.store.response_timeout();
         if has_time && result.is_err_and(|failure| failure.error.kind() == ErrorKind::Unavailable) {
             return self.send_verification(verification);

@@ -1,7 +1,7 @@
 //! Decides what a waiter does next: make an attempt, wait in a queue, or give up.
 //!
-//! The lock table says what blocks the waiter. Usually the waiter then waits, or fails if its time is
-//! up. Each exception to that is a small rule of its own, and [`Manager::next_move`] lists them.
+//! The lock table says what blocks the waiter. Usually the waiter then waits, or fails if its time
+//! is up. Each exception to that is a small rule of its own, and [`Manager::next_move`] lists them.
 
 use super::state::Manager;
 use crate::manager::lock_table::Blocker;
@@ -35,7 +35,7 @@ impl Manager {
         if waiter.request.is_picking() {
             return self.consider_picking(waiter, room);
         }
-        if let Some(error) = self.holds.lost_ancestor(&waiter.request) {
+        if let Some(error) = self.inherited_loss(&waiter) {
             return self.abort(waiter, Some(error));
         }
         let has_met_a_holder = |key| self.table.has_met_a_holder(key, waiter.request.modes.of(key));
@@ -70,7 +70,8 @@ impl Manager {
         blocker: Blocker,
         room: Room,
     ) -> Move {
-        // While an attempt is in flight nobody knows who has the key, so there is nothing to report.
+        // While an attempt is in flight nobody knows who has the key, so there is nothing to
+        // report.
         if matches!(blocker, Blocker::Attempt(_)) {
             return Move::Wait;
         }
@@ -81,8 +82,8 @@ impl Manager {
             .unwrap_or_else(|| self.report_or_give_up(waiter, key, blocker))
     }
 
-    /// A request is not `Busy` merely because the store is overloaded. If its time is up, and the waiter
-    /// ahead of it has not been able to ask yet, it waits for room too.
+    /// A request is not `Busy` merely because the store is overloaded. If its time is up, and the
+    /// waiter ahead of it has not been able to ask yet, it waits for room too.
     fn if_behind_a_backlog(
         &self,
         waiter: &LocalWaiter,
@@ -94,8 +95,8 @@ impl Manager {
         (is_last_chance && self.waiters.is_awaiting_room(ahead)).then_some(Move::AwaitRoom)
     }
 
-    /// While the store has neither granted nor refused the key, nobody knows whether it is busy. The
-    /// first waiter keeps asking, and the others wait for that for up to the response timeout.
+    /// While the store has neither granted nor refused the key, nobody knows whether it is busy.
+    /// The first waiter keeps asking, and the others wait for that for up to the response timeout.
     fn if_undecided(&self, waiter: &LocalWaiter, key: &Key, blocker: Blocker) -> Option<Move> {
         let is_patient = self.now < waiter.outage.patient_since() + self.store.response_timeout();
         let would_fail =
@@ -103,8 +104,8 @@ impl Manager {
         (would_fail && is_patient && self.table.is_undecided(key)).then_some(Move::Wait)
     }
 
-    /// A refusal can stand for hours while the key changes hands. An error or a warning must name the
-    /// current holder, so the store is asked again first.
+    /// A refusal can stand for hours while the key changes hands. An error or a warning must name
+    /// the current holder, so the store is asked again first.
     fn if_refusal_is_stale(&mut self, waiter: &LocalWaiter, key: &Key) -> Option<Move> {
         let fresh_since = waiter.report_due_since(self.now)?.checked_sub(MAX_POLL_PAUSE)?;
         self.table.lapse(key, fresh_since).then_some(Move::Reconsider)
@@ -126,8 +127,8 @@ impl Manager {
         Move::Fail(outage.unwrap_or_else(|| self.busy(waiter, key, blocker)))
     }
 
-    /// Waits for `key`. A waiter whose error or warning is due also watches the attempts on that key,
-    /// because their result is what it has to report.
+    /// Waits for `key`. A waiter whose error or warning is due also watches the attempts on that
+    /// key, because their result is what it has to report.
     fn wait_and_watch(&mut self, mut waiter: Box<LocalWaiter>, key: &Key) {
         self.stop_asking(&mut waiter, false);
         let (order, must_watch) = (waiter.order, waiter.report_due_since(self.now).is_some());
@@ -137,8 +138,8 @@ impl Manager {
         }
     }
 
-    /// Parks a waiter in the queue of `key`, which blocks it, or in all its queues. It stays in all of
-    /// them for as long as it has already waited.
+    /// Parks a waiter in the queue of `key`, which blocks it, or in all its queues. It stays in all
+    /// of them for as long as it has already waited.
     pub(super) fn wait_for(&mut self, mut waiter: Box<LocalWaiter>, key: &Key) {
         let stay = (self.now - waiter.deadline.started()).max(self.least_stay);
         let keys = waiter.queueing.note_blocked(key, &waiter.request.keys, self.now + stay);
@@ -152,13 +153,6 @@ impl Manager {
             self.table.dequeue(waiter.order);
         }
         self.park_for_recheck(waiter);
-    }
-
-    /// Moves a waiter that has a head start in front of the other waiters.
-    pub(super) fn let_pass(&mut self, waiter: &mut LocalWaiter) {
-        if let Some(old) = waiter.pass() {
-            self.table.reorder(old, &waiter.applicant(self.now));
-        }
     }
 
     /// Ends a waiter without its keys. There is no error if its caller has gone.

@@ -41,8 +41,8 @@ impl Deadline {
         }
     }
 
-    /// The store has neither granted nor refused the batch. As in an outage, the request gets at least
-    /// the response `timeout`.
+    /// The store has neither granted nor refused the batch. As in an outage, the request gets at
+    /// least the response `timeout`.
     pub(crate) fn note_undecided(&mut self, timeout: Duration) {
         self.overtime = self.overtime.max(Some(self.started + timeout));
     }

@@ -1,7 +1,7 @@
-//! Requests that have no keys yet.
+//! A *waiter* is a request that has not been granted yet.
 //!
-//! **Invariant.** A waiter makes one attempt at a time, and claims keys only during it. So a batch
-//! that waits holds nothing.
+//! **Invariant.** A waiter makes one attempt at a time, and claims keys only during that attempt.
+//! So a batch that waits holds nothing.
 
 mod deadline;
 mod outage;
@@ -28,7 +28,8 @@ use crate::support::{Timer, Timers};
 #[cfg(test)]
 use crate::transport::BacklogPlace;
 
-/// The waiters that are at rest. One is taken out to be worked on, and put back if it still waits.
+/// The waiters that are *parked*. A waiter is taken out to be worked on, and parked again if it
+/// still waits.
 #[derive(Default)]
 pub(super) struct Waiters {
     parked: HashMap<RequestId, (Box<LocalWaiter>, Timer)>,
@@ -42,7 +43,7 @@ impl Waiters {
         self.parked.insert(id, (waiter, timer));
     }
 
-    /// For an id from outside the engine, whose request may have stopped waiting.
+    /// Takes out a waiter, if the request is still waiting.
     pub(super) fn try_take(&mut self, id: RequestId) -> Option<Box<LocalWaiter>> {
         let (waiter, mut timer) = self.parked.remove(&id)?;
         self.timers.set(&id, &mut timer, None);
@@ -97,8 +98,8 @@ impl Waiters {
         waiters.filter(|it| matches!(it.phase(), Phase::BehindPickers)).map(|it| it.id())
     }
 
-    /// Each has a result to come, or is in a queue that will bring it up again. Returns those that
-    /// wait for room.
+    /// Checks that something will bring each waiter up again: a result, or its queue. Returns those
+    /// that wait for room.
     pub(super) fn check(&self, table: &LockTable) -> BTreeSet<BacklogPlace> {
         for (id, (waiter, _)) in &self.parked {
             let is_idle = matches!(waiter.phase(), Phase::Idle);

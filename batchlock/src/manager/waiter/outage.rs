@@ -26,8 +26,8 @@ impl OutageTolerance {
         self.has_met_a_holder = true;
     }
 
-    /// Records a grant that could not be trusted, after the request had `waited` for replicas. Returns
-    /// how long the trouble will have lasted if the next attempt goes the same way.
+    /// Records a grant that could not be trusted, after the request had `waited` for replicas.
+    /// Returns how long the trouble will have lasted if the next attempt goes the same way.
     pub(crate) fn note_untrusted(&mut self, waited: Duration, now: Instant) -> Duration {
         now + waited - *self.untrusted_since.get_or_insert(now - waited)
     }
@@ -37,8 +37,8 @@ impl OutageTolerance {
         self.untrusted_since = None;
     }
 
-    /// The store has been useless for a whole `timeout`. Returns whether the request goes on waiting.
-    /// Its next attempt then gets another `timeout`, or as much as its `deadline` leaves.
+    /// The store has been useless for a whole `timeout`. Returns whether the request goes on
+    /// waiting. Its next attempt then gets another `timeout`, or as much as its `deadline` leaves.
     pub(crate) fn note_timeout(
         &mut self,
         deadline: &Deadline,

@@ -35,8 +35,8 @@ impl Queueing {
         batch[start..].iter().chain(&batch[..start])
     }
 
-    /// Records that `key` blocks the waiter, and returns the keys in whose queues it should wait. If it
-    /// joins all the queues of its `batch` now, it will stay there until `stay_until`.
+    /// Records that `key` blocks the waiter, and returns the keys in whose queues it should wait.
+    /// If it joins all the queues of its `batch` now, it will stay there until `stay_until`.
     pub(crate) fn note_blocked(&mut self, key: &Key, batch: &Keys, stay_until: Instant) -> Keys {
         if self.blocked_by.replace(key.clone()).is_some_and(|left| left != *key) {
             self.moves += 1;

@@ -6,7 +6,8 @@ use crate::manager::backoff::Backoff;
 use crate::protocol::{Holder, NEAR_EXPIRY};
 use crate::support::earliest;
 
-/// The longest pause between polls. News of a holder that is older than this is also too old to report.
+/// The longest pause between polls. News of a holder that is older than this is also too old to
+/// report.
 pub(crate) const MAX_POLL_PAUSE: Duration = Duration::from_millis(400);
 
 pub(crate) struct Retry {
@@ -21,8 +22,8 @@ impl Retry {
 
     /// The pause before the next attempt, or `None` if a wake-up or a heartbeat will prompt it.
     ///
-    /// `holder` is the one that left the request no room, if any did. `is_listening` says whether the
-    /// store's wake-ups are arriving, and `is_first` whether this locker heads the key's queue.
+    /// `holder` is the one that left the request no room, if any did. `is_listening` says whether
+    /// the store's wake-ups are arriving, and `is_first` whether this locker heads the key's queue.
     pub(crate) fn pause(
         &mut self,
         holder: Option<&Holder>,

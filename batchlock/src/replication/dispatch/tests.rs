@@ -85,7 +85,8 @@ impl Rig {
         self.dispatch.handle_fault(sent, &fault(Error::unavailable("the test's fault")), self.now);
     }
 
-    /// Each result that is ready, then each request that leaves a backlog, and whether it is a success.
+    /// Each result that is ready, then each request that leaves a backlog, and whether it is a
+    /// success.
     fn results(&mut self) -> Vec<(u32, bool)> {
         let results = std::iter::from_fn(|| self.dispatch.poll_result(self.now));
         let mut all = Vec::from_iter(results.map(|(number, result)| (number, result.is_ok())));

@@ -7,7 +7,8 @@ use super::value::{StoredShare, Value};
 use crate::protocol::{Acquire, Key, RequestedMode, Share, Take, Verdict};
 use crate::stores::record;
 
-/// So that after a failover, the new server's clock need only be 1 ms past the last fence.
+/// The most fences that one grant owns. A fence is about a µs, so after a failover the new server's
+/// clock need only be 1 ms past the last fence.
 const FENCES_PER_GRANT: u64 = 1000;
 
 impl CallRun<'_> {
@@ -65,7 +66,8 @@ impl CallRun<'_> {
         Verdict::Picked(picked)
     }
 
-    /// The one rule for granting.
+    /// The rule for granting: the key has room for the mode, and no other locker is ahead in its
+    /// queue.
     fn admits(&mut self, key: &Key, wanted: RequestedMode, acquire: &Acquire) -> bool {
         wanted.is_compatible(self.usage(key))
             && !self.queues.has_someone_ahead(key, Some(acquire.priority))
@@ -107,7 +109,7 @@ impl CallRun<'_> {
     }
 }
 
-/// Which of the keys that refuse a batch it should wait for. `lock.lua` gives the reason.
+/// Chooses which of the busy keys a batch should wait for. `lock.lua` explains the choice.
 fn choose_refusal(refusals: &[usize], key_count: usize) -> Option<usize> {
     let (first, last) = (*refusals.first()?, *refusals.last()?);
     Some(match refusals.len() {

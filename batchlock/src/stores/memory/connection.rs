@@ -1,7 +1,8 @@
-//! The memory store: the model of Redis, given a clock and lockers to wake.
+//! The memory store: the model of Redis, with a clock and with lockers to wake.
 //!
-//! A locker serves its own calls within its turn, so the store's mutex is taken under an engine's,
-//! and never the other way round. Other lockers hear through their signals, as from Redis.
+//! A locker runs its calls while it holds its engine's mutex. So the store's mutex is taken inside
+//! an engine's, and never the other way round. Other lockers get their wake-ups as signals, as they
+//! do from Redis.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,11 +26,11 @@ struct ServerState {
     by_prefix: HashMap<String, Memory>,
     lockers: HashMap<String, SignalSender>,
     is_down: bool,
-    /// The latest that any locker's clock has said, and the time since 1970 that it stands for.
+    /// The latest reading of any locker's clock, and the time since 1970 that it stands for.
     clock: Option<(Instant, Duration)>,
 }
 
-/// One locker's connection to it.
+/// One locker's connection to a [`MemoryServer`].
 pub(crate) struct MemoryConnection {
     server: Arc<MemoryServer>,
     identity: Arc<Identity>,

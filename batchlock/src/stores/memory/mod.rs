@@ -1,4 +1,5 @@
-//! x
+//! A model of Redis and of its scripts. It backs the memory store and the simulation, and a test
+//! checks that it gives the same replies as the real scripts.
 
 mod acquire;
 mod connection;

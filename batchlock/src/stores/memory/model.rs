@@ -1,5 +1,4 @@
-//! The model of Redis and its scripts, with no I/O and no clock. It backs the memory store and
-//! the simulation, and a test holds it to the same replies as the real scripts.
+//! The model's data, and how it runs one call. It has no I/O and no clock.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,12 +10,13 @@ use crate::protocol::{
     Route, SetRow, Slot, Token, Usage, Verdict,
 };
 
+/// The keys, the queues and the fence counters under one prefix.
 #[derive(Debug)]
 pub(crate) struct Memory {
     values: BTreeMap<Key, Value>,
     queues: Queues,
     fences: BTreeMap<Option<Slot>, u64>,
-    /// Expired values are swept out when there are this many.
+    /// Expired values are removed when the map has grown to this size.
     sweep_at: usize,
 }
 
@@ -26,7 +26,7 @@ impl Memory {
         Self { values, queues: Queues::new(lifetimes), fences, sweep_at: 0 }
     }
 
-    /// Runs `call` for the locker `locker`, at `now` since 1970.
+    /// Runs `call` for `locker`, at the time `now` since 1970. Also returns the wake-ups to send.
     pub(crate) fn run(
         &mut self,
         locker: &Identity,
@@ -59,7 +59,8 @@ impl Memory {
         (Reply { fence, lowest_fence, clock, ..Reply::new(verdicts) }, wakes)
     }
 
-    /// The counters stay, since a paused clock would not carry fences past them as a server's does.
+    /// Removes every lock and queue. The fence counters stay: a real server's clock would carry new
+    /// fences past them, but a paused test clock would not.
     pub(crate) fn clear(&mut self) {
         self.values.clear();
         self.queues.clear();

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use crate::protocol::{HEARTBEAT_TTL, Key, Priority, Process, QueueEntry, ROW_TTL, Slot};
 
-/// How long rows and heartbeats last. `queues.lua` has the same figures as [`Self::REAL`].
+/// How long rows and heartbeats last. The simulation can change these.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lifetimes {
     pub(crate) row: Duration,
-    /// Also how long a new row lasts without one.
+    /// This is also how long a new row lasts without a heartbeat.
     pub(crate) heartbeat: Duration,
 }
 
@@ -20,7 +20,7 @@ impl Lifetimes {
 #[derive(Debug)]
 pub(super) struct Queues {
     rows: BTreeMap<Key, Vec<StoredRow>>,
-    /// When each was last set, and by which process.
+    /// For each slot and locker, when its heartbeat was last set, and by which process.
     heartbeats: BTreeMap<(Option<Slot>, String), (Duration, Process)>,
     lifetimes: Lifetimes,
 }
@@ -32,7 +32,7 @@ struct StoredRow {
     written: Duration,
 }
 
-/// A message for the locker at the head of the queue of a key that is free or has rows.
+/// A wake-up for the locker at the head of a key's queue.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Wake {
     pub(crate) locker: String,
@@ -40,14 +40,14 @@ pub(crate) struct Wake {
     pub(crate) priority: Priority,
 }
 
-/// One call's work on the queues of its slot.
+/// The changes that one call makes to the queues of its slot.
 pub(super) struct QueueEdit<'a> {
     queues: &'a mut Queues,
     me: &'a str,
     slot: Option<Slot>,
     now: Duration,
-    /// For each queue that the call read: the head that needs no wake-up, because it is not new
-    /// and its key has not been freed.
+    /// For each queue that the call has read, the head that it found. That head needs no wake-up,
+    /// unless the key is freed, which clears this.
     settled: BTreeMap<Key, Option<(Priority, String)>>,
 }
 
@@ -71,7 +71,8 @@ impl Queues {
 }
 
 impl QueueEdit<'_> {
-    /// Whether another locker is ahead of `priority`, or with none given, of the caller's row.
+    /// Whether another locker is ahead of `priority` in the key's queue. With `None`, whether one
+    /// is ahead of the caller's row.
     pub(super) fn has_someone_ahead(&mut self, key: &Key, priority: Option<Priority>) -> bool {
         self.read(key);
         let Some(head) = self.head(key) else { return false };
@@ -90,7 +91,8 @@ impl QueueEdit<'_> {
         rows.filter(|row| row.locker != self.me && self.is_alive(row)).map(waiting).collect()
     }
 
-    /// Unless it must be `fresh`, a row that is right already is left alone.
+    /// Sets the caller's row. A live row with the same priority is left alone, unless it must be
+    /// `fresh`.
     pub(super) fn post(&mut self, key: &Key, priority: Priority, fresh: bool) {
         let row = StoredRow { priority, locker: self.me.to_owned(), written: self.now };
         let lifetime = self.queues.lifetimes.row;
@@ -115,7 +117,7 @@ impl QueueEdit<'_> {
         }
     }
 
-    /// Returns whether the last heartbeat was still good.
+    /// Sets the caller's heartbeat, and returns whether the previous one was still alive.
     pub(super) fn heartbeat(&mut self, process: &Process) -> bool {
         let was_alive = self.has_heartbeat(self.me);
         let heartbeat = (self.now, process.to_owned());
@@ -127,7 +129,8 @@ impl QueueEdit<'_> {
         self.queues.heartbeats.remove(&(self.slot, self.me.to_owned()));
     }
 
-    /// A wake-up for each head that is new, or whose key was freed. The key may be held by now.
+    /// Returns a wake-up for each head that is new, or whose key was freed. The key may have been
+    /// taken again since.
     pub(super) fn save(mut self) -> Vec<Wake> {
         let mut wakes = Vec::new();
         for (key, settled) in std::mem::take(&mut self.settled) {
@@ -152,7 +155,7 @@ impl QueueEdit<'_> {
         queue
     }
 
-    /// Drops the dead rows in front.
+    /// The first live row of the key's queue. Dead rows in front of it are dropped.
     fn head(&mut self, key: &Key) -> Option<(Priority, String)> {
         let dead = self.queues.rows.get(key)?.iter().take_while(|row| !self.is_alive(row)).count();
         let queue = self.queues.rows.get_mut(key)?;

@@ -1,4 +1,4 @@
-//! What is stored under a key. Its rows are the model of `shares.lua`.
+//! The value under one key. Its shares are the model of `shares.lua`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,7 +33,7 @@ impl Value {
         }
     }
 
-    /// When an expiry next changes its usage.
+    /// The next time at which an expiry will change the key's usage.
     pub(super) fn next_change(&self, now: Duration) -> Duration {
         let permit = self.soonest(now).filter(|_| matches!(self, Self::Shares(Mode::Permit, _)));
         permit.map_or_else(|| self.expires(), |share| share.expires)
@@ -64,7 +64,7 @@ impl Value {
         }
     }
 
-    /// Adds a row to a key that has room for it.
+    /// Adds a share to a key that has room for it.
     pub(super) fn add_share(&mut self, mode: Mode, share: StoredShare, now: Duration) {
         match self {
             Self::Shares(old_mode, shares) => {
@@ -77,7 +77,7 @@ impl Value {
         }
     }
 
-    /// Returns whether any row is left.
+    /// Removes the owner's share, and returns whether any others are left.
     pub(super) fn remove_share(&mut self, owner: &str) -> bool {
         let Self::Shares(_, shares) = self else { return false };
         shares.retain(|share| share.owner != owner);

@@ -1,8 +1,4 @@
-//! The store for Redis: one server, a cluster or a primary named by Sentinels, or a quorum of
-//! servers.
-//!
-//! It owns slots, redirects and connections. It never resends a call that may have run: it
-//! reports a [`Fault`], and the engine decides.
+//! The state of one Redis store. The files beside this one add its behaviour.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +19,7 @@ use super::topology::interface::Topology;
 use crate::protocol::{Identity, Result, ServerId, SignalSender};
 use crate::support::Reporter;
 
-/// What one URL leads to.
+/// The client for what one URL leads to.
 pub(super) struct Redis {
     pub(super) scripts: Scripts,
     pub(super) links: Links,
@@ -32,14 +28,14 @@ pub(super) struct Redis {
     pub(super) trusts_any_certificate: bool,
     pub(super) signals: SignalSender,
     pub(super) introduced: OnceCell<()>,
-    /// The primaries may have changed.
+    /// Notified when the primaries may have changed.
     pub(super) stale: Notify,
     pub(super) primaries: watch::Sender<Vec<(ServerId, Address)>>,
-    /// Set anew each time that a call leaves a row in a queue.
+    /// Set each time that a call leaves a row in a queue. That is when wake-ups start to matter.
     pub(super) has_waited: watch::Sender<bool>,
 }
 
-/// What all of a locker's members have in common.
+/// The settings that all of a locker's Redis stores have in common.
 pub(crate) struct RedisSettings {
     pub(crate) prefix: String,
     pub(crate) options: ConnectOptions,

@@ -1,7 +1,7 @@
 //! Reads the clock of each of a cluster's primaries.
 //!
-//! Waiters are ranked by the clock that is furthest ahead. Lockers agree on that only if each knows
-//! every primary's clock, including those of primaries that it never takes a key on.
+//! Waiters get their priorities from the clock that is furthest ahead. Lockers agree on that clock
+//! only if each knows every primary's, including those of primaries on which it never takes a key.
 
 use std::time::Duration;
 
@@ -16,12 +16,13 @@ use crate::protocol::{ServerId, Signal};
 const PAUSE: Duration = Duration::from_secs(60);
 
 impl Redis {
-    /// Reads them again now and then, and whenever the primaries change.
+    /// Reads the clocks every minute, and whenever the primaries change.
     pub(super) async fn follow_clocks(&self) {
         let mut changes = self.primaries.subscribe();
         loop {
             let _ = timeout(PAUSE, changes.changed()).await;
-            // The introduction has a reading of its own, which the first request can rely on.
+            // The first reading is part of the introduction, so that the first request can rely on
+            // it.
             if self.introduced.initialized() {
                 self.read_clocks().await;
             }

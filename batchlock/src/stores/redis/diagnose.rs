@@ -12,9 +12,11 @@ use super::connect::replies;
 use super::introduce::{eviction_policy, is_too_old, version};
 use crate::protocol::{Diagnosis, Fault, Result};
 
-/// An ACL right, a command that needs it and changes nothing, and what goes wrong without it.
+/// Each ACL right, with a command that needs it but changes nothing, and what goes wrong without
+/// it.
 ///
-/// Redis checks rights first, so `HSET` may lack a value. `SUBSCRIBE` is last, as it ends the talk.
+/// Redis checks rights before arguments, so `HSET` can be sent with a value missing. `SUBSCRIBE` is
+/// last, because the connection takes no ordinary command after it.
 const RIGHTS: [(&str, &str, &str); 22] = [
     ("evalsha", "EVALSHA 0 0", NO_LOCKS),
     ("eval", "EVAL return 0", NO_LOCKS),
@@ -99,10 +101,10 @@ impl Redis {
         let (names, mut probe) = (&self.scripts.names, Cmd::new());
         for word in command.split(' ') {
             match word {
-                // Text, since an error reply may quote it.
+                // The key is valid text, because an error reply may quote it.
                 "<key>" => probe.arg(format!("{}check:{:x}", names.prefix, fastrand::u128(..))),
                 "<channel>" => probe.arg(names.channel("check")),
-                // A user may be limited to one.
+                // A user may be limited to one database.
                 "<database>" => probe.arg(self.links.dialer.greeting.database),
                 word => probe.arg(word),
             };
@@ -110,7 +112,7 @@ impl Redis {
         probe
     }
 
-    /// One warning for each harm, with all the rights that would mend it.
+    /// One warning for each harm, with all the rights that would fix it.
     fn missing_rights(&self, probed: &[Value], info: Option<&InfoDict>) -> Vec<String> {
         let is_cluster = !self.topology.owners().is_empty()
             || info.is_some_and(|info| info.get("cluster_enabled") == Some(1));

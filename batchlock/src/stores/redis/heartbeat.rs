@@ -1,5 +1,5 @@
-//! Makes a large beat cheaper. Passing a key through a script costs Redis more than looking it up,
-//! and nearly always every key is still held.
+//! Makes a large heartbeat cheaper. Passing a key to a script costs Redis more than a plain
+//! `EXISTS`, and nearly always every key is still held.
 
 use redis::Value;
 
@@ -11,7 +11,7 @@ use crate::protocol::{Call, Fault, Heartbeat, Op, Result};
 const MANY_KEYS: usize = 100;
 
 impl Redis {
-    /// The same beat, less the keys of which it would have had nothing to say.
+    /// The same heartbeat, without the keys that are still held and so would not be reported.
     pub(super) async fn shorten_heartbeat(
         &self,
         link: &Link,
@@ -19,15 +19,15 @@ impl Redis {
     ) -> Result<Call, Fault> {
         let mut short = ops.to_vec();
         for Op { keys, action } in &mut short {
-            // One key stays, to show the slot.
-            let (kept, untimed) = keys.split_at(action.timed.len().clamp(1, keys.len()));
+            // At least one key stays, to show the slot.
+            let (needed, untimed) = keys.split_at(action.timed.len().clamp(1, keys.len()));
             if untimed.len() < MANY_KEYS {
                 continue;
             }
             let mut exists = redis::cmd("EXISTS");
             untimed.iter().for_each(|key| _ = exists.arg(self.scripts.names.prefix.clone() + key));
             if link.send(&exists, Default::default()).await? == Value::Int(untimed.len() as i64) {
-                *keys = kept.into();
+                *keys = needed.into();
             }
         }
         Ok(Call::Heartbeat(short))

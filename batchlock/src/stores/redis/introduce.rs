@@ -1,4 +1,4 @@
-//! What happens once, before the first call.
+//! The *introduction*: what is checked and prepared once, before the first call.
 
 use std::time::Duration;
 
@@ -16,11 +16,11 @@ use crate::protocol::{Call, CallKind, Error, Fault, Result, Route};
 use crate::support::events;
 
 impl Redis {
-    /// Fails at once if the URL leads nowhere, or its server says no. What may pass is left for the
-    /// first call to wait out.
+    /// Fails at once if the URL leads nowhere, or if its server refuses this locker. A passing
+    /// fault is left for the first call to wait out.
     pub(super) async fn connect_once(&self) -> Result<()> {
         let reached = async {
-            // A link is what finds a member that is named twice, or denies `INFO`.
+            // Opening a link is what finds a server that is named twice, or that denies `INFO`.
             if self.is_in_a_quorum() {
                 self.links.get(&self.topology.route(&|| 0), Use::Work).await?;
             }
@@ -32,7 +32,7 @@ impl Redis {
         }
     }
 
-    /// If it cannot, it fails without trying again.
+    /// Makes the introduction unless it has been made. It does not retry.
     pub(super) async fn introduce(&self) -> Result<(), Fault> {
         let introduce = || {
             Box::pin(async {
@@ -51,7 +51,8 @@ impl Redis {
         self.refresh().await?;
         let primaries = self.topology.primaries();
         if self.topology.owners().is_empty() {
-            // The call that waits for this has not run, and Sentinels may soon name another server.
+            // The call that is waiting for the introduction has not run. It may be retried, because
+            // Sentinels may soon name another server.
             self.refuse_sharding(&primaries[0]).await.map_err(|fault| match fault {
                 Fault::Unreachable(error) | Fault::Unanswered(error) => Fault::NotRun(error),
                 fault => fault,
@@ -61,8 +62,8 @@ impl Redis {
         tokio::join!(preparing, self.read_clocks()).0.map(drop)
     }
 
-    /// Loads the scripts by running each on nothing, and looks at the server's settings. Little of
-    /// it must work: a call loads a missing script, and an ACL may hide `INFO`.
+    /// Loads the scripts by running each with no keys, and looks at the server's settings. Most of
+    /// this is allowed to fail: a call loads a missing script itself, and an ACL may deny `INFO`.
     async fn prepare(&self, address: &Address) -> Result<(), Fault> {
         let load = |kind| self.scripts.encode(&Call::empty(kind), Route::default(), Form::Source);
         let wait = Some(Wait { replicas: self.min_replicas, limit: Duration::ZERO });
@@ -96,19 +97,21 @@ pub(super) fn eviction_policy(info: &InfoDict) -> Option<String> {
     info.get("maxmemory_policy").filter(|policy| policy != "noeviction")
 }
 
-/// Kvrocks gives an old Redis version, but has every command that the scripts need.
+/// Whether the server is older than Redis 6.2. Kvrocks reports an old version, but has every
+/// command that the scripts need.
 pub(super) fn is_too_old(info: &InfoDict) -> bool {
     version(info).is_some_and(|version| version < (6, 2)) && !info.contains_key(&"kvrocks_version")
 }
 
-/// Major and minor. Other servers give that of the Redis which they match.
+/// The major and minor version. Other servers report that of the Redis which they match.
 pub(super) fn version(info: &InfoDict) -> Option<(u32, u32)> {
     let version: String = info.get("redis_version")?;
     let mut numbers = version.split('.').map(str::parse);
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
-/// The reply to `INFO`. If that is denied, `HELLO` still gives the version.
+/// The server's settings, from its reply to `INFO`. If that is denied, the reply to `HELLO` still
+/// gives the version.
 fn settings(info: &Value, greeting: &Value) -> InfoDict {
     redis::from_redis_value_ref(info).unwrap_or_else(|_| {
         InfoDict::new(&format!("redis_version:{}", version_in_hello(greeting).unwrap_or_default()))

@@ -1,4 +1,7 @@
-//! x
+//! The Redis store: one server, a cluster, or the primary that Sentinels name.
+//!
+//! It owns connections, redirects and the scripts. It never resends a call that may have run. It
+//! reports a [`Fault`](crate::protocol::Fault) instead, and the layers above decide.
 
 mod client;
 mod clocks;

@@ -1,4 +1,4 @@
-//! The names used in Redis.
+//! The names of the keys and channels that are used in Redis.
 
 use std::io::Write;
 
@@ -26,7 +26,8 @@ impl Names {
         [self.queues.name(slot), self.fence.name(slot)]
     }
 
-    /// A key that nobody uses. All after the prefix is random, to suit any rule for sharding.
+    /// A key that nobody else uses. Everything after the prefix is random, so it lands on a random
+    /// shard under any sharding rule.
     pub(super) fn probe(&self) -> Vec<u8> {
         let random = std::iter::repeat_with(|| fastrand::alphanumeric() as u8).take(20);
         self.prefix.bytes().chain([0xff]).chain(random).collect()
@@ -37,7 +38,7 @@ impl Names {
         format!("{}wake:{locker}", self.prefix)
     }
 
-    /// The user's key that `name` stands for. Helper keys have none.
+    /// The user's key that `name` stands for, or `None` for a helper key.
     pub(super) fn key(&self, name: &[u8]) -> Option<Key> {
         let key = str::from_utf8(name).ok()?.strip_prefix(&self.prefix)?;
         (!key.is_empty()).then(|| key.into())

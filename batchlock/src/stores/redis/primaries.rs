@@ -1,4 +1,4 @@
-//! Keeps up with which servers are the primaries, and tells the engine how they share the slots.
+//! Keeps track of which servers are the primaries, and signals which slots each one owns.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ impl Redis {
         }
     }
 
-    /// Tells the engine of each link that ends. Its server may have been replaced.
+    /// Signals each link that ends, because its server may have been replaced.
     pub(super) async fn report_endings(&self) {
         let mut ended = self.links.ended.lock().await;
         while let Some(address) = ended.recv().await {

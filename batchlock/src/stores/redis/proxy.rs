@@ -16,13 +16,14 @@ use crate::protocol::{Error, Fault, Result};
 /// A shard with a fifth of the keys goes unseen once in a million times.
 const SAMPLES: usize = 64;
 
-// Each answers 1 if the marker is there. A full server refuses `SET` only as a first write.
+// Each script answers 1 if the probe key is there. `SET` comes after a `DEL`, because a full server
+// refuses it only as a script's first write.
 const SET: &str = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], '', 'PX', 60000) return 1";
 const SEE: &str = "return redis.call('EXISTS', KEYS[2])";
 const DELETE: &str = "return redis.call('DEL', KEYS[1])";
 
 impl Redis {
-    /// Sets a marker, and looks for it from scripts that start with other keys.
+    /// Sets a probe key, and looks for it from scripts whose first keys are random.
     pub(super) async fn refuse_sharding(&self, address: &Address) -> Result<(), Fault> {
         let random_key = || self.scripts.names.probe();
         let marker = random_key();
@@ -45,7 +46,7 @@ impl Redis {
 
     /// twemproxy hangs up on a command that it does not know, which looks like an outage.
     pub(super) async fn refuse_twemproxy(&self, address: &Address) -> Result<(), Fault> {
-        // Twice, since the first reply may be a server's farewell.
+        // It pings twice, because the first reply may come from a server that is about to hang up.
         let pings = &pipeline([redis::cmd("PING"), redis::cmd("PING")]);
         let hangs_up = || {
             self.links.dialer.knock(address, |mut socket: Socket| async move {
@@ -53,7 +54,7 @@ impl Redis {
                 Ok(say_hello(socket).await.is_err())
             })
         };
-        // Once could be a server that stopped in between.
+        // A single hang-up could be a server that stopped in between.
         if hangs_up().await.unwrap_or(false) && hangs_up().await.unwrap_or(false) {
             return Err(refusal(address, "it hangs up on HELLO, as twemproxy does"));
         }
@@ -61,13 +62,14 @@ impl Redis {
     }
 }
 
-/// Such a server never runs a script on keys that it does not have.
+/// Whether the error shows that the server checks slots. Such a server never runs a script on keys
+/// that it does not own.
 fn minds_slots(error: &ServerError) -> bool {
     use Meaning::{Ask, CrossSlot, Migrating, Moved};
     matches!(replies::meaning(error), CrossSlot | Moved | Ask | Migrating)
 }
 
-/// By source, since another shard would not know the hash.
+/// The script is sent as source, because another shard would not know its hash.
 fn eval(script: &str, keys: &[&[u8]]) -> Cmd {
     redis::cmd("EVAL").arg((script, keys.len(), keys)).take()
 }

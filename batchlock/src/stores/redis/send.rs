@@ -20,7 +20,8 @@ use crate::protocol::{
 const MAX_HOPS: usize = 6;
 /// Redis ends a `WAIT` up to 100 ms late, and a call may have two.
 const WAIT_OVERRUN: Duration = Duration::from_millis(250);
-/// Generous: it only delays suspicion of a connection that is busy with a large call.
+/// The time allowed for each key of a call. It is generous, because it only delays the suspicion
+/// that a busy connection is dead.
 const TIME_PER_KEY: Duration = Duration::from_micros(30);
 
 impl Redis {
@@ -77,8 +78,8 @@ impl Redis {
         Err(Fault::NotRun(Error::unavailable("the cluster's nodes keep redirecting to each other")))
     }
 
-    /// Closes the link if a new one may do better: its name may lead to the new primary by now, or
-    /// its login have expired.
+    /// Turns an error reply into a fault. It closes the link if a new one may do better: the host
+    /// name may lead to the new primary by now, or the login may have expired.
     pub(super) fn fault_on(&self, link: &Link, error: &ServerError) -> Fault {
         let (meaning, fault) = (replies::meaning(error), replies::fault(&link.address, error));
         if matches!(meaning, Meaning::Demoted | Meaning::NeedsLogin) {
@@ -90,8 +91,8 @@ impl Redis {
         }
     }
 
-    /// The script's reply, and whether enough replicas have its writes. `WAIT` covers only its own
-    /// connection's, so the two always go by the same link.
+    /// Returns the script's reply, and whether enough replicas have its writes. `WAIT` covers only
+    /// the writes of its own connection, so both go by the same link.
     async fn exchange(
         &self,
         link: &Link,
@@ -104,7 +105,7 @@ impl Redis {
         if wait.is_none() && !asking {
             return Ok((link.send(&script, allowance).await?, Ok(Duration::ZERO)));
         }
-        // Boxed, as is all that is rare here, to keep every call's future small.
+        // Like every rare path here, this is boxed to keep each call's future small.
         Box::pin(self.exchange_several(link, script, wait, asking, allowance)).await
     }
 
@@ -127,7 +128,7 @@ impl Redis {
         Ok((reply, confirmed.map(|()| sent.elapsed().min(wait.limit))))
     }
 
-    /// Only a "no" is `Rejected`, since the engine takes that as final.
+    /// Only a refusal of `WAIT` itself is `Rejected`, because that fails a request at once.
     fn check_replicas(&self, link: &Link, wait: Wait, confirmed: Result<Value>) -> Result<()> {
         let address = &link.address;
         match confirmed? {
@@ -144,14 +145,15 @@ impl Redis {
         }
     }
 
-    /// The answer must come before the response timeout, and leave a good part of the lease. A
-    /// renewal has used a third of that before it starts. A call waits as long as its longest lease
-    /// allows, and the engine then judges each shorter one by the time that this took.
+    /// How long a call waits for replicas, if it does. The answer must come before the response
+    /// timeout, and must leave a good part of the lease. A renewal starts with a third of its lease
+    /// already used. A call waits as long as its longest lease allows, and each shorter lease is
+    /// then judged by the time that this took.
     fn replica_wait(&self, call: &Call) -> Option<Wait> {
         let ttl = call.longest_ttl().filter(|_| self.min_replicas > 0)?;
-        let share = if call.kind().is_upkeep() { ttl / 3 } else { Acquire::time_to_replicate(ttl) };
+        let most = if call.kind().is_upkeep() { ttl / 3 } else { Acquire::time_to_replicate(ttl) };
         let timeout = self.links.dialer.response_timeout;
-        let limit = share.min(timeout - WAIT_OVERRUN.clamp(timeout / 4, timeout / 4 * 3));
+        let limit = most.min(timeout - WAIT_OVERRUN.clamp(timeout / 4, timeout / 4 * 3));
         Some(Wait { replicas: self.min_replicas, limit })
     }
 
@@ -164,7 +166,8 @@ impl Redis {
         )))
     }
 
-    /// Redis does not say which key had the wrong type, so one of the two is tried.
+    /// The error for a helper key of the wrong type. Redis does not say which helper it was, so one
+    /// of the two is tried.
     async fn name_bad_helper(&self, link: &Link, route: Route) -> Fault {
         let [queues, fence] = self.scripts.names.helpers(route.slot);
         let read = redis::cmd("HMGET").arg((&queues, "")).take();

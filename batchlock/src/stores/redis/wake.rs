@@ -1,7 +1,7 @@
 //! Receives wake-ups, on connections that are opened when the locker first has to wait.
 //!
-//! A cluster passes each message to all its nodes, but Redis's links between nodes can hold it
-//! back for 40 ms or more. So the locker listens to every primary, and heeds only the key's own.
+//! A cluster passes each message to all its nodes, but a link between nodes can delay it by 40 ms
+//! or more. So the locker listens to every primary, and accepts a wake-up only from the key's own.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use super::client::Redis;
 use super::connect::address::Address;
 use crate::protocol::{Key, Priority, ServerId, Signal, slot_of};
 
-/// Also the pace of asking again for channel rights that were denied.
+/// This is also how often a denied subscription is tried again.
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);
 
 impl Redis {
@@ -31,7 +31,7 @@ impl Redis {
         }
     }
 
-    /// Each primary has its own, so that one that is down makes only its own keys' waiters poll.
+    /// Listens to one primary. If it is down, only the waiters for its keys have to poll.
     async fn listen_to(&self, id: ServerId, address: &Address) {
         let channels = [&*self.scripts.names.channel(&self.scripts.identity.id)];
         let mut waits = self.has_waited.subscribe();
@@ -41,7 +41,7 @@ impl Redis {
                 self.signals.send(Signal::Listening(id, true));
                 tokio::select! {
                     () = self.pass_on_wakes(address, pubsub.into_on_message()) => {}
-                    // Whatever silenced or replaced a link has probably done the same to this.
+                    // Whatever ended a link to this server has probably ended the subscription too.
                     _ = endings.changed() => {}
                 }
                 self.signals.send(Signal::Listening(id, false));

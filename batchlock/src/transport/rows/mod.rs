@@ -1,9 +1,12 @@
-//! This locker's rows in the store's queues. It has one for each key that it waits for, with the
-//! rank of its first waiter. Rows last for seconds, and one beat for each slot keeps them alive.
+//! This locker's rows in the store's queues.
 //!
-//! **Invariant.** What is posted converges on what is wanted: a row that differs is sent at the next
-//! poll, one that is old or in doubt after the next beat, and one that is neither wanted nor
-//! posted is forgotten.
+//! The locker has one *row* in the queue of each key that it waits for, with the priority of its
+//! first waiter. A row lasts for seconds. One small heartbeat for each slot shows that the locker
+//! is alive, and also checks whether the keys have become free.
+//!
+//! **Invariant.** The posted rows converge on the wanted ones. A row that differs is sent at the
+//! next poll. One that is old or in doubt is sent after the next heartbeat. One that is neither
+//! wanted nor posted is forgotten.
 
 #[cfg(test)]
 mod tests;
@@ -21,19 +24,20 @@ use crate::protocol::{
     RequestedMode, SetRow, Slot, Verdict,
 };
 
-/// All lockers beat on these steps of the server's clock. Most of what a lone small call costs
-/// Redis is waking up for it.
+/// All lockers send their heartbeats on these steps of the store's clock. Most of what a lone small
+/// call costs Redis is waking up for it.
 const STEP: Duration = Duration::from_millis(100);
 
-/// The first of those in a key's queue who must have it from the store.
+/// The first request in a key's local queue that needs the key from the store.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Head {
     pub(crate) priority: Priority,
     pub(crate) wanted: RequestedMode,
-    /// Without a row, it could be passed by other lockers' later waiters, or wait long unseen.
+    /// Without a row, it could be passed by other lockers' later requests, or wait for long unseen.
     pub(crate) needs_row: bool,
     pub(crate) is_refused: bool,
-    /// Someone here may have the key while it exists, so a beat must see how it is held.
+    /// A request here could be granted while the key exists, so a heartbeat must read the key's
+    /// usage.
     pub(crate) wants_usage: bool,
 }
 
@@ -43,7 +47,7 @@ pub(crate) struct Rows {
     unsettled: BTreeSet<Key>,
     /// How many rows are posted in each slot.
     posted_in: HashMap<Option<Slot>, usize>,
-    /// For each beat in flight, the rows that it keeps alive.
+    /// For each heartbeat in flight, the keys whose rows it keeps alive.
     in_flight_heartbeats: HashMap<Option<Slot>, Vec<Key>>,
     /// For each attempt that still awaits answers, the rows that its refusals have posted.
     pinned: HashMap<PendingId, Vec<Key>>,
@@ -54,13 +58,13 @@ pub(crate) struct Rows {
 #[derive(Default)]
 struct Row {
     head: Option<Head>,
-    /// What the store has, as far as we know.
+    /// The row that the store has, as far as this locker knows.
     posted: Option<Posted>,
     /// How many times the row is listed in [`Rows::pinned`]. A pinned row is not withdrawn.
     pins: usize,
-    /// The latest rank that a call with no answer may have posted.
+    /// The latest priority that an unanswered call may have posted.
     doubt: Option<Priority>,
-    /// It is sent at the next poll, even if it has not changed.
+    /// The row is sent at the next poll, even if it has not changed.
     is_due: bool,
     /// When the key's holder was last known to expire.
     holder_expires: Option<Instant>,
@@ -98,12 +102,12 @@ impl Rows {
         }
     }
 
-    /// Who is first in the key's local queue now.
+    /// Records who is first in the key's local queue now.
     pub(crate) fn set_head(&mut self, key: &Key, head: Option<Head>) {
         self.unsettle(key).head = head;
     }
 
-    /// A wake-up shows what the store has. A row that we did not know of is put right.
+    /// A wake-up shows which row the store has. If that is not the expected one, it is corrected.
     pub(crate) fn note_wake(&mut self, key: &Key, priority: Priority) {
         let row = self.unsettle(key);
         if row.posted_priority() != Some(priority) {
@@ -111,7 +115,7 @@ impl Rows {
         }
     }
 
-    /// Has a row posted again, though a refusal has just set it.
+    /// Posts a row again at the next poll, although a refusal has just set it.
     pub(crate) fn repost(&mut self, key: &Key) {
         self.unsettle(key).is_due = true;
     }
@@ -151,7 +155,8 @@ impl Rows {
         }
     }
 
-    /// A call with no answer may have changed rows, or may yet. The next beat puts them right.
+    /// An unanswered call may have changed rows, or may still do so. They are corrected at the next
+    /// heartbeat.
     pub(crate) fn note_unanswered(&mut self, call: &Call, now: Instant) {
         let Call::Lock { rows, acquires, .. } = call else { return };
         let changes = rows.iter().map(|Op { keys, action }| match *action {
@@ -167,7 +172,8 @@ impl Rows {
         }
     }
 
-    /// A server may have lost its rows, even if it still has the heartbeat.
+    /// A server may have lost these rows, even if it still has the heartbeat. They are posted again
+    /// after the next one.
     pub(crate) fn note_disconnected(&mut self, partition: &Partition, now: Instant) {
         let rows = self.rows.iter_mut().filter(|(key, _)| partition.contains(key));
         rows.flat_map(|(_, row)| &mut row.posted).for_each(|posted| posted.repost_at = now);
@@ -177,7 +183,7 @@ impl Rows {
         !self.unsettled.is_empty()
     }
 
-    /// The operations that post what is wanted.
+    /// The operations that make the posted rows match the wanted ones.
     pub(crate) fn poll_ops(&mut self, slots: &Slots, now: Instant) -> Vec<Op> {
         let mut ops = Vec::new();
         while let Some(key) = self.unsettled.pop_first() {
@@ -198,8 +204,8 @@ impl Rows {
         ops
     }
 
-    /// If it is time, a beat for each slot that has rows and no beat in flight. Each must come back
-    /// through [`finish_heartbeat`](Self::finish_beat).
+    /// If they are due, returns a heartbeat for each slot that has rows and no heartbeat in flight.
+    /// Each must come back through [`finish_heartbeat`](Self::finish_heartbeat).
     pub(crate) fn poll_heartbeats(
         &mut self,
         server_time: Duration,
@@ -230,15 +236,19 @@ impl Rows {
         slots.into_iter().map(start).collect()
     }
 
-    /// Has the rows posted again that are old, or all if they may have been dropped. After a beat
-    /// that failed, that waits for one that does not, and its rows are returned.
+    /// Ends a slot's heartbeat. `was_alive` is `None` if it failed, and the slot's keys are then
+    /// returned.
+    ///
+    /// Rows are posted again if they are old, or if the store may have dropped them. After a
+    /// failure, that waits for a heartbeat that succeeds.
     pub(crate) fn finish_heartbeat(
         &mut self,
         slot: Option<Slot>,
         was_alive: Option<bool>,
         now: Instant,
     ) -> Vec<Key> {
-        let keys = self.in_flight_heartbeats.remove(&slot).expect("a beat has exactly one result");
+        let keys =
+            self.in_flight_heartbeats.remove(&slot).expect("a heartbeat has exactly one result");
 
         for key in &keys {
             let Some(Row { posted: Some(posted), is_due, .. }) = self.rows.get_mut(key) else {
@@ -259,7 +269,8 @@ impl Rows {
         self.heartbeat_at
     }
 
-    /// The store leaves a row alone that is right already, so its age stands.
+    /// Records a row that the store has. The store does not rewrite a row that was already right,
+    /// so its age is unchanged.
     fn note_posted(&mut self, key: &Key, priority: Option<Priority>, slots: &Slots, now: Instant) {
         let (posted, slot) = (self.unsettle(key).posted, slots.slot(key));
         if posted.map(|it| (it.priority, it.slot)) != priority.map(|priority| (priority, slot)) {
@@ -273,7 +284,7 @@ impl Rows {
         }
     }
 
-    /// Returns whether the key's slot is left with no row.
+    /// Records the key's row as posted or withdrawn. Returns whether its slot is left with no row.
     fn set_posted(
         &mut self,
         key: &Key,
@@ -316,11 +327,11 @@ pub(crate) fn posted_row<'a>(op: &'a Op, verdict: &Verdict) -> Option<(&'a Key, 
     }
 }
 
-/// What one slot's beat asks. Only keys that have refused us are worth a look.
+/// What one slot's heartbeat asks about. Only the keys that the store has refused are worth a look.
 #[derive(Default)]
 struct Questions {
     rows: Vec<Key>,
-    /// Those whose holder must have renewed by now, or else is about to expire, and those that may
+    /// The keys whose usage and TTL are needed: their holder may be about to expire, or they may
     /// have room while they exist.
     timed: Vec<(Key, RequestedMode)>,
     untimed: Vec<Key>,
@@ -338,7 +349,8 @@ impl Questions {
         }
     }
 
-    /// The rows, and the operations. An operation needs a key to show its slot.
+    /// Returns the keys of all the slot's rows, and the operations. An operation always has a key,
+    /// which shows its slot.
     fn finish(self) -> (Vec<Key>, Vec<Op>) {
         let (mut keys, modes): (Vec<_>, Vec<_>) = self.timed.into_iter().unzip();
         let mut modes = modes.chunks(KEYS_PER_CALL);

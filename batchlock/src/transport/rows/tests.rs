@@ -64,8 +64,8 @@ impl Rig {
         ops.into_iter().map(change).collect()
     }
 
-    /// Waits for the next beats, and ends each: with no answer, or with whether it `was_alive`.
-    /// Returns the keys of each, and how many are timed.
+    /// Waits for the next heartbeats, and ends each with `was_alive`. Returns the keys of each, and
+    /// how many of them are timed.
     fn heartbeat(&mut self, was_alive: Option<bool>) -> Vec<(String, usize)> {
         self.now = self.rows.deadline().unwrap();
         let mut asked = Vec::new();

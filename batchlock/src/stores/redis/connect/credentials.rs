@@ -20,7 +20,8 @@ impl Credentials {
         }
     }
 
-    /// A provider's token may just have expired, and its next may be good.
+    /// The fault for a login that was refused. A provider's token may just have expired, so its
+    /// next one is worth trying.
     pub(crate) fn refused(&self, error: Error) -> Fault {
         match self {
             Self::Fixed(_) => Fault::Rejected(error),

@@ -1,4 +1,4 @@
-//! Makes greeted connections, each within a time limit.
+//! Opens connections and greets them, each within a time limit.
 
 use std::time::Duration;
 
@@ -18,12 +18,13 @@ pub(crate) struct Dialer {
     pub(crate) transport: Transport,
     pub(crate) greeting: Greeting,
     pub(crate) response_timeout: Duration,
-    /// Only for a member of a quorum.
+    /// Set if the locker must know which incarnation of the server each connection leads to.
     pub(crate) roster: Option<Roster>,
 }
 
 impl Dialer {
-    /// A connection, the future that runs it until it ends, and the life of a quorum's member.
+    /// Returns a connection, the future that runs it until it ends, and the server's incarnation if
+    /// that is tracked.
     pub(crate) async fn connect(
         &self,
         address: &Address,
@@ -41,7 +42,8 @@ impl Dialer {
             Ok((connection, Box::pin(run) as _, incarnation))
         });
         match connecting.await {
-            // A quorum goes on without it, and would otherwise dial it again for every call.
+            // The other servers carry on without this one. As a rejection, this would make every
+            // call dial it again.
             Err(Fault::Rejected(error)) if self.roster.is_some() => Err(Fault::Unreachable(error)),
             result => result,
         }
@@ -57,7 +59,8 @@ impl Dialer {
         self.dial(address, |mut socket| async move { socket.ask(commands).await }).await
     }
 
-    /// Likewise for one command. Also gives its round trip, which leaves out the time to connect.
+    /// Sends one command on a connection of its own. Also returns its round trip, without the time
+    /// to connect.
     pub(crate) async fn ask_timed(
         &self,
         address: &Address,
@@ -87,7 +90,7 @@ impl Dialer {
         .await
     }
 
-    /// Runs `talk` on a socket with no greeting, for which a provider need not be asked.
+    /// Runs `talk` on a socket that has not been greeted, so no credentials provider is asked.
     pub(crate) async fn knock<'a, T, F: Future<Output = Result<T, Fault>>>(
         &self,
         address: &'a Address,
@@ -120,7 +123,7 @@ impl Dialer {
         result.unwrap_or_else(|_| Err(Fault::Unreachable(Error::unavailable(silence()))))
     }
 
-    /// It leaves time to try again.
+    /// The limit for one dial. It is half the response timeout, which leaves time to try again.
     fn limit(&self) -> Duration {
         self.response_timeout / 2
     }

@@ -1,7 +1,9 @@
-//! The first words on every connection: the login, the database, and what the server is.
+//! The *greeting* is the first exchange on every connection: the login, the database, and what the
+//! server is.
 //!
 //! The `redis` crate's own handshake hides the codes of its replies, so it cannot tell a full or
-//! busy server from a wrong password. `HELLO` gives the role and, unlike `ROLE`, needs no right.
+//! busy server from a wrong password. `HELLO` gives the server's role, and unlike `ROLE` it needs
+//! no right.
 
 use std::collections::HashMap;
 
@@ -18,20 +20,20 @@ use crate::protocol::{Error, Fault, Result};
 pub(crate) struct Greeting {
     pub(crate) credentials: Credentials,
     pub(crate) database: u32,
-    /// Otherwise it must be a primary or a cluster's node.
+    /// If this is false, the server must be a primary or a cluster's node.
     pub(crate) is_for_sentinels: bool,
 }
 
 struct Heard {
-    /// To `AUTH`, `SELECT` and `HELLO`, as far as each was needed and answered.
+    /// The replies to `AUTH`, `SELECT` and `HELLO`, for each that was sent and answered.
     replies: [Option<Value>; 3],
     end: Result<(), Fault>,
 }
 
-/// What a server says that it is. A proxy may say nothing.
+/// A server's reply to `HELLO`. A proxy's may be empty.
 struct Hello(HashMap<String, Value>);
 
-/// Any server answers this, even before a login.
+/// Sends `HELLO`, which any server answers even before a login.
 pub(crate) async fn say_hello(mut socket: Socket<'_>) -> Result<(), Fault> {
     socket.ask(&pipeline([hello()])).await.map(drop)
 }
@@ -108,7 +110,8 @@ impl Hello {
         matches!(self.0.get(field), Some(Value::BulkString(it)) if it == text.as_bytes())
     }
 
-    /// A replica answers reads, and may even take writes. A cluster's only redirects.
+    /// Refuses a Sentinel or a replica. A replica answers reads and may even accept writes. A
+    /// cluster's replica only redirects, so it is allowed.
     fn check_role(&self, address: &Address) -> Result<(), Fault> {
         if self.says("mode", "sentinel") {
             return Err(Fault::Rejected(Error::rejected(format_args!(

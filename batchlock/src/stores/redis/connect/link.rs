@@ -1,4 +1,4 @@
-//! One connection, and the watch that ends it when it goes silent.
+//! A *link* is one connection, with a task that ends it when it goes silent.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -17,7 +17,7 @@ use super::greeting::say_hello;
 use super::roster::ObservedIncarnation;
 use crate::protocol::{Error, Fault, Result};
 
-/// The longest that calls go unanswered before the connection comes under suspicion.
+/// The longest that calls go unanswered before the connection is suspected of being dead.
 const MAX_PATIENCE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Link {
@@ -26,7 +26,7 @@ pub(crate) struct Link {
     connection: MultiplexedConnection,
     health: Arc<Health>,
     pub(super) waits: Waits,
-    /// Its one task ends when the link is dropped.
+    /// The task that runs the connection. It ends when the link is dropped.
     _task: JoinSet<()>,
 }
 
@@ -49,9 +49,10 @@ struct Activity {
 
 #[derive(Default)]
 pub(super) struct Waits {
-    /// How many calls have been answered that need a later `WAIT`.
+    /// How many calls that need a later `WAIT` have been answered.
     pub(super) answered: AtomicU64,
-    /// How many of those the latest covered, and its reply. It is locked while one is in flight.
+    /// How many of those calls the latest `WAIT` covered, and its reply. It is locked while a
+    /// `WAIT` is in flight.
     pub(super) latest: tokio::sync::Mutex<Option<(u64, Result<Value, Fault>)>>,
 }
 
@@ -87,7 +88,7 @@ impl Link {
         self.health.ended.lock().is_none()
     }
 
-    /// Fails the calls in flight.
+    /// Closes the link, which fails the calls in flight.
     pub(crate) fn close(&self) {
         self.health.ended.lock().get_or_insert_default();
         self.health.close.notify_one();
@@ -140,8 +141,8 @@ impl Health {
                     sleep(patience / 4).await;
                     continue;
                 }
-                // A slow server or network delays a new connection too. If that one is answered
-                // first, with time to spare, the fault is this connection's.
+                // A slow server or network would delay a new connection too. So if a new one is
+                // answered first, with time to spare, the fault is in this connection.
                 let began = Instant::now();
                 let probe = timeout(probe_time, dialer.knock(address, say_hello)).await;
                 let is_reachable = matches!(probe, Ok(Ok(_)));
@@ -157,7 +158,8 @@ impl Health {
         }
     }
 
-    /// A notice may be left from a call that has been answered since.
+    /// Waits until a call is pending. It loops, because a notification may be left over from a call
+    /// that has since been answered.
     async fn call_pending(&self) {
         while self.activity.lock().pending == 0 {
             self.call_sent.notified().await;

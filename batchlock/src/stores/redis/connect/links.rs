@@ -13,7 +13,7 @@ use super::link::Link;
 use crate::protocol::{Fault, Result};
 use crate::support::{Reporter, events};
 
-/// How long a renewal waits for its own link to open, before it takes the other.
+/// How long upkeep waits for its own link to open, before it uses the link for work.
 const UPKEEP_PATIENCE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Links {
@@ -28,7 +28,7 @@ pub(crate) struct Links {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Use {
     Work,
-    /// Renewals and beats, which must not wait behind other calls.
+    /// Renewals and heartbeats, which must not wait behind other calls.
     Upkeep,
 }
 
@@ -46,7 +46,7 @@ struct ServerLinks {
 #[derive(Default)]
 struct LinkCell {
     state: Mutex<DialState>,
-    /// Held while dialing, so that all who need the link share one try.
+    /// Held while dialing, so that all the calls that need the link share one dial.
     dialing: tokio::sync::Mutex<()>,
 }
 
@@ -101,13 +101,14 @@ impl Links {
 }
 
 impl ServerLinks {
-    /// Or else, how often it has been dialed.
+    /// The link if it is open, and otherwise how many times it has been dialed.
     fn open_link(&self, purpose: Use) -> Result<Arc<Link>, u64> {
         let state = self.cells[purpose as usize].state.lock();
         state.link.clone().filter(|link| link.is_open()).ok_or(state.tries)
     }
 
-    /// A server that has no room for a second connection, or is slow to give one, costs no lock.
+    /// Dials a link. Upkeep falls back on the link for work, so no lock is lost if the server is
+    /// slow to give a second connection, or has no room for one.
     async fn connect(self: Arc<Self>, purpose: Use, tries_seen: u64) -> Result<Arc<Link>, Fault> {
         if purpose == Use::Work {
             return self.dial(purpose, tries_seen).await;

@@ -20,7 +20,8 @@ impl Login {
         is_needed.then(|| redis::cmd("AUTH").arg(username).arg(&self.password).take())
     }
 
-    /// It names no user, since that may be a password in the wrong place.
+    /// The error for a refused login. It does not quote the username, which may be a password in
+    /// the wrong place.
     pub(super) fn refusal(&self, address: &Address) -> Error {
         let hint = if self.password.is_empty() {
             "; there is only a username, so if that is the password, write :password@host"

@@ -1,4 +1,4 @@
-//! What connects: from a URL and a login to an open link with one server.
+//! Everything between a URL and an open link to one server.
 
 pub(super) mod address;
 pub(super) mod credentials;

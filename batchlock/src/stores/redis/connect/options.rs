@@ -8,7 +8,7 @@ use super::provider::Provider;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ConnectOptions {
     pub(crate) min_replicas: u32,
-    /// It comes before `login`, which comes before the URL's.
+    /// A provider takes precedence over `login`, which takes precedence over the URL's login.
     pub(crate) provider: Option<Provider>,
     pub(crate) login: Option<Login>,
     pub(crate) sentinel_login: Option<Login>,

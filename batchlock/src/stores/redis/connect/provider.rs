@@ -1,7 +1,8 @@
-//! Runs a user's credentials provider where it cannot hold up the driver.
+//! Runs a user's credentials provider where it cannot delay the driver.
 //!
-//! Each ask has a thread, so one that blocks delays no other. They share one runtime, which lasts
-//! as long as the locker, so the provider may keep connections and tasks from one ask to the next.
+//! Each request for a login has its own thread, so one that blocks delays no other. The threads
+//! share one runtime, which lasts as long as the locker. So the provider can keep connections and
+//! tasks from one request to the next.
 
 use std::fmt::{self, Display};
 use std::panic::AssertUnwindSafe;
@@ -20,11 +21,11 @@ use crate::support::thread;
 type Provide = dyn Fn() -> BoxFuture<'static, Result<Login>> + Send + Sync;
 type Ask = oneshot::Sender<Result<Login>>;
 
-/// Its panics stay on its own threads, so no caller sees it in a broken state.
+/// A user's provider. It can only panic on its own threads, so no caller sees it in a broken state.
 #[derive(Clone)]
 pub(crate) struct Provider(Arc<AssertUnwindSafe<Box<Provide>>>);
 
-/// The thread ends with the last of these.
+/// A handle to the provider's thread, which ends when the last handle is dropped.
 #[derive(Clone)]
 pub(crate) struct ProviderThread(mpsc::UnboundedSender<Ask>);
 
@@ -66,7 +67,8 @@ impl Provider {
             });
             while running.try_join_next().is_some() {}
         }
-        // Their timers would panic if the runtime ended first.
+        // The providers that are still running would panic on their timers if the runtime ended
+        // first.
         while running.join_next().await.is_some() {}
     }
 }

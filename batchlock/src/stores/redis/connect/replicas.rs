@@ -1,9 +1,10 @@
-//! Waits for replicas. `WAIT` blocks its connection, and covers all that was written on it before.
-//! So a link has one in flight, and the calls that are answered meanwhile share the next.
+//! Waits for replicas. `WAIT` blocks its connection, and covers everything that was written on it
+//! before. So a link has one `WAIT` in flight, and the calls that are answered meanwhile share the
+//! next.
 //!
-//! A `WAIT` that is sent with its script is brief, since the link may turn out to be silent. Any
-//! other takes all the time that is left: many short ones would never catch up with a replica that
-//! lags, since each waits for the latest write.
+//! A `WAIT` that is sent together with its script is brief, because the link may turn out to be
+//! dead. Any later one takes all the time that is left. Many short ones would never catch up with a
+//! replica that lags, because each waits for the latest write.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -27,7 +28,7 @@ pub(crate) struct Wait {
 
 impl Wait {
     pub(crate) fn command(self) -> Cmd {
-        // A limit of 0 would be for ever.
+        // A limit of 0 would mean no limit.
         redis::cmd("WAIT").arg((self.replicas, self.limit.as_millis().max(1) as u64)).take()
     }
 
@@ -44,8 +45,8 @@ pub(crate) fn wait_refusal(address: &Address, error: &ServerError) -> Error {
 }
 
 impl Link {
-    /// The reply to the last of `commands`, and that of a `WAIT` that covers it. After an error
-    /// reply there is nothing to wait for.
+    /// Returns the reply to the last of `commands`, and the reply to a `WAIT` that covers it. After
+    /// an error reply there is nothing to wait for.
     pub(crate) async fn send_and_wait(
         &self,
         commands: impl Iterator<Item = Cmd>,
@@ -68,7 +69,8 @@ impl Link {
             }
             (reply, self.share_wait(brief, give_up_at).await)
         };
-        // The `WAIT` that it shares may be that of a call with less time.
+        // The shared `WAIT` may have been sent for a call with less time, so this call may need
+        // another.
         while has_run(&reply)
             && confirmed.as_ref().is_ok_and(|count| wait.is_short(count))
             && Instant::now() < give_up_at
@@ -78,7 +80,8 @@ impl Link {
         Ok((reply, confirmed))
     }
 
-    /// Takes the reply of the next `WAIT` to be sent. Its own is no shorter than `least`.
+    /// Returns the reply to the next `WAIT` that is sent. If this call sends it, it lasts at least
+    /// as long as `least`.
     async fn share_wait(&self, least: Wait, give_up_at: Instant) -> Result<Value, Fault> {
         let Waits { answered, latest } = &self.waits;
         let number = answered.fetch_add(1, Relaxed);

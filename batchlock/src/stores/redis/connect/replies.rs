@@ -1,5 +1,5 @@
-//! Sorts every error reply into "not now", "go elsewhere" and "no". The one table serves for a
-//! login, a script and `WAIT`.
+//! Sorts every error reply into "not now", "go elsewhere" and "no". One table serves for logins,
+//! scripts and `WAIT`.
 
 use redis::{ServerError, Value};
 
@@ -9,7 +9,8 @@ use crate::protocol::{Error, Fault};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Meaning {
-    /// It passes by itself. A script is stopped at its first write at the latest, so has not run.
+    /// The trouble passes by itself. Redis stops a script at its first write at the latest, so the
+    /// call has not run.
     Later,
     Migrating,
     NoScript,
@@ -25,7 +26,8 @@ pub(crate) enum Meaning {
 
     NeedsLogin,
     Protected,
-    /// A helper key has the wrong type. No command on a lock key minds that.
+    /// A helper key has the wrong type. It cannot be a lock key, because no command on those checks
+    /// the type.
     WrongType,
     /// `lock.lua` cannot make the next fence.
     CounterFull,
@@ -33,8 +35,8 @@ pub(crate) enum Meaning {
     Refused,
 }
 
-/// Each row is a reply's code, or words in the text of one whose code is `ERR`. Redis 6.2 gives
-/// that code to every error inside a script, and some proxies to every error at all.
+/// Each entry is a reply's code, or words in the text of a reply whose code is `ERR`. Redis 6.2
+/// gives that code to every error inside a script, and some proxies give it to every error.
 const TABLE: &[(&str, Meaning)] = &[
     // Not now.
     ("LOADING", Later),
@@ -56,7 +58,7 @@ const TABLE: &[(&str, Meaning)] = &[
     ("CROSSSLOT", CrossSlot),
     ("READONLY", Demoted),
     ("with replica instances", Demoted),
-    // No, as is whatever has no row.
+    // No. A reply that has no entry means that too.
     ("NOAUTH", NeedsLogin),
     ("unauthenticated", NeedsLogin),
     ("WRONGTYPE", WrongType),
@@ -64,7 +66,7 @@ const TABLE: &[(&str, Meaning)] = &[
     ("cluster support disabled", NoCluster),
     ("Cluster mode is not enabled", NoCluster),
     ("DENIED", Protected),
-    // These go on to quote keys or passwords, which must not be read as the cause.
+    // These replies go on to quote keys or passwords, which must not be mistaken for the cause.
     ("unknown command", Refused),
     ("ACL failure", Refused),
 ];
@@ -87,12 +89,13 @@ pub(crate) fn destination(error: &ServerError) -> &str {
     details(error).rsplit(' ').next().unwrap_or_default()
 }
 
-/// For a reply that its caller has no remedy for.
+/// The fault for an error reply that the caller cannot remedy.
 pub(crate) fn fault(address: &Address, error: &ServerError) -> Fault {
     explain(address, meaning(error), &quote(error))
 }
 
-/// A reply to a login can quote the password, so this gives only the table's own words.
+/// Like [`fault`], but it quotes only the table's own words. A reply to a login can contain the
+/// password.
 pub(crate) fn discreet_fault(address: &Address, error: &ServerError) -> Fault {
     let (words, meaning) = row(error);
     explain(address, meaning, words)
@@ -106,7 +109,8 @@ pub(crate) fn details(error: &ServerError) -> &str {
     error.details().unwrap_or_default()
 }
 
-/// The earliest words win, since what follows them may be a user's text.
+/// The table's entry for an error. The words that come earliest in the reply win, because what
+/// follows them may be a user's text.
 fn row(error: &ServerError) -> (&'static str, Meaning) {
     let position = |words: &str| match error.code() {
         "ERR" => details(error).find(words),

@@ -1,5 +1,5 @@
-//! Asks each new connection to a quorum's member which process it leads to, and how long that has
-//! been up.
+//! Checks that a quorum's servers are independent, and asks each new connection which incarnation
+//! of its server it leads to.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -18,16 +18,17 @@ use super::socket::{Socket, pipeline};
 use super::url::{Layout, Target};
 use crate::protocol::{Error, Fault, Incarnation, Result};
 
-/// The process that each member's address last led to.
+/// The incarnation to which each of a quorum's addresses last led.
 #[derive(Clone)]
 pub(crate) struct Roster(Arc<Mutex<HashMap<Address, u64>>>);
 
-/// A server's life, as of one moment. A connection ends with it.
+/// A server's incarnation, as it was seen at one moment. A connection never outlives its
+/// incarnation.
 #[derive(Clone, Copy)]
 pub(crate) struct ObservedIncarnation(Incarnation, Instant);
 
 impl Roster {
-    /// What a quorum needs, as far as that shows before connecting.
+    /// Checks what a quorum needs, as far as that shows before connecting.
     pub(crate) fn new(targets: &[Target], options: &ConnectOptions) -> Result<Self> {
         if options.min_replicas > 0 {
             return Err(Error::invalid(
@@ -74,7 +75,8 @@ impl Roster {
             return Err(Fault::Rejected(Self::named_twice(other, address)));
         }
         known.insert(address.clone(), id);
-        // It is the difference of two whole seconds, and so up to one too many.
+        // Redis's uptime is the difference of two whole seconds, so it may be up to one second too
+        // long.
         let uptime =
             Duration::from_secs(u32::try_from(seconds.saturating_sub(1)).unwrap_or(0).into());
         Ok(ObservedIncarnation(Incarnation { id, uptime }, Instant::now()))

@@ -1,5 +1,5 @@
-//! Opens sockets, and asks questions on one before it is shared. We make them ourselves, because
-//! only then does the `redis` crate let us see a connection end, or end it.
+//! Opens sockets, and sends commands on one before it is shared. The `redis` crate could open them,
+//! but it would not let this crate see a connection end, or end one.
 
 use std::fmt::Display;
 use std::io;
@@ -16,10 +16,10 @@ use super::address::Address;
 use super::options::TlsOptions;
 use crate::protocol::{Error, Fault, Result};
 
-/// Finds a dead subscription, which sends nothing and so would never notice.
+/// Keepalive finds a dead subscription, which sends nothing and so would never notice by itself.
 const KEEPALIVE: socket2::TcpKeepalive =
     socket2::TcpKeepalive::new().with_time(Duration::from_secs(15));
-/// The longest that one of a host's addresses has to itself, before the next is tried beside it.
+/// How long one of a host's addresses is tried alone, before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -62,8 +62,8 @@ impl Transport {
         })
     }
 
-    /// Runs `greet` on a new socket. Where a host has several addresses, each gets its try within
-    /// `limit`, and the first to be greeted wins.
+    /// Runs `greet` on a new socket. If a host has several addresses, each is tried within `limit`,
+    /// and the first to be greeted wins.
     pub(super) async fn open<'a, T, F: Future<Output = Result<T, Fault>>>(
         &self,
         address: &'a Address,
@@ -121,14 +121,16 @@ impl Socket<'_> {
         self.ask_into(commands, &mut replies).await.map(|()| replies)
     }
 
-    /// Keeps the replies that came before a fault. A server may say why it hangs up.
+    /// Like [`ask`](Self::ask), but it keeps the replies that came before a fault. A server may say
+    /// why it is hanging up.
     pub(super) async fn ask_into(
         &mut self,
         commands: &Pipeline,
         replies: &mut Vec<Value>,
     ) -> Result<(), Fault> {
         let Self { address, stream } = self;
-        // If this fails, so will a read, but only after it has given the server's reason.
+        // If the write fails, a read will fail too, but only after it has returned the server's
+        // reason.
         let _ = stream.write_all(&commands.get_packed_pipeline()).await.and(stream.flush().await);
         let (mut reader, mut decoder) = (BufReader::new(stream), Default::default());
         reader.fill_buf().await.map_err(|error| broken(address, &error))?;
@@ -155,7 +157,7 @@ fn broken(address: &Address, error: &io::Error) -> Fault {
     failed(address, error)
 }
 
-/// For a connection that was made, and then came to nothing.
+/// The fault for a connection that was made, but failed before it could be used.
 pub(super) fn failed(address: &Address, error: &dyn Display) -> Fault {
     Fault::NotRun(cannot_connect(address, error))
 }

@@ -23,7 +23,7 @@ const OLD_VERSION: &str = "the certificate is X.509 version 1, and only version 
 #[derive(Clone)]
 pub(crate) struct Tls {
     connector: TlsConnector,
-    /// In place of each server's host.
+    /// The name to verify, in place of each server's host.
     server_name: Option<ServerName<'static>>,
 }
 

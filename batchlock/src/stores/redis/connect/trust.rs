@@ -15,7 +15,7 @@ use crate::protocol::Result;
 
 #[derive(Debug)]
 pub(super) struct Trust {
-    /// With none, every certificate is trusted.
+    /// If there are no roots, every certificate is trusted.
     pub(super) roots: Option<Roots>,
     pub(super) algorithms: WebPkiSupportedAlgorithms,
 }
@@ -27,8 +27,8 @@ pub(super) struct Roots {
 }
 
 impl Trust {
-    /// A signature proves nothing if anyone's certificate is trusted. And checking it would parse the
-    /// certificate, which rustls cannot do for X.509 version 1.
+    /// Verifies a signature, unless every certificate is trusted. It would then prove nothing, and
+    /// checking it would parse the certificate, which rustls cannot do for X.509 version 1.
     fn unless_insecure(
         &self,
         verify: impl FnOnce() -> Result<HandshakeSignatureValid, Error>,

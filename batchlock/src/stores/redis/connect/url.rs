@@ -24,7 +24,7 @@ pub(crate) enum Layout {
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Target {
     pub(crate) layout: Layout,
-    /// Never empty.
+    /// There is always at least one.
     pub(crate) addresses: Vec<Address>,
     pub(crate) tls: bool,
     pub(crate) is_insecure: bool,
@@ -49,7 +49,7 @@ pub(crate) fn parse(url: &str) -> Result<Target> {
             "has a fragment; the only one is #insecure, at the end of rediss://",
         ));
     }
-    // Errors show hosts, paths and master names.
+    // Later errors quote hosts, paths and master names, so no password may hide in those.
     if names_password(location) {
         return Err(malformed("has a password parameter outside its query; write ?pass=…"));
     }
@@ -166,7 +166,7 @@ fn address(host_and_port: &str, default_port: u16) -> Option<Address> {
     Some(Address::Tcp(host, url.port().unwrap_or(default_port)))
 }
 
-/// As redis-py and Celery spell it.
+/// Reads `ssl_cert_reqs`, as redis-py and Celery spell it.
 fn skips_verification(ssl_cert_reqs: &str) -> Result<bool> {
     match ssl_cert_reqs.to_ascii_lowercase().trim_start_matches("cert_") {
         "none" => Ok(true),

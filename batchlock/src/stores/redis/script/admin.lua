@@ -1,15 +1,17 @@
--- The operations that have no lease.
+-- The operations that involve no lease of the caller.
 --
--- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
--- ARGV   the locker's id, and how many keys the operations have; then for each
+-- KEYS   each operation's keys in turn; then, if they are declared, the queues and the fence counter
+-- ARGV   the locker's id, and the number of keys in all the operations; then for each operation
 --          "inspect"  and a key count
 --          "queue"
---          "evict"    whether its key should be a string, and a value of the holder that it should
---                     have. If that has rows, those of its owners are removed instead
+--          "evict"    and whom to evict: "owners" and the owners, each followed by a space; or
+--                     "value" and a foreign string; or "other" and "", for a key of another type
 --          "mark"     the value, and a TTL in ms
--- Reply  notes: { position, { ttl, value } } for each key that an inspection found,
---        { position, the time in µs, { { rank, heartbeat }, ... } } for a queue, { position } for an
---        eviction that missed, and { position, { ttl, value }, 0, 0, usage } for a refused mark
+-- Reply  a list of notes, each of which starts with a position in KEYS
+--          inspect  { position, { ttl, value } } for each key that exists
+--          queue    { position, the time in µs, { { priority, heartbeat }, ... } }
+--          evict    { position } if the key did not have that holder
+--          mark     { position, { ttl, value }, 0, 0, usage } if the key was not free
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 
@@ -24,7 +26,7 @@ end
 -- { ttl, value } for a key that exists, where the value is false unless the key is a string.
 ---@param key string
 ---@return table|false
-local function occupant(key)
+local function read_key(key)
   local ttl = call('PTTL', key)
   return ttl ~= -2 and { ttl, call('MGET', key)[1] }
 end
@@ -37,15 +39,15 @@ local shares = open_shares()
 ---@param text string
 ---@return boolean
 local function evict(key, kind, text)
-  local share, was_held = shares.read(key), false
-  if share then
+  local list, was_held = shares.read(key), false
+  if list then
     for owner in (kind == 'owners' and text or ''):gmatch('%S+') do
-      was_held = shares.remove(share, owner) or was_held
+      was_held = shares.remove(list, owner) or was_held
     end
     shares.save()
     return was_held
   end
-  local found = occupant(key)
+  local found = read_key(key)
   local value = found and found[2]
   if kind == 'owners' then
     was_held = value and value:match('^batchlock/1 ([^ ]* )') == text
@@ -61,7 +63,7 @@ while first <= last_key do
   if name == 'inspect' then
     local last = first + ARGV[at + 1] - 1
     for index = first, last do
-      local found = occupant(KEYS[index])
+      local found = read_key(KEYS[index])
       notes[#notes + 1] = found and { index, found } or nil
     end
     first, at = last + 1, at + 2
@@ -77,7 +79,7 @@ while first <= last_key do
     first, at = first + 1, at + 3
   else
     if not call('SET', key, ARGV[at + 1], 'NX', 'PX', ARGV[at + 2]) then
-      local found, usage = shares.one_occupant(key)
+      local found, usage = shares.one_holder(key)
       notes[#notes + 1] = { first, found, 0, 0, usage }
     end
     first, at = first + 1, at + 3

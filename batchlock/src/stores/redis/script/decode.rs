@@ -1,4 +1,4 @@
-//! Reads a script's reply. Whatever the script could not have said is refused whole.
+//! Reads a script's reply. A reply that the script could not have given is refused as a whole.
 
 use std::time::Duration;
 
@@ -72,7 +72,7 @@ impl Scripts {
     }
 }
 
-/// What a script says of single keys, in order. Each note starts with its key's position in `KEYS`.
+/// A script's notes on single keys, in order. Each note starts with its key's position in `KEYS`.
 struct Notes<'a> {
     rest: &'a [Value],
     keys_read: usize,
@@ -82,7 +82,8 @@ struct Notes<'a> {
 type Note<'a> = (usize, &'a [Value]);
 
 impl<'a> Notes<'a> {
-    /// Takes the notes on the next operation. A malformed one is never taken, so it is left over.
+    /// Takes the notes on the next operation. A malformed note is never taken, so it is left over
+    /// and spoils the reply.
     fn on<A>(&mut self, op: &Op<A>) -> Vec<Note<'a>> {
         let read = |note: &'a Value| {
             let (position, details) = list(note)?.split_first()?;
@@ -110,7 +111,7 @@ fn missing(notes: &[Note]) -> Verdict {
     Verdict::missing(positions(notes))
 }
 
-/// Nothing is granted without a fence.
+/// The verdict on an acquire. A grant with no fence is refused.
 fn acquired(op: &Op<Acquire>, notes: &[Note], fence: u64) -> Option<Verdict> {
     let take = &op.action.take;
     match (take, notes) {
@@ -147,7 +148,7 @@ fn observation(&(index, details): &Note) -> Option<Observation> {
     Some(Observation { index, usage: usage(used)?, ttl, is_next: number::<u8>(is_next)? == 1 })
 }
 
-/// As `shares.lua` numbers them.
+/// Reads the number by which `shares.lua` knows a usage.
 fn usage(value: &Value) -> Option<Usage> {
     match number::<i64>(value)? {
         0 => Some(Usage::Free),
@@ -187,7 +188,7 @@ fn stored(found: &Value) -> Option<(Option<&[u8]>, Option<Duration>)> {
     Some((value, number(ttl).map(Duration::from_millis)))
 }
 
-/// Unlike `Value::as_sequence`, this does not take nil for an empty list, which means success.
+/// Unlike `Value::as_sequence`, this does not read nil as an empty list, which would mean success.
 fn list(value: &Value) -> Option<&[Value]> {
     if let Value::Array(items) = value { Some(items) } else { None }
 }

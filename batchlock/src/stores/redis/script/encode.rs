@@ -75,7 +75,8 @@ impl Scripts {
                     self.write_take(&mut terms, keys, take);
                     terms.push('\n');
                 }
-                // As one argument, since each costs Redis time even where it is not read.
+                // The terms go as one argument, because each argument costs Redis time even if the
+                // script never reads it.
                 cmd.arg(terms);
             }
             Call::Renew(ops) => {
@@ -151,7 +152,7 @@ fn evicted(holders: &[HolderId]) -> (&'static str, Vec<u8>) {
     ("owners", owners)
 }
 
-/// As `shares.lua` numbers them.
+/// The number by which `shares.lua` knows a mode.
 fn number(wanted: RequestedMode) -> i64 {
     match wanted {
         RequestedMode::Exclusive => -1,

@@ -1,11 +1,12 @@
 -- Sets this locker's heartbeat, and looks at the keys that it waits for.
 --
 -- KEYS   each operation's keys in turn; then the queues and the fence counter
--- ARGV   the locker's id, and its "<pid> <host>"; then for each operation: a key count, the way in
---        which each of its first keys is wanted, and how soon an expiry counts as near, in ms
--- Reply  { whether the last heartbeat was still good, notes }. A note is { position, usage, TTL,
---        whether nobody is ahead }, for each key that is free, or has a way and a TTL. The TTL is -2
---        if there is room. The last is 0 unless it is near, since only then is the queue read.
+-- ARGV   the locker's id, and its "<pid> <host>"; then for each operation: a key count, the modes in
+--        which its first few keys are wanted, and how soon an expiry counts as near, in ms
+-- Reply  { whether the previous heartbeat was alive, notes }. There is a note for each key that is
+--        free, or that has a mode and a TTL: { position, usage, TTL, whether this locker is next }.
+--        The TTL is -2 if the key has room. The queue is read only if the key has room or its expiry
+--        is near, and otherwise the last value is 0.
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 -- `unpack` fails at 8,000 values.
@@ -14,10 +15,10 @@ local CHUNK = 1000
 local hash, shares, notes, near_keys, near_notes = KEYS[#KEYS - 1], open_shares(), {}, {}, {}
 
 ---@param index integer
----@param way number
+---@param wanted number
 ---@param near integer
-local function look_at(index, way, near)
-  local usage, has_room, ttl = shares.look(KEYS[index], way)
+local function look_at(index, wanted, near)
+  local usage, has_room, ttl = shares.look(KEYS[index], wanted)
   if ttl ~= -1 then
     notes[#notes + 1] = { index, usage, has_room and -2 or ttl, 0 }
     if has_room or ttl <= near then
@@ -29,9 +30,9 @@ end
 local first = 1
 for at = 3, #ARGV, 3 do
   local last, last_timed = first + ARGV[at] - 1, first - 1
-  for way in ARGV[at + 1]:gmatch('%S+') do
+  for wanted in ARGV[at + 1]:gmatch('%S+') do
     last_timed = last_timed + 1
-    look_at(last_timed, way + 0, ARGV[at + 2] + 0)
+    look_at(last_timed, wanted + 0, ARGV[at + 2] + 0)
   end
   for from = last_timed + 1, last, CHUNK do
     local to = math.min(from + CHUNK - 1, last)
@@ -52,9 +53,9 @@ end
 local time = call('TIME')
 local texts = read_queues(hash, near_keys, #near_keys) or {}
 local queues = open_queues(hash, texts, time[1] * 1000000 + time[2], ARGV[1])
-local was_beating = queues.beat(ARGV[2])
+local was_alive = queues.set_heartbeat(ARGV[2])
 for index, key in ipairs(near_keys) do
   near_notes[index][4] = queues.has_someone_ahead(key) and 0 or 1
 end
 queues.save(true, shares)
-return { was_beating and 1 or 0, notes }
+return { was_alive and 1 or 0, notes }

@@ -1,24 +1,25 @@
 -- Releases keys and shares, sets this locker's rows in the queues, and acquires keys, in that order.
 --
--- KEYS   each operation's keys in turn; then, if declared, the queues and the fence counter
--- ARGV   the five values read below; then for each
---          release  a key count, and the stamp: its record up to the end of the token
+-- KEYS   each operation's keys in turn; then, if they are declared, the queues and the fence counter
+-- ARGV   the five values that are read below; then for each
+--          release  a key count, and the stamp: the lease's record up to the end of its owner
 --          share    "leave", and its owner
---          row      "post", "withdraw" or "last" (to withdraw, and stop beating), and a rank
+--          row      "post", "withdraw" or "last" (which also ends the heartbeat), and a priority
 --          acquire  a key count, the record, and a TTL in ms
---        and last, as one value, a line for each acquire: "<rank> <whether to enqueue> <take>".
---        A take is "any <count>", or "from <owner>", or "all" and then, for each key that is not
---        exclusive, " <position in the batch> <way> <owner> <row>". The row is "new", or else it
---        should exist: "join" confirms it, and "extend" also makes it last for the TTL.
--- Reply  { lowest fence, fence, clock, notes }. A note is { position } for a key that was missed or
---        that "any" took, or for a refusal { position, { ttl, value } or nil, keys already owned,
---        whether nobody is ahead, usage }.
---        If there is nothing more to say: "<lowest fence> <fence, which is also the clock>", or 0.
+--        The last argument has a line for each acquire: "<priority> <whether to enqueue> <take>".
+--        A take is "any <count>", "from <owner>" or "all". After "all" comes, for each key that is
+--        not exclusive, " <position in the batch> <mode> <owner> <kind>". The kind is "new" to add a
+--        share, "join" to confirm one that exists, or "extend" to confirm it and renew it.
+-- Reply  { lowest fence, fence, clock, notes }. A note is { position } for a key that was missing,
+--        or that "any" took. For a refusal it is { position, { ttl, value } or nil, the number of
+--        keys already owned, whether nobody is ahead, usage }.
+--        With no notes, the reply may be shorter: "<lowest fence> <fence>" if the fence is also the
+--        clock, or 0 if the call only released keys.
 --
 -- Redis does not roll a script back, so each operation checks everything before it writes.
 --
--- Most calls end with step 2, and what they cost is mostly what Lua allocates: each string and
--- table, and each local that a function captures. So these three functions capture none.
+-- Most calls end with step 2. Their cost is mostly what Lua allocates: each string and table, and
+-- each local that a function captures. So the next three functions capture no local.
 --
 -- The scripts print numbers with "%.0f", because "%d" takes a C long, which may have only 32 bits.
 
@@ -35,8 +36,9 @@ local function count(command, first, last)
   return total
 end
 
--- A call owns the fences since the latest, up to 1 ms' worth. Its grants share them, since no key is
--- granted twice unless it is shared. Returns the lowest and the highest.
+-- Takes the call's fences, and returns the lowest and the highest. A call owns the fences since the
+-- previous call's, up to 1 ms' worth. All its grants share them, because a call never grants an
+-- exclusive key twice.
 ---@param counter string
 ---@param clock integer
 ---@return integer, integer
@@ -74,7 +76,7 @@ local call, unpack, find, KEYS, ARGV = redis.call, unpack, string.find, KEYS, AR
 local CHUNK = 1000
 
 local me = ARGV[1]
--- Where the keys of the releases, the shares and rows, and the acquires end in KEYS.
+-- Where the keys of the releases, of the shares and rows, and of the acquires end in KEYS.
 local last_released, last_row, last_key = ARGV[2] + 0, ARGV[3] + 0, ARGV[4] + 0
 -- Whether each acquire takes all its keys, exclusively.
 local is_plain = ARGV[5] == '1'
@@ -112,8 +114,9 @@ else
   count('DEL', 1, last_released)
 end
 
--- 2. Most calls meet no holder and no waiter, and never open the queues. The queues follow the
--- acquires' keys in KEYS, so one command shows that. A waiter for some other key costs one read.
+-- 2. Most calls meet no holder and no waiter, and never open the queues. The queues' hash follows
+--    the acquires' keys in KEYS, so one EXISTS covers both. A waiter for some other key costs one
+--    more read.
 
 local found, texts = queues_key and count('EXISTS', last_row + 1, last_key + 1) or 0, nil
 if found > 0 and (last_key == last_row or call('EXISTS', queues_key) == 1) then
@@ -144,7 +147,7 @@ end
 -- 3. Leave the shares, and set the rows.
 
 local queues, shares = open_queues(queues_key, texts or {}, clock, me), open_shares()
--- A demoted primary would go on answering "busy", or a ping, if those wrote nothing.
+-- A refusal or a ping must write something. Otherwise a demoted primary would go on answering them.
 local must_write = false
 for index = 1, last_released do
   if not is_missing[index] then
@@ -163,15 +166,15 @@ for index = last_released + 1, last_row do
     queues.withdraw(key, value)
   end
   if change == 'last' then
-    queues.stop_beating()
+    queues.remove_heartbeat()
   end
   must_write, at = must_write or change ~= 'leave', at + 2
 end
 shares.save()
 
--- 4. Acquire. Keys and rows that an earlier copy of the same acquire took count as free.
+-- 4. Acquire. The keys and shares that an earlier copy of the same acquire took count as free.
 
----@alias Batch { first: integer, last: integer, record: string, ttl: string, rank: string,
+---@alias Batch { first: integer, last: integer, record: string, ttl: string, priority: string,
 ---  enqueue: boolean }
 
 -- Gives KEYS[from..to] the batch's record. With no keys, it only takes the fences.
@@ -185,36 +188,36 @@ local function grant(batch, from, to)
   write(from, to, batch.record, batch.ttl)
 end
 
--- The owner of each key of the batch that exists, by position, or true if that is no batchlock.
--- It passes over the keys in `ways` that have rows, whose values may be large.
+-- Returns the owner of each key of the batch that exists, by position, or true for a foreign key.
+-- It skips the keys in `wanted_shares` that already have a list, whose values may be large.
 ---@param batch Batch
----@param ways table<integer, table>
+---@param wanted_shares table<integer, table>
 ---@return table<integer, string|true>
-local function read_owners(batch, ways)
+local function read_owners(batch, wanted_shares)
   local owners = {}
   local unread = (found > 0 or not is_plain) and count('EXISTS', batch.first, batch.last) or 0
-  for index in pairs(ways) do
+  for index in pairs(wanted_shares) do
     unread = unread - (unread > 0 and shares.read(KEYS[index]) and 1 or 0)
   end
   for from = batch.first, unread > 0 and batch.last or 0, CHUNK do
     local to = math.min(from + CHUNK - 1, batch.last)
     for offset, value in ipairs(call('MGET', unpack(KEYS, from, to))) do
       local index = from + offset - 1
-      if value and not (ways[index] and shares.read(KEYS[index], value)) then
+      if value and not (wanted_shares[index] and shares.read(KEYS[index], value)) then
         owners[index], unread = value:match('^batchlock/1 (%S+) ') or true, unread - 1
       end
     end
   end
   -- MGET does not see a key of another type.
   for index = batch.first, unread > 0 and batch.last or 0 do
-    if not owners[index] and not (ways[index] and shares.read(KEYS[index])) then
+    if not owners[index] and not (wanted_shares[index] and shares.read(KEYS[index])) then
       owners[index] = call('EXISTS', KEYS[index]) == 1 or nil
     end
   end
   return owners
 end
 
--- Which of the keys that refuse a batch it should wait for. If it always chose the first of many, and
+-- Chooses which of the busy keys a batch should wait for. If it always chose the first of many, and
 -- they were freed one by one in order, it would try again after each. So it waits for its own first
 -- key, then for its last, and then for the middle one of those that are left.
 ---@param batch Batch
@@ -227,51 +230,53 @@ local function choose_refusal(batch, refusals)
   return refusals[#refusals] == batch.last and batch.last or refusals[math.ceil(#refusals / 2)]
 end
 
--- The one rule for granting: a key must have room for the way that it is asked for, and nobody
--- may be ahead in its queue.
+-- Takes every key or none. The rule for granting is that a key must have room for the mode that is
+-- wanted, and nobody may be ahead in its queue.
 ---@param batch Batch
 ---@param own string
 ---@param terms string
 local function take_all(batch, own, terms)
-  local ways = {}
-  for position, way, owner, row in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
-    ways[batch.first + position] = {
-      way = way + 0, owner = owner, is_join = row ~= 'new', is_written = row ~= 'join',
+  local wanted_shares = {}
+  for position, wanted, owner, kind in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
+    wanted_shares[batch.first + position] = {
+      wanted = wanted + 0, owner = owner, is_join = kind ~= 'new', is_written = kind ~= 'join',
     }
   end
-  local owners, refusals, owned = read_owners(batch, ways), {}, 0
+  local owners, refusals, owned = read_owners(batch, wanted_shares), {}, 0
   for index = batch.first, batch.last do
-    local key, share = KEYS[index], ways[index]
-    local row = share and not owners[index] and shares.find(shares.read(key), share.owner)
-    if share and share.is_join and not row then
+    local key, share = KEYS[index], wanted_shares[index]
+    local existing = share and not owners[index] and shares.find(shares.read(key), share.owner)
+    if share and share.is_join and not existing then
       notes[#notes + 1] = { index }
       return
-    elseif not share and owners[index] == own or row and not share.is_join then
+    elseif not share and owners[index] == own or existing and not share.is_join then
       owned = owned + 1
     else
-      local has_room = not owners[index] and (not share or select(2, shares.look(key, share.way)))
-      refusals[#refusals + 1] = (not has_room or queues.has_someone_ahead(key, batch.rank)) and index or nil
+      local has_room = not owners[index] and (not share or select(2, shares.look(key, share.wanted)))
+      local is_busy = not has_room or queues.has_someone_ahead(key, batch.priority)
+      refusals[#refusals + 1] = is_busy and index or nil
     end
   end
 
   local refusal = choose_refusal(batch, refusals)
   if refusal then
     local key = KEYS[refusal]
-    local is_first = queues.has_someone_ahead(key, batch.rank) and 0 or 1
-    local occupant, usage = shares.one_occupant(key)
-    notes[#notes + 1], must_write = { refusal, occupant, owned, is_first, usage }, true
-    return batch.enqueue and queues.post(key, batch.rank, false)
+    local is_first = queues.has_someone_ahead(key, batch.priority) and 0 or 1
+    local holder, usage = shares.one_holder(key)
+    notes[#notes + 1], must_write = { refusal, holder, owned, is_first, usage }, true
+    return batch.enqueue and queues.post(key, batch.priority, false)
   end
   local from = batch.first
-  for index = batch.first, next(ways) and batch.last or 0 do
-    local share = ways[index]
+  for index = batch.first, next(wanted_shares) and batch.last or 0 do
+    local share = wanted_shares[index]
     if share then
       grant(batch, from, index - 1)
       from = index + 1
     end
     if share and share.is_written then
-      local mode, who = share.way > 0 and 'permit' or 'shared', batch.record:match('^%S+ %S+ (.*)')
-      shares.add(KEYS[index], mode, share.owner, who, batch.ttl, clock)
+      local mode = share.wanted > 0 and 'permit' or 'shared'
+      local details = batch.record:match('^%S+ %S+ (.*)')
+      shares.add(KEYS[index], mode, share.owner, details, batch.ttl, clock)
     end
   end
   grant(batch, from, batch.last)
@@ -288,7 +293,7 @@ local function take_any(batch, own, room)
   end
   for index = batch.first, batch.last do
     local is_new = room > 0 and not owners[index]
-      and not queues.has_someone_ahead(KEYS[index], batch.rank)
+      and not queues.has_someone_ahead(KEYS[index], batch.priority)
     if is_new or owners[index] == own then
       grant(batch, index, index)
       notes[#notes + 1], room = { index }, room - (is_new and 1 or 0)
@@ -297,7 +302,8 @@ local function take_any(batch, own, room)
   must_write = must_write or fence == 0
 end
 
--- Takes over keys that all bear the `old` owner's token. A free one may have had other holders.
+-- Takes over keys that all bear the `old` owner's token. A key that is free is not accepted,
+-- because it may have had another holder meanwhile.
 ---@param batch Batch
 ---@param own string
 ---@param old string
@@ -312,10 +318,10 @@ local function take_from(batch, own, old)
   grant(batch, batch.first, batch.last)
 end
 
-for rank, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*)') do
+for priority, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*)') do
   local batch = {
     first = first, last = first + ARGV[at] - 1, record = ARGV[at + 1], ttl = ARGV[at + 2],
-    rank = rank, enqueue = enqueue == 'true',
+    priority = priority, enqueue = enqueue == 'true',
   }
   local own = batch.record:match(' (%S+)')
   if take == 'all' then

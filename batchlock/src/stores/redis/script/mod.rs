@@ -1,4 +1,4 @@
-//! x
+//! The Lua scripts, and the code that writes their arguments and reads their replies.
 
 mod decode;
 mod encode;

@@ -1,11 +1,12 @@
--- Extends the keys and the shares that still bear their lease's token.
+-- Extends the exclusive keys and the shares that still bear their lease's token.
 --
--- KEYS   each operation's keys in turn, with the shares last; then, if declared, the queues and the
---        fence counter
--- ARGV   where the other keys and the shares end in KEYS, and a fence to raise the counter to; then
---        for each
---          lease  a key count, the stamp (its record up to the end of the token), and a TTL in ms
---          share  its owner, and a TTL in ms
+-- KEYS   the keys of the exclusive leases, and then one key for each share; then, if they are
+--        declared, the queues and the fence counter
+-- ARGV   where the exclusive keys and the shares end in KEYS, and a fence to raise the counter to;
+--        then for each
+--          exclusive lease  a key count, its stamp (its record up to the end of its owner), and a
+--                           TTL in ms
+--          share            its owner, and a TTL in ms
 -- Reply  a note, { position }, for each key that does not bear the token
 
 local call, sub, KEYS, ARGV = redis.call, string.sub, KEYS, ARGV
@@ -30,7 +31,7 @@ for from = 1, last_exclusive, CHUNK do
   end
 end
 
--- After those writes, since a full server refuses SET only as a script's first.
+-- This comes after those writes, because a full server refuses SET only as a script's first write.
 local counter, fence = KEYS[last_key + 2], ARGV[3]
 if counter and (tonumber(call('MGET', counter)[1]) or 0) < fence + 0 then
   call('SET', counter, fence)
@@ -45,8 +46,8 @@ for index = last_exclusive + 1, last_key do
 end
 for index = last_exclusive + 1, last_key do
   local key, owner = KEYS[index], ARGV[at]
-  local share = uses[key] == 1 and shares.read_one_row(key, owner) or shares.read(key)
-  if not shares.extend(share, owner, ARGV[at + 1]) then
+  local list = uses[key] == 1 and shares.read_one_share(key, owner) or shares.read(key)
+  if not shares.extend(list, owner, ARGV[at + 1]) then
     notes[#notes + 1] = { index }
   end
   at = at + 2

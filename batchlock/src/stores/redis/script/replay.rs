@@ -1,5 +1,5 @@
-//! Holds the memory store to the scripts: the same random calls must get the same replies and
-//! send the same wake-ups. The test sets the time for both, so keys, rows and heartbeats expire too.
+//! Holds the memory store to the scripts: the same random calls must get the same replies and send
+//! the same wake-ups. The test sets the time for both, so keys, rows and heartbeats expire too.
 
 use std::mem::discriminant;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::stores::memory::{Lifetimes, Memory};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const LOCKERS: u8 = 5;
-/// One tries to forge a row. Repeated, it makes values that a renewal reads in pieces.
+/// One label tries to forge a share. Repeated, it makes values that a renewal reads in pieces.
 const LABELS: [&str; 3] = ["a b", "\n0-1 forged \\n\\ 9999999999999\n", "é"];
 
 fn random_mode(rng: &mut Rng) -> RequestedMode {
@@ -44,7 +44,7 @@ fn random_take(rng: &mut Rng, keys: &[Key]) -> Take {
         2 | 3 => Take::EXCLUSIVE,
         _ => {
             let mut share = |key: &Key| {
-                // Each key has a usual way, or few would ever have several rows.
+                // Each key has a usual mode, or few keys would ever have several shares.
                 let usual = if **key < *"c" {
                     RequestedMode::Shared
                 } else {
@@ -68,7 +68,7 @@ fn many_keys(rng: &mut Rng) -> Keys {
     (rng.u8(..3)..rng.u8(13..16)).map(|number| format!("many {number:02}").into()).collect()
 }
 
-/// `seen` has values that earlier inspections found.
+/// `seen` has the holders that earlier inspections found.
 fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
     let (mode, priority) =
         (random_mode(rng).mode(), Priority(rng.i64(-3..6) * 1_000_000_000_000_001));
@@ -119,7 +119,7 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
     Op { keys: pick(rng, most_keys), action }
 }
 
-/// A call as the engine packs them. Only operations on rows name a key twice.
+/// A call like those that the engine packs. Only operations on shares name a key twice.
 fn random_call(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> (Call, Route) {
     let is_on_shares = |op: &Op| match &op.action {
         Action::Release(release) => release.mode != Mode::Exclusive,

@@ -1,4 +1,4 @@
-//! The scripts, one for each kind of call. Each gives its arguments and its reply at its top.
+//! The scripts, one for each kind of call. Each describes its arguments and its reply at its top.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ pub(crate) struct Scripts {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Form {
     Hash,
-    /// Unlike `SCRIPT LOAD`, this needs only the one server, and no further rights.
+    /// The script's source is sent with `EVAL`. Unlike `SCRIPT LOAD`, that needs only the one
+    /// server and no further right.
     Source,
 }
 

@@ -24,9 +24,9 @@ pub(crate) struct Cluster {
 }
 
 struct Map {
-    /// Indexed by slot, or empty.
+    /// The owner of each slot. It is empty for a single server.
     owners: Vec<Option<Arc<Address>>>,
-    /// Replicas too: one of them may be the next primary.
+    /// Every node, including the replicas, because one of them may be the next primary.
     nodes: Vec<Address>,
     /// The node that gave the map. It takes calls for unknown slots, and redirects them.
     source: Address,
@@ -38,8 +38,9 @@ impl Cluster {
         Self { dialer, seeds, map: Mutex::new(map) }
     }
 
-    /// A server that is in no cluster is believed only if it `is_alone`. Otherwise lockers that
-    /// heard from another first would not exclude this one.
+    /// Reads the map from one node. A server that is in no cluster is accepted only if it
+    /// `is_alone` in the URL. Otherwise lockers that heard from another seed first would not
+    /// exclude this one.
     async fn read_map(&self, source: Address, is_alone: bool) -> Result<Map, Fault> {
         let replies = self.dialer.ask(&source, [redis::cmd("CLUSTER").arg("SLOTS").take()]).await?;
         let mut map = Map { owners: Vec::new(), nodes: Vec::new(), source };
@@ -48,7 +49,8 @@ impl Cluster {
                 Meaning::NoCluster if !is_alone => Err(Fault::Rejected(Error::rejected(
                     format_args!("{} is not a node of a cluster", map.source),
                 ))),
-                // A single server, or a user who may not ask. Redirects teach that one.
+                // This is a single server, or else the user may not ask. In that case redirects
+                // will teach the map.
                 Meaning::NoCluster | Meaning::Refused => Ok(map),
                 _ => Err(replies::fault(&map.source, error)),
             };
@@ -172,7 +174,8 @@ fn nameless(source: &Address) -> Error {
     ))
 }
 
-/// A node that announces no host shares that of the node that named it.
+/// The address of a node that `source` has named. A node that announces no host is on the same host
+/// as `source`.
 fn beside(source: &Address, host: &str, port: u16) -> Option<Address> {
     match (host, source) {
         ("", Address::Tcp(host, _)) => Some(Address::Tcp(host.clone(), port)),

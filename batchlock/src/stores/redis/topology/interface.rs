@@ -1,4 +1,4 @@
-//! Which server to send a call to.
+//! What the store needs to know about any arrangement of servers.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::protocol::{Diagnosis, Fault, Result, Slot};
 use crate::stores::redis::connect::address::Address;
 
 pub(crate) trait Topology: Send + Sync {
-    /// The primary for a slot, which is worked out only if it matters.
+    /// The primary for a slot. The slot is computed only if it matters.
     fn route(&self, slot: &dyn Fn() -> Slot) -> Address;
 
     fn primaries(&self) -> Vec<Address> {
@@ -26,19 +26,20 @@ pub(crate) trait Topology: Send + Sync {
         Box::pin(async { Ok(()) })
     }
 
-    /// Notifies `stale` of changes that no failed call would show.
+    /// Notifies `stale` of changes that no failed call would reveal.
     fn watch<'a>(&'a self, _stale: &'a Notify) -> BoxFuture<'a, ()> {
         Box::pin(std::future::pending())
     }
 
-    /// What kind of set-up it is, and what is wrong with it apart from its primaries.
+    /// Describes the set-up, and any problem that is not with one of its primaries.
     fn diagnose(&self) -> BoxFuture<'_, Diagnosis> {
         let kind = if self.owners().is_empty() { "one server" } else { "a cluster" };
         let facts = vec![format!("set-up: {kind}")];
         Box::pin(async { Diagnosis { facts, warnings: Vec::new() } })
     }
 
-    /// Where a redirect from `from` to `host:port` leads. `moved` is a slot that has gone for good.
+    /// Where a redirect from `from` to `host:port` leads. `moved` is the slot, if it has moved
+    /// permanently.
     fn follow(&self, _from: &Address, _to: &str, _moved: Option<Slot>) -> Result<Address> {
         Err(crate::Error::invalid(
             "the server is a cluster node; reach it by host and port, \

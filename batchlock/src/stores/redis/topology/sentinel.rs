@@ -21,7 +21,7 @@ use crate::stores::redis::connect::dial::Dialer;
 use crate::stores::redis::connect::replies::{self, Meaning};
 
 const CHANNELS: [&str; 2] = ["+promoted-slave", "+switch-master"];
-/// After one Sentinel has answered, how long the others get to say that they know better.
+/// After one Sentinel has answered, how long the others have to name a newer primary.
 const SECOND_OPINION: Duration = Duration::from_millis(100);
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_secs(1);
 const POLL_PAUSE: Duration = Duration::from_millis(500);
@@ -31,7 +31,8 @@ pub(crate) struct Sentinels {
     dialer: Dialer,
     sentinels: Vec<Address>,
     master: String,
-    /// The latest answer. The store makes no call before its first refresh has set this.
+    /// The latest failover's number and its primary. The store makes no call before the first
+    /// refresh has set this.
     primary: Mutex<(u64, Address)>,
     subscriptions: AtomicUsize,
 }
@@ -67,7 +68,8 @@ impl Sentinels {
         Ok((epoch.unwrap_or(0), Address::Tcp(host, port)))
     }
 
-    /// A replaced primary takes writes for some seconds more, so no call would fail in time.
+    /// Listens to one Sentinel for failovers. A replaced primary accepts writes for some seconds
+    /// more, so no call would fail in time to reveal one.
     async fn listen(&self, sentinel: &Address, stale: &Notify) {
         loop {
             if let Ok(pubsub) = self.dialer.subscribe(sentinel, &CHANNELS).await {
@@ -98,7 +100,7 @@ impl Sentinels {
         Some(format!("the Sentinel {sentinel} {trouble}"))
     }
 
-    /// Asks for as long as no Sentinel would tell us.
+    /// Asks the Sentinels at intervals, for as long as none of them is sending news.
     async fn poll(&self, stale: &Notify) {
         loop {
             sleep(POLL_PAUSE).await;
@@ -109,7 +111,8 @@ impl Sentinels {
     }
 }
 
-/// Resolves when a subscription stops answering. Unlike `PING`, this takes no further right.
+/// Resolves when a subscription stops answering. It subscribes again to check, because `PING` would
+/// need a further right.
 async fn silence(mut subscription: PubSubSink) {
     while let Ok(Ok(())) = timeout(SILENCE, subscription.subscribe(CHANNELS[0])).await {
         sleep(POLL_PAUSE).await;
@@ -135,7 +138,7 @@ impl Topology for Sentinels {
             };
             let known_epoch = self.primary.lock().0;
             loop {
-                // Going back to an older primary takes every Sentinel's word, or its timeout.
+                // An older primary is accepted only after every Sentinel has answered or timed out.
                 let patience = if newest.0 < known_epoch {
                     self.dialer.response_timeout
                 } else {

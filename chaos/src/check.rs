@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use crate::LEASE;
-use crate::history::{Grant, Key, Time, Way};
+use crate::history::{Grant, Key, Mode, Time};
 
 #[derive(Default)]
 pub struct Report {
@@ -19,12 +19,12 @@ pub struct Report {
 /// Something that may rightly cost a holder its lock.
 pub struct Excuse {
     pub during: RangeInclusive<Time>,
-    /// `None` if it touches every key.
+    /// The keys that it affects, or `None` for all.
     pub keys: Option<Vec<String>>,
 }
 
-/// The holds that were lost with nothing to excuse it. A holder looks only now and then, and a
-/// fault takes up to a lease to tell, so an excuse reaches a lease each way.
+/// The holds that were lost with nothing to excuse it. A holder checks only now and then, and a
+/// fault can take a lease to show. So an excuse also covers one lease before and after it.
 pub fn unexplained_losses(grants: &[Grant], excuses: &[Excuse]) -> Vec<String> {
     let lease = LEASE.as_micros() as Time;
     let is_excused = |grant: &Grant| {
@@ -39,11 +39,11 @@ pub fn unexplained_losses(grants: &[Grant], excuses: &[Excuse]) -> Vec<String> {
     unexplained.map(|grant| format!("a hold was lost with no fault: {grant:?}")).collect()
 }
 
-/// The grants of a key that was kept for too long, which is how long its waiters were passed. A
+/// The grants of a key that was kept for too long, and so delayed its waiters for too long. A
 /// writer's fence is the time at which Redis granted the key, counted from `epoch`.
 pub fn overkept(grants: &[Grant], epoch: u64) -> Vec<String> {
     let is_old = |grant: &&Grant| {
-        grant.keys.iter().any(|key| key.way == Way::Exclusive && key.fence < epoch + grant.asked)
+        grant.keys.iter().any(|key| key.mode == Mode::Exclusive && key.fence < epoch + grant.asked)
     };
     grants.iter().filter(is_old).map(|it| format!("a key was kept for too long: {it:?}")).collect()
 }
@@ -83,9 +83,9 @@ impl Report {
             live.retain(|(earlier, _)| earlier.until >= grant.from);
             let mut permits = Vec::new();
             for &(earlier, theirs) in &live {
-                match (theirs.way, key.way) {
-                    (Way::Shared, Way::Shared) => self.of_readers += 1,
-                    (Way::Permit(their_limit), Way::Permit(limit)) => {
+                match (theirs.mode, key.mode) {
+                    (Mode::Shared, Mode::Shared) => self.of_readers += 1,
+                    (Mode::Permit(their_limit), Mode::Permit(limit)) => {
                         self.of_permits += 1;
                         // One with a higher limit may have been granted later, and heard of sooner.
                         // Fences cannot tell, since an acquire that is repeated takes a new one.
@@ -99,7 +99,7 @@ impl Report {
                     )),
                 }
             }
-            if matches!(key.way, Way::Permit(limit) if permits.len() >= limit as usize) {
+            if matches!(key.mode, Mode::Permit(limit) if permits.len() >= limit as usize) {
                 let name = &key.name;
                 self.violations.push(format!("{grant:?} passed its limit on {name}: {permits:?}"));
             }
@@ -115,19 +115,19 @@ impl Report {
     ) {
         // The highest fence so far, and the highest of a writer, before each grant.
         let (mut highest, mut seen) = (vec![(0, 0)], HashSet::new());
-        for (index, &(grant, &Key { ref name, fence, way })) in grants.iter().enumerate() {
+        for (index, &(grant, &Key { ref name, fence, mode })) in grants.iter().enumerate() {
             // Where leases may overlap, only those held before this one was asked for surely came
-            // first. A reader may even have joined a row that is older than its request.
+            // first. A reader may even have joined a share that is older than its request.
             let may_overlap =
                 straddle(grant, grant) || index > 0 && straddle(grants[index - 1].0, grant);
             let before = match may_overlap {
-                true if way == Way::Shared => 0,
+                true if mode == Mode::Shared => 0,
                 true => grants[..index].partition_point(|(earlier, _)| earlier.from < grant.asked),
                 false => index,
             };
-            let ((any, writers), is_writer) = (highest[before], way == Way::Exclusive);
+            let ((any, writers), is_writer) = (highest[before], mode == Mode::Exclusive);
             // Two primaries at once can hand out the same spare fences.
-            let is_repeat = !seen.insert(fence) && way != Way::Shared && !may_overlap;
+            let is_repeat = !seen.insert(fence) && mode != Mode::Shared && !may_overlap;
             if is_repeat || fence <= if is_writer { any } else { writers } {
                 self.violations.push(format!("the fence of {name} did not grow: {grant:?}"));
             }
@@ -144,16 +144,16 @@ mod tests {
     const SECOND: Time = 1_000_000;
 
     fn grant(from: Time, until: Time, fence: u64) -> Grant {
-        held(Way::Exclusive, from, until, fence)
+        held(Mode::Exclusive, from, until, fence)
     }
 
-    fn held(way: Way, from: Time, until: Time, fence: u64) -> Grant {
+    fn held(mode: Mode, from: Time, until: Time, fence: u64) -> Grant {
         let (from, until) = (from * SECOND, until * SECOND);
         Grant {
             asked: from - 1,
             from,
             until,
-            keys: vec![Key { name: "a".into(), fence, way }],
+            keys: vec![Key { name: "a".into(), fence, mode }],
             ..Grant::default()
         }
     }
@@ -186,18 +186,18 @@ mod tests {
 
     #[test]
     fn only_readers_overlap_or_permits_within_their_limit() {
-        let ways = [Way::Exclusive, Way::Shared, Way::Permit(2)];
-        for (one, other) in ways.into_iter().flat_map(|one| ways.map(|other| (one, other))) {
-            let is_allowed = one == other && one != Way::Exclusive;
+        let modes = [Mode::Exclusive, Mode::Shared, Mode::Permit(2)];
+        for (one, other) in modes.into_iter().flat_map(|one| modes.map(|other| (one, other))) {
+            let is_allowed = one == other && one != Mode::Exclusive;
             let grants = [held(one, 1, 8, 1), held(other, 2, 3, 2)];
             assert_eq!(found(&grants, 99).0, usize::from(!is_allowed));
         }
         let third =
-            |limit| [(2, 1), (2, 2), (limit, 3)].map(|(it, at)| held(Way::Permit(it), at, 8, at));
+            |limit| [(2, 1), (2, 2), (limit, 3)].map(|(it, at)| held(Mode::Permit(it), at, 8, at));
         assert_eq!([2, 3].map(|limit| found(&third(limit), 99).0), [1, 0]);
         let beside = |limit, asked| {
-            let slow = Grant { asked: asked * SECOND, ..held(Way::Permit(1), 4, 8, 2) };
-            found(&[held(Way::Permit(limit), 2, 8, 1), slow], 99).0
+            let slow = Grant { asked: asked * SECOND, ..held(Mode::Permit(1), 4, 8, 2) };
+            found(&[held(Mode::Permit(limit), 2, 8, 1), slow], 99).0
         };
         assert_eq!([beside(3, 1), beside(3, 3), beside(1, 1)], [0, 1, 1]);
     }
@@ -205,7 +205,7 @@ mod tests {
     #[test]
     fn a_readers_fence_lies_between_the_writers() {
         let run = |fences: [u64; 2]| {
-            let readers = [3, 5].map(|at| held(Way::Shared, at, at + 1, fences[at as usize / 5]));
+            let readers = [3, 5].map(|at| held(Mode::Shared, at, at + 1, fences[at as usize / 5]));
             found(&[&[grant(1, 2, 10)], &readers[..], &[grant(7, 8, 20)]].concat(), 99).0
         };
         assert_eq!([[15, 15], [15, 12], [15, 9], [21, 15]].map(run), [0, 0, 1, 1]);
@@ -213,9 +213,9 @@ mod tests {
 
     #[test]
     fn a_writers_fence_is_no_older_than_its_request() {
-        let found = |way, fence| overkept(&[held(way, 5, 6, fence * SECOND)], 100 * SECOND).len();
-        let cases = [(Way::Exclusive, 105), (Way::Exclusive, 104), (Way::Shared, 104)];
-        assert_eq!(cases.map(|(way, fence)| found(way, fence)), [0, 1, 0]);
+        let found = |mode, fence| overkept(&[held(mode, 5, 6, fence * SECOND)], 100 * SECOND).len();
+        let cases = [(Mode::Exclusive, 105), (Mode::Exclusive, 104), (Mode::Shared, 104)];
+        assert_eq!(cases.map(|(mode, fence)| found(mode, fence)), [0, 1, 0]);
     }
 
     #[test]

@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use fastrand::Rng;
-use tempfile::TempDir;
 use testkit::{Cluster, Process, Relay, SentinelSet, Server, as_user, wait_until};
 
 use crate::LEASE;
@@ -27,7 +26,7 @@ pub enum Fault {
     FlushScripts,
     KillConnections,
     FreezeServer,
-    /// For longer than the response timeout.
+    /// Freezes a primary for longer than the response timeout.
     FreezePrimary,
     Burst,
     Crowd,
@@ -62,18 +61,13 @@ enum Deployment {
     Quorum(Members),
 }
 
-/// One build of this program, which runs some of the workers, and where they record.
-pub struct Build {
-    pub program: PathBuf,
-    pub history: TempDir,
-}
-
 pub struct Arena {
     workers: Vec<Process>,
     deployment: Deployment,
     rng: Rng,
     ledger: String,
-    pub builds: Vec<Build>,
+    /// The folder in which the workers record their grants.
+    history: PathBuf,
     /// The faults still to come in this round. Each round has every kind.
     deck: Vec<Fault>,
     pub tally: BTreeMap<Fault, usize>,
@@ -82,7 +76,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn new(name: &str, seed: u64, ledger: String, builds: Vec<Build>) -> Result<Self> {
+    pub fn new(name: &str, seed: u64, ledger: String, history: PathBuf) -> Result<Self> {
         let deployment = match name {
             "single" => {
                 let server = Server::start();
@@ -106,7 +100,7 @@ impl Arena {
             deployment,
             rng: Rng::with_seed(seed),
             ledger,
-            builds,
+            history,
             deck,
             tally,
             data_losses,
@@ -123,12 +117,11 @@ impl Arena {
             Deployment::Cluster(cluster) => as_user(&cluster.url()),
             Deployment::Quorum(members) => members.urls(index),
         };
-        let Build { program, history } = &self.builds[index % self.builds.len()];
-        let mut command = Command::new(program);
+        let mut command = Command::new(std::env::current_exe().unwrap());
         Process::spawn(
             command
                 .args(["worker", &self.rng.u64(..).to_string(), &url, &self.ledger])
-                .arg(history.path()),
+                .arg(&self.history),
         )
     }
 
@@ -206,8 +199,8 @@ impl Arena {
                 );
             }
             Fault::Burst | Fault::Crowd => {
-                // Only this build knows these orders, and no other fault may excuse what they do.
-                let worker = &mut self.workers[worker - worker % self.builds.len()];
+                // The pauses keep other faults from excusing a loss that this load causes.
+                let worker = &mut self.workers[worker];
                 sleep(LEASE);
                 worker.tell(if fault == Fault::Burst { "burst" } else { "crowd" });
                 assert_eq!(worker.line().as_deref(), Some("done"));

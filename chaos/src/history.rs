@@ -40,11 +40,11 @@ pub struct Grant {
 pub struct Key {
     pub name: String,
     pub fence: u64,
-    pub way: Way,
+    pub mode: Mode,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum Mode {
     Exclusive,
     Shared,
     Permit(u32),
@@ -52,23 +52,23 @@ pub enum Way {
 
 impl Key {
     fn to_word(&self) -> String {
-        let Self { name, fence, way } = self;
-        match way {
-            Way::Exclusive => format!("{name}={fence}"),
-            Way::Shared => format!("{name}={fence}=shared"),
-            Way::Permit(limit) => format!("{name}={fence}={limit}"),
+        let Self { name, fence, mode } = self;
+        match mode {
+            Mode::Exclusive => format!("{name}={fence}"),
+            Mode::Shared => format!("{name}={fence}=shared"),
+            Mode::Permit(limit) => format!("{name}={fence}={limit}"),
         }
     }
 
     fn from_word(word: &str) -> Option<Self> {
         let mut fields = word.split('=');
         let (name, fence) = (fields.next()?.into(), fields.next()?.parse().ok()?);
-        let way = match fields.next() {
-            None => Way::Exclusive,
-            Some("shared") => Way::Shared,
-            Some(limit) => Way::Permit(limit.parse().ok()?),
+        let mode = match fields.next() {
+            None => Mode::Exclusive,
+            Some("shared") => Mode::Shared,
+            Some(limit) => Mode::Permit(limit.parse().ok()?),
         };
-        Some(Self { name, fence, way })
+        Some(Self { name, fence, mode })
     }
 }
 

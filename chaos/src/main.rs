@@ -2,11 +2,10 @@
 //! reads what they recorded.
 //!
 //! ```text
-//! cargo run --release -p chaos -- <seed> <seconds> [<deployment> [<another build>]]
+//! cargo run --release -p chaos -- <seed> <seconds> [<deployment>]
 //! ```
 //!
-//! The seed fixes the faults and the batches, but not how they interleave. Given the path of
-//! another release's build of this program, half the workers run that.
+//! The seed fixes the faults and the batches, but not how they interleave.
 
 mod check;
 mod faults;
@@ -15,75 +14,60 @@ mod quorum;
 mod stalls;
 mod worker;
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use testkit::Server;
 
 use crate::check::Report;
-use crate::faults::{Arena, Build};
+use crate::faults::Arena;
 
 const LEASE: Duration = Duration::from_millis(600);
 const DEPLOYMENTS: [&str; 5] = ["single", "sentinel", "cluster", "quorum3", "quorum5"];
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let (seed, seconds, deployments, other) =
-        match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-            ["worker", seed, url, ledger, history] => {
-                return worker::run(seed.parse()?, url, ledger, history);
-            }
-            [seed, seconds] => (*seed, *seconds, DEPLOYMENTS.to_vec(), None),
-            [seed, seconds, deployment] => (*seed, *seconds, vec![*deployment], None),
-            [seed, seconds, deployment, other] => {
-                (*seed, *seconds, vec![*deployment], Some(PathBuf::from(other)))
-            }
-            _ => bail!(
-                "usage: chaos <seed> <seconds for each deployment> [{} [<another build>]]",
-                DEPLOYMENTS.join("|")
-            ),
-        };
+    let (seed, seconds, deployments) = match &arguments
+        .iter()
+        .map(String::as_str)
+        .collect::<Vec<_>>()[..]
+    {
+        ["worker", seed, url, ledger, history] => {
+            return worker::run(seed.parse()?, url, ledger, history);
+        }
+        [seed, seconds] => (*seed, *seconds, DEPLOYMENTS.to_vec()),
+        [seed, seconds, deployment] => (*seed, *seconds, vec![*deployment]),
+        _ => bail!("usage: chaos <seed> <seconds for each deployment> [{}]", DEPLOYMENTS.join("|")),
+    };
     let seed = seed.parse().context("the seed must be a whole number")?;
     let duration =
         Duration::from_secs(seconds.parse().context("the seconds must be a whole number")?);
-    let programs = Vec::from_iter([std::env::current_exe()?].into_iter().chain(other));
     deployments.into_iter().try_for_each(|name| {
-        run(name, seed, duration, &programs).with_context(|| format!("{name}, seed {seed}"))
+        run(name, seed, duration).with_context(|| format!("{name}, seed {seed}"))
     })
 }
 
-fn run(deployment: &str, seed: u64, duration: Duration, programs: &[PathBuf]) -> Result<()> {
-    let ledger = Server::start();
-    let build =
-        |program: &PathBuf| Ok(Build { program: program.clone(), history: tempfile::tempdir()? });
-    let builds = programs.iter().map(build).collect::<Result<_>>()?;
-    let mut arena = Arena::new(deployment, seed, ledger.url(), builds)?;
+fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
+    let (ledger, folder) = (Server::start(), tempfile::tempdir()?);
+    let mut arena = Arena::new(deployment, seed, ledger.url(), folder.path().into())?;
     let (start, stalls) = (Instant::now(), stalls::watch());
     while start.elapsed() < duration || !arena.has_tried_every_fault() {
         arena.strike();
     }
-    for build in &arena.builds {
-        let recorded = || history::bytes_written(build.history.path());
-        let before = recorded();
-        let what = format!("{:?} is granted locks after the last fault", build.program);
-        testkit::wait_until(&what, || recorded() > before + 10_000);
-    }
+    let recorded = || history::bytes_written(folder.path());
+    let before = recorded();
+    testkit::wait_until("locks are granted after the last fault", || recorded() > before + 10_000);
 
     let left = arena.keys_left_after(LEASE);
-    let histories = arena.builds.iter().map(|build| history::read(build.history.path()));
-    let histories = histories.collect::<Result<Vec<_>>>()?;
-    let counts: Vec<_> = histories.iter().map(|grants| grants.len().to_string()).collect();
-    let grants = histories.concat();
+    let grants = history::read(folder.path())?;
     let mut report = check::check(&grants, &arena.data_losses);
     let stalls = Vec::from_iter(stalls.try_iter());
     let stall_count = stalls.len();
     arena.excuses.extend(stalls);
-    // Only this build promises that load loses nothing.
-    report.violations.extend(check::unexplained_losses(&histories[0], &arena.excuses));
+    report.violations.extend(check::unexplained_losses(&grants, &arena.excuses));
     report.violations.extend(check::overkept(&grants, history::epoch()));
     let faults: usize = arena.tally.values().sum();
-    println!("{deployment}: {} grants, {faults} faults {:?}", counts.join(" + "), arena.tally);
+    println!("{deployment}: {} grants, {faults} faults {:?}", grants.len(), arena.tally);
     println!(
         "  {} holders lost their lock, {} stale writes were fenced off, {} overlaps followed lost data",
         grants.iter().filter(|grant| grant.was_lost).count(),

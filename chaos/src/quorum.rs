@@ -45,7 +45,7 @@ impl Members {
         let half = servers.len() / 2;
         let (indices, mut servers): (Vec<usize>, Vec<&mut Server>) = servers.into_iter().unzip();
         let (minority, rest) = servers.split_at_mut(half);
-        // Those of one worker, or of all.
+        // This strikes the links of one worker, or of all.
         let is_of_all = fault != Fault::RestartBehindCut && rng.bool();
         let links = if is_of_all { &self.links[..] } else { &self.links[worker.0..=worker.0] };
         let links =
@@ -75,7 +75,8 @@ impl Members {
                 let ahead = LEASE.mul_f64(0.9).as_micros() as u64;
                 minority[0].run(("EVAL", SKEW, 1, b"lock:\xfffence", ahead));
             }
-            // The worker's holds are on a bare majority, and it cannot restore what that forgets.
+            // The worker's holds are on a bare majority, and the worker cannot restore the keys
+            // that those servers forget.
             _ => {
                 links().for_each(Relay::cut);
                 sleep(LEASE / 4);

@@ -15,10 +15,10 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinSet;
 
 use crate::LEASE;
-use crate::history::{Grant, Key, Time, Way, now};
+use crate::history::{Grant, Key, Mode, Time, now};
 
 const TASKS: u64 = 6;
-/// Of the keys that only a burst or its bystander takes.
+/// The lease of the keys that only a burst or its bystander takes.
 const LEASE_UNDER_LOAD: Duration = Duration::from_secs(2);
 pub const KEYS: usize = 40;
 const CROWDED_KEYS: usize = 6;
@@ -72,21 +72,22 @@ async fn join_quorum(urls: &str) -> batchlock::Result<Locker> {
     }
 }
 
+/// What was chosen for a random request, apart from its keys.
 #[derive(Default)]
-struct Ways {
-    /// Of those that are not exclusive.
-    of_keys: HashMap<String, Way>,
+struct Choices {
+    /// The mode of each key that is not exclusive.
+    modes: HashMap<String, Mode>,
     /// The count that its grant adds to.
     origin: Option<&'static str>,
 }
 
-fn random_way(key: usize, dice: &mut Rng) -> Way {
+fn random_mode(key: usize, dice: &mut Rng) -> Mode {
     let is_shared = key.is_multiple_of(2) != (dice.u8(..20) == 0);
-    if is_shared { Way::Shared } else { Way::Permit(dice.u32(1..4)) }
+    if is_shared { Mode::Shared } else { Mode::Permit(dice.u32(1..4)) }
 }
 
-fn add(request: Request, key: usize, way: Way) -> Request {
-    if let Way::Permit(limit) = way { request.permit(key, limit) } else { request.shared([key]) }
+fn add(request: Request, key: usize, mode: Mode) -> Request {
+    if let Mode::Permit(limit) = mode { request.permit(key, limit) } else { request.shared([key]) }
 }
 
 #[derive(Clone)]
@@ -118,7 +119,7 @@ impl Task {
 
     /// Asks for the batch that `dice` choose, holds it, and returns its first fence.
     async fn take_turn(&mut self, dice: Rng, keeps: bool) -> Result<Option<u64>> {
-        let (request, ways) = self.random_request(dice).await?;
+        let (request, choices) = self.random_request(dice).await?;
         let request = request.keep(if keeps { KEEP } else { Duration::ZERO });
         let patience = if self.rng.u8(..20) == 0 { Duration::ZERO } else { Duration::MAX };
         // Now and then a hold is long enough to need renewing, and to be caught by a fault.
@@ -126,7 +127,7 @@ impl Task {
         let asked = now() - if keeps { KEPT_AGE } else { 0 };
         let Ok(Ok(guard)) = tokio::time::timeout(patience, request).await else { return Ok(None) };
         let fence = guard.fences().next().map(|(_, fence)| fence);
-        self.count(ways.origin).await?;
+        self.count(choices.origin).await?;
         let is_split = self.rng.u8(..8) == 0;
         self.count(is_split.then_some(SPLITS)).await?;
         let siblings = match keeps && steps > 0 {
@@ -136,18 +137,18 @@ impl Task {
         };
         for guard in if is_split { guard.split() } else { vec![guard] } {
             let grant = Grant { asked, siblings: siblings.clone(), ..Grant::default() };
-            self.hold(&guard, &ways.of_keys, grant, steps).await?;
+            self.hold(&guard, &choices.modes, grant, steps).await?;
             self.end(guard).await?;
         }
         Ok(fence)
     }
 
-    async fn random_request(&mut self, mut dice: Rng) -> Result<(Request, Ways)> {
+    async fn random_request(&mut self, mut dice: Rng) -> Result<(Request, Choices)> {
         let (size, kind) = ([1, 1, 1, 2, 2, 3, 5][dice.usize(..7)], dice.u8(..10));
         if self.is_quorum {
-            return Ok((self.locker.lock(dice.choose_multiple(0..KEYS, size)), Ways::default()));
+            return Ok((self.locker.lock(dice.choose_multiple(0..KEYS, size)), Choices::default()));
         }
-        let of = |origin| Ways { origin: Some(origin), ..Ways::default() };
+        let of = |origin| Choices { origin: Some(origin), ..Choices::default() };
         if kind == 0 {
             return Ok((self.locker.lock_any(dice.choose_multiple(0..KEYS, 9), size), of(PICKS)));
         }
@@ -159,14 +160,14 @@ impl Task {
         }
         let keys = dice.choose_multiple(0..KEYS, size);
         let (others, exclusive): (Vec<_>, _) = keys.into_iter().partition(|_| dice.bool());
-        let (mut request, mut ways) = (self.locker.lock(&exclusive), Ways::default());
+        let (mut request, mut choices) = (self.locker.lock(&exclusive), Choices::default());
         // The other half crowd onto a few keys, or they would seldom meet.
         for key in BTreeSet::from_iter(others.into_iter().map(|key| key % CROWDED_KEYS)) {
-            let way = random_way(key, &mut dice);
-            request = add(request, key, way);
-            ways.of_keys.extend((!exclusive.contains(&key)).then(|| (key.to_string(), way)));
+            let mode = random_mode(key, &mut dice);
+            request = add(request, key, mode);
+            choices.modes.extend((!exclusive.contains(&key)).then(|| (key.to_string(), mode)));
         }
-        Ok((request, ways))
+        Ok((request, choices))
     }
 
     /// A guard that cannot be detached is released.
@@ -240,15 +241,16 @@ impl Task {
             let mut task =
                 Self { locker: lockers[index % lockers.len()].clone(), ..self.sibling() };
             async move {
-                let (asked, key, way) = (now(), index % 3, random_way(index % 3, &mut task.rng));
-                let (request, ways) = match task.rng.bool() {
+                let (asked, key, mode) = (now(), index % 3, random_mode(index % 3, &mut task.rng));
+                let (request, modes) = match task.rng.bool() {
                     true => (task.locker.lock([key]), HashMap::new()),
-                    false => {
-                        (add(task.locker.lock([""; 0]), key, way), [(key.to_string(), way)].into())
-                    }
+                    false => (
+                        add(task.locker.lock([""; 0]), key, mode),
+                        [(key.to_string(), mode)].into(),
+                    ),
                 };
                 let Ok(guard) = request.await else { return Ok(()) };
-                task.hold(&guard, &ways, Grant { asked, ..Grant::default() }, 0).await
+                task.hold(&guard, &modes, Grant { asked, ..Grant::default() }, 0).await
             }
         };
         Ok((0..300).map(waiter).collect())
@@ -257,7 +259,7 @@ impl Task {
     async fn hold(
         &mut self,
         guard: &Guard,
-        ways: &HashMap<String, Way>,
+        modes: &HashMap<String, Mode>,
         grant: Grant,
         steps: u32,
     ) -> Result<()> {
@@ -268,7 +270,7 @@ impl Task {
         let key = |(name, fence): (&str, _)| Key {
             name: name.into(),
             fence,
-            way: ways.get(name).copied().unwrap_or(Way::Exclusive),
+            mode: modes.get(name).copied().unwrap_or(Mode::Exclusive),
         };
         let mut grant =
             Grant { from, until: from, keys: guard.fences().map(key).collect(), ..grant };
@@ -279,7 +281,7 @@ impl Task {
         }
         // It writes even when lost, as code that does not check would.
         let mut invocation = WRITE.prepare_invoke();
-        for key in grant.keys.iter().filter(|key| key.way == Way::Exclusive) {
+        for key in grant.keys.iter().filter(|key| key.mode == Mode::Exclusive) {
             invocation.key(&key.name).arg(key.fence);
         }
         grant.was_fenced_off = !invocation.invoke_async::<bool>(&mut self.ledger).await?;

@@ -151,7 +151,8 @@ impl Server {
         })
     }
 
-    /// Connects no sooner than it must, so that a diagnosis can say why it cannot.
+    /// Makes a locker that connects as late as possible, so that a diagnosis can say why connecting
+    /// fails.
     pub async fn connect_late(&self) -> Result<Locker, Failure> {
         match self.urls()?[..] {
             [url] => Ok(self.builder()?.connect_lazy(url)?),
@@ -167,7 +168,8 @@ impl Server {
     }
 
     fn urls(&self) -> Result<Vec<&str>, Failure> {
-        // clap drops those before the subcommand if any follow it, and part of a quorum is no lock.
+        // clap drops the URLs before the subcommand if more follow it. Locking on only part of a
+        // quorum would not be safe.
         let options = std::env::args_os().take_while(|word| word != "--");
         if options.filter(|it| it.as_encoded_bytes().starts_with(b"--url")).count() > self.url.len()
         {

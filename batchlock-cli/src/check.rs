@@ -1,4 +1,4 @@
-//! `check`.
+//! The `check` command.
 
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -10,14 +10,14 @@ use crate::print;
 
 const PINGS: usize = 5;
 
-/// The settings come first, since they may be why no lock can be taken.
+/// Looks at the settings first, because they may be the reason that no lock can be taken.
 pub async fn check(server: &Server) -> Result<u8, Failure> {
     let diagnosis = server.connect_late().await?.diagnose().await;
     if let Ok(diagnosis) = &diagnosis {
         print::lines(diagnosis.facts())?;
         print::lines(diagnosis.warnings().map(|warning| format!("warning: {warning}")))?;
     }
-    // If both fail, this one knows more of the cause.
+    // If the diagnosis and the lock both fail, this error says more about the cause.
     let locker = server.connect().await?;
     let is_sound = diagnosis?.warnings().next().is_none();
     print::lines([format!("round trip: {:.1?}", round_trip(&locker).await?)])?;
@@ -30,7 +30,7 @@ pub async fn check(server: &Server) -> Result<u8, Failure> {
     Ok(if is_sound { 0 } else { WARNED })
 }
 
-/// The quickest of a few.
+/// Times a few round trips, and returns the quickest.
 async fn round_trip(locker: &Locker) -> batchlock::Result<Duration> {
     let mut quickest = Duration::MAX;
     for _ in 0..PINGS {

@@ -3,7 +3,7 @@
 use batchlock::ErrorKind;
 
 pub const WARNED: u8 = 1;
-/// As clap's own.
+/// The status that clap also uses for bad arguments.
 pub const USAGE: u8 = 2;
 const UNAVAILABLE: u8 = 69;
 pub const LOST: u8 = 70;

@@ -16,12 +16,13 @@ impl Group {
         self.0
     }
 
-    /// Also continues the group, which must be running to act on the signal.
+    /// Sends a signal, and then `SIGCONT`, because a stopped group could not act on it.
     pub fn signal(self, signal: Signal) {
         let _ = killpg(self.0, signal).and_then(|()| killpg(self.0, Signal::SIGCONT));
     }
 
-    /// A process that we may not signal, such as one under `sudo`, still counts.
+    /// A process that cannot be signalled, such as one under `sudo`, still counts as part of the
+    /// group.
     pub fn has_ended(self) -> bool {
         killpg(self.0, None) == Err(Errno::ESRCH)
     }

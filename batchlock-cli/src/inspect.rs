@@ -1,4 +1,4 @@
-//! `list`, `show` and `release`.
+//! The `list`, `show` and `release` commands.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
@@ -53,7 +53,8 @@ pub async fn show(locker: &Locker, key: &str, as_json: bool) -> Result<(), Failu
     )?)
 }
 
-/// One key at a time, so that its holder has little time to change between the look and the release.
+/// Frees one key at a time, so that the holder which is printed has little time to change before
+/// its key is freed.
 pub async fn release(locker: &Locker, keys: &[String]) -> Result<(), Failure> {
     // Nothing is freed if any key is not valid.
     locker.holders(keys).await?;
@@ -107,7 +108,7 @@ fn cell(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-/// In whole seconds, unless it is under one.
+/// Formats a duration in whole seconds, unless it is under one second.
 fn span(time: Duration) -> String {
     let rounded = match time.as_secs() {
         0 => Duration::from_millis(millis(time)),

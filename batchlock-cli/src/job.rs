@@ -25,7 +25,8 @@ impl Job {
     /// Starts a [launcher](crate::launcher), and returns once that has stopped itself. The command
     /// runs when the group is continued.
     pub async fn start(launcher: &mut Command) -> io::Result<Self> {
-        // Otherwise an init that reaps nobody would keep the group's orphans in it for ever.
+        // This process adopts the group's orphans. Under an init that reaps nobody, they would stay
+        // in the group for ever.
         #[cfg(target_os = "linux")]
         let _ = nix::sys::prctl::set_child_subreaper(true);
         let changes = unix::signal(SignalKind::child())?;
@@ -54,7 +55,8 @@ impl Job {
         self.status
     }
 
-    /// Whether Ctrl-C ended it while it had the terminal, so that nobody else got that signal.
+    /// Whether Ctrl-C ended the command while it had the terminal. No other process got that
+    /// signal.
     pub fn was_interrupted_at_the_terminal(&self) -> bool {
         self.was_interrupted_at_the_terminal
     }
@@ -64,7 +66,7 @@ impl Job {
         self.changes.recv().await;
     }
 
-    /// Reaps every child that has ended, and answers the command's stops.
+    /// Reaps every child that has ended, and deals with the command if it has been stopped.
     pub fn update(&mut self) {
         while let Ok(Some((pid, change))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
             if pid.as_raw_nonzero().get() == self.group.id().as_raw() {
@@ -80,7 +82,8 @@ impl Job {
         self.is_launched = true;
         match change.stopping_signal().map(Signal::try_from) {
             Some(Ok(SIGTTIN | SIGTTOU)) => self.wants_the_terminal = true,
-            // Suspended, it would keep its keys, and no shell would know of it.
+            // A suspended command would keep its keys, and no shell would know that it could be
+            // resumed.
             Some(Ok(SIGTSTP)) => self.group.signal(SIGCONT),
             Some(_) => {}
             None => {
@@ -92,8 +95,9 @@ impl Job {
         }
     }
 
-    /// Only when it asks, since a pager further down the pipe may need the terminal instead. While
-    /// this process is itself in the background, the command has to wait.
+    /// Gives the command the terminal. That is done only when it tries to use the terminal, because
+    /// a pager further down the pipe may need it instead. While this process is itself in the
+    /// background, the command has to wait.
     fn lend_the_terminal(&mut self) {
         self.terminal = None;
         self.terminal = Loan::to(self.group.id());

@@ -1,5 +1,5 @@
-//! The process that becomes the command. It first stops itself, so that the watchdog can be told its
-//! process group before any of the command has run.
+//! The process that becomes the command. It first stops itself, so that the watchdog can be told
+//! its process group before any of the command has run.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -21,7 +21,8 @@ pub fn launch(parent: u32, program: &OsStr, arguments: &[OsString]) -> Failure {
         Ok(()) => io::Error::other("batchlock run has ended"),
         Err(error) => error,
     };
-    // `exec` has reset it, and a closed pipe for the message must not change the status.
+    // `exec` has reset `SIGPIPE`. If the error message goes to a closed pipe, that must not change
+    // the exit status.
     let _ = SigSet::from(Signal::SIGPIPE).thread_block();
     let status = if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
     Failure::new(status, format!("cannot run {program:?}: {error}"))

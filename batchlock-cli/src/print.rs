@@ -1,12 +1,12 @@
-//! All output. Keys, labels and servers' replies are other people's text, so nothing that could steer
-//! a terminal gets through.
+//! All output. Keys, labels and servers' replies are other people's text, so control characters are
+//! escaped.
 
 use std::io::{self, Write};
 
-/// A longer cell moves the rest of its own row, and no other.
+/// A cell that is wider than this shifts the rest of its own row, and does not widen the column.
 const WIDEST_COLUMN: usize = 60;
 
-/// A reader that has gone, as `head` does, is no error.
+/// It is not an error if the reader has closed the pipe, as `head` does.
 pub fn lines(lines: impl IntoIterator<Item: AsRef<str>>) -> io::Result<()> {
     let text = String::from_iter(lines.into_iter().map(|line| printable(line.as_ref()) + "\n"));
     match io::stdout().write_all(text.as_bytes()) {

@@ -1,4 +1,4 @@
-//! `run`: takes the keys, has the command supervised, and releases them.
+//! The `run` command: it takes the keys, supervises the user's command, and releases them.
 
 use std::io;
 use std::process::Command;
@@ -29,7 +29,8 @@ pub async fn run(server: &Server, run: Run) -> Result<u8, Failure> {
     };
     let ending = supervise(&mut launcher(&guard, &run)?, guard.held(), &run, &mut signals).await;
     let released = guard.release().await;
-    // A release is confirmed by a majority, and the rest of a quorum should have it too.
+    // A majority is enough to confirm a release. Closing gives the rest of a quorum time to get it
+    // too.
     locker.close().await;
     match released {
         Err(error) if error.kind() == ErrorKind::Lost => return Err(error.into()),
@@ -41,7 +42,8 @@ pub async fn run(server: &Server, run: Run) -> Result<u8, Failure> {
     exit_status(ending?)
 }
 
-/// Only a `--wait` that was given also waits for Redis. Without one, a wrong URL fails at once.
+/// Takes the keys. If `--wait` was given, it also waits for a Redis that is down. Otherwise a wrong
+/// URL fails at once.
 async fn lock_through_outages(server: &Server, run: &Run) -> Result<(Locker, Guard), Failure> {
     let Some(wait) = run.wait else { return lock(server, run, DEFAULT_WAIT).await };
     let started = Instant::now();
@@ -57,7 +59,7 @@ async fn lock_through_outages(server: &Server, run: &Run) -> Result<(Locker, Gua
 }
 
 async fn lock(server: &Server, run: &Run, wait: Duration) -> Result<(Locker, Guard), Failure> {
-    // Not its arguments, which may be secret.
+    // The label leaves out the command's arguments, which may be secret.
     let label = run.label.clone().unwrap_or_else(|| run.command[0].to_string_lossy().into());
     let locker = server.connect_with(server.builder()?.lease(run.lease)).await?;
     let mut request = locker.lock(&run.keys).shared(&run.shared);
@@ -78,7 +80,7 @@ fn launcher(guard: &Guard, run: &Run) -> io::Result<Command> {
     Ok(command)
 }
 
-/// After Ctrl-C it does not return.
+/// The status to exit with. After Ctrl-C this process ends by `SIGINT` instead.
 fn exit_status(Ending { status, was_lost, interrupt }: Ending) -> Result<u8, Failure> {
     if was_lost {
         let cause = "the lock was about to be lost, since Redis did not renew it in time, so the \

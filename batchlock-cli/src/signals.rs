@@ -17,7 +17,8 @@ const PASSED_ON: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUS
 pub struct Signals(mpsc::UnboundedReceiver<Signal>);
 
 impl Signals {
-    /// It must come before any other thread starts, so that every thread blocks them.
+    /// Blocks the signals. It must be called before any other thread starts, so that every thread
+    /// blocks them.
     pub fn listen() -> io::Result<Self> {
         blocked().thread_block()?;
         let ignored = ignored();
@@ -38,7 +39,7 @@ impl Signals {
     }
 }
 
-/// For the command, which inherits what [`Signals::listen`] has blocked.
+/// Undoes [`Signals::listen`] for the command, which would otherwise inherit the blocked signals.
 pub fn unblock() -> io::Result<()> {
     Ok(blocked().thread_unblock()?)
 }
@@ -53,12 +54,13 @@ pub fn interrupt_the_caller() {
     let _ = killpg(getpgrp(), SIGINT);
 }
 
-/// Nobody waits for `SIGTSTP`: a suspended holder would lose its lock.
+/// `SIGTSTP` is blocked and never waited for, because a suspended holder would lose its lock.
 fn blocked() -> SigSet {
     PASSED_ON.into_iter().chain([SIGTSTP]).collect()
 }
 
-/// A bit for each ignored signal. Only Linux needs asking: elsewhere none is ever delivered.
+/// A bit for each ignored signal. Only Linux has to be asked, because other systems never deliver
+/// an ignored signal, even if it is blocked.
 fn ignored() -> u128 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));

@@ -85,7 +85,7 @@ impl Supervisor<'_> {
             }
             () = self.job.changed() => {}
             () = self.held.lost(), if !self.was_lost => {}
-            // Nothing tells of a renewal, or of a group that has emptied.
+            // No event announces a renewal or an empty group, so both are polled.
             () = tokio::time::sleep(TICK.min(self.run.lease / 20)) => {}
         }
     }
@@ -93,7 +93,8 @@ impl Supervisor<'_> {
     /// A command gets `SIGTERM` some time before a lease that is not being renewed ends, so that it
     /// can clean up while it still has its keys.
     fn check_the_lease(&mut self) {
-        // In this order, a pause between the two readings errs on the early side.
+        // The clock is read first. A pause between the two readings then makes the end earlier,
+        // which is safe.
         let (now, time_left) = (uptime(), self.held.time_left());
         if !time_left.is_zero() {
             self.watchdog.extend(now.saturating_add(time_left));
@@ -111,8 +112,8 @@ impl Supervisor<'_> {
         self.was_lost |= is_over || time_left <= notice;
     }
 
-    /// What the command leaves behind gets some time to finish, as a `tee` needs, then `SIGTERM` unless
-    /// it has been told to stop already, and at last `SIGKILL`.
+    /// The processes that the command leaves behind get some time to finish, which a `tee` needs.
+    /// Then they get `SIGTERM`, unless they have already been told to stop, and at last `SIGKILL`.
     fn take_next_step(&mut self) {
         let now = uptime();
         let later = now.saturating_add(self.run.kill_after);

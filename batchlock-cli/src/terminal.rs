@@ -5,14 +5,16 @@ use std::fs::File;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
 
-/// Dropping it takes the terminal back, for the script that called us.
+/// The command has the terminal until this is dropped. It then goes back to the script that started
+/// this process.
 pub struct Loan(File);
 
 impl Loan {
-    /// `None` while this process is itself in the background.
+    /// Hands the terminal to `group`. Returns `None` while this process is itself in the
+    /// background.
     pub fn to(group: Pid) -> Option<Self> {
         let terminal = File::open("/dev/tty").ok().filter(|it| tcgetpgrp(it) == Ok(getpgrp()))?;
-        // Taking it back from the background would otherwise suspend us.
+        // Taking it back from the background would otherwise suspend this process.
         SigSet::from(Signal::SIGTTOU).thread_block().ok()?;
         tcsetpgrp(&terminal, group).ok().map(|()| Self(terminal))
     }

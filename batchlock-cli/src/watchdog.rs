@@ -35,7 +35,8 @@ pub fn uptime() -> Duration {
 }
 
 impl Watchdog {
-    /// If this process dies, the group has `grace` between `SIGTERM` and `SIGKILL`.
+    /// Starts the watchdog. If this process dies, the group has `grace` between `SIGTERM` and
+    /// `SIGKILL`.
     pub fn start(group: Group, grace: Duration) -> io::Result<Self> {
         let grace_ms = u32::try_from(grace.as_millis()).unwrap_or(u32::MAX);
         let mut command = helper::command(helper::WATCHDOG)?;
@@ -54,7 +55,8 @@ impl Watchdog {
         self.lease_end
     }
 
-    /// If the watchdog is gone, this process still does the same job for as long as it lives.
+    /// Tells the watchdog when the lease now ends. If the watchdog is gone, this process still
+    /// stops the group itself.
     pub fn extend(&mut self, lease_end: Duration) {
         if lease_end > self.lease_end + Duration::from_millis(1) {
             self.lease_end = lease_end;
@@ -63,9 +65,10 @@ impl Watchdog {
         }
     }
 
-    /// For when the group has ended. Merely dropping it would tell it that this process has died.
+    /// Ends the watchdog, once the group has ended. Only dropping it would close the pipe, which
+    /// tells the watchdog that this process has died.
     pub fn dismiss(mut self) {
-        // It may have died and been reaped, and then its id may be another process's.
+        // The watchdog may have died and been reaped, and then its id may be another process's.
         if matches!(self.process.try_wait(), Ok(None)) {
             let _ = self.process.kill().and_then(|()| self.process.wait());
         }
@@ -95,13 +98,14 @@ pub fn watch(group: u32, grace_ms: u32) {
     group.signal(SIGKILL);
 }
 
-/// `None` once the pipe has closed, and `Some(None)` if nothing comes within `limit`.
+/// Reads the next end of the lease. Returns `None` once the pipe has closed, and `Some(None)` if
+/// nothing comes within `limit`.
 fn next_lease_end(limit: Duration) -> Option<Option<Duration>> {
     let (pipe, mut message) = (io::stdin(), [0; 8]);
     let limit = PollTimeout::try_from(limit).unwrap_or(PollTimeout::ZERO);
     match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], limit) {
         Ok(0) | Err(Errno::EINTR) => Some(None),
-        // Not through `Stdin`, whose buffer would hide messages from `poll`.
+        // This does not read through `Stdin`, whose buffer would hide messages from `poll`.
         _ => (read(&pipe, &mut message) == Ok(message.len()))
             .then(|| Some(Duration::from_micros(u64::from_le_bytes(message)))),
     }

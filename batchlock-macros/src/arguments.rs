@@ -10,12 +10,14 @@ use quote::{format_ident, quote};
 use syn::visit_mut::{self, VisitMut};
 use syn::{Attribute, FnArg, Pat, PatIdent, PatType, Signature};
 
-/// `are_shared` if another attribute, still to be expanded, may use the arguments by name.
+/// `are_shared` is true if another attribute, which has yet to be expanded, may use the arguments
+/// by name.
 pub(crate) fn rebind(signature: &mut Signature, are_shared: bool) -> TokenStream {
     let mut statements = TokenStream::new();
     for (position, input) in signature.inputs.iter_mut().enumerate() {
         statements.extend(match input {
-            // `self` cannot be rebound. Captured, it drops last, as a first argument does.
+            // `self` cannot be rebound. The body captures it, so it drops last, as a first argument
+            // does.
             FnArg::Receiver(receiver) => {
                 let this = receiver.self_token;
                 quote!(let _ = &#this;)
@@ -45,13 +47,14 @@ fn rebind_one(
     }
     *pat = plain;
     let rebind = |PatIdent { mutability, ident, .. }: &PatIdent| {
-        // Spanned as the user wrote it, so an unused argument is still reported.
+        // The name keeps the user's span, so an unused argument is still reported.
         quote!(#attributes let #mutability #ident = #ident;)
     };
     found.names.iter().map(rebind).collect()
 }
 
-/// The argument's `cfg` and lint attributes, and silence for the lints that rebinding would trip.
+/// The argument's `cfg` and lint attributes, and an `allow` for the lints that rebinding would
+/// trigger.
 fn attributes(attributes: &mut Vec<Attribute>) -> TokenStream {
     let is = |attribute: &Attribute, name: &str| attribute.path().is_ident(name);
     let copied = attributes
@@ -62,7 +65,7 @@ fn attributes(attributes: &mut Vec<Attribute>) -> TokenStream {
         #[allow(clippy::used_underscore_binding, clippy::no_effect_underscore_binding)]
         #[allow(clippy::redundant_locals, clippy::shadow_same)]
     };
-    // An expectation can be met only once, and now that is in the body.
+    // An `#[expect]` can be met in only one place, which is now the body.
     attributes.retain(|attribute| !is(attribute, "expect"));
     tokens
 }

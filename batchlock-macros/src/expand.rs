@@ -59,7 +59,7 @@ impl Writer<'_> {
         let arguments = arguments::rebind(&mut function.signature, shares_arguments);
         let (entry, body, value) = (self.entry()?, &function.body, hidden("value"));
         Ok(self.supervised(&quote! {
-            // Never runs. It tells `?` and `return` the type to convert to.
+            // This never runs. It tells `?` and `return` the type to convert to.
             #[allow(unreachable_code, clippy::diverging_sub_expression)]
             if let #private::Some(#value) = #private::None::<#output> {
                 return #value;
@@ -74,7 +74,8 @@ impl Writer<'_> {
         }))
     }
 
-    /// What `#[async_trait]` and its like make of an `async fn`.
+    /// Locks a function that returns an async block, which is what `#[async_trait]` and similar
+    /// macros make of an `async fn`.
     fn fn_returning_a_future(&self, function: &Function) -> Result<TokenStream> {
         let mut body: Block = syn::parse2(function.body.to_token_stream())?;
         let future = shape::sole_async_block(&mut body).ok_or_else(|| function.not_async())?;
@@ -163,7 +164,8 @@ impl Writer<'_> {
     }
 }
 
-/// A name that the user's code can neither see nor shadow. Constants ignore hygiene, hence `__`.
+/// A name that the user's code can neither see nor shadow. It begins with `__` because hygiene does
+/// not hide it from a constant of the same name.
 fn hidden(name: &str) -> Ident {
     Ident::new(&format!("__{name}"), Span::mixed_site())
 }

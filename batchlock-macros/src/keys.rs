@@ -128,7 +128,7 @@ pub(crate) fn peel(expr: &Expr) -> &Expr {
     }
 }
 
-/// `expr`, safe to put `&` before.
+/// Puts `expr` in parentheses if a `&` before it would otherwise apply to only a part of it.
 pub(crate) fn operand(expr: &Expr) -> TokenStream {
     match expr {
         Expr::Binary(_) | Expr::Cast(_) | Expr::Range(_) => quote!((#expr)),

@@ -11,10 +11,11 @@ const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, keep, o
 pub(crate) struct Options {
     pub(crate) keys: Option<Expr>,
     pub(crate) shared: Option<Expr>,
-    /// Both of these, or neither.
+    /// `permit` and `limit` are given together or not at all.
     pub(crate) permit: Option<Expr>,
     pub(crate) limit: Option<Expr>,
-    /// `wait`, `lease`, `max_hold` and `keep`, each named as the request's method is.
+    /// `wait`, `lease`, `max_hold` and `keep`, each under the name of the request's method that
+    /// sets it.
     pub(crate) durations: Vec<(Ident, Expr)>,
     /// The variant of `OnLost`.
     pub(crate) on_lost: Option<Ident>,
@@ -128,7 +129,7 @@ impl Options {
     }
 }
 
-/// The meaning of whichever of `words` the value is.
+/// Reads a value that must be one of `words`, and returns what that word stands for.
 fn choice<T: Copy>(name: &Ident, words: &[(&str, T)], input: ParseStream) -> Result<T> {
     let forms = Vec::from_iter(words.iter().map(|(word, _)| format!("`{name} = {word}`")));
     let error = input.error(format!("write {}", forms.join(" or ")));

@@ -82,7 +82,7 @@ impl Function {
         )
     }
 
-    /// The body goes into an async block, where the compiler would let these mistakes pass.
+    /// Reports the mistakes that the compiler would miss once the body is inside an async block.
     pub(crate) fn check_blocking(&self, option: &Ident) -> Result<()> {
         let mut future = FutureOutput(None);
         future.visit_return_type(&self.signature.output);
@@ -203,7 +203,8 @@ impl VisitMut for Erase {
     fn visit_type_mut(&mut self, ty: &mut Type) {
         match ty {
             Type::ImplTrait(_) | Type::Never(_) => *ty = syn::parse_quote!(_),
-            // Its `!` is allowed, and it can hold no `impl Trait`.
+            // A function pointer is left as it is, because it may return `!` and cannot contain an
+            // `impl Trait`.
             Type::FnPtr(_) => {}
             _ => visit_mut::visit_type_mut(self, ty),
         }

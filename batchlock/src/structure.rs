@@ -312,5 +312,5 @@ fn each_type_name_has_one_meaning() {
     let (all, mut seen) = (Crate::read(), BTreeSet::new());
     let modules = all.0.iter().filter(|(path, _)| path.first().is_none_or(|it| it != "private"));
     let repeated = modules.flat_map(|(_, module)| &module.types).filter(|name| !seen.insert(*name));
-    assert_eq!(Vec::from_iter(repeated), [&String::new(); 0]);
+    assert_eq!(Vec::from_iter(repeated), Vec::<&String>::new());
 }

@@ -60,7 +60,7 @@ pub enum Contender {
     Background(Locker),
     AsyncRedisLock(async_redis_lock::Locker),
     Rslock(rslock::LockManager),
-    /// In no order, so that two such batches could deadlock.
+    /// Asks for all the keys at once, in no order, so two such batches could deadlock.
     RslockAtOnce(rslock::LockManager),
     DistributedLock(RedisLockProvider),
     KeyByKey(MultiplexedConnection),
@@ -68,7 +68,7 @@ pub enum Contender {
     Floor(MultiplexedConnection),
 }
 
-/// With `TCP_NODELAY`, as batchlock has it, so that no contender waits on Nagle's algorithm.
+/// A client with `TCP_NODELAY`, like batchlock's, so that no contender waits on Nagle's algorithm.
 pub fn client(url: &str) -> Result<redis::Client> {
     Ok(redis::Client::open(
         url.into_connection_info()?.set_tcp_settings(TcpSettings::default().set_nodelay(true)),

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
 use crate::sample::{Sample, turns};
-use crate::waiting::{Way, pause};
+use crate::waiting::{Mode, pause};
 
 const ROUNDS: usize = 9;
 const SLICE: Duration = Duration::from_secs(2);
@@ -28,7 +28,7 @@ struct Workload {
     callers: usize,
     batch: usize,
     keys: usize,
-    way: Way,
+    mode: Mode,
     body: Duration,
     /// One more caller takes all the keys, and only its waits count.
     has_wide_caller: bool,
@@ -40,7 +40,7 @@ const HOT: Workload = Workload {
     callers: 32,
     batch: 1,
     keys: 1,
-    way: Way::Exclusive,
+    mode: Mode::Exclusive,
     body: Duration::from_millis(2),
     has_wide_caller: false,
 };
@@ -61,7 +61,7 @@ pub async fn hand_overs() -> Result<()> {
         Workload { name: "All 20 among single keys", keys: 20, has_wide_caller: true, ..HOT };
     let name = "2 keys of 16, one locker, empty bodies";
     let alone = Workload { name, lockers: 1, body: Duration::ZERO, ..PAIRS };
-    let permits = Workload { name: "5 permits of one key", way: Way::Permit(5), ..HOT };
+    let permits = Workload { name: "5 permits of one key", mode: Mode::Permit(5), ..HOT };
     println!("{HEADER}");
     let server = [Server::start()];
     let url = server[0].url();
@@ -80,7 +80,7 @@ pub async fn keeping() -> Result<()> {
     let body = Duration::from_millis(1);
     let shorter = Workload { name: "The same, with shorter bodies", body, ..HOT };
     let readers =
-        Workload { name: "One shared key, empty bodies", callers: 64, way: Way::Shared, ..EMPTY };
+        Workload { name: "One shared key, empty bodies", callers: 64, mode: Mode::Shared, ..EMPTY };
     println!("{HEADER}");
     let server = [Server::start()];
     let (url, relay) = (server[0].url(), Relay::to(&server[0]));
@@ -138,7 +138,7 @@ impl Figures {
         servers: &[Server],
         round: u64,
     ) -> Result<()> {
-        let Workload { callers, way, body, has_wide_caller, .. } = workload;
+        let Workload { callers, mode, body, has_wide_caller, .. } = workload;
         let calls = || servers.iter().map(Server::script_calls).sum::<u64>();
         let (calls_before, start) = (calls(), Instant::now());
         let caller = |number: usize| {
@@ -151,7 +151,7 @@ impl Figures {
                 // A wait that is still open when time is up is seen to its end, and counted.
                 while start.elapsed() < SLICE {
                     rng.shuffle(&mut keys);
-                    waits.push((number, locker.hold(&keys[..size], way, body).await?));
+                    waits.push((number, locker.hold(&keys[..size], mode, body).await?));
                     pause(body).await;
                 }
                 Ok(waits)

@@ -34,7 +34,7 @@ pub struct Workload {
     callers: usize,
     keys: usize,
     is_delayed: bool,
-    /// Otherwise no key is used twice.
+    /// Whether every cycle uses the same keys. Otherwise no key is used twice.
     repeats: bool,
 }
 

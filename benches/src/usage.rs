@@ -17,7 +17,8 @@ pub fn drivers_cpu() -> Result<Duration> {
     threads_cpu(|name| name == "batchlock")
 }
 
-/// The same, with that of the runtime's workers, on which the callers and the peers run.
+/// The processor time of the lockers' threads and of the runtime's workers, on which the callers
+/// and the peers run.
 pub fn client_cpu() -> Result<Duration> {
     threads_cpu(|name| name == "batchlock" || name.starts_with("tokio-"))
 }

@@ -16,7 +16,7 @@ use crate::contenders::Contender;
 const POLL: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy)]
-pub enum Way {
+pub enum Mode {
     Exclusive,
     Shared,
     Permit(u32),
@@ -24,43 +24,43 @@ pub enum Way {
 
 impl Contender {
     /// Returns how long it waited, and how long it held.
-    pub async fn hold(&self, keys: &[String], way: Way, body: Duration) -> Result<[Duration; 2]> {
+    pub async fn hold(&self, keys: &[String], mode: Mode, body: Duration) -> Result<[Duration; 2]> {
         let start = Instant::now();
         let work = async {
             let waited = start.elapsed();
             pause(body).await;
             [waited, start.elapsed() - waited]
         };
-        Ok(match (self, way, keys) {
-            (Self::Confirmed(locker), Way::Exclusive, _) => {
+        Ok(match (self, mode, keys) {
+            (Self::Confirmed(locker), Mode::Exclusive, _) => {
                 locker.lock(keys).run(async |_| work.await).await?
             }
-            (Self::Confirmed(locker), Way::Shared, _) => {
+            (Self::Confirmed(locker), Mode::Shared, _) => {
                 locker.lock_shared(keys).run(async |_| work.await).await?
             }
-            (Self::Confirmed(locker), Way::Permit(limit), [key]) => {
+            (Self::Confirmed(locker), Mode::Permit(limit), [key]) => {
                 locker.lock_permit(key, limit).run(async |_| work.await).await?
             }
-            (Self::AsyncRedisLock(locker), Way::Exclusive, _) => {
+            (Self::AsyncRedisLock(locker), Mode::Exclusive, _) => {
                 let options = Options::new().retry(POLL).timeout(None);
                 let lock = locker.acquire_with_options(&options, keys).await?;
                 let times = work.await;
                 lock.release().await?;
                 times
             }
-            (Self::DistributedLock(provider), Way::Exclusive, [key]) => {
+            (Self::DistributedLock(provider), Mode::Exclusive, [key]) => {
                 let lock = provider.create_lock(key);
                 poll_and_run(|| lock.try_acquire(), work).await?
             }
-            (Self::DistributedLock(provider), Way::Shared, [key]) => {
+            (Self::DistributedLock(provider), Mode::Shared, [key]) => {
                 let lock = provider.create_reader_writer_lock(key);
                 poll_and_run(|| lock.try_acquire_read(), work).await?
             }
-            (Self::DistributedLock(provider), Way::Permit(limit), [key]) => {
+            (Self::DistributedLock(provider), Mode::Permit(limit), [key]) => {
                 let semaphore = provider.create_semaphore(key, limit);
                 poll_and_run(|| semaphore.try_acquire(), work).await?
             }
-            _ => bail!("this lock cannot hold these keys that way"),
+            _ => bail!("this lock cannot hold these keys in that mode"),
         })
     }
 }

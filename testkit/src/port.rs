@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::net::{TcpListener, UdpSocket};
 use std::sync::Mutex;
 
-/// None is used twice, since the lockers of a test that has ended may still be dialling theirs.
+/// No port is used twice, since the lockers of a test that has ended may still be dialling theirs.
 static USED: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
 
 /// A TCP port kept for one server, across its restarts.

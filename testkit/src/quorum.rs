@@ -31,7 +31,7 @@ impl Quorum {
         self.servers.iter().map(Relay::to).collect()
     }
 
-    /// Those of every server, one after another.
+    /// The keys of every server, one after another.
     pub fn keys(&self) -> Vec<String> {
         self.servers.iter().flat_map(Server::keys).collect()
     }

@@ -109,7 +109,8 @@ impl Relay {
         self.change(|state| state.doomed = Some(text));
     }
 
-    /// Itself gives `reply` to each command that contains `text`, and to those sent with it.
+    /// Answers in the server's place, with `reply`, each command that contains `text`, and to those
+    /// sent with it.
     pub fn answer(&self, text: &'static str, reply: &'static str) {
         self.change(|state| state.answers.push((text, reply)));
     }

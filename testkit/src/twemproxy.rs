@@ -9,7 +9,7 @@ use crate::{Port, Process, Server, wait_until};
 pub struct Twemproxy {
     _process: Process,
     pub shards: [Server; 2],
-    /// Its own, and the one for its statistics.
+    /// The proxy's port, and the port for its statistics.
     ports: [Port; 2],
     _folder: TempDir,
 }

@@ -94,8 +94,8 @@ async fn ten_thousand_waiters_cost_what_one_does() {
         (1..10_000).map(|_| tokio::spawn(locker.lock(["hot"]).into_future())).collect();
     eventually("all wait", || locker.stats().waiting() == 10_000).await;
     let all_in = server.script_calls();
-    eventually("the locker beats", || server.script_calls() >= all_in + 3).await;
-    // One waiter costs a call for each beat, and two more on subscribing.
+    eventually("the locker sends heartbeats", || server.script_calls() >= all_in + 3).await;
+    // One waiter costs a call for each heartbeat, and two more on subscribing.
     let calls = server.script_calls() - before;
     assert!(
         u128::from(calls) <= 3 + start.elapsed().as_millis() / 400,

@@ -112,7 +112,8 @@ async fn the_builders_keep_is_cut_to_a_third_of_the_lease_and_can_be_turned_off(
     assert_eq!(server.keys(), ["lock:a"]);
 }
 
-/// The keeper's callers never pause, so only the end of its time can let the waiter in.
+/// The callers of the locker that keeps the key never pause, so only the end of its `keep` can let
+/// the waiter in.
 #[tokio::test]
 async fn a_waiter_elsewhere_gets_its_turn_among_callers_that_keep() {
     for mode in [Exclusive, Shared] {

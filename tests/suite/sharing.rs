@@ -170,9 +170,9 @@ async fn clients_whose_clocks_differ_by_an_hour_see_no_difference() {
             Process::spawn(command.env("LD_PRELOAD", faketime_library()).env("FAKETIME", offset));
         eventually("it waits", || rows(&server, "shared") == 1).await;
         let row = queue(&server, "shared");
-        let rank: u64 = row.split(' ').next().unwrap().parse().unwrap();
+        let priority: u64 = row.split(' ').next().unwrap().parse().unwrap();
         let (now, _): (u64, u64) = server.get("TIME");
-        assert!(now.abs_diff(rank / 1_000_000) < 600, "its place goes by its own clock");
+        assert!(now.abs_diff(priority / 1_000_000) < 600, "its place goes by its own clock");
         given_up.release().await.unwrap();
         assert_eq!(skewed.line().unwrap(), "holding");
         let later = enqueue(&locker, permit()).await;

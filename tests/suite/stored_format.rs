@@ -265,17 +265,18 @@ async fn rows_and_heartbeats_are_read_and_written() {
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
     eventually("it is behind them", || rows(&server, "a") == 2).await;
     let queue = queue(&server, "a");
-    let [rank, id, expiry] = queue.strip_prefix(theirs).unwrap().split(' ').collect::<Vec<_>>()[..]
+    let [priority, id, expiry] =
+        queue.strip_prefix(theirs).unwrap().split(' ').collect::<Vec<_>>()[..]
     else {
         panic!("{queue}")
     };
     let expiry: u64 =
         expiry.strip_prefix('+').unwrap().strip_suffix('\n').unwrap().parse().unwrap();
-    assert_eq!((rank.len(), id.len()), (16, 24));
-    assert!(expiry >= rank.parse::<u64>().unwrap() + 9_400_000);
+    assert_eq!((priority.len(), id.len()), (16, 24));
+    assert!(expiry >= priority.parse::<u64>().unwrap() + 9_400_000);
 
     let (field, mut heartbeat) = ([b"\xff", id.as_bytes()].concat(), None::<String>);
-    eventually("it beats", || {
+    eventually("it sends a heartbeat", || {
         heartbeat = server.get(("HGET", QUEUES, &field));
         heartbeat.is_some()
     })

@@ -30,7 +30,7 @@ async fn a_released_key_goes_to_the_oldest_waiter_of_any_locker() {
     }
 }
 
-/// Passes a key back and forth. By timers alone, each pass would take a beat.
+/// Passes a key back and forth. By timers alone, each pass would take a heartbeat.
 async fn passes_by_wake_up(url: &str) {
     let slow_poller = || builder().backoff(Backoff::fixed(3600 * SECOND)).connect(url);
     let lockers = [slow_poller().await.unwrap(), slow_poller().await.unwrap()];
@@ -162,7 +162,7 @@ async fn a_foreign_holder_is_polled_at_the_backoffs_pace() {
     let locker = builder().backoff(Backoff::fixed(20 * MS)).connect(server.url()).await.unwrap();
     let (start, before) = (Instant::now(), server.script_calls());
     let waiter = enqueue(&locker, locker.lock(["a"])).await;
-    // At the pace of beats, this many would outlast the test's patience.
+    // At the pace of heartbeats, this many would outlast the test's patience.
     eventually("it polls", || server.script_calls() > before + 120).await;
     assert!(start.elapsed() > 110 * 20 * MS);
     server.run(("DEL", "lock:a"));
@@ -202,7 +202,8 @@ async fn dead_waiters_all_expire_together() {
     guard.release().await.unwrap();
     let before = server.script_calls();
     locker.lock(["shared"]).await.unwrap().release().await.unwrap();
-    // Rows outlast their locker by about two beats. Even with pub/sub not yet up, that is a few attempts.
+    // Rows outlast their locker by about two heartbeats. Even with pub/sub not yet up, that is a
+    // few attempts.
     assert!(server.script_calls() - before <= 12, "{} calls", server.script_calls() - before);
     eventually("only the fence counter is left", || server.raw_keys() == [COUNTER]).await;
 }

@@ -113,7 +113,8 @@ impl Locker {
     /// # Ok(()) }
     /// ```
     ///
-    /// Give each caller its own value. When a reply is lost, the value shows whether another won.
+    /// Give each caller its own value. If a reply is lost, the locker reads the value to find out
+    /// whether this caller or another one set the key.
     ///
     /// # Errors
     ///
@@ -161,8 +162,8 @@ impl Locker {
     /// It writes nothing. This is what `batchlock check` prints.
     ///
     /// It needs no right itself, so a locker from [`connect_lazy`](crate::Builder::connect_lazy)
-    /// can name every right that is missing. Each that it finds so shows up in the server's ACL
-    /// log.
+    /// can name every right that is missing. Each missing right that it tries shows up in the
+    /// server's ACL log.
     ///
     /// # Errors
     ///

@@ -53,8 +53,9 @@ impl Request {
     ///
     /// # Errors
     ///
-    /// Those of `blocking`, and then the body has not started. Or `Lost` after it has ended, if the
-    /// lock was lost and it was not to [finish](crate::OnLost::Finish).
+    /// Any error of `blocking`, in which case the body has not started. `Lost` after the body has
+    /// ended, if the lock was lost and the request does not have
+    /// [`OnLost::Finish`](crate::OnLost::Finish).
     pub fn run_blocking<T>(mut self, body: impl FnOnce(Held) -> T) -> Result<T> {
         self.run_options.is_blocking = true;
         block_on(self.run(async |held| body(held)))

@@ -66,8 +66,8 @@ impl Locker {
 
     /// A locker with a store of its own in this process, for tests.
     ///
-    /// It behaves as one on Redis does, but excludes only its own clones. To play several
-    /// processes or an outage, use a [`MemoryStore`](crate::MemoryStore).
+    /// It behaves as one on Redis does, but excludes only its own clones. To play several processes
+    /// or an outage, use a [`MemoryStore`].
     ///
     /// # Panics
     ///
@@ -112,7 +112,7 @@ impl Builder {
     /// How long keys outlive a holder that crashed. The default is 10 s, and the least 100 ms.
     ///
     /// A live holder's keys are renewed, so the lease does not limit how long it may work. All the
-    /// lockers of a [quorum](Self::connect_quorum) must have the same.
+    /// lockers of a [quorum](Self::connect_quorum) must have the same lease.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.defaults.options.lease = lease;
         self
@@ -205,8 +205,8 @@ impl Builder {
     /// # Ok(()) }
     /// ```
     ///
-    /// It runs on threads and a tokio runtime of its own, so it may block without delaying any
-    /// renewal. If it fails, panics, takes over half the [response
+    /// The provider runs on threads and a tokio runtime of its own, so it may block without
+    /// delaying any renewal. If it fails, panics, takes over half the [response
     /// timeout](Self::response_timeout) or gives a login that is refused, that counts as an outage.
     /// It is then asked again many times a second, so it should cache its token.
     pub fn credentials_provider<F, E>(
@@ -282,9 +282,9 @@ impl Builder {
         reach(self.connect_lazy(url)?).await
     }
 
-    /// Connects to three or more independent servers, and holds a key while a majority of all of
-    /// them says so. While a minority is slow, dead or restarted empty, no leases overlap, requests
-    /// go on, and holds survive.
+    /// Connects to three or more independent servers, and holds a key while a majority of all those
+    /// servers has granted it. While a minority is slow, dead or restarted empty, no leases
+    /// overlap, requests go on, and holds survive.
     ///
     /// ```no_run
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {

@@ -22,8 +22,8 @@ use crate::support::Function;
 /// Prefer `#[locked]` or [`Request::run`](crate::Request::run) where they fit, for two reasons:
 ///
 /// - A guard cannot stop your code when the lock is lost. Watch [`lost`](Self::lost) yourself.
-/// - A locked function called while you hold a guard waits for that guard's keys like anyone
-///   else, and so for its own caller. Call it through [`lend`](Self::lend).
+/// - A locked function called while you hold a guard waits for that guard's keys like anyone else,
+///   which means that it waits for its own caller. Call it through [`lend`](Self::lend).
 #[must_use = "the keys are released as soon as the guard is dropped"]
 pub struct Guard {
     held: Held,
@@ -140,8 +140,8 @@ impl Guard {
     /// # Ok(()) }
     /// ```
     ///
-    /// The ticket is URL-safe text of about 60 characters. It cannot be guessed, but is no secret
-    /// from those who can read Redis.
+    /// The ticket is URL-safe text of about 60 characters. It cannot be guessed, but anyone who can
+    /// read Redis can work it out.
     ///
     /// # Errors
     ///

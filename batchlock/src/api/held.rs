@@ -28,8 +28,8 @@ impl Held {
     /// only writes carried it, a stale holder could still write between this holder's read and its
     /// write.
     ///
-    /// A borrowed key has its lender's fence. That of a shared or permit key is above every earlier
-    /// exclusive holder's and below every later one's, but does not order those who hold it
+    /// A borrowed key has its lender's fence. The fence of a shared or permit key is above every
+    /// earlier exclusive holder's and below every later one's, but does not order those who hold it
     /// together.
     pub fn fence(&self, key: impl AsRef<str>) -> Option<u64> {
         self.grant.fence(key.as_ref())

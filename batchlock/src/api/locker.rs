@@ -30,15 +30,15 @@ use crate::support::Reported;
 /// When its last handle and guard are dropped, it sends the releases that are still queued and
 /// stops. That drop blocks for up to 250 ms until they are confirmed, so a guard that lasts to the
 /// end of `main` frees its keys. It never blocks a spawned tokio task, or with
-/// [`Builder::runtime`].
+/// [`Builder::runtime`](crate::Builder::runtime).
 ///
 /// It does not survive `fork`: in the child, every call fails with `Closed`.
 ///
 /// # Fairness
 ///
 /// A released key goes to the request that has waited longest for it, in any process. A request
-/// nested in a locked body counts as one second older, and passes every waiter if only they keep it
-/// from a key. A waiting batch holds none of its keys.
+/// nested in a locked body counts as one second older, and goes first if a key is free and only
+/// earlier waiters have blocked it for a second. A waiting batch holds none of its keys.
 ///
 /// The order is the same for every [`Mode`](crate::Mode). Readers that are next in line enter
 /// together, and one that arrives behind a waiting writer waits.
@@ -73,8 +73,8 @@ impl Locker {
         self.lock([""; 0]).permit(key, limit)
     }
 
-    /// A request for up to `at_most` of `keys`, exclusively and earliest first, as SQL's
-    /// `SKIP LOCKED` is.
+    /// A request for up to `at_most` of `keys`, like SQL's `SKIP LOCKED`. It takes the first free
+    /// ones in the order given, exclusively.
     ///
     /// It never waits for a holder, whatever its [`wait`](Request::wait). It skips the keys that
     /// are held, promised to a waiter, or the caller's own, and may get none. [`Guard::keys`] says

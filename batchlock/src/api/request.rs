@@ -14,11 +14,12 @@ use crate::manager::{LockRequest, Nesting, Options};
 use crate::protocol::{MAX_SPAN, RequestedMode, Result};
 use crate::support::{Function, events};
 
-/// A batch of keys not yet asked for. Made by [`Locker::lock`].
+/// A request for a batch of keys, which has not been sent yet. Made by
+/// [`Locker::lock`](crate::Locker::lock).
 ///
-/// Await it for a [`Guard`], or [`run`](Self::run) a body under it. If a locked body of the same
-/// locker awaits it, it borrows the keys that the enclosing bodies hold, and
-/// acquires only the rest.
+/// Await it for a [`Guard`](crate::Guard), or [`run`](Self::run) a body under it. If a locked body
+/// of the same locker awaits it, it borrows the keys that the enclosing bodies hold, and acquires
+/// only the rest.
 ///
 /// | It asks for, inside a holder of | exclusive | shared | permit |
 /// |---|---|---|---|
@@ -26,8 +27,8 @@ use crate::support::{Function, events};
 /// | [shared](Self::shared) | borrows, beside other readers | borrows, even past a waiting writer | `InvalidInput` |
 /// | [permit](Self::permit) | borrows, alone | `InvalidInput` | borrows that one permit, alone |
 ///
-/// The innermost body that has the key counts. Two readers that both went on to write would wait
-/// for each other, so those errors come at once.
+/// The column is the mode of the innermost body that has the key. Asking for a stronger mode fails
+/// at once, because two readers that both went on to write would wait for each other.
 ///
 /// # Errors
 ///
@@ -126,8 +127,8 @@ impl Request {
     /// # Ok(()) }
     /// ```
     ///
-    /// Each request is held to its own limit, so a limit can change in a rolling deploy. Each
-    /// permit has its own lease. An exclusive request for the key waits until all are back.
+    /// Each request is checked against its own limit, so a limit can change in a rolling deploy.
+    /// Each permit has its own lease. An exclusive request for the key waits until all are back.
     ///
     /// A key that is also named as exclusive is exclusive. One that is also shared, or has another
     /// limit, is `InvalidInput`.
@@ -137,12 +138,14 @@ impl Request {
         self
     }
 
-    /// Takes over the keys that [`Guard::detach`] gave `ticket` for, in any process.
+    /// Takes over the keys that [`Guard::detach`](crate::Guard::detach) gave `ticket` for, in any
+    /// process.
     ///
     /// It does so at once, ahead of any waiter, with new fences and a fresh lease. It fails with
     /// `Lost` unless the batch is exactly those keys and each still bears the ticket, so a ticket
     /// works once. A malformed ticket is `InvalidInput`, and so is a request that is also
-    /// [`shared`](Self::shared), a [`permit`](Self::permit) or from [`Locker::lock_any`].
+    /// [`shared`](Self::shared), a [`permit`](Self::permit) or from
+    /// [`Locker::lock_any`](crate::Locker::lock_any).
     ///
     /// A resume that fails or is cancelled may free the keys.
     pub fn resume(mut self, ticket: impl AsRef<str>) -> Self {
@@ -174,7 +177,8 @@ impl Request {
     }
 
     /// For this long after Redis grants them, the exclusive and shared keys stay with this locker
-    /// between requests. It is at most a third of the lease, and zero turns the locker's off.
+    /// between requests. It is at most a third of the lease, and zero overrides a `keep` that was
+    /// set on the locker.
     ///
     /// Meanwhile a request that also has a `keep`, and the same mode and lease, takes them with no
     /// round trip. Any other request of this locker has an idle key released first.
@@ -193,19 +197,20 @@ impl Request {
     ///
     /// - A key may stay locked for up to `keep` after a body ends, so a try from elsewhere can be
     ///   `Busy`.
-    /// - Waiters elsewhere are passed for up to `keep`, plus one body.
+    /// - Waiters in other processes are delayed for up to `keep`, plus the length of one body.
     /// - After Redis loses data, or a `force_release` from elsewhere, bodies may still start for up
     ///   to `keep`, with fences below the new holder's.
     ///
-    /// The time, and the [`Holder`](crate::Holder), are those of the request that took the key from
-    /// Redis. Permits and requests with a [`max_hold`](Self::max_hold) never keep, and `lock_any`
-    /// and `resume` always ask Redis.
+    /// The request that took the key from Redis decides how long it is kept, and is the one that a
+    /// [`Holder`](crate::Holder) describes. Permits and requests with a
+    /// [`max_hold`](Self::max_hold) never keep, and `lock_any` and `resume` always ask Redis.
     pub fn keep(mut self, keep: Duration) -> Self {
         self.own_keep = Some(keep);
         self
     }
 
-    /// What [`run`](Self::run) does when the lock is lost. A bare [`Guard`] cannot stop anything.
+    /// What [`run`](Self::run) does when the lock is lost. A bare [`Guard`](crate::Guard) cannot
+    /// stop anything.
     pub fn on_lost(mut self, on_lost: OnLost) -> Self {
         self.run_options.on_lost = on_lost;
         self
@@ -232,8 +237,8 @@ impl Request {
     ///
     /// # Errors
     ///
-    /// Those of [`Request`], and then the body has not started. Or `Lost` while it ran, unless
-    /// it was to [finish](OnLost::Finish).
+    /// Any error of [`Request`], in which case the body has not started. `Lost` if the lock is lost
+    /// while the body runs, unless it has [`OnLost::Finish`].
     ///
     /// # Cancel safety
     ///

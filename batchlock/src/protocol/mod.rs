@@ -27,7 +27,9 @@ pub(crate) use self::mode::{RequestedMode, RequestedModes, Usage};
 pub(crate) use self::op::{
     Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow, Share, Take,
 };
-pub(crate) use self::slot::{SLOT_COUNT, ServerId, Slot, hash_tag, slot, slot_of};
+#[cfg(any(test, feature = "cluster"))]
+pub(crate) use self::slot::SLOT_COUNT;
+pub(crate) use self::slot::{ServerId, Slot, hash_tag, slot, slot_of};
 pub(crate) use self::store::{
     Capabilities, Feature, Signal, SignalSender, Store, StoreId, since_1970,
 };

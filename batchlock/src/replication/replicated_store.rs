@@ -50,6 +50,7 @@ enum Task<P> {
 }
 
 /// An operation that has ended.
+#[expect(clippy::large_enum_variant, reason = "boxing the usual variant would cost an allocation")]
 pub(crate) enum Finished<P> {
     Operation(P, OpResult),
     /// A heartbeat has failed, so nothing will make up for a lost wake-up of these keys.
@@ -153,7 +154,8 @@ impl<P> ReplicatedStore<P> {
         Survey { answers, quorum: self.dispatch.quorum(), own_waiter }
     }
 
-    /// Sends a message from [`Copies::start_restore`]. Its answers come back as notices.
+    /// Sends a message from [`Copies::start_restore`](super::Copies::start_restore). Its answers
+    /// come back as notices.
     pub(crate) fn restore(&mut self, message: Message, now: Instant) {
         self.dispatch.submit(Task::Background, [message], ResendPolicy::Since(now), now);
     }

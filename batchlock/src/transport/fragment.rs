@@ -42,7 +42,7 @@ pub(crate) struct Tag {
 /// Whether a fragment may travel in a call with others.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Packing {
-    Shared,
+    WithOthers,
     Alone,
     /// It travels alone, and without the helper keys.
     Bare,
@@ -68,7 +68,7 @@ impl Fragment {
 
             slot: None,
             server: ServerId::default(),
-            packing: Packing::Shared,
+            packing: Packing::WithOthers,
             persists_until: None,
 
             may_have_run: false,
@@ -153,7 +153,7 @@ impl SentCall {
         let mut tags = self.tags.iter().take(1).chain([&fragment.tag]);
         (self.call.kind(), self.route.slot, self.server)
             == (fragment.kind(), fragment.tag.slot, fragment.tag.server)
-            && tags.all(|tag| tag.packing == Packing::Shared)
+            && tags.all(|tag| tag.packing == Packing::WithOthers)
     }
 
     pub(crate) fn add(&mut self, Fragment { op, tag }: Fragment) {

@@ -23,7 +23,7 @@ async fn attempts_while_idle(server: &Server, lockers: &[Locker], renewals: u64)
     server.calls("pttl") - before
 }
 
-/// Each row's rank and locker.
+/// Each row's priority and locker.
 fn places(server: &Server, key: &str) -> Vec<String> {
     queue(server, key).lines().map(|row| row.rsplit_once(' ').unwrap().0.to_owned()).collect()
 }
@@ -94,21 +94,22 @@ async fn a_poll_rewrites_no_row() {
 }
 
 #[tokio::test]
-async fn rows_that_are_lost_come_back_with_their_ranks() {
+async fn rows_that_are_lost_come_back_with_their_priorities() {
     let server = Server::start();
     let _guard = connect(server.url()).await.lock(["a"]).await.unwrap();
     let mut waiters = Vec::new();
     for locker in [connect(server.url()).await, connect(server.url()).await] {
         waiters.push(enqueue(&locker, locker.lock(["a"])).await);
     }
-    eventually("both listen and beat", || server.get::<usize>(("HLEN", QUEUES)) == 3).await;
+    eventually("both listen and have heartbeats", || server.get::<usize>(("HLEN", QUEUES)) == 3)
+        .await;
     let before = places(&server, "a");
     server.run(("DEL", QUEUES));
     eventually("they are back", || places(&server, "a") == before).await;
 }
 
 #[tokio::test]
-async fn an_old_row_counts_only_while_its_locker_beats() {
+async fn an_old_row_counts_only_while_its_locker_sends_heartbeats() {
     let server = Server::start();
     let locker = connect(server.url()).await;
     let (seconds, _): (u64, u64) = server.get("TIME");
@@ -134,14 +135,15 @@ async fn the_last_waiter_to_leave_takes_its_heartbeat_along() {
     let locker = connect(server.url()).await;
     let _waiter = enqueue(&locker, locker.lock(["a"])).await;
     let fields = || server.get::<usize>(("HLEN", QUEUES));
-    eventually("it beats", || fields() == 2).await;
-    // A first beat has the row posted again, and a post still unanswered would be withdrawn too.
-    // That post leaves before the second beat, and is answered before the call that follows.
+    eventually("it sends a heartbeat", || fields() == 2).await;
+    // A first heartbeat has the row posted again, and a post still unanswered would be withdrawn
+    // too. That post leaves before the second heartbeat, and is answered before the call that
+    // follows.
     let names: Vec<Vec<u8>> = server.get(("HKEYS", QUEUES));
     let name = names.iter().find(|name| name[0] == 0xff).unwrap();
     let heartbeat = || server.get::<Option<String>>(("HGET", QUEUES, name));
     let first = heartbeat();
-    eventually("it beats again", || heartbeat() > first).await;
+    eventually("it sends another heartbeat", || heartbeat() > first).await;
     locker.holders(["a"]).await.unwrap();
     let before = server.calls("hdel");
     locker.close().await;

@@ -80,13 +80,13 @@ impl Call<'_> {
             let (mut rng, path) = (Rng::with_seed(seed), [&self.path[..], &[seed]].concat());
             let mut call = Call { path, modes: BTreeMap::new(), ..*self };
             let request = call.request(&mut rng);
-            let way = rng.u8(..10);
+            let style = rng.u8(..10);
             // A ticket that is cancelled leaves its keys locked, as it should.
-            let result = if way == 0 && self.path.is_empty() && !self.game.is_quorum {
+            let result = if style == 0 && self.path.is_empty() && !self.game.is_quorum {
                 Ok(call.detach_and_resume(request, rng).await)
             } else {
                 let patience = if rng.u8(..5) == 0 { rng.u32(..4) * MS } else { 2 * PATIENCE };
-                tokio::time::timeout(patience, call.run(way, request, rng)).await
+                tokio::time::timeout(patience, call.run(style, request, rng)).await
             };
             match result {
                 Ok(Ok(())) => {}
@@ -130,9 +130,9 @@ impl Call<'_> {
         request.wait(wait).on_lost(on_lost).lease([2, 3][rng.usize(..2)] * PATIENCE)
     }
 
-    async fn run(&self, way: u8, request: Request, mut rng: Rng) -> Result<()> {
+    async fn run(&self, style: u8, request: Request, mut rng: Rng) -> Result<()> {
         let judge = &self.game.judge;
-        match way {
+        match style {
             1 => {
                 let (judge, path, modes) =
                     (judge.clone(), unrelated(&self.path), self.modes.clone());

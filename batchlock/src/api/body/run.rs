@@ -15,7 +15,8 @@ pub enum OnLost {
     /// Drop the body at its next `.await`, and fail with [`Lost`](crate::ErrorKind::Lost).
     ///
     /// Cancelling undoes nothing, so keep writes that belong together in one transaction. Work
-    /// already handed to another task or server goes on: guard it with a [fence](Held::fence).
+    /// already handed to another task or server goes on: guard it with a
+    /// [fence](crate::Held::fence).
     #[default]
     Cancel,
     /// Let the body end, and return its value. An enclosing body that cancels still drops it.

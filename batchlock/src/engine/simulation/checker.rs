@@ -12,9 +12,9 @@ use crate::manager::{Caller, Goal};
 use crate::protocol::{Error, ErrorKind, Expiry, Holder, Key, Mode, RequestId, RequestedMode};
 use crate::replication::Members;
 
-/// More than the nodes' clocks differ by, and than it takes a waiter to post its row.
+/// Longer than both the difference between the nodes' clocks and the time to post a waiter's row.
 const SLACK: Duration = MS.saturating_mul(150);
-/// More than it takes to ask for the rest of a batch that is partly kept.
+/// Longer than it takes to ask for the rest of a batch that is partly kept.
 const ATTEMPT: Duration = MS.saturating_mul(15);
 
 /// A node, and one of its requests.
@@ -35,7 +35,7 @@ pub(super) type Tally = BTreeMap<&'static str, usize>;
 pub(super) struct Request {
     pub(super) wants: BTreeMap<Key, RequestedMode>,
     pub(super) goal: Goal,
-    /// Innermost last, each with the one key that it lends if it was split.
+    /// The requests around it, innermost last, each with the one key that it lends if it was split.
     pub(super) ancestors: Vec<(Id, Option<Key>)>,
     pub(super) started: Instant,
     pub(super) waits_for_ever: bool,
@@ -49,7 +49,7 @@ pub(super) struct Request {
 
 /// What a holder has been told.
 pub(super) struct Grant {
-    /// Of the keys whose guards have not ended.
+    /// The fences of the keys whose guards have not ended.
     pub(super) fences: BTreeMap<Key, u64>,
     /// The other keys, each with its fence and when its guard ended.
     pub(super) released: Vec<(Key, u64, Instant)>,
@@ -65,7 +65,7 @@ struct History {
     /// The mode of each lease in the store. Its fence names it.
     leases: BTreeMap<u64, Mode>,
     last_exclusive: u64,
-    /// When each node last had it without passing anyone.
+    /// When each node last got the key without passing anyone.
     last_turns: BTreeMap<usize, Instant>,
 }
 
@@ -97,7 +97,7 @@ impl Requests {
         *self.tally.entry(what).or_default() += 1;
     }
 
-    /// Of the lease that `fence` names, once a body has begun under it.
+    /// The mode of the lease that `fence` names, once a body has begun under it.
     pub(super) fn stored_mode(&self, key: &Key, fence: u64) -> Option<Mode> {
         self.keys.get(key)?.leases.get(&fence).copied()
     }
@@ -135,7 +135,8 @@ impl Requests {
         }
     }
 
-    /// Only a kept key passes a waiter: one elsewhere, and only just after its own node's turn.
+    /// Checks that a grant passes no older waiter. The exception is a kept key, which may pass a
+    /// waiter on another node, just after its own node got the key in turn.
     pub(super) fn check_order(&mut self, id: Id, now: Instant) {
         for key in Vec::from_iter(self.live[&id].grant.as_ref().unwrap().fences.keys().cloned()) {
             let passed = self.passed(id, &key);

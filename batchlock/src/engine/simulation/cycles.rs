@@ -9,7 +9,7 @@ use super::checker::{Id, Request, Requests};
 use crate::manager::Goal;
 use crate::protocol::{Key, Mode, RequestedMode};
 
-/// More than a rollback takes, and than a broken cycle still counts for.
+/// Longer than both a rollback and the time for which a broken cycle is still reported.
 const RECENTLY: Duration = MS.saturating_mul(120);
 
 /// When each request was first and last seen in a cycle, in its latest spell.

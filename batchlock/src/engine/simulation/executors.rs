@@ -45,8 +45,9 @@ impl Requests {
         self.live.iter().any(|(id, request)| id.0 == node && blocks(request))
     }
 
-    /// A request is `Busy`. It is told of a deadlock if a body that it keeps from running is in its
-    /// way, and never if no such holder has one of its keys and it is in no cycle.
+    /// Checks a `Busy` error. It must report a deadlock if the request keeps a body that is in its
+    /// way from running. It must not if no such body has one of its keys and the request is in no
+    /// cycle.
     pub(super) fn check_stall(&self, id: Id, is_deadlock: bool, now: std::time::Instant) {
         let (request, mut is_certain, mut is_possible) = (&self.live[&id], false, false);
         for (other, theirs) in self.live.iter().filter(|(other, _)| other.0 == id.0) {

@@ -8,7 +8,7 @@ use super::checker::{Grant, Id, Requests};
 use super::workload::LEASE;
 use crate::protocol::{Key, Mode};
 
-/// More than a grant or a release is on its way for.
+/// Longer than any grant or release is in flight.
 const IN_FLIGHT: Duration = MS.saturating_mul(120);
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ impl Causes {
         self.evictions.insert(key.clone(), now);
     }
 
-    /// Until its holder has found that out, an evicted key may have two.
+    /// An evicted key may have two holders, until the first has learned of the eviction.
     pub(super) fn was_just_evicted(&self, key: &Key, now: Instant) -> bool {
         self.evictions.get(key).is_some_and(|at| now < *at + LEASE)
     }

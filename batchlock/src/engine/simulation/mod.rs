@@ -31,10 +31,11 @@ use crate::testing::two_owners;
 use crate::transport::{SentCall, WINDOW};
 
 const MS: Duration = Duration::from_millis(1);
-/// For a timer that is off. A run that needs one takes too long, and fails.
+/// The interval of a timer that is turned off. A run that depends on such a timer takes too long,
+/// and fails.
 const NEVER: Duration = Duration::from_secs(1_000_000);
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
-/// Whoever has not had its turn by then is starving.
+/// A request that has not been granted after this long is starving.
 const STREAMS_LIMIT: Duration = Duration::from_secs(20);
 const SERVER_EPOCH: Duration = Duration::from_secs(1_800_000_000);
 const NODES: usize = 3;
@@ -67,9 +68,9 @@ enum Run {
     Interference,
     /// Nothing fails, and nobody sends heartbeats or polls. Only wake-ups move the waiters.
     NoHeartbeats,
-    /// Nothing fails, and a batch never leaves all its queues. Only nested requests' passing them
-    /// can keep it from deadlock. They have one key each here: an older nested batch in all its
-    /// queues cannot be passed, and must step back.
+    /// Nothing fails, and a batch never leaves all its queues. Only the rule that nested requests
+    /// pass a queue can then prevent a deadlock. Each nested request has one key here, because an
+    /// older nested batch that is in all its queues cannot be passed.
     NoSteppingBack,
     /// Nothing fails. Until all others have ended, readers and permit holders overlap without a
     /// gap, and writers that keep their key ask for it again at once.
@@ -101,7 +102,7 @@ struct World {
     servers: Vec<Server>,
     sabotage: Option<Sabotage>,
     identities: Vec<Arc<Identity>>,
-    /// `None` after a crash.
+    /// Each node's engine, or `None` after it has crashed.
     engines: Vec<Option<Engine>>,
     /// In quarters, how much of the work is not plain exclusive batches.
     mixing: u32,
@@ -282,7 +283,8 @@ impl World {
                 self.collect_outputs();
             }
             for node in 0..NODES {
-                // As the driver does, so that work which is not announced hangs the run.
+                // Like the driver, this polls only if the engine says that it has calls. So work
+                // that is not announced hangs the run.
                 let deadline = self.engines[node].as_ref().and_then(|it| it.manager.deadline());
                 if deadline.is_some_and(|at| at <= self.now) {
                     self.tell(node, |_| ());

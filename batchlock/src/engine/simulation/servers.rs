@@ -7,7 +7,7 @@ use super::{MS, NODES, Run, SERVER_EPOCH, Step, World};
 use crate::protocol::{Incarnation, ServerId, Signal, StoreId};
 use crate::stores::{Lifetimes, Memory};
 
-/// From one round of faults to the next. A restarted server is trusted again in between.
+/// The time from one round of faults to the next. A restarted server is trusted again in between.
 const ROUND: Duration = LEASE.saturating_mul(4);
 
 pub(super) struct Server {
@@ -27,7 +27,7 @@ pub(super) enum Trouble {
     Kill,
     Restart,
     Freeze,
-    /// From one node, or from all.
+    /// The server is cut off from one node, or from all.
     CutOff(Option<usize>),
 }
 
@@ -53,7 +53,7 @@ impl World {
         if server == ServerId(0) { Duration::ZERO } else { self.cluster_skew }
     }
 
-    /// In each round, as many members as the quorum can spare.
+    /// Plans the faults. Each round strikes as many members as the quorum can spare.
     pub(super) fn plan_troubles(&mut self, spread: Duration) {
         let spare = self.quorum.spare();
         for round in (0..).map(|round| ROUND * round).take_while(|at| *at < spread) {
@@ -70,7 +70,8 @@ impl World {
         }
     }
 
-    /// A node's holds are on a bare majority, and it cannot restore what some of that forgets.
+    /// A node's holds are on a bare majority, and the node cannot restore the keys that some of
+    /// those members forget.
     fn plan_restart_behind_a_cut(&mut self, round: Duration, spare: usize) {
         let members = self.rng.choose_multiple(self.quorum.members(), 2 * spare);
         let (cut, later) = (Trouble::CutOff(Some(self.rng.usize(..NODES))), round + LEASE / 2);

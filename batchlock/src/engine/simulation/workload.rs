@@ -11,7 +11,8 @@ use crate::protocol::{Key, Keys, RequestId, RequestedMode, RequestedModes};
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);
 pub(super) const LONGEST_KEEP: Duration = Duration::from_millis(60);
-/// Its stream is of writers. The two keys below it have readers and permit holders.
+/// The key that has an endless stream of writers. The two keys below it have streams of readers and
+/// of permit holders.
 pub(super) const HOT_KEY: u8 = 2;
 
 /// What a request is made for.
@@ -117,7 +118,8 @@ impl World {
         RequestId(self.requests_made)
     }
 
-    /// Of the keys that are `lent`, and those from `floor` on, so that nesting cannot deadlock.
+    /// A batch from the keys that are `lent` and those from `floor` on, so that nesting cannot
+    /// deadlock.
     fn random_batch(
         &mut self,
         lent: &BTreeMap<Key, RequestedMode>,
@@ -149,12 +151,12 @@ impl World {
         (wants, Goal::All)
     }
 
-    /// Whether to do what only a run that mixes the modes does, one time in so many of those.
+    /// True once in `one_in` times, in a run that mixes the modes.
     pub(super) fn is_mixed(&mut self, one_in: u32) -> bool {
         self.is_varied(one_in) && !self.quorum.has_several()
     }
 
-    /// Likewise, for what a quorum can do too.
+    /// The same, for the variations that a quorum also supports.
     pub(super) fn is_varied(&mut self, one_in: u32) -> bool {
         self.rng.u32(..4 * one_in) < self.mixing
     }

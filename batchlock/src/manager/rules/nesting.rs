@@ -1,8 +1,9 @@
 //! The rules for a *nested* request, which is made inside a body that already holds keys.
 //!
-//! It borrows the keys that its ancestors hold, which the lock table arranges. For other keys it has a
-//! head start, and it passes the queue if only other waiters hold it back for too long. One of those
-//! waiters may need a key that its ancestors hold, so waiting for them could be a deadlock.
+//! It borrows the keys that its ancestors hold, which the lock table arranges. For other keys it
+//! has a head start, and it passes the queue if only other waiters hold it back for too long. One
+//! of those waiters may need a key that its ancestors hold, so waiting for them could be a
+//! deadlock.
 
 use super::state::Manager;
 use crate::manager::request::LockRequest;

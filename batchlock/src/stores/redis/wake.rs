@@ -1,7 +1,8 @@
 //! Receives wake-ups, on connections that are opened when the locker first has to wait.
 //!
 //! A cluster passes each message to all its nodes, but a link between nodes can delay it by 40 ms
-//! or more. So the locker listens to every primary, and accepts a wake-up only from the key's own.
+//! or more, because Redis leaves Nagle's algorithm on there. So the locker listens to every
+//! primary, and accepts a wake-up only from the key's own.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Compiled once for each build, which it knows as `lock`.
+//! The cases that are measured under load.
 
 mod nesting;
 mod overload;

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use batchlock::Locker;
 use futures_util::future::{LocalBoxFuture, try_join_all};
 
 use crate::sample::Sample;
-use batchlock::Locker;
 
 pub async fn time(name: &str, size: usize) -> Result<String> {
     let (mut times, start) = (Sample::default(), Instant::now());

@@ -5,13 +5,13 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use batchlock::{Guard, Locker};
 use futures_util::future::{join_all, try_join_all};
 use testkit::{Cluster, Server};
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep, timeout};
 
 use crate::usage::{drivers_cpu, resident_bytes};
-use batchlock::{Guard, Locker};
 
 const SECOND: Duration = Duration::from_secs(1);
 const LEASE: Duration = Duration::from_secs(2);
@@ -28,7 +28,7 @@ fn outcome<T, E>(results: &[Result<T, E>], lockers: &[&Locker], start: Instant) 
     format!("{:.1} s; {failed} failed, {lost} lost", start.elapsed().as_secs_f64())
 }
 
-/// Each takes the batch three times.
+/// Two lockers each take the same batch three times.
 pub async fn contend_on_a_cluster(keys: usize) -> Result<String> {
     let cluster = Cluster::start();
     let lockers = [&Locker::connect(cluster.url()).await?, &Locker::connect(cluster.url()).await?];

@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use batchlock::Locker;
 use futures_util::future::try_join_all;
 use testkit::Server;
 use tokio::time::sleep;
 
 use crate::sample::{Sample, cpu_micros};
-use batchlock::Locker;
 
-/// Past the warning of a long wait, and the first posting of every row.
+/// Long enough for every long-wait warning to be given, and every row to be posted.
 const SETTLING: Duration = Duration::from_secs(8);
-/// Two rounds of posting every row again.
+/// Long enough for every row to be posted again twice.
 const WATCH: Duration = Duration::from_secs(16);
 
 async fn connect(server: &Server) -> Result<Locker> {
@@ -59,7 +59,7 @@ pub async fn distinct_keys(count: usize) -> Result<String> {
     Ok(format!("Redis {share:.1}%"))
 }
 
-/// Two servers take turns, of which one has the waiter.
+/// Measures two servers in turn. Only one of them has the waiter.
 pub async fn unrelated_waiter(callers: usize) -> Result<String> {
     let servers = [Server::start(), Server::start()];
     let lockers = [connect(&servers[0]).await?, connect(&servers[1]).await?];

@@ -67,7 +67,7 @@ impl Link {
             if !has_run(&reply) {
                 return Ok((reply, Ok(Value::Nil)));
             }
-            (reply, self.share_wait(brief, give_up_at).await)
+            (reply, self.join_wait(brief, give_up_at).await)
         };
         // The shared `WAIT` may have been sent for a call with less time, so this call may need
         // another.
@@ -75,14 +75,14 @@ impl Link {
             && confirmed.as_ref().is_ok_and(|count| wait.is_short(count))
             && Instant::now() < give_up_at
         {
-            confirmed = self.share_wait(brief, give_up_at).await;
+            confirmed = self.join_wait(brief, give_up_at).await;
         }
         Ok((reply, confirmed))
     }
 
     /// Returns the reply to the next `WAIT` that is sent. If this call sends it, it lasts at least
     /// as long as `least`.
-    async fn share_wait(&self, least: Wait, give_up_at: Instant) -> Result<Value, Fault> {
+    async fn join_wait(&self, least: Wait, give_up_at: Instant) -> Result<Value, Fault> {
         let Waits { answered, latest } = &self.waits;
         let number = answered.fetch_add(1, Relaxed);
         match &mut *latest.lock().await {

@@ -137,6 +137,10 @@ fn explain(address: &Address, meaning: Meaning, reply: &str) -> Fault {
     }
 }
 
+pub(crate) fn strange_reply(address: &Address) -> Fault {
+    Fault::Rejected(Error::rejected(format_args!("{address} gave a reply that Redis would not")))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -170,8 +174,4 @@ mod tests {
             assert_eq!(sort(reply), meaning, "{reply}");
         }
     }
-}
-
-pub(crate) fn strange_reply(address: &Address) -> Fault {
-    Fault::Rejected(Error::rejected(format_args!("{address} gave a reply that Redis would not")))
 }

@@ -160,9 +160,9 @@ local function open_shares()
     table.sort(edits, function(a, b) return a.first + a.last < b.first + b.last end)
     local pieces, from = { header(list.mode, latest) }, HEADER_SIZE + 1
     for _, share in ipairs(edits) do
-      local is_kept = share.expiry > 0
-      pieces[#pieces + 1] = sub(text, from, (is_kept and share.last - DIGITS or share.first) - 1)
-      pieces[#pieces + 1] = is_kept and format('%013.0f\n', share.expiry) or share.text
+      local remains = share.expiry > 0
+      pieces[#pieces + 1] = sub(text, from, (remains and share.last - DIGITS or share.first) - 1)
+      pieces[#pieces + 1] = remains and format('%013.0f\n', share.expiry) or share.text
       from = share.last + 1
     end
     pieces[#pieces + 1] = sub(text, from)

@@ -55,8 +55,14 @@ pub(super) fn share_details(locker: &Identity, acquired_ms: u64, label: &str) ->
     format!("{acquired_ms} {} {label}", locker.process).replace('\\', r"\\").replace('\n', r"\n")
 }
 
+/// Whether `value` is the record of an exclusive key that `owner` holds.
+pub(super) fn is_owned_by(value: &[u8], owner: &str) -> bool {
+    let rest = value.strip_prefix(VERSION_1.as_bytes());
+    rest.and_then(|it| it.strip_prefix(owner.as_bytes())).is_some_and(|it| it.starts_with(b" "))
+}
+
 /// The owner of `value`, if it is the record of an exclusive key.
-pub(super) fn owner_in(value: &[u8]) -> Option<&[u8]> {
+fn owner_in(value: &[u8]) -> Option<&[u8]> {
     let rest = value.strip_prefix(VERSION_1.as_bytes())?;
     Some(&rest[..rest.iter().position(|byte| *byte == b' ')?])
 }

@@ -74,7 +74,10 @@ impl QueueEdit<'_> {
     /// Whether another locker is ahead of `priority` in the key's queue. With `None`, whether one
     /// is ahead of the caller's row.
     pub(super) fn has_someone_ahead(&mut self, key: &Key, priority: Option<Priority>) -> bool {
-        self.read(key);
+        if !self.queues.rows.contains_key(key) {
+            return false;
+        }
+        self.queue(key);
         let Some(head) = self.head(key) else { return false };
         let Some(priority) = priority else { return head.1 != self.me };
         let mut rows = self.queues.rows[key].iter();
@@ -111,9 +114,8 @@ impl QueueEdit<'_> {
     }
 
     pub(super) fn note_freed(&mut self, key: &Key) {
-        self.read(key);
-        if let Some(settled) = self.settled.get_mut(key) {
-            *settled = None;
+        if self.queues.rows.contains_key(key) {
+            self.settled.insert(key.clone(), None);
         }
     }
 
@@ -143,12 +145,7 @@ impl QueueEdit<'_> {
         wakes
     }
 
-    fn read(&mut self, key: &Key) {
-        if self.queues.rows.contains_key(key) {
-            self.queue(key);
-        }
-    }
-
+    /// Opens the key's queue, and records its head as it was found.
     fn queue(&mut self, key: &Key) -> &mut Vec<StoredRow> {
         let queue = self.queues.rows.entry(key.clone()).or_default();
         self.settled.entry(key.clone()).or_insert_with(|| first_of(queue));

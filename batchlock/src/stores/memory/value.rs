@@ -49,9 +49,7 @@ impl Value {
 
     pub(super) fn has(&self, owner: &str, now: Duration) -> bool {
         match self {
-            Self::Plain { bytes, expires } => {
-                now < *expires && record::owner_in(bytes) == Some(owner.as_bytes())
-            }
+            Self::Plain { bytes, expires } => now < *expires && record::is_owned_by(bytes, owner),
             Self::Shares(..) => self.shares(now).any(|share| share.owner == owner),
         }
     }

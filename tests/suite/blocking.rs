@@ -108,7 +108,7 @@ fn bodies_that_use_rayon_themselves_never_overlap() {
         let body = |_| {
             let _inside = rooms[job % 3].enter();
             (0..16).into_par_iter().for_each(|_| std::thread::sleep(MS / 20));
-            // As rayon does by itself while it waits, but every time.
+            // rayon sometimes runs another job while a body waits. This makes it do so every time.
             rayon::yield_now();
         };
         let result = locker.lock([job % 3]).wait(100 * MS).run_blocking(body);

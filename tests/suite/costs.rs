@@ -105,7 +105,7 @@ async fn ten_thousand_waiters_cost_what_one_does() {
     assert_eq!(rows(&server, "hot"), 1);
 }
 
-/// ElastiCache Serverless takes no more.
+/// ElastiCache Serverless allows at most 3,999 arguments in a command.
 #[tokio::test]
 async fn calls_that_merge_requests_have_at_most_3999_arguments() {
     let server = Server::with("slowlog-log-slower-than 0\nslowlog-max-len 1000000");

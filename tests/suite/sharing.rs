@@ -206,7 +206,7 @@ async fn a_set_nx_client_gets_a_shared_key_when_the_last_reader_leaves() {
 }
 
 #[tokio::test]
-async fn a_reader_never_joins_a_row_that_is_gone() {
+async fn a_reader_never_joins_a_share_that_is_gone() {
     let server = Server::start();
     let [locker, other] = lockers(server.url()).await;
     let stale = locker.lock_shared(["a"]).await.unwrap();
@@ -219,7 +219,7 @@ async fn a_reader_never_joins_a_row_that_is_gone() {
 }
 
 #[tokio::test]
-async fn a_renewal_never_brings_an_evicted_row_back() {
+async fn a_renewal_never_brings_an_evicted_share_back() {
     let server = Server::start();
     let [locker, other] = lockers(server.url()).await;
     let evicted = locker.lock_permit("a", 2).lease(SHORT_LEASE).await.unwrap();
@@ -230,10 +230,10 @@ async fn a_renewal_never_brings_an_evicted_row_back() {
 }
 
 #[tokio::test]
-async fn a_renewal_finds_its_row_wherever_that_lies_in_a_large_value() {
+async fn a_renewal_finds_its_share_wherever_that_lies_in_a_large_value() {
     let server = Server::start();
     let locker = connect(server.url()).await;
-    // The script reads 2,048 bytes at the end of its search, which may cut the row anywhere.
+    // The script reads 2,048 bytes at the end of its search, which may cut the share anywhere.
     let mut guards = Vec::new();
     for before in (1850..2060).step_by(3) {
         let row = format!("00000000-1 1 1 web-1 {} 1800000600000\n", "x".repeat(before - 69));
@@ -248,11 +248,11 @@ async fn a_renewal_finds_its_row_wherever_that_lies_in_a_large_value() {
 }
 
 #[tokio::test]
-async fn rows_are_kept_in_order_but_renewed_in_any() {
+async fn shares_are_kept_in_order_but_renewed_in_any() {
     let server = Server::start();
     let locker = connect(server.url()).await;
     let guard = locker.lock_shared(["a"]).lease(SHORT_LEASE).await.unwrap();
-    // Its row is now the last, and belongs before all these.
+    // Its share is now the last, and belongs before all these.
     let others = "ffffffff-1 1 1 web-1 reader 9999999999999\n".repeat(200);
     let script = "local text = redis.call('GET', KEYS[1]) \
         redis.call('SET', KEYS[1], text:sub(1, 33) .. ARGV[1] .. text:sub(34), 'KEEPTTL')";

@@ -186,7 +186,7 @@ async fn records_are_read_and_written() {
     assert_eq!((pid.parse(), label), (Ok(std::process::id()), "a label"));
 }
 
-/// As written by a server whose clock is years from this one's. The first row has expired.
+/// As written by a server whose clock is years from this one's. The first share has expired.
 const SHARES: &str = "batchlock/2 permit 1500000600000
 00112233445566778899aabb-7 1499999000123 70 web-0 shop::dead 1499999999999
 00112233445566778899aabb-9 1500000000123 71 web-1 two\\nlines and a \\\\n 1500000600000

@@ -19,7 +19,7 @@ pub const QUEUES: &[u8] = b"lock:\xfflines";
 pub const COUNTER: &[u8] = b"lock:\xfffence";
 
 pub const MODES: [Mode; 3] = [Mode::Exclusive, Mode::Shared, Mode::Permit];
-/// Of the permits that [`in_mode`] asks for.
+/// The limit of the permits that [`in_mode`] asks for.
 pub const LIMIT: u32 = 5;
 
 /// A locker whose lease outlasts any test, so that a key which comes free was released.
@@ -101,7 +101,7 @@ pub fn queue(server: &Server, key: &str) -> String {
     server.get::<Option<String>>(("HGET", QUEUES, format!("lock:{key}"))).unwrap_or_default()
 }
 
-/// How many lockers have a row in it.
+/// How many lockers have a row in a key's queue.
 pub fn rows(server: &Server, key: &str) -> usize {
     queue(server, key).lines().count()
 }

@@ -24,7 +24,8 @@ async fn a_released_key_goes_to_the_oldest_waiter_of_any_locker() {
             .await;
     }
     drop(guard);
-    // One out of turn would keep the key, and the one whose turn it is would never finish.
+    // A waiter that was served out of turn would keep the key, and the waiter before it would never
+    // finish.
     for waiter in waiters {
         drop(soon(waiter).await.unwrap().unwrap());
     }

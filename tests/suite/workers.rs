@@ -22,7 +22,7 @@ async fn eight_lockers_drain_ten_thousand_jobs_and_none_joins_a_queue() {
 async fn lock_any_skips_a_free_key_that_is_promised_to_a_waiter() {
     let server = Server::start();
     let locker = connect(server.url()).await;
-    // Even one whose priority is ahead of the server's clock.
+    // It does not even pass a waiter whose priority is ahead of the server's clock.
     let row = "9000000000000000 00112233445566778899aabb +9000000000000000\n";
     server.run(("HSET", QUEUES, "lock:a", row));
     let outer = locker.lock_any(["a", "b"], 2).await.unwrap();

@@ -20,7 +20,7 @@ struct Contest {
 }
 
 impl Contest {
-    /// The command goes on to `then`, with the child in the background.
+    /// Starts a command that puts the child in the background, and then runs the script `then`.
     fn start(options: &str, then: &str) -> Self {
         let (server, folder) = (Server::start(), tempfile::tempdir().unwrap());
         let (relay, file): (_, PathBuf) = (Relay::to(&server), folder.path().join("pid"));
@@ -55,7 +55,7 @@ fn is_running(pid: u32) -> bool {
     state.stdout.trim_ascii().first().is_some_and(|state| *state != b'Z')
 }
 
-/// With so long to stop, only the end of the lease kills the child.
+/// `--kill-after` is so long that only the end of the lease kills the child.
 const BRIEF: &str = "--lease 3s --kill-after 1h a";
 
 #[test]

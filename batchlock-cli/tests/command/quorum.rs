@@ -1,4 +1,4 @@
-//! More than one URL.
+//! The command on a quorum of servers.
 
 use testkit::{Quorum, wait_until};
 

@@ -6,7 +6,7 @@ use batchlock::Locker;
 use testkit::{PATIENCE, Process, Server};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// `BATCHLOCK` names another build of it, such as an installed one.
+/// The path of the command. `BATCHLOCK` can name another build, such as an installed one.
 pub fn program() -> String {
     let_children_hear_signals();
     std::env::var("BATCHLOCK").unwrap_or_else(|_| env!("CARGO_BIN_EXE_batchlock").into())
@@ -44,7 +44,8 @@ pub fn script(url: &str, options: &str, script: &str) -> Command {
 
 /// Starts a script, and returns once it has printed "ready".
 pub fn started(url: &str, options: &str, text: &str) -> Process {
-    // As a shell's job. In a group that has no such parent, Ctrl-Z would do nothing anyway.
+    // It gets a process group of its own, as a shell's job does. In an orphaned group, Ctrl-Z would
+    // do nothing anyway.
     let process = Process::spawn(script(url, options, text).process_group(0));
     assert_eq!(process.line().as_deref(), Some("ready"));
     process
@@ -75,5 +76,6 @@ pub fn is_waited_for(server: &Server, key: &str) -> bool {
     server.get(("HEXISTS", b"lock:\xfflines", format!("lock:{key}")))
 }
 
-/// A shell acts on a trap only between commands. It ends in time if a failed test leaves it behind.
+/// A script that idles in short steps, because a shell acts on a trap only between commands. It
+/// ends by itself if a failed test leaves it behind.
 pub const IDLE: &str = "all=$(seq 2000); echo ready; for i in $all; do sleep 0.05; done";

@@ -1,4 +1,4 @@
-//! One engine on the memory store, with the time in the test's hands.
+//! One engine on the memory store, with a clock that the test controls.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -104,7 +104,8 @@ impl Rig {
     }
 }
 
-/// Ordered collections add a logarithm, and anything quadratic would make it a hundred times.
+/// Ten times the size costs a little over ten times the steps, because of the ordered collections.
+/// Anything quadratic would cost a hundred times.
 #[track_caller]
 fn assert_linear(family: impl Fn(&mut Rig, usize)) {
     let [small, large] = [300, 3000].map(|size| {

@@ -103,7 +103,7 @@ async fn a_kept_key_is_released_when_its_time_is_up(locker: Locker) {
 async fn a_body_that_outlasts_the_time_holds_on_and_then_releases(locker: Locker) {
     for mode in [Exclusive, Shared] {
         let guard = in_mode(&locker, "a", mode).keep(50 * MS).await.unwrap();
-        // Kept for as long, and from later on.
+        // This key is kept for the same time, but is taken later, so it is released later.
         locker.lock(["b"]).keep(50 * MS).await.unwrap().release().await.unwrap();
         while held_keys(&locker).await != ["a"] {}
         guard.release().await.unwrap();

@@ -33,7 +33,7 @@ macro_rules! on_every_store {
     };
 }
 
-/// Likewise on a quorum, for those that need only exclusive keys.
+/// Makes a test on a quorum too, from each function that needs only exclusive keys.
 macro_rules! on_a_quorum {
     ($($test:ident),* $(,)?) => {
         mod quorum {$(

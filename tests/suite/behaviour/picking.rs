@@ -55,7 +55,7 @@ async fn lock_any_skips_what_is_held_or_the_callers_own(locker: Locker) {
 
 async fn lock_any_looks_past_thousands_of_held_keys(locker: Locker) {
     let job = |number| format!("{{{}}}{number}", number / 1500);
-    // Detached, they are unknown to this locker.
+    // The keys are detached, so that only the store knows that they are held.
     locker.lock((1..3100).map(job)).await.unwrap().detach(600 * SECOND).await.unwrap();
     let guard = locker.lock_any((0..5000).map(job), 3).await.unwrap();
     assert_eq!(keys(&guard), "{0}0 {2}3100 {2}3101");
@@ -71,8 +71,8 @@ async fn eight_workers_of_one_locker_drain_their_jobs(locker: Locker) {
     drain_jobs([(); 8].map(|()| locker.clone()), 1500).await;
 }
 
-/// Each worker does what it has locked and is still to do. No job may have two at once, and no
-/// worker go empty-handed while there is plenty left.
+/// Each worker does the jobs that it has locked, unless they are already done. No job may have two
+/// workers at once, and no worker may get nothing while many jobs are left.
 pub async fn drain_jobs(workers: [Locker; 8], jobs: usize) {
     let (to_do, begun) =
         (RefCell::new(BTreeSet::from_iter(0..jobs)), RefCell::new(BTreeSet::new()));

@@ -123,7 +123,7 @@ async fn a_seed_that_is_no_part_of_the_cluster_is_not_believed() {
         let stranger = Server::with(config);
         let (first, second) = (stranger.port(), slow_node.port());
         let locker = connect(format!("redis+cluster://127.0.0.1:{first},127.0.0.1:{second}")).await;
-        // Each broken connection has the map read again.
+        // Each broken connection makes the locker read the map again.
         for node in cluster.nodes.iter().cycle().take(10) {
             let guard = locker.lock(numbered(20)).await.unwrap();
             assert_eq!(cluster.keys().len(), 20);
@@ -192,7 +192,8 @@ async fn waiters_keep_their_order_though_the_primaries_clocks_differ() {
         let most_error = started.elapsed();
         let (mut guard, mut waiters) = (holder.lock([&contested]).await.unwrap(), Vec::new());
         for (position, locker) in waiting.iter().enumerate() {
-            // Each has last heard the time from another primary than the one before it.
+            // Each locker last hears the time from a different primary than the previous locker
+            // did.
             locker.lock([key_on(position % 2, "other")]).run(async |_| ()).await.unwrap();
             waiters.push(enqueue(locker, locker.lock([&contested])).await);
             while holder.waiters(&contested).await.unwrap().len() <= position {}

@@ -21,7 +21,7 @@ async fn without_eviction_acquires_are_rejected_while_holds_go_on() {
 #[tokio::test]
 async fn rows_are_renewed_and_removed_though_that_rewrites_their_key() {
     let server = Server::start();
-    // With the least rights a renewal rewrites the whole value, and with more only its own row.
+    // With the least rights a renewal rewrites the whole value, and with more only its own share.
     server.add_user(false);
     let (one, other) =
         (connect(server.url()).await, connect(testkit::as_user(&server.url())).await);

@@ -68,7 +68,8 @@ async fn sentinels_have_their_own_login_and_one_may_be_down() {
     );
 }
 
-/// Fails over, and checks that an idle `locker` leaves an old primary which never gives it cause.
+/// Fails over, and checks that an idle `locker` leaves the old primary, even though that never
+/// gives it an error.
 async fn assert_follows_a_quiet_failover(set: &SentinelSet, locker: &Locker) {
     let [old, new] = &set.servers;
     old.run(("ACL", "SETUSER", "default", "-slaveof", "-replicaof"));

@@ -21,7 +21,8 @@ fn server() -> Server {
     server
 }
 
-/// Its provider runs `misbehave` while the first count is 0. The second counts the asks.
+/// A builder whose provider runs `misbehave` while the first counter is 0. The second counter
+/// counts how often the provider is asked.
 fn with_provider<F: Future<Output = Login> + Send>(
     misbehave: impl Fn() -> F + Send + Sync + 'static,
 ) -> (Builder, Arc<[AtomicUsize; 2]>) {

@@ -59,7 +59,7 @@ async fn requests_that_give_up_in_a_backlog_send_nothing() {
     }
     rest.iter().for_each(|task| task.abort());
     join_all(rest).await;
-    // It takes a turn, and so has the engine read of those before the server is heard again.
+    // A ping takes a turn, so the engine reads the earlier inputs before the server answers again.
     let ping = locker.ping();
     let (pinged, ()) = tokio::join!(biased; ping, async { relay.mend() });
     pinged.and(first.await.unwrap()).unwrap();
@@ -97,7 +97,8 @@ async fn two_lockers_take_turns_on_thousands_of_slots() {
     soon(join_all(lockers.iter().map(turns))).await;
     bystander.release().await.unwrap();
     let calls: u64 = cluster.nodes.iter().map(Server::script_calls).sum();
-    // A turn needs two calls a slot. A lost race costs about three more, and joining every queue two.
+    // Taking and releasing the batch needs two calls for each slot. A lost race costs about three
+    // more, and joining every queue two more.
     assert!(calls as usize <= 8 * KEYS * TURNS * lockers.len(), "{calls} calls");
 }
 

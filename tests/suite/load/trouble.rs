@@ -1,4 +1,4 @@
-//! One server's trouble, or one key's, stays its own.
+//! Trouble with one server, or with one key, affects no other.
 
 use batchlock::ErrorKind::{Closed, Rejected, Unavailable};
 use batchlock::OnLost;
@@ -67,7 +67,8 @@ async fn requests_that_never_reached_a_server_leave_nothing_to_send_when_it_is_b
     server.restart();
     locker.ping().await.unwrap();
     locker.close().await;
-    // A release would look for its keys. One is needed only by a part that was out as it timed out.
+    // A release would look for its keys. Only a fragment that was in flight when its request timed
+    // out needs a release.
     let looked_for: u64 = server.info("keyspace_misses").unwrap();
     assert!(looked_for < 20, "{looked_for} keys");
 }

@@ -7,8 +7,9 @@ use testkit::{Cluster, Server, eventually, soon};
 use super::renewals_elsewhere;
 use crate::support::*;
 
-/// What a waiter may still make once its locker has subscribed: its first, or its last poll; one for
-/// wake-ups that it may have missed; and one to name the holder in the warning of a long wait.
+/// The attempts that a waiter may still make once its locker has subscribed. One is its first
+/// attempt or its last poll, one makes up for wake-ups that it may have missed, and one finds the
+/// holder for the warning of a long wait.
 const ATTEMPTS: u64 = 3;
 
 /// The attempts while a short lease is renewed this often, once `lockers` have subscribed.
@@ -58,7 +59,7 @@ async fn waiters_on_distinct_keys_make_no_attempts_and_miss_no_key() {
     let attempts = attempts_while_idle(&server, std::slice::from_ref(&locker), 14).await;
     assert!(attempts <= ATTEMPTS * WAITERS as u64, "{attempts} attempts");
 
-    // No wake-up tells of this, and the warnings are over.
+    // A plain `DEL` sends no wake-up, and no warning will cause another attempt.
     server.run(("DEL", "lock:key:1234"));
     soon(waiters.swap_remove(1234)).await.unwrap().unwrap();
 }

@@ -24,7 +24,7 @@ pub struct Judge(Mutex<State>);
 #[derive(Default)]
 struct State {
     users: BTreeMap<String, Vec<User>>,
-    /// That of each key's latest exclusive holder.
+    /// The fence of each key's latest exclusive holder.
     fences: BTreeMap<String, u64>,
     seen: BTreeSet<&'static str>,
 }
@@ -50,7 +50,7 @@ impl Judge {
         modes: &BTreeMap<String, Mode>,
     ) -> impl Drop + use<'_> {
         let mut state = self.state();
-        // Under the mutex, so that no later holder has entered before this one.
+        // This is checked under the mutex, so that no later holder has entered before this one.
         if !held.is_lost() {
             for (key, fence) in held.fences().filter(|(key, _)| !is_evictable(key)) {
                 let user = User {

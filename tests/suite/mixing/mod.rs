@@ -81,7 +81,7 @@ impl Call<'_> {
             let mut call = Call { path, modes: BTreeMap::new(), ..*self };
             let request = call.request(&mut rng);
             let style = rng.u8(..10);
-            // A ticket that is cancelled leaves its keys locked, as it should.
+            // A `detach` that is cancelled leaves its keys locked, as it should.
             let result = if style == 0 && self.path.is_empty() && !self.game.is_quorum {
                 Ok(call.detach_and_resume(request, rng).await)
             } else {

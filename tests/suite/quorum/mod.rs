@@ -1,5 +1,5 @@
 //! `connect_quorum`. A server that has been up for less than a lease counts only if all agree, so a
-//! test that does without one first waits a short lease out.
+//! test in which a server fails first waits for one short lease.
 
 mod limits;
 mod operating;
@@ -23,7 +23,8 @@ fn trusted() -> Quorum {
     quorum
 }
 
-/// It never gives up on a silent server, so a test that waits for one hangs.
+/// A builder with a short lease. Its locker never gives up on a silent server, so a test that waits
+/// for one hangs.
 fn brief() -> Builder {
     builder().lease(LEASE).response_timeout(3600 * SECOND)
 }

@@ -25,7 +25,7 @@ async fn force_release_wins_over_a_holder_that_could_take_its_key_again() {
         (linked(&quorum, brief()).await, direct(&quorum, brief()).await);
     let guard = holder.lock(["a"]).await.unwrap();
     is_everywhere(&quorum, "a").await;
-    // It has then heard from each server that the key is there.
+    // The locker has then heard from each server that the key is there.
     outlasts_a_lease(&guard, &quorum.servers[2]).await;
     links[2].cut();
     assert_eq!(operator.force_release(["a", "free"]).await.unwrap(), 1);
@@ -76,7 +76,7 @@ async fn a_diagnosis_covers_each_server_and_warns_of_one_that_is_down() {
     let locker = direct(&quorum, builder().response_timeout(2 * SECOND)).await;
     let sound = locker.diagnose().await.unwrap();
     assert_eq!(sound.warnings().count(), 0);
-    // Unlike a lone server's, that is no reason to fear a restart.
+    // On a quorum, unlike on one server, a restart without persistence loses no lock.
     let unlogged = sound.facts().filter(|fact| fact.ends_with("append-only file off"));
     assert_eq!(unlogged.count(), 3, "{sound:?}");
     quorum.servers[0].run(("CONFIG", "SET", "maxmemory-policy", "allkeys-lru"));

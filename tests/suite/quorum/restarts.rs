@@ -29,7 +29,7 @@ async fn a_server_that_has_forgotten_a_grant_makes_no_majority_for_a_rival() {
     let ((holder, links), rival) = (linked(&quorum, brief()).await, direct(&quorum, brief()).await);
     links[2].cut();
     let guard = holder.lock(["a"]).await.unwrap();
-    // Or it would put its key back before the rival could ask.
+    // Otherwise the holder would restore its key before the rival could ask.
     links[0].cut();
     quorum.servers[0].restart();
 
@@ -95,7 +95,7 @@ async fn a_hold_on_a_bare_majority_is_not_lost_when_one_of_those_servers_restart
     let (locker, links) = linked(&quorum, brief()).await;
     quorum.servers[2].run(("SET", "lock:a", "a rival's attempt"));
     let guard = locker.lock(["a"]).await.unwrap();
-    // No renewal gets through to put the key back. Only a renewal has these arguments.
+    // No renewal gets through to restore the key. Only a renewal has these arguments.
     links[1].answer("fence\r\n$1\r\n1\r\n$1\r\n1\r\n$16", "-LOADING");
     quorum.servers[1].restart();
     while quorum.servers[1].calls("pttl") == 0 {

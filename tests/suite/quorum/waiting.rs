@@ -123,7 +123,8 @@ async fn a_distant_server_keeps_up_with_contention_and_can_take_over() {
     contend(300).await;
     quorum.servers[0].process.kill();
 
-    // Every old change of a row that it still had to hear of would be a call before those grants.
+    // If old changes of a row were still queued for this server, each would be one more call before
+    // those grants.
     let before = quorum.servers[2].script_calls();
     contend(1).await;
     let calls = quorum.servers[2].script_calls() - before;

@@ -105,7 +105,7 @@ async fn run_all(requests: impl Iterator<Item = Request>) {
     try_join_all(requests.map(|request| request.run(async |_| yield_now().await))).await.unwrap();
 }
 
-/// In order, in reverse, and from the middle outwards.
+/// Arranges `items` in one of three orders: as they are, reversed, or from the middle outwards.
 fn in_order_number<T>(order: usize, mut items: Vec<T>) -> Vec<T> {
     let half = items.len() / 2;
     items[..[0, 2 * half, half][order]].reverse();
@@ -134,7 +134,7 @@ async fn a_queue_for_one_key(world: &World, mode: Mode, size: usize) {
     run_all(lockers.map(|locker| request(locker, mode, keys(1)))).await;
 }
 
-/// Half the size is as many permits as a key can have.
+/// It uses half the size, which is the most permits that a key can have.
 async fn holders_of_one_key_that_leave_in_any_order(world: &World, mode: Mode, size: usize) {
     let (count, locker) = (if mode == Mode::Exclusive { 1 } else { size / 2 }, &world.locker);
     for order in 0..3 {

@@ -51,7 +51,7 @@ struct Servers {
 
 struct Client {
     identity: Arc<Identity>,
-    /// What it has yet to hear.
+    /// The signals that have not been delivered yet.
     signals: Vec<(StoreId, Signal)>,
     task: Waker,
 }

@@ -19,7 +19,7 @@ fn one_lease(max_hold: Option<Duration>) -> (Leases, Token, Instant) {
 }
 
 impl Leases {
-    /// Ends a renewal, and returns the users that it has made safer.
+    /// Ends a renewal, and returns the users whose leases it has extended.
     fn finish(&mut self, id: RenewalId, is_confirmed: bool, now: Instant) -> Vec<RequestId> {
         match self.finish_renewal(id, is_confirmed, now) {
             Some(LeaseEvent::Extension(users)) => users,

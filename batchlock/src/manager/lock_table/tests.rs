@@ -234,7 +234,8 @@ fn a_nested_waiter_is_held_back_only_while_nobody_has_its_key() {
 }
 
 impl LockTable {
-    /// Claims "a" unless it is blocked, and returns the token of its row, and whether that exists.
+    /// Claims "a" unless it is blocked, and returns the token of its share, and whether that share
+    /// already exists.
     fn ask(&mut self, number: u64, wanted: RequestedMode) -> Result<(Token, bool), Blocker> {
         let (order, request) = (order(number), &wanting(wanted));
         let applicant = Applicant { order, request, patience: None, needs_refusal_since: None };

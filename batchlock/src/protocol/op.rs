@@ -150,6 +150,7 @@ impl Acquire {
         ttl / 2
     }
 }
+
 impl Take {
     pub(crate) const EXCLUSIVE: Self = Self::All(KeyMap::EMPTY);
 

@@ -223,9 +223,10 @@ impl<P> Dispatch<P> {
     pub(crate) fn handle_fault(&mut self, sent: SentCall, fault: &Fault, now: Instant) {
         let member = sent.store();
         let failing_since = self.outboxes.of(member).note_fault(&sent, fault, now);
-        let (was_shared, timeout) = (sent.tags().len() > 1, self.response_timeout());
+        let (was_with_others, timeout) = (sent.tags().len() > 1, self.response_timeout());
         for mut fragment in sent.into_fragments() {
-            let (id, plan) = (fragment.tag.pending, resend::plan(&mut fragment, fault, was_shared));
+            let (id, plan) =
+                (fragment.tag.pending, resend::plan(&mut fragment, fault, was_with_others));
             let is_given_up = plan.is_none() && fragment.kind().is_upkeep();
             if let Some(Pending { vote, policy, .. }) = self.pending.get_mut(&id) {
                 if !fault.may_have_run() {

@@ -60,14 +60,14 @@ pub(crate) enum Finished<P> {
 impl<P> ReplicatedStore<P> {
     pub(crate) fn new(
         dispatch: DispatchSettings,
-        heartbeat: Duration,
+        heartbeat_interval: Duration,
         clock: StoreClock,
         identity: Arc<Identity>,
     ) -> Self {
         let (listening, notices) = Default::default();
         Self {
             dispatch: Dispatch::new(dispatch),
-            rows: Rows::new(heartbeat),
+            rows: Rows::new(heartbeat_interval),
             clock,
             listening,
             notices,

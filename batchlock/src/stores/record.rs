@@ -55,7 +55,8 @@ pub(super) fn share_details(locker: &Identity, acquired_ms: u64, label: &str) ->
     format!("{acquired_ms} {} {label}", locker.process).replace('\\', r"\\").replace('\n', r"\n")
 }
 
-/// Whether `value` is the record of an exclusive key that `owner` holds.
+/// Whether `value` is the record of an exclusive key that `owner` holds. The memory store asks this
+/// for every key, so unlike [`owner_in`] it does not scan for the end of the owner.
 pub(super) fn is_owned_by(value: &[u8], owner: &str) -> bool {
     let rest = value.strip_prefix(VERSION_1.as_bytes());
     rest.and_then(|it| it.strip_prefix(owner.as_bytes())).is_some_and(|it| it.starts_with(b" "))

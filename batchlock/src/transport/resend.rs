@@ -12,7 +12,11 @@ pub(crate) enum Resend {
 
 /// Decides how the fragment is resent, and updates its tag. Returns `None` if it must not be
 /// resent.
-pub(crate) fn plan(fragment: &mut Fragment, fault: &Fault, was_shared: bool) -> Option<Resend> {
+pub(crate) fn plan(
+    fragment: &mut Fragment,
+    fault: &Fault,
+    was_with_others: bool,
+) -> Option<Resend> {
     let is_upkeep = fragment.kind().is_upkeep();
     let Fragment { op, tag } = fragment;
     // A repeated eviction could remove a new foreign holder that has the same value.
@@ -27,7 +31,7 @@ pub(crate) fn plan(fragment: &mut Fragment, fault: &Fault, was_shared: bool) -> 
         }
         _ if !is_repeatable => None,
         // One caller's bad operation must not fail the others in its call.
-        Fault::Rejected(_) if was_shared => {
+        Fault::Rejected(_) if was_with_others => {
             tag.packing = Packing::Alone;
             Some(Resend::Whole)
         }

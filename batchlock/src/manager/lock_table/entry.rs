@@ -49,8 +49,8 @@ impl Entry {
     /// is one set for each mode.
     pub(super) fn held_back(&self) -> impl Iterator<Item = &BTreeSet<(Duration, QueueOrder)>> {
         let usages = [self.claims.usage(), self.refusal().map(|it| it.usage).unwrap_or_default()];
-        let by_way = self.queue.iter().flat_map(|queue| queue.may_pass());
-        by_way
+        let by_mode = self.queue.iter().flat_map(|queue| queue.may_pass());
+        by_mode
             .filter(move |(wanted, _)| usages.iter().all(|it| wanted.is_compatible(*it)))
             .map(|(_, all)| all)
     }

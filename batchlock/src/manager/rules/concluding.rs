@@ -58,9 +58,11 @@ impl Manager {
             Conclusion::Rejected(error) => self.abort(waiter, Some(error)),
             Conclusion::TimedOut(error) => self.wait_out(waiter, error),
             Conclusion::Undecided(key, error) => self.wait_for_a_decision(waiter, &key, error),
+            Conclusion::Unconfirmed(error, _) if error.kind() == ErrorKind::Rejected => {
+                self.abort(waiter, Some(error))
+            }
             Conclusion::Unconfirmed(error, waited) => {
                 match waiter.outage.note_untrusted(waited, now) < timeout {
-                    _ if error.kind() == ErrorKind::Rejected => self.abort(waiter, Some(error)),
                     true => self.park_for_recheck(waiter),
                     false => self.wait_out(waiter, error),
                 }

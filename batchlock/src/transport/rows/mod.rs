@@ -52,7 +52,7 @@ pub(crate) struct Rows {
     /// For each attempt that still awaits answers, the rows that its refusals have posted.
     pinned: HashMap<PendingId, Vec<Key>>,
     heartbeat_at: Option<Instant>,
-    heartbeat: Duration,
+    interval: Duration,
 }
 
 #[derive(Default)]
@@ -89,7 +89,7 @@ impl Row {
 }
 
 impl Rows {
-    pub(crate) fn new(heartbeat: Duration) -> Self {
+    pub(crate) fn new(interval: Duration) -> Self {
         let (rows, unsettled, posted_in, in_flight_heartbeats, pinned) = Default::default();
         Self {
             rows,
@@ -98,7 +98,7 @@ impl Rows {
             in_flight_heartbeats,
             pinned,
             heartbeat_at: None,
-            heartbeat,
+            interval,
         }
     }
 
@@ -168,7 +168,7 @@ impl Rows {
                 let row = self.rows.entry(key.clone()).or_default();
                 row.doubt = row.doubt.max(Some(priority));
             }
-            self.heartbeat_at.get_or_insert(now + self.heartbeat);
+            self.heartbeat_at.get_or_insert(now + self.interval);
         }
     }
 
@@ -215,7 +215,7 @@ impl Rows {
             return Vec::new();
         }
         let past_step = Duration::from_nanos((server_time.as_nanos() % STEP.as_nanos()) as u64);
-        self.heartbeat_at = (!self.posted_in.is_empty()).then(|| now + self.heartbeat - past_step);
+        self.heartbeat_at = (!self.posted_in.is_empty()).then(|| now + self.interval - past_step);
         let mut slots = BTreeMap::<_, Questions>::new();
         for (key, row) in &mut self.rows {
             if row.doubt.is_some() {
@@ -297,7 +297,7 @@ impl Rows {
             priority.map(|priority| Posted { priority, slot, repost_at: now + REPOST_INTERVAL });
         if new.is_some() {
             *self.posted_in.entry(slot).or_default() += 1;
-            self.heartbeat_at.get_or_insert(now + self.heartbeat);
+            self.heartbeat_at.get_or_insert(now + self.interval);
         }
         if let Some(old) = std::mem::replace(&mut self.rows.get_mut(key).expect(KNOWN).posted, new)
         {

@@ -128,12 +128,12 @@ impl Scripts {
         for (position, key) in keys.iter().enumerate().take_while(|_| take.has_shares()) {
             if let Some(share) = take.share(key) {
                 let (wanted, owner) = (number(share.wanted), self.identity.owner(share.token));
-                let row = match (share.is_join, share.extends) {
+                let kind = match (share.is_join, share.extends) {
                     (false, _) => "new",
                     (true, false) => "join",
                     (true, true) => "extend",
                 };
-                let _ = write!(text, " {position} {wanted} {owner} {row}");
+                let _ = write!(text, " {position} {wanted} {owner} {kind}");
             }
         }
     }

@@ -105,8 +105,8 @@ pub struct Run {
     /// is down is waited for too [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub wait: Option<Duration>,
-    /// How long the keys outlive a crash. They are renewed while the command runs. On a quorum it
-    /// must be the same as your services'
+    /// How long the keys outlive a crash. They are renewed while the command runs. On a quorum
+    /// whose services have a lease above 10s, give theirs
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub lease: Duration,
     /// How long the command has between SIGTERM and SIGKILL, unless the lease ends first
@@ -140,8 +140,9 @@ pub struct Server {
 }
 
 impl Server {
+    /// Makes a locker that neither waits for a grace nor starts one, for looking at locks.
     pub async fn connect(&self) -> Result<Locker, Failure> {
-        self.connect_with(self.builder()?).await
+        self.connect_with(self.builder()?.grace(Duration::ZERO)).await
     }
 
     pub async fn connect_with(&self, builder: Builder) -> Result<Locker, Failure> {
@@ -155,7 +156,7 @@ impl Server {
     /// fails.
     pub async fn connect_late(&self) -> Result<Locker, Failure> {
         match self.urls()?[..] {
-            [url] => Ok(self.builder()?.connect_lazy(url)?),
+            [url] => Ok(self.builder()?.grace(Duration::ZERO).connect_lazy(url)?),
             _ => self.connect().await,
         }
     }

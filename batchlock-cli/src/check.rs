@@ -19,15 +19,20 @@ pub async fn check(server: &Server) -> Result<u8, Failure> {
     }
     // If the diagnosis and the lock both fail, this error says more about the cause.
     let locker = server.connect().await?;
-    let is_sound = diagnosis?.warnings().next().is_none();
+    let diagnosis = diagnosis?;
     print::lines([format!("round trip: {:.1?}", round_trip(&locker).await?)])?;
 
-    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-    let key = format!("batchlock-check:{}:{now}", std::process::id());
-    locker.try_lock([key]).label("batchlock check").await?.release().await?;
+    // A grant in a grace would stop the holders from restoring their keys.
+    if diagnosis.grace_left().is_some() {
+        print::lines(["lock: none was tried, since new locks are paused"])?;
+    } else {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let key = format!("batchlock-check:{}:{now}", std::process::id());
+        locker.try_lock([key]).label("batchlock check").await?.release().await?;
+        print::lines(["lock: a key was taken and released"])?;
+    }
     locker.close().await;
-    print::lines(["lock: a key was taken and released"])?;
-    Ok(if is_sound { 0 } else { WARNED })
+    Ok(if diagnosis.warnings().next().is_none() { 0 } else { WARNED })
 }
 
 /// Times a few round trips, and returns the quickest.

@@ -15,6 +15,9 @@ use crate::{helper, print};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+/// A quorum distrusts a restarted server for its locker's lease. A short `--lease` must not lower
+/// that, because the key may be held by a service with the default lease.
+const LEAST_DISTRUST: Duration = Duration::from_secs(10);
 
 pub async fn run(server: &Server, run: Run) -> Result<u8, Failure> {
     let mut signals = Signals::listen()?;
@@ -61,8 +64,9 @@ async fn lock_through_outages(server: &Server, run: &Run) -> Result<(Locker, Gua
 async fn lock(server: &Server, run: &Run, wait: Duration) -> Result<(Locker, Guard), Failure> {
     // The label leaves out the command's arguments, which may be secret.
     let label = run.label.clone().unwrap_or_else(|| run.command[0].to_string_lossy().into());
-    let locker = server.connect_with(server.builder()?.lease(run.lease)).await?;
-    let mut request = locker.lock(&run.keys).shared(&run.shared);
+    let locker =
+        server.connect_with(server.builder()?.lease(run.lease.max(LEAST_DISTRUST))).await?;
+    let mut request = locker.lock(&run.keys).shared(&run.shared).lease(run.lease);
     if let Some((key, limit)) = run.permit.as_ref().zip(run.limit) {
         request = request.permit(key, limit);
     }

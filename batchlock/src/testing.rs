@@ -6,13 +6,16 @@ use std::time::{Duration, Instant};
 
 use crate::manager::{Ancestors, Caller, Goal, Leases, LockRequest, Nesting, Options, QueueOrder};
 use crate::protocol::{
-    Acquire, Action, Holder, HolderId, Identity, Key, Keys, Mode, Op, Priority, Renew, RequestId,
-    RequestedMode, RequestedModes, ServerId, StoreId, Take, Token, Usage, Verdict,
+    Acquire, Action, Generation, Holder, HolderId, Identity, Key, Keys, LeaseFences, Mode, Op,
+    Priority, Renew, RequestId, RequestedMode, RequestedModes, ServerId, StoreId, Take, Token,
+    Usage, Verdict,
 };
 use crate::replication::{Answer, Copies, LeaseReport, NewLease, Notice, Quorum, note_leases};
 use crate::transport::Slots;
 
 pub(crate) const MS: Duration = Duration::from_millis(1);
+/// The result of a renewal that has extended its keys.
+pub(crate) const CONFIRMED: Option<Generation> = Some(Generation(0));
 pub(crate) const LEASE: Duration = Duration::from_secs(12);
 
 /// One key for each letter.
@@ -70,7 +73,13 @@ pub(crate) fn acquire(letters: &str, number: u64) -> Op {
 pub(crate) fn renew(letters: &str, token: Token) -> Op {
     Op {
         keys: keys(letters),
-        action: Action::Renew(Renew { token, ttl: LEASE, mode: Mode::Exclusive, fence: 0 }),
+        action: Action::Renew(Renew {
+            token,
+            ttl: LEASE,
+            mode: Mode::Exclusive,
+            fence: 0,
+            provenance: None,
+        }),
     }
 }
 
@@ -129,6 +138,8 @@ pub(crate) fn open_lease(
         sent: now,
         ttl: LEASE,
         acquired_ms: 0,
+        fences: LeaseFences::Same(1),
+        generation: Generation(0),
         copies: Copies::default(),
     };
     leases.open(RequestId(taker), taken, &options(), cutoff);

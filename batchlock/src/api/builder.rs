@@ -14,7 +14,9 @@ use crate::engine::Engine;
 use crate::manager::{Backoff, Options};
 use crate::protocol::{Error, Feature, Identity, Result, SignalSender, Store, StoreId};
 use crate::replication::Quorum;
-use crate::stores::{ConnectOptions, Login, MemoryConnection, Provider, RedisSettings, open_redis};
+use crate::stores::{
+    ConnectOptions, Login, MemoryConnection, Provider, RecoveryOptions, StoreSettings, open_redis,
+};
 use crate::support::{Reporter, metrics};
 
 const MEMORY_URL: &str = "memory://";
@@ -40,6 +42,7 @@ pub struct Builder {
     response_timeout: Duration,
     backoff: Backoff,
     clock: Clock,
+    recovery: RecoveryOptions,
     redis: ConnectOptions,
 }
 
@@ -99,6 +102,7 @@ impl Builder {
             response_timeout: Duration::from_secs(3),
             backoff: Backoff::default(),
             clock: Clock(None),
+            recovery: RecoveryOptions::default(),
             redis: ConnectOptions::default(),
         }
     }
@@ -115,6 +119,31 @@ impl Builder {
     /// lockers of a [quorum](Self::connect_quorum) must have the same lease.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.defaults.options.lease = lease;
+        self
+    }
+
+    /// How long new locks pause after Redis may have forgotten some, through a restart, a failover
+    /// or an eviction. The default is 10 s, or on a [quorum](Self::connect_quorum) the
+    /// [`lease`](Self::lease). This takes precedence over `?grace=10s` in the URL.
+    ///
+    /// Holders put their keys back meanwhile, and go on. One that cannot reach Redis loses its lock
+    /// when its lease ends, so **set this to the longest lease that any locker uses**. A request
+    /// waits through the pause, or fails with [`Unavailable`](crate::ErrorKind::Unavailable) when
+    /// both its [`wait`](Self::wait) and the [response timeout](Self::response_timeout) are up.
+    ///
+    /// With zero, this locker ignores every pause, and can take a key that someone still holds.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.recovery.grace = Some(grace);
+        self
+    }
+
+    /// Goes on granting locks on a server that is evicting keys, as `?eviction=allow` in the URL
+    /// does. An evicted lock can then have a second holder until the first notices.
+    ///
+    /// By default each eviction starts a [`grace`](Self::grace), so a server that keeps evicting
+    /// grants nothing.
+    pub fn allow_eviction(mut self) -> Self {
+        self.recovery.allows_eviction = true;
         self
     }
 
@@ -160,11 +189,13 @@ impl Builder {
 
     /// How many replicas must confirm a grant or a renewal before it counts. The default is 0.
     ///
-    /// A lock survives a failover only if the promoted replica has it. The replicas have up to
-    /// three quarters of the [response timeout](Self::response_timeout), and at most half the
-    /// lease (a third, to renew). If too few confirm, that is an outage: a request fails with
-    /// [`Unavailable`](crate::ErrorKind::Unavailable), and a holder loses its lock when its lease
-    /// ends.
+    /// The [`grace`](Self::grace) keeps a failover safe without this. It adds safety against rivals
+    /// that ignore the grace, and keeps [`try_set`](Locker::try_set) keys through a failover.
+    ///
+    /// The replicas have up to three quarters of the [response timeout](Self::response_timeout), and
+    /// at most half the lease (a third, to renew). If too few confirm, that is an outage: a request
+    /// fails with [`Unavailable`](crate::ErrorKind::Unavailable), and a holder loses its lock when
+    /// its lease ends.
     pub fn min_replicas(mut self, replicas: u32) -> Self {
         self.redis.min_replicas = replicas;
         self
@@ -272,6 +303,9 @@ impl Builder {
 
     /// Connects, and checks that Redis can be used. [`Locker::connect`] lists the forms of URL.
     ///
+    /// If a [`grace`](Self::grace) is running, this waits for its end, so that a first request does
+    /// not fail. For a new server on this machine that takes half a second.
+    ///
     /// # Errors
     ///
     /// `InvalidInput` for a bad URL or setting, `Unavailable` if Redis cannot be reached, and
@@ -294,8 +328,8 @@ impl Builder {
     /// ```
     ///
     /// **Every locker of a quorum must have the same [`lease`](Self::lease)**, since that is how
-    /// long a server that has restarted is distrusted. A request may have a shorter one. A locker
-    /// on just one of the servers does not exclude a quorum.
+    /// long a server that has restarted is distrusted, unless [`grace`](Self::grace) is set. A
+    /// request may have a shorter one. A locker on just one of the servers does not exclude a quorum.
     ///
     /// A quorum has exclusive keys only. The other modes, `lock_any`, `detach`, `resume`, `try_set`
     /// and a request's `keep` are `InvalidInput`, and this builder's [`keep`](Self::keep) is
@@ -347,41 +381,41 @@ impl Builder {
     ///
     /// `InvalidInput` for a bad setting.
     pub fn memory_store(self, store: &MemoryStore) -> Result<Locker> {
-        self.start(|RedisSettings { prefix, identity, .. }, signals| {
-            Ok(vec![Box::new(MemoryConnection::new(
-                store.0.clone(),
-                identity,
-                &prefix,
-                signals(0),
-            ))])
+        self.start(|settings, _, signals| {
+            Ok(vec![Box::new(MemoryConnection::new(store.0.clone(), settings, signals(0)))])
         })
     }
 
     fn on_redis(self, urls: &[String]) -> Result<Locker> {
-        self.start(|settings, signals| open_redis(urls, &settings, signals))
+        self.start(|settings, options, signals| open_redis(urls, &settings, options, signals))
     }
 
     /// `open` makes the stores. It is given the signal channel for the store at each position.
     fn start(
         self,
-        open: impl FnOnce(RedisSettings, &dyn Fn(usize) -> SignalSender) -> Result<Vec<Box<dyn Store>>>,
+        open: impl FnOnce(
+            StoreSettings,
+            &ConnectOptions,
+            &dyn Fn(usize) -> SignalSender,
+        ) -> Result<Vec<Box<dyn Store>>>,
     ) -> Result<Locker> {
         self.check()?;
-        let Self { prefix, mut defaults, response_timeout, backoff, clock, redis } = self;
+        let Self { prefix, mut defaults, response_timeout, backoff, clock, recovery, redis } = self;
         let mut id = [0; 12];
         getrandom::fill(&mut id).map_err(Error::no_randomness)?;
         let (identity, reporter) = (Arc::new(Identity::new(id)), Reporter::new());
         let (channel, signals) = mpsc::unbounded_channel();
         let sender =
             |position| SignalSender { store: StoreId(position as u8), channel: channel.clone() };
-        let redis = RedisSettings {
+        let settings = StoreSettings {
             prefix: prefix.clone(),
-            options: redis,
+            lease: defaults.options.lease,
+            recovery,
             response_timeout,
             identity: identity.clone(),
             reporter: reporter.clone(),
         };
-        let stores = Stores::new(open(redis, &sender)?, defaults.options.lease);
+        let stores = Stores::new(open(settings, &redis, &sender)?, defaults.options.lease);
         let (capabilities, now) = (stores.capabilities(), clock.now());
         if capabilities.require(Feature::Keep).is_err() {
             defaults.options.keep = Duration::ZERO;
@@ -407,5 +441,6 @@ impl Builder {
 async fn reach(locker: Locker) -> Result<Locker> {
     locker.engine().reach().receive().await?;
     locker.ping().await?;
+    locker.engine().wait_out_grace().receive().await?;
     Ok(locker)
 }

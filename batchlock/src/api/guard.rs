@@ -11,7 +11,7 @@ use super::input::{limits, ticket};
 use super::shared_locker::SharedLocker;
 use crate::driver::{Grant, Handle, Holding};
 use crate::manager::Disposal;
-use crate::protocol::{ErrorKind, Feature, Label, Result};
+use crate::protocol::{ErrorKind, Feature, Issuer, Label, Result};
 use crate::support::Function;
 
 /// Holds a batch of keys, and keeps them renewed, until it is released or dropped.
@@ -91,7 +91,7 @@ impl Guard {
     ///
     /// If this future is dropped, the release still happens.
     pub async fn release(self) -> Result<()> {
-        self.end(Disposal::Release).await
+        self.end(Disposal::Release).await.map(drop)
     }
 
     /// Makes one guard for each key, in order of key, without asking Redis.
@@ -161,8 +161,9 @@ impl Guard {
         match checked.and(limits::check_span("ttl", ttl)).and_then(|()| ticket::new_token()) {
             Ok(token) => {
                 let owner = self.locker.identity.owner(token);
-                let text = ticket::write(&owner, &self.held.grant.keys);
-                self.end(Disposal::Detach(token, ttl)).await.map(|()| text)
+                let keys = self.held.grant.keys.clone();
+                let issuer = self.end(Disposal::Detach(token, ttl)).await?;
+                Ok(ticket::write(&owner, &keys, &issuer.unwrap_or_default()))
             }
             Err(error) => {
                 let _ = self.release().await;
@@ -210,7 +211,7 @@ impl Guard {
         &self.held.grant
     }
 
-    async fn end(mut self, disposal: Disposal) -> Result<()> {
+    async fn end(mut self, disposal: Disposal) -> Result<Option<Issuer>> {
         let (still_held, part) = (self.check(), self.held.grant.part());
         self.stop_holding();
         let disposal = if still_held.is_ok() { disposal } else { Disposal::Release };

@@ -42,8 +42,14 @@ impl MemoryStore {
         self.0.set_available(is_available);
     }
 
-    /// Plays a restart that loses every lock and queue. Holders learn of their loss a moment later,
-    /// waiters queue again, and fences go on growing.
+    /// Plays a restart that loses all data. Holders restore their keys and go on, tickets are lost,
+    /// and new locks pause for the lockers' [grace](crate::Builder::grace).
+    pub fn restart(&self) {
+        self.0.restart();
+    }
+
+    /// Plays a `FLUSHALL`, which deletes every lock and queue. Holders learn of their loss a moment
+    /// later, waiters queue again, and fences go on growing.
     pub fn clear(&self) {
         self.0.clear();
     }

@@ -13,7 +13,7 @@ use super::grant::Grant;
 use super::inbox::{Inbox, Sender};
 use super::stats::SharedStats;
 use crate::manager::{Obstacle, Output, Report};
-use crate::protocol::{Error, Label, RequestId, Result};
+use crate::protocol::{Error, Issuer, Label, RequestId, Result};
 use crate::replication::Survey;
 use crate::support::{Reporter, events};
 
@@ -31,7 +31,7 @@ pub(crate) enum Progress {
 pub(super) struct Callers {
     pub(super) waiting: HashMap<RequestId, Sender<Progress>>,
     pub(super) holding: HashMap<RequestId, Arc<Grant>>,
-    pub(super) releasing: HashMap<RequestId, Sender<()>>,
+    pub(super) releasing: HashMap<RequestId, Sender<Option<Issuer>>>,
     pub(super) verifying: HashMap<RequestId, Sender<()>>,
     pub(super) admin: HashMap<RequestId, Sender<Survey>>,
     pub(super) closing: Vec<Sender<()>>,
@@ -45,6 +45,7 @@ pub(super) enum Delivery {
     /// waker.
     Dismiss(Sender<Progress>),
     Done(Sender<()>, Result<()>),
+    Released(Sender<Option<Issuer>>, Result<Option<Issuer>>),
     Admin(Sender<Survey>, Result<Survey>),
     Lost(Option<Arc<Grant>>, Label, Error),
     ReleaseFailed(Label, Error),
@@ -88,7 +89,7 @@ impl Callers {
                 }
                 Delivery::Lost(grant.cloned(), label, error)
             }
-            Output::Released(result) => Delivery::Done(self.releasing.remove(&id)?, result),
+            Output::Released(result) => Delivery::Released(self.releasing.remove(&id)?, result),
             Output::Verified => {
                 Delivery::Done(self.verifying.remove(&id).expect(LISTENING), Ok(()))
             }
@@ -118,6 +119,7 @@ impl Delivery {
             Self::Progress(sender, result) => drop(sender.send(result)),
             Self::Dismiss(sender) => drop(sender),
             Self::Done(sender, result) => drop(sender.send(result)),
+            Self::Released(sender, result) => drop(sender.send(result)),
             Self::Admin(sender, result) => drop(sender.send(result)),
             Self::Lost(grant, label, error) => {
                 if let Some(grant) = grant {

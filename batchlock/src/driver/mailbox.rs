@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::callers::Progress;
 use super::inbox::Sender;
 use crate::manager::{AdminRequest, Ending, LockRequest};
-use crate::protocol::RequestId;
+use crate::protocol::{Issuer, RequestId};
 use crate::replication::Survey;
 
 /// A turn stops reading mail after this many keys, so that a burst cannot delay a renewal.
@@ -23,7 +23,7 @@ pub(super) enum Input {
     /// Ends a request whose caller has no guard, though it may have been granted.
     Cancel(RequestId),
     /// Ends a guard. There is a sender if its holder wants the result.
-    Release(RequestId, Ending, Option<Sender<()>>),
+    Release(RequestId, Ending, Option<Sender<Option<Issuer>>>),
     Verify {
         id: RequestId,
         hold: RequestId,

@@ -20,7 +20,8 @@ use super::turn::{State, Turn};
 use crate::engine::Engine;
 use crate::manager::{AdminRequest, Disposal, Ending, LockRequest};
 use crate::protocol::{
-    Diagnosis, Error, ErrorKind, Fault, Key, Reply, RequestId, Result, ServerId, Signal, StoreId,
+    Diagnosis, Error, ErrorKind, Fault, Issuer, Key, Reply, RequestId, Result, ServerId, Signal,
+    StoreId,
 };
 use crate::replication::Survey;
 use crate::support::Reporter;
@@ -116,7 +117,7 @@ impl SharedEngine {
         handle: Handle,
         part: Option<Key>,
         disposal: Disposal,
-    ) -> Inbox<()> {
+    ) -> Inbox<Option<Issuer>> {
         let (handle, ending) = self.ending(handle, part, disposal);
         let id = ending.result_id(handle.id);
         let is_released = |callers: &Callers| !callers.releasing.contains_key(&id);
@@ -140,6 +141,10 @@ impl SharedEngine {
     /// Connects to the stores once, without trying again.
     pub(crate) fn reach(&self) -> Inbox<()> {
         self.start_job(Job::Reach)
+    }
+
+    pub(crate) fn wait_out_grace(&self) -> Inbox<()> {
+        self.start_job(Job::WaitOutGrace)
     }
 
     /// Finds up to `limit` keys that start with `prefix`.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, ready};
 use futures_util::stream::FuturesUnordered;
 use tokio::time::timeout_at;
 
@@ -24,17 +24,18 @@ const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Stores {
     quorum: Quorum,
+    /// The locker's own lease.
+    lease: Duration,
     members: Vec<Box<dyn Store>>,
 }
 
 impl Stores {
-    /// `lease` is the locker's own, which on a quorum is also the longest.
     pub(crate) fn new(members: Vec<Box<dyn Store>>, lease: Duration) -> Self {
-        Self { quorum: Quorum::new(members.len(), lease), members }
+        Self { quorum: Quorum::new(members.len(), members[0].grace()), lease, members }
     }
 
     pub(crate) fn capabilities(&self) -> Capabilities {
-        self.quorum.capabilities(self.members[0].capabilities())
+        self.quorum.capabilities(self.members[0].capabilities(), self.lease)
     }
 
     /// The settings for an engine that runs on these stores.
@@ -90,6 +91,14 @@ impl Stores {
         Ok(())
     }
 
+    /// Waits until a majority of the members is out of its grace. The first request reports any
+    /// member that fails meanwhile.
+    pub(super) async fn wait_out_grace(&self) {
+        let waiting =
+            FuturesUnordered::from_iter(self.members.iter().map(|it| it.wait_out_grace()));
+        waiting.filter(|result| ready(result.is_ok())).take(self.quorum.majority()).count().await;
+    }
+
     /// Scans a majority of the members. Every held key is on at least one member of any majority.
     pub(super) async fn scan(&self, start: &str, limit: usize, now: Instant) -> Result<Vec<Key>> {
         let mut scans =
@@ -110,16 +119,13 @@ impl Stores {
     }
 
     pub(super) async fn diagnose(&self) -> Result<Diagnosis> {
-        let (mut all, mut failed) = (Diagnosis { facts: Vec::new(), warnings: Vec::new() }, 0);
+        let (mut all, mut failed) = (Diagnosis::empty(), 0);
         if self.quorum.has_several() {
             all.facts.push(format!("set-up: a quorum of {} servers", self.quorum.size()));
         }
         for result in join_all(self.members.iter().map(|it| it.diagnose())).await {
             match result {
-                Ok(Diagnosis { facts, warnings }) => {
-                    all.facts.extend(facts);
-                    all.warnings.extend(warnings);
-                }
+                Ok(member) => all.add(member),
                 Err(error) => {
                     all.warnings.push(format!("{error}; mend it before another server fails"));
                     self.count_failure(&mut failed, error)?;

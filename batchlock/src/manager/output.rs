@@ -1,7 +1,7 @@
 //! What the manager has to tell callers.
 
 use super::obstacle::Obstacle;
-use crate::protocol::{Error, Expiry, Keys, Label, RequestId, Result};
+use crate::protocol::{Error, Expiry, Issuer, Keys, Label, RequestId, Result};
 use crate::replication::{Fences, Survey};
 
 /// News about one request. Only a failure, a loss or a release can come after the request has
@@ -26,8 +26,9 @@ pub(crate) enum Output {
         label: Label,
         error: Error,
     },
-    /// A guard has ended, and the store has answered its release or failed to.
-    Released(Result<()>),
+    /// A guard has ended, and the store has answered its release or failed to. Keys that were
+    /// detached have an issuer.
+    Released(Result<Option<Issuer>>),
     /// The request's keys could not be released, and stay in the store until their lease ends.
     ReleaseFailed {
         label: Label,

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    Capabilities, Error, Feature, Key, Keys, Label, Op, Owner, Priority, RequestId, RequestedModes,
-    Result, Take, Token, keys, ttl_for,
+    Capabilities, Error, Feature, Key, Keys, Label, Op, Priority, RequestId, RequestedModes,
+    Result, Take, Ticket, Token, keys, ttl_for,
 };
 
 /// The requests whose bodies enclose a request.
@@ -90,7 +90,7 @@ pub(crate) enum Goal {
         at_most: usize,
     },
     /// All the keys, taken over from this owner's detached lease.
-    Resume(Owner),
+    Resume(Arc<Ticket>),
 }
 
 impl LockRequest {
@@ -155,7 +155,7 @@ impl LockRequest {
     ) -> (Keys, Take, Priority) {
         match &self.goal {
             Goal::All => (keys, all, priority),
-            Goal::Resume(owner) => (keys, Take::From(owner.clone()), priority),
+            Goal::Resume(ticket) => (keys, Take::From(ticket.clone()), priority),
             Goal::Any { candidates, at_most } => {
                 let in_order = keys::filter(candidates, |key| keys.binary_search(key).is_ok());
                 (in_order, Take::Any(*at_most), Priority::LAST)

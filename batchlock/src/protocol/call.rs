@@ -6,6 +6,7 @@ use super::error::{Error, Result};
 use super::keys::{Key, Keys};
 use super::mode::Mode;
 use super::op::{Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow};
+use super::recovery::Incarnation;
 use super::slot::Slot;
 use super::verdict::Verdict;
 
@@ -53,18 +54,10 @@ pub(crate) struct Reply {
     pub(crate) clock: Option<u64>,
     /// How long `min_replicas` replicas took to confirm the call's writes, if they did.
     pub(crate) confirmation: Result<Duration>,
-    /// Which run of the server answered, if the locker tracks that.
+    /// Which incarnation of the server answered, if the call depends on that.
     pub(crate) incarnation: Option<Incarnation>,
     /// This locker's own wake-ups, from a store that delivers them with the reply.
     pub(crate) wake_ups: Vec<(Key, Priority)>,
-}
-
-/// One run of a server's process. A server that restarts may have lost its data.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Incarnation {
-    pub(crate) id: u64,
-    /// The server had been running for at least this long when the call was sent.
-    pub(crate) uptime: Duration,
 }
 
 /// Why a call has no reply.
@@ -193,6 +186,23 @@ impl Call {
             .chain(heartbeats.into_iter().flatten())
             .chain(admin.into_iter().flatten())
             .flat_map(|keys| keys.iter())
+    }
+
+    /// A copy in which every lease lasts longer by `extra`.
+    pub(crate) fn lengthened(&self, extra: Duration) -> Self {
+        let mut call = self.clone();
+        match &mut call {
+            Self::Lock { acquires, .. } => {
+                acquires.iter_mut().for_each(|op| op.action.ttl += extra)
+            }
+            Self::Renew(ops) => ops.iter_mut().for_each(|op| op.action.ttl += extra),
+            Self::Heartbeat(_) | Self::Admin(_) => {}
+        }
+        call
+    }
+
+    pub(crate) fn has_acquires(&self) -> bool {
+        matches!(self, Self::Lock { acquires, .. } if !acquires.is_empty())
     }
 
     /// The longest TTL that the call sets. It is `None` if the call has no write that must survive

@@ -133,6 +133,12 @@ impl Error {
         Self::lost(key, "does not bear the ticket, which has expired, been used or been freed")
     }
 
+    pub(crate) fn revoked_ticket(key: &str) -> Self {
+        let cause = "was detached before Redis restarted or failed over, so its ticket may have \
+                     been used already; the keys have been freed";
+        Self::lost(key, cause)
+    }
+
     /// A nested request wants a stronger mode than its lender has. Two bodies that both did that
     /// would wait for each other.
     pub(crate) fn upgrade(key: &str, held: Mode, wanted: Mode) -> Self {
@@ -185,6 +191,13 @@ impl ErrorKind {
             Self::NotConfigured => "there is no global locker; call batchlock::init first",
             Self::Closed => "the locker is closed",
         }
+    }
+}
+
+#[cfg(test)]
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        self.to_string() == other.to_string()
     }
 }
 

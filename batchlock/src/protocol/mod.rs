@@ -9,27 +9,27 @@ mod identity;
 pub(crate) mod keys;
 mod mode;
 mod op;
+mod recovery;
 mod slot;
 mod store;
 mod timing;
 mod ttl;
 mod verdict;
 
-pub(crate) use self::call::{Call, CallKind, Fault, Incarnation, Reply, Route};
+pub(crate) use self::call::{Call, CallKind, Fault, Reply, Route};
 pub use self::diagnosis::Diagnosis;
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::holder::Holder;
 pub(crate) use self::holder::{HolderDetails, HolderId, LeaseSummary};
-pub(crate) use self::identity::{Identity, Label, Owner, Process, RequestId, Token};
+pub(crate) use self::identity::{Identity, Label, Process, RequestId, Token};
 pub(crate) use self::keys::{Key, KeyMap, Keys};
 pub use self::mode::Mode;
 pub(crate) use self::mode::{RequestedMode, RequestedModes, Usage};
 pub(crate) use self::op::{
     Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow, Share, Take,
 };
-#[cfg(any(test, feature = "cluster"))]
-pub(crate) use self::slot::SLOT_COUNT;
-pub(crate) use self::slot::{ServerId, Slot, hash_tag, slot, slot_of};
+pub(crate) use self::recovery::{Generation, Incarnation, Issuer, LeaseFences, Provenance, Ticket};
+pub(crate) use self::slot::{SLOT_COUNT, ServerId, Slot, hash_tag, slot, slot_of};
 pub(crate) use self::store::{
     Capabilities, Feature, Signal, SignalSender, Store, StoreId, since_1970,
 };

@@ -1,11 +1,13 @@
 //! The operations that a store runs.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::holder::HolderId;
 use super::identity::{Label, Owner, Token};
 use super::keys::{Key, KeyMap, Keys};
 use super::mode::{Mode, RequestedMode};
+use super::recovery::{Provenance, Ticket};
 
 /// A waiter's place in every queue, in any process. The lowest goes first.
 ///
@@ -35,6 +37,7 @@ pub(crate) enum Action {
 pub(crate) struct Release {
     pub(crate) token: Token,
     pub(crate) mode: Mode,
+    pub(crate) provenance: Option<Provenance>,
 }
 
 /// Changes this locker's row in one key's queue.
@@ -68,8 +71,11 @@ pub(crate) enum Take {
     All(KeyMap<Share>),
     /// Up to this many keys: the first ones that are free and have no waiter.
     Any(usize),
-    /// Every key or none, if each is held by this owner. The queues are ignored.
-    From(Owner),
+    /// Every key or none, if each is held by the ticket's owner. The queues are ignored.
+    From(Arc<Ticket>),
+    /// Like `From`, but only to give the keys another token. Nobody gets to use them, so it takes
+    /// no fence and may run in a grace.
+    Move { from: Owner, provenance: Option<Arc<Provenance>> },
 }
 
 /// One lease on a key that can have several: a locker's readers, or one permit.
@@ -84,7 +90,7 @@ pub(crate) struct Share {
     pub(crate) extends: bool,
 }
 
-/// Extends the keys that bear `token`. It never creates a lease, and never shortens a share.
+/// Extends the keys that bear `token`. It never shortens a share.
 #[derive(Clone, Debug)]
 pub(crate) struct Renew {
     pub(crate) token: Token,
@@ -92,6 +98,7 @@ pub(crate) struct Renew {
     pub(crate) mode: Mode,
     /// The store's fence counter is raised to at least this. Zero leaves it alone.
     pub(crate) fence: u64,
+    pub(crate) provenance: Option<Arc<Provenance>>,
 }
 
 /// Keeps all this locker's rows in one slot alive, and reports which of the keys are free.
@@ -139,7 +146,7 @@ impl Op {
     }
 
     pub(crate) fn release(keys: Keys, token: Token, mode: Mode) -> Self {
-        Self { keys, action: Action::Release(Release { token, mode }) }
+        Self { keys, action: Action::Release(Release { token, mode, provenance: None }) }
     }
 }
 
@@ -161,6 +168,11 @@ impl Take {
     pub(crate) fn shares(&self) -> impl Iterator<Item = &Share> {
         let shares = if let Self::All(shares) = self { shares.pairs() } else { &[] };
         shares.iter().map(|(_, share)| share)
+    }
+
+    /// Whether the keys go to a new holder, with a new fence.
+    pub(crate) fn is_grant(&self) -> bool {
+        !matches!(self, Self::Move { .. })
     }
 
     pub(crate) fn has_shares(&self) -> bool {

@@ -41,6 +41,16 @@ pub(crate) trait Store: Send + Sync {
         Box::pin(async { Ok(()) })
     }
 
+    /// For how long a server that has restarted is distrusted.
+    fn grace(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Waits until the grace that is running has ended, if one is.
+    fn wait_out_grace(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// Does the store's background work, which sends its [`Signal`]s. It never ends.
     fn maintain(&self) -> BoxFuture<'_, ()> {
         Box::pin(std::future::pending())

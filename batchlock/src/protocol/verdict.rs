@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::error::Error;
 use super::holder::Holder;
 use super::identity::Process;
 use super::mode::Usage;
@@ -29,6 +30,14 @@ pub(crate) enum Verdict {
         /// No other locker is ahead in the key's queue.
         is_first: bool,
     },
+    /// An acquire met a grace, which the error describes. If it `has_run` all the same, it may have
+    /// taken keys.
+    Paused {
+        error: Error,
+        has_run: bool,
+    },
+    /// The ticket is from an earlier incarnation. The acquire took its keys, which must be freed.
+    Revoked,
     /// The holders of each inspected key, oldest first.
     Found(Vec<Vec<Holder>>),
     /// A key's queue, from its head.

@@ -1,6 +1,6 @@
 //! What the members have answered to an operation.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 use super::message::Incarnations;
 use super::quorum::{Members, Quorum};
 use crate::protocol::{
-    Action, Error, Incarnation, Key, Op, Release, Result, StoreId, Token, Verdict,
+    Action, Error, Generation, Incarnation, Issuer, Key, Op, Release, Result, StoreId, Token,
+    Verdict,
 };
 
 /// One member's verdict on one fragment of an operation.
@@ -69,7 +70,7 @@ impl Answer {
             Verdict::Missing(_) => {
                 !(self.is_repeat && matches!(self.op.action, Action::Release(_)))
             }
-            _ => matches!(self.verdict, Verdict::Refused { .. }),
+            _ => matches!(self.verdict, Verdict::Refused { .. } | Verdict::Paused { .. }),
         }
     }
 
@@ -101,6 +102,23 @@ impl Outcome {
     /// A key that did not bear the token which the operation expected.
     pub(crate) fn missing_key(&self) -> Option<&Key> {
         self.answers.iter().flat_map(Answer::missing_keys).next()
+    }
+
+    /// The locker's generation when the first of the answered calls was sent.
+    pub(crate) fn generation(&self) -> Generation {
+        let incarnations = self.answers.iter().filter_map(|answer| answer.incarnation);
+        incarnations.map(|it| it.generation).min().unwrap_or_default()
+    }
+
+    /// Where and when the operation ran.
+    pub(crate) fn issuer(&self) -> Issuer {
+        let ids = self.answers.iter().filter_map(|answer| Some(answer.incarnation?.id));
+        let ids = ids.filter(|id| *id != Incarnation::NAMELESS);
+        let micros = self.answers.iter().filter_map(|answer| answer.clock).min().unwrap_or(0);
+        Issuer {
+            incarnations: BTreeSet::from_iter(ids).into_iter().collect(),
+            seconds: micros / 1_000_000,
+        }
     }
 
     /// Fails if too few replicas confirmed any of the operation's writes.

@@ -16,7 +16,8 @@ use super::message::Message;
 use super::quorum::{Members, Quorum};
 use super::refusal::Refusal;
 use crate::protocol::{
-    Acquire, Action, Error, Key, Keys, Mode, Op, Renew, Take, Token, Verdict, keys, safe_until,
+    Acquire, Action, Error, Generation, Key, KeyMap, Keys, LeaseFences, Mode, Op, Renew, Take,
+    Token, Verdict, keys, safe_until,
 };
 use crate::transport::PendingId;
 
@@ -58,6 +59,8 @@ pub(crate) enum Conclusion {
     Undecided(Key, Error),
     /// This key does not bear the token that the attempt was to join or take over.
     Missing(Key),
+    /// This key bears the attempt's ticket, which is from an earlier incarnation.
+    Revoked(Key),
     /// The store granted the batch, but its replicas did not confirm that within this time.
     Unconfirmed(Error, Duration),
     /// The store granted the batch, but the answer came so late that the keys may have expired.
@@ -76,6 +79,8 @@ pub(crate) struct NewLease {
     pub(crate) sent: Instant,
     pub(crate) ttl: Duration,
     pub(crate) acquired_ms: u64,
+    pub(crate) fences: LeaseFences,
+    pub(crate) generation: Generation,
     pub(crate) copies: Copies,
 }
 
@@ -131,7 +136,7 @@ impl Attempt {
         grant.answers.iter_mut().for_each(|answer| answer.fence = fence);
         let voters = grant.answers.iter().map(|answer| answer.member).collect();
         let Terms { token, ttl, ref keys, .. } = self.terms;
-        let renew = Renew { token, ttl, mode: Mode::Exclusive, fence };
+        let renew = Renew { token, ttl, mode: Mode::Exclusive, fence, provenance: None };
         self.unfenced = Some(grant.into());
         (Op { keys: keys.clone(), action: Action::Renew(renew) }, voters)
     }
@@ -184,6 +189,7 @@ impl EndedAttempt {
         for answer in answers {
             let taken = match answer.verdict {
                 Verdict::Refused { owns_some: false, .. } => continue,
+                Verdict::Paused { has_run: false, .. } if !answer.is_repeat => continue,
                 // If it was resent, the first copy may still run, and pick other keys.
                 Verdict::Picked(_) if !answer.is_repeat => answer.taken_keys().cloned().collect(),
                 _ => answer.op.keys.clone(),
@@ -206,6 +212,9 @@ impl EndedAttempt {
 
     fn conclude_win(&self, outcome: &Outcome, quorum: Quorum, now: Instant) -> Conclusion {
         let (answers, terms @ &Terms { ttl, .. }) = (&outcome.answers, &self.terms);
+        if let Some(revoked) = answers.iter().find(|it| matches!(it.verdict, Verdict::Revoked)) {
+            return Conclusion::Revoked(revoked.op.keys[0].clone());
+        }
         let took_keys = answers.iter().filter(|answer| answer.taken_keys().next().is_some());
         let sent = took_keys.clone().map(|answer| answer.sent).min().unwrap_or(now);
         if let Some(error) = took_keys.clone().find_map(|it| it.confirmation.clone().err()) {
@@ -216,13 +225,14 @@ impl EndedAttempt {
             return Conclusion::TooLate(Error::unavailable(cause));
         }
         let acquired_ms = answers.iter().find_map(|answer| answer.clock).unwrap_or(0) / 1000;
-        let lease = |(keys, token, mode)| {
-            let copies = Copies::new(quorum, outcome, now);
-            NewLease { token, keys, mode, sent, ttl, acquired_ms, copies }
-        };
         let keys = match terms.take {
             Take::Any(at_most) => terms.first_picked(at_most, answers),
             _ => terms.keys.clone(),
+        };
+        let (fences, generation) = (Receipt(answers).lease_fences(&keys), outcome.generation());
+        let lease = |(keys, token, mode)| {
+            let (fences, copies) = (fences.clone(), Copies::new(quorum, outcome, now));
+            NewLease { token, keys, mode, sent, ttl, acquired_ms, fences, generation, copies }
         };
         Conclusion::Granted(terms.leases(&keys).map(lease).collect())
     }
@@ -235,13 +245,11 @@ impl EndedAttempt {
         if let Some(refusal) = Refusal::combine(answers, &self.terms.keys, quorum, is_split) {
             return Conclusion::Refused(refusal);
         }
-        let cause = if answers.iter().any(|answer| quorum.is_young(answer.incarnation)) {
-            "a server of the quorum has been up for less than a lease, so all must agree, and one \
-             did not answer"
-        } else {
-            "too few of the quorum's servers confirmed the grant"
-        };
-        Conclusion::Undecided(self.terms.keys[0].clone(), Error::unavailable(cause))
+        if let Some(Answer { op, verdict: Verdict::Paused { error, .. }, .. }) = first_no {
+            return Conclusion::Undecided(op.keys[0].clone(), error.clone());
+        }
+        let error = quorum.explain_no_grant(answers.iter().filter_map(|answer| answer.incarnation));
+        Conclusion::Undecided(self.terms.keys[0].clone(), error)
     }
 }
 
@@ -259,6 +267,17 @@ impl Receipt<'_> {
     /// When the first call of the attempt was sent, if there was one.
     pub(crate) fn sent(self) -> Option<Instant> {
         self.0.iter().map(|answer| answer.sent).min()
+    }
+
+    fn lease_fences(self, keys: &[Key]) -> LeaseFences {
+        match self.0 {
+            [first, others @ ..] if others.iter().all(|answer| answer.fence == first.fence) => {
+                LeaseFences::Same(first.fence)
+            }
+            _ => LeaseFences::ByKey(KeyMap::new(
+                keys.iter().cloned().zip(self.fences(keys)).collect(),
+            )),
+        }
     }
 
     fn for_each_key(self, keys: &[Key], fence: fn(&Answer) -> u64) -> Fences {

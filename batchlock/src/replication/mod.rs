@@ -33,9 +33,9 @@ pub(crate) use self::notice::Notice;
 #[cfg(test)]
 pub(crate) use self::notice::note_leases;
 pub(crate) use self::pending::ResendPolicy;
-#[cfg(test)]
-pub(crate) use self::quorum::Members;
 pub(crate) use self::quorum::Quorum;
+#[cfg(test)]
+pub(crate) use self::quorum::{Doubts, Members};
 pub(crate) use self::refusal::{Origin, Refusal};
 pub(crate) use self::replicated_store::{Finished, ReplicatedStore};
 pub(crate) use self::survey::{Marked, Survey};

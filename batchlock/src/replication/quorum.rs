@@ -12,9 +12,18 @@ pub(crate) struct Members(u32);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Quorum {
     size: u8,
-    /// No locker's lease is longer than this. So a member that has been up for this long has
-    /// forgotten no lease that is still good.
-    lease: Duration,
+    /// A member that has been up for this long has forgotten no lease that is still good.
+    grace: Duration,
+}
+
+/// The members whose votes count for less, because they may have forgotten a lease.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Doubts {
+    /// These have been up for less than the grace, or are `recovering`.
+    pub(crate) young: Members,
+    /// These are in a grace of their own. A new server that no locker knew is young, and yet soon
+    /// out of its grace.
+    pub(crate) recovering: Members,
 }
 
 macro_rules! lacked {
@@ -120,17 +129,21 @@ impl Quorum {
     }
 
     /// `size` is from 1 to [`MAX_SIZE`](Self::MAX_SIZE).
-    pub(crate) fn new(size: usize, lease: Duration) -> Self {
-        Self { size: size as u8, lease }
+    pub(crate) fn new(size: usize, grace: Duration) -> Self {
+        Self { size: size as u8, grace }
     }
 
-    /// What the quorum can do, given what each member can.
-    pub(crate) fn capabilities(self, of_a_member: Capabilities) -> Capabilities {
+    /// What the quorum can do, given what each member can, and the locker's own `lease`.
+    pub(crate) fn capabilities(self, of_a_member: Capabilities, lease: Duration) -> Capabilities {
         if !self.has_several() {
             return of_a_member;
         }
         let reason = "a server that restarts is distrusted only for the quorum's";
-        Capabilities { lacks: LACKS, longest_lease: Some((self.lease, reason)), ..of_a_member }
+        Capabilities {
+            lacks: LACKS,
+            longest_lease: Some((self.grace.max(lease), reason)),
+            ..of_a_member
+        }
     }
 
     /// Adds to one member's error that `failed` members have failed, which leaves no majority.
@@ -175,16 +188,52 @@ impl Quorum {
         (self.all() - members).len() < self.majority()
     }
 
-    /// Whether a member is *young*: it has restarted so recently that it may have forgotten a lease
-    /// which is still good.
-    pub(crate) fn is_young(self, incarnation: Option<Incarnation>) -> bool {
-        incarnation.is_some_and(|incarnation| incarnation.uptime < self.lease)
+    /// Adds a member to the `doubts`, if its incarnation may have forgotten a lease.
+    pub(crate) fn doubt(self, member: StoreId, incarnation: Incarnation, doubts: &mut Doubts) {
+        if incarnation.grace_left.is_some() {
+            doubts.recovering.add(member);
+        }
+        if self.is_young(incarnation) {
+            doubts.young.add(member);
+        }
     }
 
-    /// Whether these `ayes` win a grant. The votes of `young` members count only if every member
-    /// agrees, because a holder that they have forgotten is then on no member at all.
-    pub(crate) fn is_won(self, ayes: Members, young: Members) -> bool {
-        (ayes - young).len() >= self.majority() || ayes == self.all()
+    /// Whether these `ayes` win a grant. The votes of young members count only if every member
+    /// agrees, and a majority is out of its grace. A holder would then still be on one of those.
+    pub(crate) fn is_won(self, ayes: Members, Doubts { young, recovering }: Doubts) -> bool {
+        let doubted = if ayes == self.all() { recovering } else { young };
+        (ayes - doubted).len() >= self.majority()
+    }
+
+    /// The error for a vote that no member refused, and that was not won. `voters` are the
+    /// incarnations that answered.
+    pub(crate) fn explain_no_grant(
+        self,
+        voters: impl Iterator<Item = Incarnation> + Clone,
+    ) -> Error {
+        let mut graces = Vec::from_iter(voters.clone().filter_map(|it| it.grace_left));
+        graces.sort_unstable();
+        if let Some(left) = graces.iter().nth_back(self.spare()) {
+            return Error::unavailable(format_args!(
+                "{} of the quorum's {} servers have restarted or evicted keys, and may have \
+                 forgotten locks that are still held, so new locks resume in {:.1} s; \
+                 Builder::grace or ?grace= in the URLs sets this pause",
+                graces.len(),
+                self.size,
+                left.as_secs_f64()
+            ));
+        }
+        Error::unavailable(match voters.into_iter().any(|it| self.is_young(it)) {
+            true => {
+                "a server of the quorum has been up for less than a lease, or has evicted keys, so \
+                 all must agree, and one did not answer"
+            }
+            false => "too few of the quorum's servers confirmed the grant",
+        })
+    }
+
+    fn is_young(self, incarnation: Incarnation) -> bool {
+        incarnation.uptime < self.grace || incarnation.grace_left.is_some()
     }
 }
 
@@ -192,19 +241,22 @@ impl Quorum {
 mod tests {
     use super::*;
 
-    /// A holder is safe even if a minority of the members has restarted and forgotten it.
+    /// A holder is safe however many members have restarted and forgotten it.
     #[test]
-    fn no_rival_is_won_while_a_holder_has_a_member_left() {
+    fn no_rival_is_won_while_the_members_that_forgot_a_holder_are_recovering() {
         for size in 1..=6 {
             let quorum = Quorum::new(size, Duration::MAX);
             let sets = || (0..1 << size).map(Members);
-            for holder in sets().filter(|it| quorum.is_won(*it, Members::NONE)) {
-                for young in sets().filter(|it| it.len() < quorum.majority()) {
+            for holder in sets().filter(|it| quorum.is_won(*it, Doubts::default())) {
+                for young in sets() {
                     let rival = quorum.all() - (holder - young);
-                    assert!(!quorum.is_won(rival, young), "{size}: {holder:?} {young:?}");
+                    let doubts = Doubts { young, recovering: young };
+                    assert!(!quorum.is_won(rival, doubts), "{size}: {holder:?} {young:?}");
                 }
             }
-            assert!(quorum.is_won(quorum.all(), quorum.all()));
+            assert!(
+                quorum.is_won(quorum.all(), Doubts { young: quorum.all(), ..Doubts::default() })
+            );
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::answer::{Answer, Failure};
-use super::quorum::{Members, Quorum};
+use super::quorum::{Doubts, Members, Quorum};
 use crate::protocol::{Error, StoreId};
 use crate::support::earliest;
 
@@ -37,7 +37,7 @@ pub(crate) struct Vote {
     /// The members that were sent the operation. The others count as having answered.
     asked: Members,
     noes: Members,
-    young: Members,
+    doubts: Doubts,
     failed: Members,
     /// The latest failure, and whether it was a timeout rather than a rejection.
     failure: Option<(Error, bool)>,
@@ -62,8 +62,8 @@ pub(crate) enum Decision {
 impl Vote {
     pub(crate) fn new(quorum: Quorum, rule: Rule) -> Self {
         let ballots = smallvec::smallvec![Ballot::default(); quorum.size()];
-        let ([open, asked, noes, young, failed], failure, closes_at) = Default::default();
-        Self { quorum, rule, ballots, open, asked, noes, young, failed, failure, closes_at }
+        let ([open, asked, noes, failed], doubts, failure, closes_at) = Default::default();
+        Self { quorum, rule, ballots, open, asked, noes, doubts, failed, failure, closes_at }
     }
 
     pub(crate) fn open(&self) -> Members {
@@ -96,8 +96,8 @@ impl Vote {
         if answer.is_no() {
             self.noes.add(answer.member);
         }
-        if self.quorum.is_young(answer.incarnation) {
-            self.young.add(answer.member);
+        if let Some(incarnation) = answer.incarnation {
+            self.quorum.doubt(answer.member, incarnation, &mut self.doubts);
         }
         self.strike_off(answer.member, answer.op.keys.len());
     }
@@ -129,7 +129,7 @@ impl Vote {
         }
         let ayes = (answered & asked) - noes;
         match self.rule {
-            Rule::Grant { voters } if quorum.is_won(ayes & voters, self.young) => {
+            Rule::Grant { voters } if quorum.is_won(ayes & voters, self.doubts) => {
                 return Some(Decision::Won(ayes & voters));
             }
             Rule::Grant { .. } if quorum.needs_one_of(noes) => return Some(Decision::Defeated),
@@ -154,7 +154,7 @@ impl Vote {
     fn straggler_wait(&self) -> Duration {
         let Rule::Grant { voters } = self.rule else { return STRAGGLER_WAIT };
         let is_unopposed = (self.noes & voters).is_empty();
-        if is_unopposed && !(self.young & voters).is_empty() {
+        if is_unopposed && !(self.doubts.young & voters).is_empty() {
             YOUNG_STRAGGLER_WAIT
         } else {
             STRAGGLER_WAIT

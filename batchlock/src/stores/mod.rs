@@ -5,9 +5,16 @@
 
 mod memory;
 pub(crate) mod record;
+mod recovery;
 mod redis;
+mod settings;
 
 #[cfg(test)]
-pub(crate) use self::memory::{Lifetimes, Memory};
+pub(crate) use self::memory::{Lifetimes, Memory, ServerFacts, Session};
 pub(crate) use self::memory::{MemoryConnection, MemoryServer};
-pub(crate) use self::redis::{ConnectOptions, Login, Provider, RedisSettings, open_redis};
+#[cfg(test)]
+pub(crate) use self::recovery::{
+    Endorsement, Generations, HANDOVER, Lookout, RecoverySettings, oldest_endorsement,
+};
+pub(crate) use self::redis::{ConnectOptions, Login, Provider, open_redis};
+pub(crate) use self::settings::{RecoveryOptions, StoreSettings};

@@ -63,7 +63,7 @@ pub(super) fn is_owned_by(value: &[u8], owner: &str) -> bool {
 }
 
 /// The owner of `value`, if it is the record of an exclusive key.
-fn owner_in(value: &[u8]) -> Option<&[u8]> {
+pub(super) fn owner_in(value: &[u8]) -> Option<&[u8]> {
     let rest = value.strip_prefix(VERSION_1.as_bytes())?;
     Some(&rest[..rest.iter().position(|byte| *byte == b' ')?])
 }

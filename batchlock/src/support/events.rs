@@ -90,8 +90,17 @@ pub(crate) fn reconnect(address: &dyn Display) {
     info!(target: TARGET, event = "reconnect", %address, "reconnected to Redis");
 }
 
+pub(crate) fn recovering(address: &dyn Display, cause: &str, resumes_in_ms: u64) {
+    let message = "Redis may have forgotten locks, so new ones pause until their leases have ended";
+    warn!(target: TARGET, event = "recovering", %address, cause, resumes_in_ms, "{message}");
+}
+
+pub(crate) fn restored(address: &dyn Display, keys: usize) {
+    info!(target: TARGET, event = "restored", %address, keys, "held keys were put back in Redis");
+}
+
 pub(crate) fn eviction_policy(address: &dyn Display, policy: &str) {
-    let message = "Redis may evict locks when it is full; set maxmemory-policy to noeviction";
+    let message = "Redis evicts keys when it is full, which stops new locks; set maxmemory-policy to noeviction";
     warn!(target: TARGET, event = "eviction_policy", %address, policy, "{message}");
 }
 

@@ -94,6 +94,8 @@ impl Stages {
                 *wanted = wanted.saturating_sub(picked.len());
                 *wanted > 0
             }
+            // The keys in the later stages must be taken too, so that all of them are freed.
+            (_, Verdict::Revoked) => true,
             _ => verdict.is_done(),
         }
     }

@@ -51,8 +51,8 @@ impl Spec {
                 Ok((sorted.into(), RequestedModes::EMPTY, Goal::Any { candidates: keys, at_most }))
             }
             (None, Some(ticket), true) => {
-                let owner = ticket::read(&ticket, &keys)?;
-                Ok((keys, RequestedModes::EMPTY, Goal::Resume(owner)))
+                let ticket = ticket::read(&ticket, &keys)?;
+                Ok((keys, RequestedModes::EMPTY, Goal::Resume(ticket.into())))
             }
             _ => Err(Error::invalid(
                 "lock_any and resume do not combine with each other, shared or permit; \

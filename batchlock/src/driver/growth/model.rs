@@ -104,7 +104,7 @@ fn connect(shared: &Arc<Mutex<Servers>>, deployment: Deployment) -> Locker {
     tokio::spawn(carry_calls(engine.clone(), shared.clone(), number));
     let options = Options { lease: LEASE, wait: Duration::MAX, label: "".into(), ..options() };
     let defaults = Defaults { options, max_keys: 10_000 };
-    Locker::new(engine, identity, defaults, quorum.capabilities(Capabilities::FULL))
+    Locker::new(engine, identity, defaults, quorum.capabilities(Capabilities::FULL, Duration::MAX))
 }
 
 async fn carry_calls(engine: Arc<SharedEngine>, servers: Arc<Mutex<Servers>>, number: usize) {

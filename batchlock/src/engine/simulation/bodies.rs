@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::checker::{Grant, Id, Request};
-use super::workload::{LEASE, Occasion};
-use super::{MS, NEVER, NODES, Run, Step, World};
+use super::workload::{DETACHED_TTL, LEASE, Occasion};
+use super::{MS, NEVER, NODES, Run, Sabotage, Step, World};
 use crate::manager::{Disposal, Ending, Goal, Output, Report};
-use crate::protocol::{Error, ErrorKind, Key, Keys, Token};
+use crate::protocol::{Error, ErrorKind, Key, Keys, Ticket, Token};
 
 impl World {
     /// A body waits for its nested requests. A cancelled one does not, so they outlive it.
@@ -42,11 +42,11 @@ impl World {
             ending.part = part.map(|key| (key, self.new_id()));
             let result = ending.result_id(id.1);
             let (token, ttl) =
-                (Token(u64::MAX - result.0), if self.has_faults { LEASE } else { NEVER });
+                (Token(u64::MAX - result.0), if self.has_faults { DETACHED_TTL } else { NEVER });
             let detaches = self.is_mixed(3);
             ending.disposal =
                 if detaches { Disposal::Detach(token, ttl) } else { Disposal::Release };
-            let resume = Occasion::Resume(keys, self.identities[id.0].owner(token));
+            let resume = (keys, self.identities[id.0].owner(token));
             self.releasing.insert((id.0, result), detaches.then_some(resume));
         }
         if is_over {
@@ -101,16 +101,24 @@ impl World {
                 self.requests.count("a loss");
             }
             Output::Released(result) => match (self.releasing.remove(&id).unwrap(), result) {
-                (Some(resume), Ok(())) => {
+                (Some((keys, owner)), Ok(issuer)) => {
+                    let issuer = issuer.filter(|_| self.sabotage != Some(Sabotage::NoIssuers));
+                    let ticket = Ticket { owner: owner.into(), issuer: issuer.unwrap_or_default() };
+                    let resume = Occasion::Resume(keys, ticket);
                     for _ in 0..self.rng.u8(u8::from(!self.has_faults)..3) {
                         let node = self.rng.usize(..NODES);
-                        self.plan_within(20 * MS, Step::Start(node, resume.clone()));
+                        let is_late = self.has_failovers && self.rng.bool();
+                        self.plan_within(
+                            if is_late { 2 * LEASE } else { 20 * MS },
+                            Step::Start(node, resume.clone()),
+                        );
                     }
                 }
                 (Some(_), Err(error)) if error.kind() == ErrorKind::InvalidInput => {}
                 // Its cause is checked with the loss itself.
                 (_, Err(error))
-                    if error.kind() == ErrorKind::Lost && self.run == Run::Interference => {}
+                    if error.kind() == ErrorKind::Lost
+                        && matches!(self.run, Run::Interference | Run::Restarts) => {}
                 (_, result) => assert!(result.is_ok() || self.run == Run::Faults, "{result:?}"),
             },
             Output::Blocked { report: Report::Deadlock, .. } => {
@@ -213,7 +221,11 @@ impl World {
             self.plan_within(before_nesting, Step::Start(id.0, Occasion::Inside(id, only)));
         }
         let is_long = self.has_faults
-            && self.rng.u8(..if self.run == Run::Interference { 3 } else { 8 }) == 0;
+            && self.rng.u8(..if matches!(self.run, Run::Interference | Run::Restarts) {
+                3
+            } else {
+                8
+            }) == 0;
         let work = if is_long { 3 * LEASE } else { work };
         for part in guards {
             if part.is_some() {

@@ -10,7 +10,7 @@ use super::workload::{LEASE, LONGEST_KEEP};
 use super::{MS, Run, World};
 use crate::manager::{Caller, Goal};
 use crate::protocol::{Error, ErrorKind, Expiry, Holder, Key, Mode, RequestId, RequestedMode};
-use crate::replication::Members;
+use crate::replication::{Doubts, Members};
 
 /// Longer than both the difference between the nodes' clocks and the time to post a waiter's row.
 const SLACK: Duration = MS.saturating_mul(150);
@@ -110,11 +110,9 @@ impl Requests {
         match &request.goal {
             Goal::Any { at_most, .. } => assert!(fences.len() <= *at_most, "it picked too many"),
             Goal::All => assert_eq!(fences.len(), request.wants.len()),
-            Goal::Resume(owner) => {
-                assert!(
-                    self.resumed.insert(owner.to_string()) || fences.is_empty(),
-                    "a ticket worked twice"
-                );
+            Goal::Resume(ticket) => {
+                let is_first = self.resumed.insert(ticket.owner.to_string());
+                assert!(is_first || fences.is_empty(), "a ticket worked twice, for {id:?}");
             }
         }
         let is_at_once = request.started == now && request.ancestors.is_empty();
@@ -250,7 +248,7 @@ impl World {
             }
         }
         for (id, key, stored) in held {
-            let (mut open, mut young) = (Members::NONE, Members::NONE);
+            let (mut open, mut doubts) = (Members::NONE, Doubts::default());
             for member in self.quorum.members() {
                 let holders = self.holders(member, &key);
                 let is_ours = |it: &Holder| {
@@ -260,11 +258,19 @@ impl World {
                 if !holders.iter().any(is_ours) {
                     open.add(member);
                 }
+                if now < self.servers[member.index()].forgetful_until {
+                    doubts.young.add(member);
+                    doubts.recovering.add(member);
+                }
                 if now < self.servers[member.index()].up_since + LEASE {
-                    young.add(member);
+                    doubts.young.add(member);
                 }
             }
-            assert!(!self.quorum.is_won(open, young), "{id:?} has lost {key} unawares");
+            let is_stray = self.aftermath.deposed.as_ref().is_some_and(|it| it.1 == id.0);
+            assert!(
+                is_stray || !self.quorum.is_won(open, doubts),
+                "{id:?} has lost {key} unawares"
+            );
         }
     }
 }

@@ -7,6 +7,7 @@ mod executors;
 mod interference;
 mod losses;
 mod network;
+mod recovery;
 mod servers;
 mod tests;
 mod workload;
@@ -18,15 +19,17 @@ use std::time::{Duration, Instant};
 use self::checker::{Id, Requests, Tally};
 use self::cycles::Cycles;
 use self::interference::Interference;
+use self::recovery::{Aftermath, Upset};
 use self::servers::{Server, Trouble};
-use self::workload::{HOT_KEY, LEASE, Occasion};
+use self::workload::{DETACHED_TTL, HOT_KEY, LEASE, Occasion};
 use super::{Engine, Settings};
 use crate::manager::{Backoff, ManagerSettings};
 use crate::protocol::{
-    Call, Fault, HEARTBEAT_INTERVAL, Identity, Key, Reply, Result, Route, ServerId, Signal, StoreId,
+    Call, Fault, HEARTBEAT_INTERVAL, Identity, Key, Keys, Reply, Result, Route, ServerId, Signal,
+    StoreId,
 };
 use crate::replication::{DispatchSettings, Quorum};
-use crate::stores::Lifetimes;
+use crate::stores::{Generations, Lifetimes};
 use crate::testing::two_owners;
 use crate::transport::{SentCall, WINDOW};
 
@@ -55,13 +58,17 @@ enum Step {
     /// A node cannot reach any server for several response timeouts.
     Outage(usize),
     Trouble(StoreId, Trouble),
+    Upset(Upset),
     Interfere(usize, Interference),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Run {
-    /// Messages are lost, late and repeated, and nodes crash. A quorum's members suffer too.
+    /// Messages are lost, late and repeated, and nodes crash. A quorum's members suffer too, and a
+    /// lone primary forgets locks in every way.
     Faults,
+    /// No message is lost, and a lone primary restarts briefly. That alone must lose no hold.
+    Restarts,
     /// Only a minority of a quorum's members suffers.
     Minority,
     /// No message is lost. Keys are evicted, holds pass their `max_hold`, and calls block.
@@ -79,11 +86,20 @@ enum Run {
     Deadlocks,
 }
 
-/// A rule of a quorum that is taken out, to see the checker catch that.
-#[derive(Clone, Copy, PartialEq)]
+/// A safety rule that is taken out, to see the checker catch that.
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Sabotage {
     NoRestartRule,
     NoWriteBack,
+    NoGrace,
+    NoEvictionRule,
+    /// A primary does not tell that it was a replica.
+    NoPromotions,
+    NoEndorsement,
+    /// An old primary may grant for as long as the new one is in its grace.
+    GrantsUntilTheGraceEnds,
+    NoHandover,
+    NoIssuers,
 }
 
 struct World {
@@ -100,6 +116,10 @@ struct World {
     steps_planned: u64,
     quorum: Quorum,
     servers: Vec<Server>,
+    /// Whether an old primary may outlive a failover, as it does with Sentinels.
+    has_failovers: bool,
+    aftermath: Aftermath,
+    generations: [Generations; NODES],
     sabotage: Option<Sabotage>,
     identities: Vec<Arc<Identity>>,
     /// Each node's engine, or `None` after it has crashed.
@@ -114,19 +134,26 @@ struct World {
     /// The lowest key that each request's descendants may take.
     floors: BTreeMap<Id, u8>,
     streams: BTreeMap<Id, u8>,
-    /// Guards that have ended and are yet to hear the result, with what follows if they detached.
-    releasing: BTreeMap<Id, Option<Occasion>>,
+    /// Guards that have ended and are yet to hear the result, with the keys and their new owner if
+    /// they detached.
+    releasing: BTreeMap<Id, Option<(Keys, String)>>,
+}
+
+impl Run {
+    fn has_faults(self) -> bool {
+        matches!(self, Self::Faults | Self::Restarts | Self::Minority | Self::Interference)
+    }
 }
 
 impl World {
-    fn new(seed: u64, run: Run, size: usize) -> Self {
-        let has_faults = matches!(run, Run::Faults | Run::Minority | Run::Interference);
+    fn new(seed: u64, run: Run, size: usize, sabotage: Option<Sabotage>) -> Self {
+        let has_faults = run.has_faults();
         let lasting = Lifetimes { row: NEVER, heartbeat: NEVER };
         let lifetimes = if run == Run::NoHeartbeats { lasting } else { Lifetimes::REAL };
         let (mut rng, up_since) = (fastrand::Rng::with_seed(seed), Instant::now());
         // Some runs begin with every server too young to be trusted.
         let now = up_since
-            + if !matches!(run, Run::Minority | Run::Interference) && seed % 7 == 6 {
+            + if !matches!(run, Run::Minority | Run::Interference) && size > 1 && seed % 7 == 6 {
                 MS
             } else {
                 LEASE
@@ -134,11 +161,14 @@ impl World {
         let slots = if size > 1 { 1 } else { [1, 1, 2, 5][rng.usize(..4)] };
         let is_skewed = has_faults && size > 1;
         let mut skew = || if is_skewed { LEASE * rng.u32(..90) / 100 } else { Duration::ZERO };
-        let server = |_| Server::new(lifetimes, skew(), up_since);
+        let skews = Vec::from_iter((0..size).map(|_| skew()));
         let mut world = Self {
             quorum: Quorum::new(size, LEASE),
-            servers: (0..size).map(server).collect(),
-            sabotage: None,
+            servers: Vec::new(),
+            has_failovers: run == Run::Faults && size == 1,
+            aftermath: Aftermath::default(),
+            generations: Default::default(),
+            sabotage,
             keys: if rng.u8(..8) == 0 { 24 } else { 8 },
             slots,
             cluster_skew: if slots > 1 && !has_faults && rng.bool() {
@@ -164,6 +194,14 @@ impl World {
             streams: BTreeMap::new(),
             releasing: BTreeMap::new(),
         };
+        for skew in skews {
+            world.servers.push(Server::new(
+                lifetimes,
+                skew,
+                up_since,
+                world.recovery_for_each_node(),
+            ));
+        }
         (0..NODES).for_each(|node| world.add_engine(node));
         let spread = if has_faults { 3000 * MS } else { 60 * MS };
         for index in (0..24).take_while(|_| run == Run::Streams) {
@@ -180,6 +218,9 @@ impl World {
         world.plan_interference(spread);
         if matches!(run, Run::Faults | Run::Minority) {
             world.plan_troubles(spread);
+        }
+        if run == Run::Restarts || world.has_failovers && seed % 4 > 0 {
+            world.plan_upsets(spread);
         }
         if run == Run::Faults && world.rng.bool() {
             world.plan_within(spread, Step::Crash(0));
@@ -296,6 +337,7 @@ impl World {
                 }
             }
             self.check_holders_own_their_keys();
+            self.check_doomed_holds();
             if self.run == Run::Deadlocks {
                 self.cycles.update(&self.requests, self.now);
             }
@@ -305,10 +347,10 @@ impl World {
             assert!(engine.manager.is_finished() && engine.manager.poll_output().is_none());
         }
         assert!(have_ended(&self), "a caller never heard: {}", self.requests);
-        // After a fault a stray acquire can leave a key, but only for one lease.
-        let grace = if self.has_faults { LEASE } else { Duration::ZERO };
+        // After a fault a stray acquire or an unused ticket can leave a key, but only for its TTL.
+        let stray = if self.has_faults { DETACHED_TTL } else { Duration::ZERO };
         for (member, server) in self.quorum.members().zip(&self.servers) {
-            let left = server.store.scan("", 1, self.server_time(member) + grace);
+            let left = server.store.scan("", 1, self.server_time(member) + stray);
             assert!(left.is_empty(), "a key was left");
         }
         self.requests.tally
@@ -323,9 +365,7 @@ impl World {
             Step::Cancel(id) => self.end(id, None),
             Step::Serve(node, sent, incarnation) => self.serve(node, sent, incarnation),
             Step::ServeCopy(node, call, (member, route), incarnation) => {
-                if self.servers[member.index()].incarnation == incarnation {
-                    self.run_call(node, &call, member, route);
-                }
+                self.run_call(node, &call, (member, incarnation), route);
             }
             Step::Reply(node, sent, reply) => {
                 _ = self.tell(node, |it| it.handle_reply(sent, reply))
@@ -342,6 +382,7 @@ impl World {
                 let until = self.now + 2000 * MS;
                 self.servers.iter_mut().for_each(|server| server.cut_off_until[node] = until);
             }
+            Step::Upset(upset) => self.upset(upset),
             Step::Trouble(member, trouble) => self.suffer(member, trouble),
         }
     }

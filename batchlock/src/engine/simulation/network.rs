@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{MS, Run, Sabotage, Step, World};
+use super::servers::Server;
+use super::{MS, Run, SERVER_EPOCH, Sabotage, Step, World};
 use crate::protocol::{Call, Error, ErrorKind, Fault, Reply, Route, Signal, StoreId};
 use crate::transport::SentCall;
 
@@ -16,7 +17,7 @@ impl World {
     }
 
     fn is_cut_off(&self, node: usize, member: StoreId) -> bool {
-        self.now < self.servers[member.index()].cut_off_until[node]
+        self.now < self.server_for(node, member).cut_off_until[node]
     }
 
     fn fail(&mut self, node: usize, sent: SentCall, fault: Fault) {
@@ -24,7 +25,8 @@ impl World {
             let signal = Step::Signal(node, sent.store(), Signal::Disconnected(None));
             self.plan_within(100 * MS, signal);
         }
-        let span = if matches!(fault, Fault::CrossSlot) { MS } else { 100 * MS };
+        let is_prompt = matches!(fault, Fault::CrossSlot) || self.run == Run::Restarts;
+        let span = if is_prompt { MS } else { 100 * MS };
         self.plan_within(span, Step::Reply(node, sent, Err(fault)));
     }
 
@@ -36,7 +38,10 @@ impl World {
         if self.slots > 1 && sent.route().slot.is_none() {
             return self.fail(node, sent, Fault::CrossSlot);
         }
-        let incarnation = self.servers[sent.store().index()].incarnation;
+        let Some(handover) = self.handover(node, sent.store()) else {
+            return self.fail(node, sent, Fault::NotRun(error()));
+        };
+        let incarnation = self.server_for(node, sent.store()).incarnation;
         if self.strikes(15) {
             let span = [10 * MS, 300 * MS, 3000 * MS][self.rng.usize(..3)];
             self.plan_within(
@@ -60,13 +65,14 @@ impl World {
             return self.fail(node, sent, fault);
         }
         let latency = self.latency();
-        self.plan_within(latency, Step::Serve(node, sent, incarnation));
+        let delay = handover + latency.mul_f64(self.rng.f64());
+        self.plan_at(delay, Step::Serve(node, sent, incarnation));
     }
 
     /// A call goes by a connection to one `incarnation` of its server.
     pub(super) fn serve(&mut self, node: usize, sent: SentCall, incarnation: u64) {
         let (route, unanswered) = (sent.route(), Fault::Unanswered(ErrorKind::Unavailable.into()));
-        let (member, server) = (sent.store(), &self.servers[sent.store().index()]);
+        let (member, server) = (sent.store(), self.server_for(node, sent.store()));
         if server.incarnation != incarnation || self.is_cut_off(node, member) {
             return self.fail(node, sent, unanswered);
         }
@@ -74,9 +80,12 @@ impl World {
             return self
                 .plan_at(server.frozen_until - self.now, Step::Serve(node, sent, incarnation));
         }
-        let is_asked = self.quorum.has_several() && self.sabotage != Some(Sabotage::NoRestartRule);
-        let incarnation = is_asked.then(|| server.incarnation(sent.sent_at()));
-        let mut reply = Reply { incarnation, ..self.run_call(node, sent.call(), member, route) };
+        let address = server.address;
+        let mut reply = self.run_call(node, sent.call(), (member, incarnation), route).unwrap();
+        reply.incarnation.take_if(|_| self.sabotage == Some(Sabotage::NoRestartRule));
+        if let Err(error) = self.require_endorsement(node, address, sent.call()) {
+            reply.confirmation = Err(error);
+        }
         reply.clock =
             reply.clock.map(|clock| clock + self.skew_of(sent.server()).as_micros() as u64);
         if self.strikes(20) {
@@ -89,20 +98,29 @@ impl World {
         self.plan_within(latency, Step::Reply(node, sent, Ok(reply)));
     }
 
-    /// Runs a call in the store, and sends the wake-ups that it causes.
+    /// Runs a call on that incarnation, unless it is gone, and sends the wake-ups that it causes.
     pub(super) fn run_call(
         &mut self,
         node: usize,
         call: &Call,
-        member: StoreId,
+        (member, incarnation): (StoreId, u64),
         route: Route,
-    ) -> Reply {
-        let (now, mut call) = (self.server_time(member), call.clone());
+    ) -> Option<Reply> {
+        let mut call = call.clone();
         if let (Call::Renew(ops), Some(Sabotage::NoWriteBack)) = (&mut call, self.sabotage) {
             ops.iter_mut().for_each(|op| op.action.fence = 0);
         }
-        let store = &mut self.servers[member.index()].store;
-        let (reply, wakes) = store.run(&self.identities[node], &call, route, now);
+        let deposed = self.aftermath.deposed.iter_mut().map(|(server, ..)| server);
+        let Server { store, facts, sessions, skew, .. } = deposed
+            .chain([&mut self.servers[member.index()]])
+            .find(|it| it.incarnation == incarnation)?;
+        let clocks = (SERVER_EPOCH + (self.now - self.started) + *skew, self.now);
+        let served =
+            sessions[node].serve((store, *facts), &self.identities[node], (&call, route), clocks);
+        let (reply, wakes) = (served.reply, served.wakes);
+        if served.restored_keys > 0 {
+            self.requests.count("a restore");
+        }
         self.note_evictions(&call, &reply.verdicts);
         for wake in wakes {
             let target =
@@ -114,6 +132,6 @@ impl World {
                 self.plan_within(latency, Step::Signal(target, member, wake));
             }
         }
-        reply
+        Some(reply)
     }
 }

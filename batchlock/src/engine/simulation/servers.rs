@@ -1,11 +1,12 @@
 //! The members' servers, and the faults that strike a minority of them.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::workload::LEASE;
-use super::{MS, NODES, Run, SERVER_EPOCH, Step, World};
-use crate::protocol::{Incarnation, ServerId, Signal, StoreId};
-use crate::stores::{Lifetimes, Memory};
+use super::{MS, NODES, Run, SERVER_EPOCH, Sabotage, Step, World};
+use crate::protocol::{ServerId, Signal, StoreId};
+use crate::stores::{HANDOVER, Lifetimes, Lookout, Memory, RecoverySettings, ServerFacts, Session};
 
 /// The time from one round of faults to the next. A restarted server is trusted again in between.
 const ROUND: Duration = LEASE.saturating_mul(4);
@@ -14,8 +15,15 @@ pub(super) struct Server {
     pub(super) store: Memory,
     /// How far its clock is ahead.
     pub(super) skew: Duration,
-    /// How often it has been restarted.
+    /// It stays the same through a restart.
+    pub(super) address: u64,
+    /// It grows with each restart and failover.
     pub(super) incarnation: u64,
+    pub(super) facts: ServerFacts,
+    /// What each node knows about it.
+    pub(super) sessions: [Session; NODES],
+    /// Until then it may lack the keys of a lease that is still good.
+    pub(super) forgetful_until: Instant,
     pub(super) up_since: Instant,
     /// It runs nothing until then, and then all that has come meanwhile.
     pub(super) frozen_until: Instant,
@@ -32,17 +40,51 @@ pub(super) enum Trouble {
 }
 
 impl Server {
-    pub(super) fn new(lifetimes: Lifetimes, skew: Duration, up_since: Instant) -> Self {
-        let (store, cut_off_until) = (Memory::new(lifetimes), [up_since; NODES]);
-        Self { store, skew, incarnation: 0, up_since, frozen_until: up_since, cut_off_until }
+    /// Its first incarnation is older than any grace, by its own account.
+    pub(super) fn new(
+        lifetimes: Lifetimes,
+        skew: Duration,
+        up_since: Instant,
+        sessions: [Session; NODES],
+    ) -> Self {
+        Self {
+            store: Memory::new(lifetimes),
+            skew,
+            address: 0,
+            incarnation: 0,
+            facts: ServerFacts::default(),
+            sessions,
+            forgetful_until: up_since,
+            up_since,
+            frozen_until: up_since,
+            cut_off_until: [up_since; NODES],
+        }
     }
 
-    pub(super) fn incarnation(&self, sent: Instant) -> Incarnation {
-        Incarnation { id: self.incarnation, uptime: sent.saturating_duration_since(self.up_since) }
+    /// It is back at `up_since`, which is `started` by its own clock.
+    pub(super) fn restart(&mut self, store: Memory, up_since: Instant, started: Duration) {
+        self.incarnation += 1;
+        self.facts = ServerFacts { run: self.incarnation, started, ..ServerFacts::default() };
+        (self.store, self.up_since) = (store, up_since);
+        self.frozen_until = self.frozen_until.min(up_since);
     }
 }
 
 impl World {
+    pub(super) fn recovery_for_each_node(&self) -> [Session; NODES] {
+        let is_sabotaged =
+            matches!(self.sabotage, Some(Sabotage::NoGrace | Sabotage::NoRestartRule));
+        let settings = RecoverySettings {
+            grace: if is_sabotaged { Duration::ZERO } else { LEASE },
+            allows_eviction: self.sabotage == Some(Sabotage::NoEvictionRule),
+            handover: if self.has_failovers { HANDOVER } else { Duration::ZERO },
+            is_quorum_member: self.quorum.has_several(),
+        };
+        self.generations
+            .clone()
+            .map(|generations| Session::new(Lookout::new(settings, generations)))
+    }
+
     pub(super) fn server_time(&self, member: StoreId) -> Duration {
         SERVER_EPOCH + (self.now - self.started) + self.servers[member.index()].skew
     }
@@ -59,6 +101,10 @@ impl World {
         for round in (0..).map(|round| ROUND * round).take_while(|at| *at < spread) {
             if self.run == Run::Faults && spare > 0 && self.rng.bool() {
                 self.plan_restart_behind_a_cut(round, spare);
+                continue;
+            }
+            if self.run == Run::Faults && spare > 0 && self.rng.u8(..4) == 0 {
+                self.plan_restart_of_all(round);
                 continue;
             }
             for member in self.rng.choose_multiple(self.quorum.members(), spare) {
@@ -82,8 +128,18 @@ impl World {
         }
     }
 
+    /// Every member forgets a node's holds, and the node cannot restore them.
+    fn plan_restart_of_all(&mut self, round: Duration) {
+        let cut = Trouble::CutOff(Some(self.rng.usize(..NODES)));
+        for member in self.quorum.members() {
+            self.plan_at(round + LEASE / 2, Step::Trouble(member, Trouble::Restart));
+            self.plan_at(round + LEASE / 2, Step::Trouble(member, cut));
+        }
+    }
+
     pub(super) fn suffer(&mut self, member: StoreId, trouble: Trouble) {
         let span = LEASE.mul_f64(1.5 * self.rng.f64());
+        let time = self.server_time(member);
         let (server, until) = (&mut self.servers[member.index()], self.now + span);
         let (what, nodes, span) = match trouble {
             Trouble::Freeze => {
@@ -95,11 +151,14 @@ impl World {
             Trouble::Restart => ("a restart", 0..NODES, Duration::ZERO),
         };
         if matches!(trouble, Trouble::Kill | Trouble::Restart) {
-            let fresh = Server::new(Lifetimes::REAL, server.skew, self.now + span);
-            *server =
-                Server { incarnation: server.incarnation + 1, frozen_until: self.now, ..fresh };
+            server.forgetful_until = self.now + span + LEASE;
+            server.restart(Memory::new(Lifetimes::REAL), self.now + span, time + span);
         }
         self.requests.count(what);
+        self.disconnect(member, nodes, span);
+    }
+
+    pub(super) fn disconnect(&mut self, member: StoreId, nodes: Range<usize>, span: Duration) {
         for node in nodes {
             self.servers[member.index()].cut_off_until[node] = self.now + span;
             let signal = |signal| Step::Signal(node, member, signal);

@@ -9,9 +9,8 @@ use super::{Run, Sabotage, World};
 fn simulate(run: Run, sizes: &[usize], seeds: u64, must_happen: &[&[&str]]) -> Tally {
     let (mut total, mut runs) = (Tally::new(), 0);
     for seed in testkit::seeds(seeds) {
-        let tally = World::new(seed.0, run, sizes[seed.0 as usize % sizes.len()]).run();
-        let may_fail = matches!(run, Run::Faults | Run::Minority | Run::Interference);
-        assert!(may_fail || !tally.contains_key("a failure"));
+        let tally = World::new(seed.0, run, sizes[seed.0 as usize % sizes.len()], None).run();
+        assert!(run.has_faults() || !tally.contains_key("a failure"));
         tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
         runs += 1;
     }
@@ -32,11 +31,18 @@ const QUORUM: &[&str] = &["a borrower", "a split key"];
 const INTERFERENCE: &[&str] =
     &["an eviction", "a loss", "a close", "an answer to a look", "a call that stopped its holder"];
 const TROUBLES: &[&str] = &["a kill", "a restart", "a freeze", "a cut"];
+const UPSETS: &[&str] = &["a restart", "a failover", "a fail-back", "an evicted key", "a restore"];
 
 #[test]
 fn locks_are_safe_and_every_request_ends_under_faults() {
-    let total = simulate(Run::Faults, ONE, 300, &[COMPANY, WORKERS, KEEPING]);
+    let total = simulate(Run::Faults, ONE, 300, &[COMPANY, WORKERS, KEEPING, UPSETS]);
     assert!(total.get("a grant") > total.get("a failure"), "{total:?} tests too little");
+}
+
+#[test]
+fn a_brief_restart_loses_no_hold_unless_its_key_was_deleted_or_taken() {
+    let restarts = &["a restart", "a restore", "a deletion in a grace", "an intruder"];
+    simulate(Run::Restarts, ONE, 150, &[COMPANY, WORKERS, KEEPING, restarts]);
 }
 
 #[test]
@@ -87,17 +93,33 @@ fn without_faults_a_quorum_grants_everything_in_order() {
     simulate(Run::NoHeartbeats, SEVERAL, 48, &[QUORUM]);
 }
 
+/// Checks that some run with this `sabotage` breaks the promise that `complaint` names.
+fn assert_caught(sabotage: Sabotage, size: usize, complaint: &str) {
+    let is_caught = |seed| {
+        let panic =
+            catch_unwind(|| World::new(seed, Run::Faults, size, Some(sabotage)).run()).err();
+        panic.and_then(|it| it.downcast::<String>().ok()).is_some_and(|it| it.contains(complaint))
+    };
+    let seed = (0..3000).find(|seed| is_caught(*seed));
+    println!(
+        "{sabotage:?}: seed {}",
+        seed.unwrap_or_else(|| panic!("no run with {sabotage:?} showed {complaint:?}"))
+    );
+}
+
 #[test]
 fn a_quorum_is_not_safe_without_its_restart_rule_or_its_write_back() {
-    let cases = [(Sabotage::NoRestartRule, "both hold"), (Sabotage::NoWriteBack, "the fence of")];
-    for (sabotage, complaint) in cases {
-        let is_caught = |seed| {
-            let world = || World { sabotage: Some(sabotage), ..World::new(seed, Run::Faults, 3) };
-            let panic = catch_unwind(|| world().run()).err();
-            panic
-                .and_then(|it| it.downcast::<String>().ok())
-                .is_some_and(|it| it.contains(complaint))
-        };
-        assert!((0..1000).any(is_caught), "no run showed {complaint:?}");
+    assert_caught(Sabotage::NoRestartRule, 3, "both hold");
+    assert_caught(Sabotage::NoWriteBack, 3, "the fence of");
+}
+
+#[test]
+fn a_lone_primary_is_not_safe_without_any_one_of_its_rules() {
+    use Sabotage::*;
+    for sabotage in
+        [NoGrace, NoEvictionRule, NoPromotions, NoEndorsement, GrantsUntilTheGraceEnds, NoHandover]
+    {
+        assert_caught(sabotage, 1, "both hold");
     }
+    assert_caught(NoIssuers, 1, "a ticket worked twice");
 }

@@ -7,9 +7,11 @@ use super::checker::{Id, Request};
 use super::executors::Relation;
 use super::{MS, NEVER, Run, Step, World};
 use crate::manager::{Ancestors, Caller, Goal, LockRequest, Nesting, Options};
-use crate::protocol::{Key, Keys, RequestId, RequestedMode, RequestedModes};
+use crate::protocol::{Key, Keys, RequestId, RequestedMode, RequestedModes, Ticket};
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);
+/// Where there are faults, detached keys outlast a grace.
+pub(super) const DETACHED_TTL: Duration = LEASE.saturating_mul(3);
 pub(super) const LONGEST_KEEP: Duration = Duration::from_millis(60);
 /// The key that has an endless stream of writers. The two keys below it have streams of readers and
 /// of permit holders.
@@ -23,7 +25,7 @@ pub(super) enum Occasion {
     Stream(u8),
     /// In the body of a hold, which lends one key if it was split.
     Inside(Id, Option<Key>),
-    Resume(Keys, String),
+    Resume(Keys, Ticket),
     /// The same batch as one that has just ended, which may find its keys kept.
     Again(BTreeMap<Key, RequestedMode>),
 }
@@ -40,9 +42,9 @@ impl World {
                     if *key == HOT_KEY { RequestedMode::Exclusive } else { self.usual_mode(*key) };
                 (BTreeMap::from([(self.key(*key), wanted)]), Goal::All)
             }
-            Occasion::Resume(keys, owner) => {
+            Occasion::Resume(keys, ticket) => {
                 let wants = keys.iter().map(|key| (key.clone(), RequestedMode::Exclusive));
-                (wants.collect(), Goal::Resume(owner.as_str().into()))
+                (wants.collect(), Goal::Resume(ticket.clone().into()))
             }
             Occasion::Inside(id, only) => {
                 let Some(parent) = self.requests.live.get(id) else { return };

@@ -3,7 +3,7 @@ use std::time::Instant;
 use super::{HoldBasis, Holds, Overdue, TIME_TO_CANCEL};
 use crate::manager::leases::{LeaseEvent, Leases};
 use crate::protocol::{Error, ErrorKind, Expiry, RequestId, Token};
-use crate::testing::{LEASE, MS, key, open_lease, request, together};
+use crate::testing::{CONFIRMED, LEASE, MS, key, open_lease, request, together};
 
 /// Holds that all use one lease, on "ab".
 struct Family {
@@ -89,7 +89,8 @@ fn a_renewal_extends_borrowers_too_but_not_the_lost() {
     family.lose(3);
     let at = family.now + LEASE / 2;
     let Some(LeaseEvent::Renewal(id, _)) = family.leases.pop_due(together, at) else { panic!() };
-    let Some(LeaseEvent::Extension(renewed)) = family.leases.finish_renewal(id, true, at) else {
+    let Some(LeaseEvent::Extension(renewed)) = family.leases.finish_renewal(id, CONFIRMED, at)
+    else {
         panic!()
     };
     let until = Some(family.leases.safe_until(family.token));

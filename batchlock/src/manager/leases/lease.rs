@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 use super::renewal::{Renewal, Schedule};
 use crate::manager::request::Options;
 use crate::protocol::{
-    Action, Error, Expiry, Key, Keys, Label, LeaseSummary, Mode, Op, Renew, Token, keys, ttl_for,
+    Action, Error, Expiry, Generation, Key, Keys, Label, LeaseFences, LeaseSummary, Mode, Op,
+    Provenance, Release, Renew, Token, keys, ttl_for,
 };
 use crate::replication::{Copies, LeaseReport, Message, NewLease};
 use crate::support::earliest;
@@ -28,13 +29,15 @@ pub(super) struct Lease {
     length: Duration,
     label: Label,
     acquired_ms: u64,
+    fences: LeaseFences,
     loss: Option<Error>,
 }
 
 impl Lease {
     pub(super) fn new(taken: NewLease, options: &Options, schedule: Schedule) -> Self {
-        let NewLease { token, keys, mode, sent, ttl, acquired_ms, copies } = taken;
-        let mut renewal = Renewal::new(keys.clone(), sent, ttl, schedule);
+        let NewLease { token, keys, mode, sent, ttl, acquired_ms, fences, generation, copies } =
+            taken;
+        let mut renewal = Renewal::new(keys.clone(), (sent, generation), ttl, schedule);
         if let Some(delay) = copies.early_renewal() {
             renewal.set_due_by(sent + delay);
         }
@@ -49,6 +52,7 @@ impl Lease {
             length: options.lease,
             label: options.label.clone(),
             acquired_ms,
+            fences,
             loss: None,
         }
     }
@@ -69,7 +73,22 @@ impl Lease {
     }
 
     pub(super) fn release_of(&self, keys: Keys) -> Message {
-        self.copies.address_release(Op::release(keys, self.token, self.mode))
+        // Nobody will see the record of a key that is restored only to be released.
+        let provenance = self.provenance(Label::default());
+        let action = Action::Release(Release { token: self.token, mode: self.mode, provenance });
+        self.copies.address_release(Op { keys, action })
+    }
+
+    /// What lets the store restore the lease. One that is lost must stay lost.
+    fn provenance(&self, label: Label) -> Option<Provenance> {
+        let held = self.renewals.iter().filter(|it| self.loss.is_none() && !it.keys.is_empty());
+        let confirmed_in = held.map(|renewal| renewal.confirmed_in).min()?;
+        Some(Provenance {
+            confirmed_in,
+            fences: self.fences.clone(),
+            acquired_ms: self.acquired_ms,
+            label,
+        })
     }
 
     /// Takes in a report from the store. Returns the error if the report shows that the lease is
@@ -181,7 +200,9 @@ impl Lease {
     }
 
     pub(super) fn renew(&self, now: Instant) -> Renew {
-        Renew { token: self.token, ttl: self.ttl(now), mode: self.mode, fence: self.copies.fence() }
+        let (fence, provenance) =
+            (self.copies.fence(), self.provenance(self.label.clone()).map(Into::into));
+        Renew { token: self.token, ttl: self.ttl(now), mode: self.mode, fence, provenance }
     }
 
     /// The TTL for a renewal that is sent now.
@@ -189,9 +210,14 @@ impl Lease {
         ttl_for(self.length, self.schedule.cutoff.map(|cutoff| cutoff - now))
     }
 
-    pub(super) fn finish_renewal(&mut self, position: usize, is_confirmed: bool, now: Instant) {
-        let is_confirmed = is_confirmed && self.copies.is_renewed();
-        self.renewals[position].finish(is_confirmed, now, self.schedule);
+    pub(super) fn finish_renewal(
+        &mut self,
+        position: usize,
+        confirmed_in: Option<Generation>,
+        now: Instant,
+    ) {
+        let confirmed_in = confirmed_in.filter(|_| self.copies.is_renewed());
+        self.renewals[position].finish(confirmed_in, now, self.schedule);
     }
 
     pub(super) fn renew_early(&mut self, partition: &Partition, now: Instant) {

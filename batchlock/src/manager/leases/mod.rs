@@ -22,7 +22,7 @@ use self::lease::Lease;
 use self::renewal::Schedule;
 use super::request::Options;
 use crate::protocol::{
-    Action, Error, Expiry, Key, Keys, Label, LeaseSummary, Op, RequestId, Token,
+    Action, Error, Expiry, Generation, Key, Keys, Label, LeaseSummary, Op, RequestId, Token,
 };
 use crate::replication::{LeaseReport, Message, NewLease};
 use crate::support::{Timer, Timers};
@@ -182,15 +182,15 @@ impl Leases {
         Op { keys, action: Action::Renew(self.live[&token].0.renew(now)) }
     }
 
-    /// Ends a renewal. The lease may have ended while it was in flight.
+    /// Ends a renewal, which was confirmed in this generation or else failed. The lease may have ended while it was in flight.
     pub(super) fn finish_renewal(
         &mut self,
         RenewalId(token, position): RenewalId,
-        is_confirmed: bool,
+        confirmed_in: Option<Generation>,
         now: Instant,
     ) -> Option<LeaseEvent> {
         let is_forgotten = self.live.get(&token)?.0.is_forgotten();
-        let finish = |lease: &mut Lease| lease.finish_renewal(position, is_confirmed, now);
+        let finish = |lease: &mut Lease| lease.finish_renewal(position, confirmed_in, now);
         let ((), users) = self.change_safety(token, finish);
         if is_forgotten {
             let error = Error::taken_away(&self.live[&token].0.keys()[0]);

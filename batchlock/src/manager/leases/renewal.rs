@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::protocol::{Keys, safe_until};
+use crate::protocol::{Generation, Keys, safe_until};
 
 const MAX_RETRY_PAUSE: Duration = Duration::from_millis(250);
 
@@ -13,6 +13,8 @@ pub(super) struct Renewal {
     /// The keys are known to last for `ttl` from this time.
     sent: Instant,
     ttl: Duration,
+    /// When the store last showed that it had the keys.
+    pub(super) confirmed_in: Generation,
     phase: RenewalPhase,
     /// The latest renewal did not extend the keys.
     is_failing: bool,
@@ -24,6 +26,8 @@ enum RenewalPhase {
     InFlight {
         sent: Instant,
         ttl: Duration,
+        /// Something has happened since it was sent that calls for another at once.
+        is_overtaken: bool,
     },
     /// The keys already last until the cutoff, or have all been released.
     Needless,
@@ -40,8 +44,13 @@ pub(super) struct Schedule {
 }
 
 impl Renewal {
-    pub(super) fn new(keys: Keys, sent: Instant, ttl: Duration, schedule: Schedule) -> Self {
-        Self { keys, sent, ttl, phase: schedule.after(sent, ttl), is_failing: false }
+    pub(super) fn new(
+        keys: Keys,
+        (sent, confirmed_in): (Instant, Generation),
+        ttl: Duration,
+        schedule: Schedule,
+    ) -> Self {
+        Self { keys, sent, ttl, confirmed_in, phase: schedule.after(sent, ttl), is_failing: false }
     }
 
     pub(super) fn expires(&self) -> Instant {
@@ -70,21 +79,28 @@ impl Renewal {
     }
 
     pub(super) fn start(&mut self, ttl: Duration, now: Instant) {
-        self.phase = RenewalPhase::InFlight { sent: now, ttl };
+        self.phase = RenewalPhase::InFlight { sent: now, ttl, is_overtaken: false };
     }
 
     pub(super) fn stop(&mut self) {
         self.phase = RenewalPhase::Needless;
     }
 
-    pub(super) fn finish(&mut self, is_confirmed: bool, now: Instant, schedule: Schedule) {
-        let RenewalPhase::InFlight { sent, ttl } = self.phase else {
+    /// `confirmed_in` is `None` if the renewal did not extend the keys.
+    pub(super) fn finish(
+        &mut self,
+        confirmed_in: Option<Generation>,
+        now: Instant,
+        schedule: Schedule,
+    ) {
+        let RenewalPhase::InFlight { sent, ttl, is_overtaken } = self.phase else {
             unreachable!("a renewal has exactly one result")
         };
-        let was_failing = std::mem::replace(&mut self.is_failing, !is_confirmed);
-        self.phase = if is_confirmed {
+        let was_failing = std::mem::replace(&mut self.is_failing, confirmed_in.is_none());
+        self.phase = if let Some(generation) = confirmed_in {
             self.extend(sent, ttl);
-            schedule.after(sent, ttl)
+            self.confirmed_in = generation;
+            if is_overtaken { RenewalPhase::Due(now) } else { schedule.after(sent, ttl) }
         } else if was_failing {
             let pause = (ttl / 12).min(MAX_RETRY_PAUSE);
             RenewalPhase::Due(schedule.align(now + pause, pause))
@@ -101,8 +117,10 @@ impl Renewal {
     /// Makes it due now. A renewal that is failing keeps its own pace, or a store that drops every
     /// connection would be flooded.
     pub(super) fn hasten(&mut self, now: Instant) {
-        if !self.is_failing && !matches!(self.phase, RenewalPhase::InFlight { .. }) {
-            self.phase = RenewalPhase::Due(now);
+        match &mut self.phase {
+            _ if self.is_failing => {}
+            RenewalPhase::InFlight { is_overtaken, .. } => *is_overtaken = true,
+            phase => *phase = RenewalPhase::Due(now),
         }
     }
 

@@ -2,12 +2,13 @@ use std::time::{Duration, Instant};
 
 use super::{LeaseEvent, LeaseLoss, Leases, RenewalId};
 use crate::protocol::{
-    Action, Admin, Error, ErrorKind, HolderId, Identity, Keys, Mode, Op, RequestId, Token, Verdict,
+    Action, Admin, Error, ErrorKind, Generation, HolderId, Identity, Keys, LeaseFences, Mode, Op,
+    RequestId, Token, Verdict,
 };
 use crate::replication::{Answer, Copies, NewLease};
 use crate::testing::{
-    LEASE, MS, answer, apart, identity, key, keys, one_server, open_lease, options, renew, reports,
-    together,
+    CONFIRMED, LEASE, MS, answer, apart, identity, key, keys, one_server, open_lease, options,
+    renew, reports, together,
 };
 
 /// The request 1 holds "ab".
@@ -21,7 +22,7 @@ fn one_lease(max_hold: Option<Duration>) -> (Leases, Token, Instant) {
 impl Leases {
     /// Ends a renewal, and returns the users whose leases it has extended.
     fn finish(&mut self, id: RenewalId, is_confirmed: bool, now: Instant) -> Vec<RequestId> {
-        match self.finish_renewal(id, is_confirmed, now) {
+        match self.finish_renewal(id, CONFIRMED.filter(|_| is_confirmed), now) {
             Some(LeaseEvent::Extension(users)) => users,
             None => Vec::new(),
             Some(_) => panic!("it was lost"),
@@ -52,7 +53,7 @@ impl Leases {
             let at = self.deadline().filter(|at| *at < give_up_at).expect("it is never lost");
             match self.pop_due(together, at) {
                 Some(LeaseEvent::Loss(_)) => return at,
-                _ => drop(self.finish_renewal(RenewalId(token, 0), true, at)),
+                _ => drop(self.finish_renewal(RenewalId(token, 0), CONFIRMED, at)),
             }
         }
     }
@@ -103,7 +104,7 @@ fn a_lease_that_runs_out_is_lost_once_and_a_late_answer_does_not_undo_that() {
     };
     assert_eq!((loss.keys, loss.users), (keys("ab"), vec![RequestId(1)]));
     assert!(leases.pop_due(together, end).is_none());
-    leases.finish_renewal(RenewalId(token, 0), true, end);
+    leases.finish_renewal(RenewalId(token, 0), CONFIRMED, end);
     assert_eq!(leases.loss(token).map(Error::kind), Some(ErrorKind::Lost));
 }
 
@@ -132,7 +133,7 @@ fn the_last_renewal_ends_soon_after_max_hold() {
     let (mut leases, token, start) = one_lease(Some(LEASE));
     let (sent, _, ttl) = leases.next_renewal();
     assert_eq!(sent + ttl, start + LEASE + 900 * MS);
-    leases.finish_renewal(RenewalId(token, 0), true, sent);
+    leases.finish_renewal(RenewalId(token, 0), CONFIRMED, sent);
     assert_eq!(leases.deadline(), Some(start + LEASE));
 }
 
@@ -153,7 +154,7 @@ fn each_servers_keys_are_renewed_by_themselves() {
     assert_eq!(leases.safe_until(token).at, safe_until, "the silent server's keys bound it");
     let rounds = [(); 4].map(|()| {
         let (id, keys, at) = next(&mut leases)?;
-        leases.finish_renewal(id, true, at);
+        leases.finish_renewal(id, CONFIRMED, at);
         Some((keys, at - start))
     });
     let renewed = |thirds| Some(("b".to_owned(), thirds * LEASE / 3));
@@ -201,12 +202,14 @@ fn a_shared_lease_lasts_for_its_longest_reader_whatever_the_takers_max_hold() {
         sent: start,
         ttl: LEASE,
         acquired_ms: 0,
+        fences: LeaseFences::Same(1),
+        generation: Generation(0),
         copies: Copies::default(),
     };
     leases.open(RequestId(1), taken, &options(), Some(start + MS));
     let next_ttl = |leases: &mut Leases| {
         let (sent, _, ttl) = leases.next_renewal();
-        leases.finish_renewal(RenewalId(token, 0), true, sent);
+        leases.finish_renewal(RenewalId(token, 0), CONFIRMED, sent);
         ttl
     };
     leases.join(token, RequestId(2), 1);

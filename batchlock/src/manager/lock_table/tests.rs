@@ -6,7 +6,7 @@ use super::queue::StandingRefusal;
 use super::table::{Applicant, LockTable};
 use crate::manager::priority::QueueOrder;
 use crate::manager::request::{Goal, LockRequest};
-use crate::protocol::{Keys, Priority, RequestId, RequestedMode, Result, Token, Usage};
+use crate::protocol::{Keys, Priority, RequestId, RequestedMode, Result, Ticket, Token, Usage};
 use crate::replication::Origin;
 use crate::testing::{MS, key, keys, order, request, wanting};
 use crate::transport::Head;
@@ -290,7 +290,7 @@ fn a_writer_needs_a_row_behind_readers_but_not_behind_a_writer() {
 
 #[test]
 fn a_waiter_needs_a_row_behind_an_attempt_only_if_that_can_fail_on_a_free_key() {
-    let resume = Goal::Resume("stale".into());
+    let resume = Goal::Resume(Ticket { owner: "stale".into(), issuer: Default::default() }.into());
     let cases = [("a", Goal::All, false), ("ab", Goal::All, true), ("a", resume, true)];
     for (letters, goal, needs_row) in cases {
         let (mut table, request) =

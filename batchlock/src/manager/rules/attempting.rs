@@ -82,7 +82,7 @@ impl Manager {
                 self.roll_back(waiter, releases, AfterRollback::Nothing);
             }
             Phase::AwaitingRoom(place) => self.store.leave_backlog(place, has_given_up),
-            Phase::Idle | Phase::BehindPickers | Phase::RollingBack => {}
+            Phase::Idle | Phase::BehindPickers | Phase::Paused(_) | Phase::RollingBack => {}
         }
     }
 

@@ -44,6 +44,9 @@ impl Manager {
             Conclusion::Missing(key) if waiter.request.goes_first() => {
                 self.roll_back_and_fail(waiter, attempt, Error::stale_ticket(&key));
             }
+            Conclusion::Revoked(key) => {
+                self.roll_back_and_fail(waiter, attempt, Error::revoked_ticket(&key));
+            }
             setback => {
                 self.roll_back(&mut waiter, attempt.rollback(&[]), AfterRollback::Nothing);
                 self.take_setback(waiter, setback);
@@ -137,11 +140,18 @@ impl Manager {
     }
 
     /// The store has not refused the request, so it will send no wake-up, and the request must
-    /// poll.
+    /// poll. A picker or a resume waits for no holder, but it does use its `wait` for this.
     fn wait_for_a_decision(&mut self, mut waiter: Box<LocalWaiter>, key: &Key, error: Error) {
-        waiter.deadline.note_undecided(self.store.response_timeout());
+        waiter
+            .deadline
+            .note_undecided(self.store.response_timeout().max(waiter.request.options.wait));
         if waiter.deadline.has_passed(self.now) {
             return self.abort(waiter, Some(error));
+        }
+        if !waiter.request.is_ordinary() {
+            self.table.dequeue(waiter.order);
+            waiter.enter(Phase::Paused(self.now + OUTAGE_PAUSE));
+            return self.park(waiter);
         }
         let pause = self.retry.poll_pause(waiter.reports.refusals());
         self.report_blocked(&mut waiter, key, Blocker::Store, true);

@@ -35,7 +35,8 @@ impl Manager {
         }
         let take_over = |Message { op, .. }: &Message| {
             let Action::Release(old) = &op.action else { unreachable!("they are releases") };
-            let take = Take::From(self.store.identity().owner(old.token).into());
+            let from = self.store.identity().owner(old.token).into();
+            let take = Take::Move { from, provenance: old.provenance.clone().map(Into::into) };
             let (label, priority) = (keys.label.clone(), Priority::LAST);
             let acquire = Acquire { token, ttl, label, priority, enqueue: false, take };
             Op { keys: op.keys.clone(), action: Action::Acquire(acquire) }
@@ -51,11 +52,11 @@ impl Manager {
         let result = result.map_err(|failure| failure.error).and_then(|outcome| {
             match outcome.missing_key() {
                 Some(key) => Err(self.note_late_loss(guard.hold, keys.label.clone(), key)),
-                None => outcome.confirmation(),
+                None => outcome.confirmation().map(|()| outcome.issuer()),
             }
         });
-        if result.is_ok() {
-            return self.output(guard.result, Output::Released(Ok(())));
+        if let Ok(issuer) = result {
+            return self.output(guard.result, Output::Released(Ok(Some(issuer))));
         }
         releases.push(Op::release(keys.keys.clone(), token, Mode::Exclusive).into());
         self.release(guard, keys, releases, result.err());

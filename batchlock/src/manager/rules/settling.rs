@@ -76,15 +76,16 @@ impl Manager {
             Purpose::Rollback { id, label, then } => self.finish_rollback(id, label, then, result),
             Purpose::Release { guard, label, error } => {
                 let result = self.finish_release(guard.hold, label, error, result);
-                self.output(guard.result, Output::Released(result));
+                self.output(guard.result, Output::Released(result.map(|()| None)));
             }
             Purpose::IdleRelease(label) => {
                 _ = self.finish_release(RequestId::LOCKER, label, None, result)
             }
             Purpose::Detach(detachment) => self.finish_detach(*detachment, result),
             Purpose::Renewal(id) => {
-                let is_confirmed = result.is_ok_and(|outcome| outcome.confirmation().is_ok());
-                if let Some(event) = self.leases.finish_renewal(id, is_confirmed, self.now) {
+                let confirmed = result.ok().filter(|outcome| outcome.confirmation().is_ok());
+                let confirmed_in = confirmed.map(|outcome| outcome.generation());
+                if let Some(event) = self.leases.finish_renewal(id, confirmed_in, self.now) {
                     self.tend_lease(event);
                 }
             }

@@ -6,7 +6,7 @@
 use super::state::Manager;
 use crate::manager::lock_table::Blocker;
 use crate::manager::output::Output;
-use crate::manager::waiter::{LocalWaiter, MAX_POLL_PAUSE};
+use crate::manager::waiter::{LocalWaiter, MAX_POLL_PAUSE, Phase};
 use crate::protocol::{Error, Key};
 
 /// Whether a waiter has just been admitted from a backlog, and so may make an attempt at once.
@@ -149,6 +149,9 @@ impl Manager {
     }
 
     pub(super) fn handle_waiter_timer(&mut self, mut waiter: Box<LocalWaiter>) {
+        if matches!(waiter.phase(), Phase::Paused(_)) {
+            waiter.enter(Phase::Idle);
+        }
         if waiter.queueing.step_back_if_due(self.now) {
             self.table.dequeue(waiter.order);
         }

@@ -44,6 +44,6 @@ impl Deadline {
     /// The store has neither granted nor refused the batch. As in an outage, the request gets at
     /// least the response `timeout`.
     pub(crate) fn note_undecided(&mut self, timeout: Duration) {
-        self.overtime = self.overtime.max(Some(self.started + timeout));
+        self.overtime = self.overtime.max(Some(self.started + timeout.min(MAX_SPAN)));
     }
 }

@@ -39,6 +39,8 @@ pub(crate) enum Phase {
     Idle,
     /// It is a picker, and other attempts have yet to decide on some of its candidates.
     BehindPickers,
+    /// It is a request that joins no queue, and it asks the undecided store again at this time.
+    Paused(Instant),
     /// It is in a backlog, because the store is too busy for another attempt.
     AwaitingRoom(BacklogPlace),
     /// Its attempt is in flight, and will also use these existing leases if it is granted.
@@ -143,6 +145,7 @@ impl LocalWaiter {
     pub(super) fn next_timer(&self, now: Instant) -> Option<Instant> {
         let is_ahead = |at: &Instant| now < *at && !self.awaits_the_store();
         earliest([
+            if let Phase::Paused(until) = self.phase { Some(until) } else { None },
             self.queueing.all_queues_until(),
             Some(self.deadline.at()).filter(is_ahead),
             Some(self.deadline.started() + SLOW).filter(is_ahead),

@@ -17,12 +17,15 @@ impl CallRun<'_> {
         match &acquire.take {
             Take::All(_) => self.take_all(keys, acquire, &own),
             Take::Any(count) => self.take_any(keys, acquire, &own, *count),
-            Take::From(old) => {
-                match keys.iter().position(|key| !self.owns(key, old) && !self.owns(key, &own)) {
-                    Some(index) => Verdict::Missing(vec![index]),
-                    None => self.grant(keys, acquire),
-                }
-            }
+            Take::From(ticket) => self.take_from(keys, acquire, &own, &ticket.owner),
+            Take::Move { from, .. } => self.take_from(keys, acquire, &own, from),
+        }
+    }
+
+    fn take_from(&mut self, keys: &[Key], acquire: &Acquire, own: &str, old: &str) -> Verdict {
+        match keys.iter().position(|key| !self.owns(key, old) && !self.owns(key, own)) {
+            Some(index) => Verdict::Missing(vec![index]),
+            None => self.grant(keys, acquire),
         }
     }
 
@@ -74,7 +77,7 @@ impl CallRun<'_> {
     }
 
     fn grant(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
-        if self.fence == 0 {
+        if self.fence == 0 && acquire.take.is_grant() {
             self.fence = (*self.counter + 1).max(self.now.as_micros() as u64);
             self.lowest_fence = match std::mem::replace(self.counter, self.fence) {
                 0 => self.fence,

@@ -13,10 +13,14 @@ use parking_lot::Mutex;
 
 use super::model::Memory;
 use super::queues::{Lifetimes, Wake};
+use super::session::{NAME, Served, ServerFacts, Session};
 use crate::protocol::{
     Call, Capabilities, Diagnosis, Error, Fault, Identity, Key, Reply, Result, Route, ServerId,
     Signal, SignalSender, Store, since_1970,
 };
+use crate::stores::recovery::{Generations, Lookout, RecoverySettings};
+use crate::stores::settings::StoreSettings;
+use crate::support::{Reporter, events};
 
 #[derive(Default)]
 pub(crate) struct MemoryServer(Mutex<ServerState>);
@@ -26,6 +30,9 @@ struct ServerState {
     by_prefix: HashMap<String, Memory>,
     lockers: HashMap<String, SignalSender>,
     is_down: bool,
+    restarts: u64,
+    /// When the store last restarted. It is `None` from then until the next call tells the time.
+    started: Option<Duration>,
     /// The latest reading of any locker's clock, and the time since 1970 that it stands for.
     clock: Option<(Instant, Duration)>,
 }
@@ -35,6 +42,8 @@ pub(crate) struct MemoryConnection {
     server: Arc<MemoryServer>,
     identity: Arc<Identity>,
     prefix: String,
+    reporter: Reporter,
+    session: Mutex<Session>,
 }
 
 impl MemoryServer {
@@ -47,15 +56,39 @@ impl MemoryServer {
     }
 
     pub(crate) fn clear(&self) {
-        let (mut state, server) = (self.0.lock(), ServerId::default());
+        let mut state = self.0.lock();
         state.by_prefix.values_mut().for_each(Memory::clear);
-        state.tell_all(Signal::Disconnected(Some(server)));
-        state.tell_all(Signal::Listening(server, false));
-        state.tell_all(Signal::Listening(server, true));
+        state.reconnect_all();
+    }
+
+    pub(crate) fn restart(&self) {
+        let mut state = self.0.lock();
+        // New fences start from the clock, and a paused one would not have passed the old fences.
+        let highest = state.by_prefix.values().map(Memory::highest_fence).max().unwrap_or(0);
+        if let Some((_, time)) = &mut state.clock {
+            *time = Duration::from_micros(highest + 1).max(*time);
+        }
+        state.by_prefix.values_mut().for_each(|memory| *memory = Memory::new(Lifetimes::REAL));
+        (state.restarts, state.started) = (state.restarts + 1, None);
+        state.reconnect_all();
     }
 }
 
 impl ServerState {
+    /// A store that has never restarted has always been up, so it needs no grace.
+    fn facts(&mut self, time: Duration) -> ServerFacts {
+        let started =
+            if self.restarts == 0 { Duration::ZERO } else { *self.started.get_or_insert(time) };
+        ServerFacts { run: self.restarts + 1, started, ..ServerFacts::default() }
+    }
+
+    fn reconnect_all(&self) {
+        let server = ServerId::default();
+        self.tell_all(Signal::Disconnected(Some(server)));
+        self.tell_all(Signal::Listening(server, false));
+        self.tell_all(Signal::Listening(server, true));
+    }
+
     fn time(&mut self, now: Instant) -> Duration {
         let (latest, time) = self.clock.get_or_insert_with(|| (now, since_1970()));
         (*latest, *time) = (now.max(*latest), *time + (now - *latest));
@@ -75,15 +108,18 @@ impl ServerState {
 impl MemoryConnection {
     pub(crate) fn new(
         server: Arc<MemoryServer>,
-        identity: Arc<Identity>,
-        prefix: &str,
+        settings: StoreSettings,
         signals: SignalSender,
     ) -> Self {
+        let StoreSettings { prefix, identity, reporter, recovery, .. } = settings;
         let mut state = server.0.lock();
-        state.by_prefix.entry(prefix.into()).or_insert_with(|| Memory::new(Lifetimes::REAL));
+        state.by_prefix.entry(prefix.clone()).or_insert_with(|| Memory::new(Lifetimes::REAL));
         state.lockers.insert(identity.id.clone(), signals);
         drop(state);
-        Self { server, identity, prefix: prefix.into() }
+        let recovery =
+            RecoverySettings::new(recovery.grace.unwrap_or(RecoverySettings::DEFAULT_GRACE));
+        let session = Session::new(Lookout::new(recovery, Generations::default())).into();
+        Self { server, identity, prefix, reporter, session }
     }
 }
 
@@ -101,8 +137,20 @@ impl Store for MemoryConnection {
         Box::pin(async move {
             let mut state = self.server.0.lock();
             let time = state.time(now);
+            let facts = state.facts(time);
             let memory = state.memory(&self.prefix).map_err(Fault::Unreachable)?;
-            let (mut reply, wakes) = memory.run(&self.identity, call, route, time);
+            let Served { mut reply, wakes, new_grace, restored_keys } = self.session.lock().serve(
+                (memory, facts),
+                &self.identity,
+                (call, route),
+                (time, now),
+            );
+            if let Some((cause, left)) = new_grace {
+                cause.report(&self.reporter, NAME, left);
+            }
+            if restored_keys > 0 {
+                self.reporter.report(move || events::restored(&NAME, restored_keys));
+            }
             for Wake { locker, key, priority } in wakes {
                 if locker == self.identity.id {
                     reply.wake_ups.push((key, priority));
@@ -134,6 +182,7 @@ impl Store for MemoryConnection {
             Ok(Diagnosis {
                 facts: vec!["set-up: the memory store".into()],
                 warnings: vec![warning.into()],
+                grace_left: None,
             })
         })
     }

@@ -5,6 +5,8 @@ mod acquire;
 mod connection;
 mod model;
 mod queues;
+mod restore;
+mod session;
 mod value;
 
 pub(crate) use self::connection::{MemoryConnection, MemoryServer};
@@ -12,3 +14,5 @@ pub(crate) use self::connection::{MemoryConnection, MemoryServer};
 pub(crate) use self::model::Memory;
 #[cfg(test)]
 pub(crate) use self::queues::Lifetimes;
+#[cfg(test)]
+pub(crate) use self::session::{ServerFacts, Session};

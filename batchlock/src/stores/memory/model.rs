@@ -4,26 +4,30 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::queues::{Lifetimes, QueueEdit, Queues, Wake};
+use super::restore::Ledger;
 use super::value::Value;
 use crate::protocol::{
     Admin, Call, Heartbeat, Holder, Identity, Key, Observation, Op, Renew, Reply, RequestedMode,
     Route, SetRow, Slot, Token, Usage, Verdict,
 };
+use crate::stores::recovery::{Marker, Restoration};
 
-/// The keys, the queues and the fence counters under one prefix.
-#[derive(Debug)]
+/// The keys, the queues and the other helper keys under one prefix.
+#[derive(Clone, Debug)]
 pub(crate) struct Memory {
     values: BTreeMap<Key, Value>,
     queues: Queues,
     fences: BTreeMap<Option<Slot>, u64>,
+    ledgers: BTreeMap<Option<Slot>, Ledger>,
+    pub(super) marker: Option<Marker>,
     /// Expired values are removed when the map has grown to this size.
     sweep_at: usize,
 }
 
 impl Memory {
     pub(crate) fn new(lifetimes: Lifetimes) -> Self {
-        let (values, fences) = Default::default();
-        Self { values, queues: Queues::new(lifetimes), fences, sweep_at: 0 }
+        let (values, fences, ledgers, marker) = Default::default();
+        Self { values, queues: Queues::new(lifetimes), fences, ledgers, marker, sweep_at: 0 }
     }
 
     /// Runs `call` for `locker`, at the time `now` since 1970. Also returns the wake-ups to send.
@@ -57,6 +61,32 @@ impl Memory {
         });
         let clock = Some(now.as_micros() as u64);
         (Reply { fence, lowest_fence, clock, ..Reply::new(verdicts) }, wakes)
+    }
+
+    /// Puts back the keys that may be restored, and returns how many.
+    pub(crate) fn restore(
+        &mut self,
+        locker: &Identity,
+        restoration: &Restoration,
+        slot: Option<Slot>,
+        now: Duration,
+    ) -> usize {
+        let counter = self.fences.entry(slot).or_default();
+        let mut ledger = Ledger::open(self.ledgers.remove(&slot), restoration, *counter, now);
+        let restore = |lease| ledger.restore((&mut self.values, counter), locker, lease, now);
+        let restored = restoration.leases.iter().map(restore).sum();
+        self.ledgers.insert(slot, ledger);
+        restored
+    }
+
+    pub(super) fn highest_fence(&self) -> u64 {
+        self.fences.values().copied().max().unwrap_or(0)
+    }
+
+    /// Drops a key, as a full server does. Returns whether it was there.
+    #[cfg(test)]
+    pub(crate) fn drop_key(&mut self, key: &Key) -> bool {
+        self.values.remove(key).is_some()
     }
 
     /// Removes every lock and queue. The fence counters stay: a real server's clock would carry new

@@ -17,7 +17,7 @@ impl Lifetimes {
     pub(crate) const REAL: Self = Self { row: ROW_TTL, heartbeat: HEARTBEAT_TTL };
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Queues {
     rows: BTreeMap<Key, Vec<StoredRow>>,
     /// For each slot and locker, when its heartbeat was last set, and by which process.

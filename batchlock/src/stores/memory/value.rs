@@ -6,13 +6,13 @@ use std::time::Duration;
 use crate::protocol::{Holder, HolderId, Key, Mode, Usage};
 use crate::stores::record::{self, ShareList};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Value {
     Plain { bytes: Arc<[u8]>, expires: Duration },
     Shares(Mode, Vec<StoredShare>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct StoredShare {
     pub(super) owner: String,
     pub(super) details: String,
@@ -51,6 +51,16 @@ impl Value {
         match self {
             Self::Plain { bytes, expires } => now < *expires && record::is_owned_by(bytes, owner),
             Self::Shares(..) => self.shares(now).any(|share| share.owner == owner),
+        }
+    }
+
+    /// The owners of the leases on the key. A foreign value has none.
+    pub(super) fn owners(&self, now: Duration) -> Vec<&str> {
+        match self {
+            Self::Plain { bytes, .. } => {
+                Vec::from_iter(record::owner_in(bytes).and_then(|it| str::from_utf8(it).ok()))
+            }
+            Self::Shares(..) => self.shares(now).map(|share| &*share.owner).collect(),
         }
     }
 

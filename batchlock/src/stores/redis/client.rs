@@ -1,8 +1,9 @@
 //! The state of one Redis store. The files beside this one add its behaviour.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell, watch};
 
 use super::connect::address::Address;
@@ -14,16 +15,21 @@ use super::connect::options::ConnectOptions;
 use super::connect::roster::Roster;
 use super::connect::socket::Transport;
 use super::connect::url::{Layout, Target};
+use super::recovery::Recovery;
 use super::script::Scripts;
 use super::topology::interface::Topology;
-use crate::protocol::{Identity, Result, ServerId, SignalSender};
-use crate::support::Reporter;
+use crate::protocol::{Result, ServerId, SignalSender};
+use crate::stores::recovery::{Generations, RecoverySettings};
+use crate::stores::settings::StoreSettings;
 
 /// The client for what one URL leads to.
 pub(super) struct Redis {
     pub(super) scripts: Scripts,
     pub(super) links: Links,
     pub(super) topology: Box<dyn Topology>,
+    pub(super) recovery: Recovery,
+    pub(super) url_grace: Option<Duration>,
+    pub(super) clock_spread: ClockSpread,
     pub(super) min_replicas: u32,
     pub(super) trusts_any_certificate: bool,
     pub(super) signals: SignalSender,
@@ -35,23 +41,28 @@ pub(super) struct Redis {
     pub(super) has_waited: watch::Sender<bool>,
 }
 
-/// The settings that all of a locker's Redis stores have in common.
-pub(crate) struct RedisSettings {
-    pub(crate) prefix: String,
-    pub(crate) options: ConnectOptions,
-    pub(crate) response_timeout: Duration,
-    pub(crate) identity: Arc<Identity>,
-    pub(crate) reporter: Reporter,
+/// How far apart the clocks of a cluster's primaries are.
+#[derive(Default)]
+pub(super) struct ClockSpread {
+    pub(super) millis: AtomicU64,
+    /// Says which clocks those are.
+    pub(super) description: Mutex<String>,
+}
+
+/// What the Redis stores of one locker have in common.
+pub(super) struct Common<'a> {
+    pub(super) settings: &'a StoreSettings,
+    pub(super) options: &'a ConnectOptions,
+    /// Set for the members of a quorum.
+    pub(super) roster: Option<Roster>,
+    pub(super) recovery: RecoverySettings,
+    pub(super) generations: Generations,
 }
 
 impl Redis {
-    pub(super) fn new(
-        signals: SignalSender,
-        mut target: Target,
-        roster: Option<Roster>,
-        setup: &RedisSettings,
-    ) -> Result<Self> {
-        let (mut options, response_timeout) = (setup.options.clone(), setup.response_timeout);
+    pub(super) fn new(signals: SignalSender, mut target: Target, common: &Common) -> Result<Self> {
+        let StoreSettings { prefix, response_timeout, identity, reporter, .. } = common.settings;
+        let mut options = common.options.clone();
         options.tls.is_insecure |= target.is_insecure;
         let transport = Transport::new(target.tls, &options.tls)?;
         let credentials = match options.provider {
@@ -60,11 +71,19 @@ impl Redis {
         };
         target.sentinel_login = options.sentinel_login.unwrap_or(target.sentinel_login);
         let greeting = Greeting { credentials, database: target.database, is_for_sentinels: false };
-        let dialer = Dialer { transport, greeting, response_timeout, roster };
+        let dialer = Dialer {
+            transport,
+            greeting,
+            response_timeout: *response_timeout,
+            roster: common.roster.clone(),
+        };
         Ok(Self {
-            scripts: Scripts::new(&setup.prefix, setup.identity.clone()),
+            scripts: Scripts::new(prefix, identity.clone()),
+            recovery: Recovery::new(common.recovery, common.generations.clone()),
+            url_grace: target.recovery.grace,
+            clock_spread: ClockSpread::default(),
             topology: topology_for(target, &dialer)?,
-            links: Links::new(dialer, setup.reporter.clone()),
+            links: Links::new(dialer, reporter.clone()),
             min_replicas: options.min_replicas,
             trusts_any_certificate: options.tls.is_insecure,
             signals,

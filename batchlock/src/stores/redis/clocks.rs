@@ -2,7 +2,11 @@
 //!
 //! Waiters get their priorities from the clock that is furthest ahead. Lockers agree on that clock
 //! only if each knows every primary's, including those of primaries on which it never takes a key.
+//!
+//! An atomic slot migration moves a TTL as an absolute time, so a key expires early on a primary
+//! whose clock is ahead. Every TTL is therefore lengthened by the greatest difference between them.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -10,10 +14,22 @@ use tokio::time::timeout;
 
 use super::client::Redis;
 use super::connect::address::Address;
-use crate::protocol::{ServerId, Signal};
+use crate::protocol::{Call, Error, Fault, ServerId, Signal, since_1970};
 
 /// Two clocks drift apart by a few milliseconds in this time.
 const PAUSE: Duration = Duration::from_secs(60);
+/// Even the shortest lease has a margin for this much.
+const HARMLESS_MICROS: i128 = 2000;
+const NOTABLE_SPREAD: Duration = Duration::from_millis(250);
+/// Beyond this, a crashed holder's keys would last too long to be of use.
+const MAX_SPREAD: Duration = Duration::from_secs(60);
+
+/// How far a primary's clock is ahead of this machine's, in µs, give or take `error`.
+struct Reading<'a> {
+    address: &'a Address,
+    offset: i128,
+    error: i128,
+}
 
 impl Redis {
     /// Reads the clocks every minute, and whenever the primaries change.
@@ -33,16 +49,66 @@ impl Redis {
     pub(super) async fn read_clocks(&self) {
         let primaries = self.primaries.borrow().clone();
         if primaries.len() > 1 {
-            join_all(primaries.iter().map(|(id, address)| self.read_clock(*id, address))).await;
+            let readings =
+                join_all(primaries.iter().map(|(id, it)| self.read_clock(*id, it))).await;
+            self.note_spread(&readings);
         }
     }
 
-    async fn read_clock(&self, server: ServerId, address: &Address) -> Option<()> {
+    /// The call with its TTLs lengthened, if the clocks call for that.
+    pub(super) fn allow_for_clocks(&self, call: &Call) -> Result<Option<Call>, Fault> {
+        let spread = Duration::from_millis(self.clock_spread.millis.load(Relaxed));
+        if spread > MAX_SPREAD && call.has_acquires() {
+            return Err(Fault::Rejected(Error::rejected(self.clock_warning().unwrap_or_default())));
+        }
+        Ok((!spread.is_zero() && call.longest_ttl().is_some()).then(|| call.lengthened(spread)))
+    }
+
+    pub(super) fn clock_warning(&self) -> Option<String> {
+        let harm = match Duration::from_millis(self.clock_spread.millis.load(Relaxed)) {
+            spread if spread > MAX_SPREAD => {
+                "so a lease could end early when a slot moves, and no lock is granted"
+            }
+            spread if spread > NOTABLE_SPREAD => "so a crashed holder's keys last that much longer",
+            _ => return None,
+        };
+        Some(format!("{}, {harm}; synchronize the clocks", self.clock_spread.description.lock()))
+    }
+
+    /// A primary that could not be read may be the one that made the spread, so that is then kept.
+    fn note_spread(&self, readings: &[Option<Reading>]) {
+        let read = readings.iter().flatten();
+        let (Some(ahead), Some(behind)) = (
+            read.clone().max_by_key(|it| it.offset - it.error),
+            read.min_by_key(|it| it.offset + it.error),
+        ) else {
+            return;
+        };
+        let (gap, error) = (ahead.offset - behind.offset, ahead.error + behind.error);
+        let millis =
+            if gap - error > HARMLESS_MICROS { (gap + error) as u64 / 1000 + 1 } else { 0 };
+        if readings.iter().all(Option::is_some) || millis > self.clock_spread.millis.load(Relaxed) {
+            *self.clock_spread.description.lock() = format!(
+                "the clock of {} is {:.1} s ahead of the clock of {}",
+                ahead.address,
+                gap as f64 / 1e6,
+                behind.address
+            );
+            self.clock_spread.millis.store(millis, Relaxed);
+        }
+    }
+
+    async fn read_clock<'a>(&self, server: ServerId, address: &'a Address) -> Option<Reading<'a>> {
         let time = redis::cmd("TIME");
         let (reply, round_trip) = self.links.dialer.ask_timed(address, time).await.ok()?;
         let (seconds, micros): (u64, u64) = redis::from_redis_value(reply).ok()?;
         let micros = seconds.checked_mul(1_000_000)?.checked_add(micros)?;
         self.signals.send(Signal::Clock { server, micros, round_trip });
-        Some(())
+        let error = round_trip.as_micros() as i128 / 2;
+        Some(Reading {
+            address,
+            offset: i128::from(micros) + error - since_1970().as_micros() as i128,
+            error,
+        })
     }
 }

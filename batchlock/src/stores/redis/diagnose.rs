@@ -1,16 +1,18 @@
 //! Looks for the unsafe and missing settings that the deployment page lists.
 
-use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use redis::{Cmd, InfoDict, Value};
 
 use super::client::Redis;
 use super::connect::address::Address;
+use super::connect::links::Use;
 use super::connect::replies;
 use super::introduce::{eviction_policy, is_too_old, version};
-use crate::protocol::{Diagnosis, Fault, Result};
+use crate::protocol::{Diagnosis, Fault, MAX_SPAN, Result};
+use crate::stores::recovery::{Cause, RecoverySettings};
 
 /// Each ACL right, with a command that needs it but changes nothing, and what goes wrong without
 /// it.
@@ -35,7 +37,7 @@ const RIGHTS: [(&str, &str, &str); 22] = [
     ("asking", "ASKING", NO_CLUSTER),
     ("cluster|slots", "CLUSTER SLOTS", NO_CLUSTER),
     ("select", "SELECT <database>", "only database 0 can be used"),
-    ("wait", "WAIT 0 1", "min_replicas cannot be used"),
+    ("wait", "WAIT 0 1", "min_replicas cannot be used, and locks stop if Sentinels are lost"),
     ("getrange", "GETRANGE <key> 0 0", SLOW_SHARES),
     ("setrange", "SETRANGE <key> -1 0", SLOW_SHARES),
     ("publish", "PUBLISH <channel> 0", POLLING),
@@ -62,10 +64,14 @@ impl Redis {
                            connection has the password and the locks; trust it with tls_roots instead";
             all.warnings.push(warning.into());
         }
-        for Diagnosis { facts, warnings } in servers {
-            all.facts.extend(facts);
-            all.warnings.extend(warnings);
+        if self.url_grace == Some(Duration::ZERO) {
+            let warning = "the URL sets grace=0s, so a restart, a failover or an eviction can give \
+                           a key two holders; remove that, except in tests";
+            all.warnings.push(warning.into());
         }
+        self.read_clocks().await;
+        all.warnings.extend(self.clock_warning());
+        servers.into_iter().for_each(|server| all.add(server));
         Ok(all)
     }
 
@@ -78,23 +84,38 @@ impl Redis {
         let mut warnings = match &info {
             Some(info) => {
                 let replicas = replica_warning(info, self.min_replicas, self.is_in_a_quorum());
-                unsafe_settings(info).into_iter().chain(replicas).collect()
+                let eviction = eviction_warning(info, self.recovery.settings.allows_eviction);
+                unsafe_settings(info).into_iter().chain(eviction).chain(replicas).collect()
             }
             None => vec![
-                "does not answer INFO, so its settings are unchecked; grant +info, or make sure \
-                 that its maxmemory-policy is noeviction"
+                "does not answer INFO, so its settings are unchecked, and an eviction or a \
+                 fail-back can give a key two holders; grant +info"
                     .into(),
             ],
         };
+        let grace = self.running_grace(address).await;
+        warnings.extend(grace.map(|(cause, left)| cause.explain(left)));
         warnings.extend(self.missing_rights(probed, info.as_ref()));
         let about = match &info {
-            Some(info) => describe(info, self.is_in_a_quorum()),
+            Some(info) => describe(info),
             None => "version unknown".into(),
         };
         Ok(Diagnosis {
             facts: vec![format!("server: {address}, {about}")],
             warnings: warnings.iter().map(|warning| format!("{address} {warning}")).collect(),
+            grace_left: grace.map(|(_, left)| left),
         })
+    }
+
+    /// A locker that ignores graces is told of the one that others would find. A new server's half
+    /// second is not worth a warning.
+    async fn running_grace(&self, address: &Address) -> Option<(Cause, Duration)> {
+        let own = Some(self.recovery.settings.grace).filter(|grace| !grace.is_zero());
+        let grace = own.or(self.url_grace).unwrap_or(RecoverySettings::DEFAULT_GRACE).min(MAX_SPAN);
+        let link = self.links.get(address, Use::Work).await.ok()?;
+        let found =
+            self.find_grace(&link, RecoverySettings { grace, ..self.recovery.settings }).await;
+        found.ok()?.filter(|(cause, _)| *cause != Cause::NewServer)
     }
 
     fn probe(&self, command: &str) -> Cmd {
@@ -144,29 +165,20 @@ impl Redis {
     }
 }
 
-fn describe(info: &InfoDict, is_in_a_quorum: bool) -> String {
+fn describe(info: &InfoDict) -> String {
     let named = |name: &str| {
         let version: String = info.get(&format!("{}_version", name.to_lowercase()))?;
         Some(format!("{name} {version}"))
     };
     let product = ["Valkey", "Garnet", "Dragonfly", "Kvrocks", "Redis"].into_iter().find_map(named);
-    let log = match info.get("aof_enabled") {
-        Some(1) => "append-only file on",
-        _ if is_in_a_quorum => "append-only file off",
-        _ => "append-only file off, so a restart loses its locks",
-    };
-    format!("{}, {log}", product.as_deref().unwrap_or("version unknown"))
+    let log = if info.get("aof_enabled") == Some(1) { "on" } else { "off" };
+    format!("{}, append-only file {log}", product.as_deref().unwrap_or("version unknown"))
 }
 
 fn unsafe_settings(info: &InfoDict) -> Vec<String> {
     let mut warnings = Vec::new();
     if is_too_old(info) {
         warnings.push("is too old; upgrade it to Redis 6.2 or later".into());
-    }
-    if let Some(policy) = eviction_policy(info) {
-        warnings.push(format!(
-            "has maxmemory-policy {policy}, so it may evict a held lock; set that to noeviction"
-        ));
     }
     if info.contains_key(&"garnet_version") {
         let warning = "is Garnet, where a key can have two holders unless scripts are transactions; \
@@ -176,22 +188,26 @@ fn unsafe_settings(info: &InfoDict) -> Vec<String> {
     warnings
 }
 
+fn eviction_warning(info: &InfoDict, allows_eviction: bool) -> Option<String> {
+    let harm = match allows_eviction {
+        true => "it may evict a held lock, and this locker then allows a second holder",
+        false => "once it is full it may evict a held lock, and new locks then stop",
+    };
+    let policy = eviction_policy(info)?;
+    Some(format!("has maxmemory-policy {policy}, so {harm}; set that to noeviction"))
+}
+
 fn replica_warning(info: &InfoDict, min_replicas: u32, is_in_a_quorum: bool) -> Option<String> {
     let replicas = info.get("connected_slaves").unwrap_or(0);
-    let harm = match min_replicas.cmp(&replicas) {
-        Ordering::Equal => return None,
-        _ if is_in_a_quorum => {
-            let warning = "has a replica, and a failover to it would lose locks with no restart to \
-                           show it; a quorum needs no replicas, so remove it";
-            return Some(warning.into());
-        }
-        Ordering::Less => "a failover can give a key two holders",
-        Ordering::Greater => "no lock can be granted",
-    };
-    Some(format!(
-        "has a replica count of {replicas} and min_replicas is {min_replicas}, so {harm}; \
-         set min_replicas to {replicas} on every locker"
-    ))
+    if is_in_a_quorum && replicas > 0 {
+        return Some("has a replica, and a quorum needs none; remove it".into());
+    }
+    (min_replicas > replicas).then(|| {
+        format!(
+            "has a replica count of {replicas} and min_replicas is {min_replicas}, so no lock can \
+             be granted; set min_replicas to {replicas} on every locker"
+        )
+    })
 }
 
 #[cfg(test)]

@@ -10,6 +10,8 @@ pub(super) struct Names {
     pub(super) prefix: String,
     fence: Helper,
     queues: Helper,
+    ledger: Helper,
+    marker: Helper,
 }
 
 impl Names {
@@ -18,12 +20,24 @@ impl Names {
             prefix: prefix.to_owned(),
             fence: Helper::new(prefix, "fence"),
             queues: Helper::new(prefix, "lines"),
+            ledger: Helper::new(prefix, "restored"),
+            marker: Helper::new(prefix, "marker"),
         }
     }
 
     /// The queues and the fence counter that serve `slot`, or the whole server.
     pub(super) fn helpers(&self, slot: Option<Slot>) -> [Vec<u8>; 2] {
         [self.queues.name(slot), self.fence.name(slot)]
+    }
+
+    /// The ledger of restored leases and the fence counter that serve `slot`, or the whole server.
+    pub(super) fn restore_helpers(&self, slot: Option<Slot>) -> [Vec<u8>; 2] {
+        [self.ledger.name(slot), self.fence.name(slot)]
+    }
+
+    /// The marker of the primary that owns `slot`, or of a lone server.
+    pub(super) fn marker(&self, slot: Option<Slot>) -> Vec<u8> {
+        self.marker.name(slot)
     }
 
     /// A key that nobody else uses. Everything after the prefix is random, so it lands on a random

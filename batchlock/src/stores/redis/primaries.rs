@@ -27,6 +27,7 @@ impl Redis {
         while let Some(address) = ended.recv().await {
             self.signals.send(Signal::Disconnected(self.id_of(&address)));
             self.stale.notify_one();
+            self.recovery.link_ended.notify_one();
         }
     }
 

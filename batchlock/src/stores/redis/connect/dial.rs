@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::address::Address;
 use super::greeting::Greeting;
-use super::roster::{ObservedIncarnation, Roster};
+use super::roster::Roster;
 use super::socket::{Socket, Transport, failed, pipeline};
 use crate::protocol::{Error, Fault, Result};
 
@@ -18,28 +18,25 @@ pub(crate) struct Dialer {
     pub(crate) transport: Transport,
     pub(crate) greeting: Greeting,
     pub(crate) response_timeout: Duration,
-    /// Set if the locker must know which incarnation of the server each connection leads to.
+    /// Set if the server is a member of a quorum.
     pub(crate) roster: Option<Roster>,
 }
 
 impl Dialer {
-    /// Returns a connection, the future that runs it until it ends, and the server's incarnation if
-    /// that is tracked.
+    /// Returns a connection, and the future that runs it until it ends.
     pub(crate) async fn connect(
         &self,
         address: &Address,
-    ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>, Option<ObservedIncarnation>), Fault>
-    {
+    ) -> Result<(MultiplexedConnection, BoxFuture<'static, ()>), Fault> {
         let connecting = self.dial(address, |mut socket| async move {
-            let incarnation = match &self.roster {
-                Some(roster) => Some(roster.call(&mut socket).await?),
-                None => None,
-            };
+            if let Some(roster) = &self.roster {
+                roster.call(&mut socket).await?;
+            }
             let (info, config) = (no_handshake(), AsyncConnectionConfig::new());
             let config = config.set_response_timeout(None);
             let opening = MultiplexedConnection::new_with_config(&info, socket.stream, config);
             let (connection, run) = opening.await.map_err(|error| failed(address, &error))?;
-            Ok((connection, Box::pin(run) as _, incarnation))
+            Ok((connection, Box::pin(run) as _))
         });
         match connecting.await {
             // The other servers carry on without this one. As a rejection, this would make every

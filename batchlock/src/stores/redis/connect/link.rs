@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::address::Address;
 use super::dial::Dialer;
 use super::greeting::say_hello;
-use super::roster::ObservedIncarnation;
+use super::visits::Visits;
 use crate::protocol::{Error, Fault, Result};
 
 /// The longest that calls go unanswered before the connection is suspected of being dead.
@@ -22,7 +22,7 @@ const MAX_PATIENCE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Link {
     pub(crate) address: Address,
-    pub(crate) incarnation: Option<ObservedIncarnation>,
+    pub(crate) visits: Visits,
     connection: MultiplexedConnection,
     health: Arc<Health>,
     pub(super) waits: Waits,
@@ -65,7 +65,7 @@ impl Link {
         address: Address,
         on_end: impl FnOnce(String) + Send + 'static,
     ) -> Result<Self, Fault> {
-        let (connection, mut run, incarnation) = dialer.connect(&address).await?;
+        let (connection, mut run) = dialer.connect(&address).await?;
         let health = Arc::new(Health::default());
         let mut task = JoinSet::new();
         task.spawn({
@@ -81,7 +81,8 @@ impl Link {
                 on_end(reason);
             }
         });
-        Ok(Self { address, incarnation, connection, health, waits: Waits::default(), _task: task })
+        let (visits, waits) = Default::default();
+        Ok(Self { address, visits, connection, health, waits, _task: task })
     }
 
     pub(crate) fn is_open(&self) -> bool {

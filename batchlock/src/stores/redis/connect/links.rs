@@ -30,6 +30,8 @@ pub(crate) enum Use {
     Work,
     /// Renewals and heartbeats, which must not wait behind other calls.
     Upkeep,
+    /// The wait for replicas that endorses a primary, which must not hold up other calls.
+    Endorsement,
 }
 
 struct ServerLinks {
@@ -40,7 +42,7 @@ struct ServerLinks {
     /// Changes whenever one of its links ends.
     endings: watch::Sender<()>,
     /// One for each [`Use`].
-    cells: [LinkCell; 2],
+    cells: [LinkCell; 3],
 }
 
 #[derive(Default)]
@@ -71,6 +73,12 @@ impl Links {
             // Boxed to keep every call's future small.
             Err(tries_seen) => Box::pin(server.connect(purpose, tries_seen)).await,
         }
+    }
+
+    /// The links to `address` that are open now.
+    pub(crate) fn open(&self, address: &Address) -> Vec<Arc<Link>> {
+        let server = self.server(address);
+        [Use::Work, Use::Upkeep].into_iter().flat_map(|purpose| server.open_link(purpose)).collect()
     }
 
     pub(crate) fn endings(&self, address: &Address) -> watch::Receiver<()> {
@@ -110,7 +118,7 @@ impl ServerLinks {
     /// Dials a link. Upkeep falls back on the link for work, so no lock is lost if the server is
     /// slow to give a second connection, or has no room for one.
     async fn connect(self: Arc<Self>, purpose: Use, tries_seen: u64) -> Result<Arc<Link>, Fault> {
-        if purpose == Use::Work {
+        if purpose != Use::Upkeep {
             return self.dial(purpose, tries_seen).await;
         }
         let dialing = tokio::spawn(self.clone().dial(purpose, tries_seen));

@@ -4,6 +4,7 @@ pub(super) mod address;
 pub(super) mod credentials;
 pub(super) mod dial;
 pub(super) mod greeting;
+pub(super) mod info;
 pub(super) mod link;
 pub(super) mod links;
 pub(super) mod login;
@@ -18,6 +19,7 @@ mod tls;
 #[cfg(feature = "tls")]
 mod trust;
 pub(crate) mod url;
+pub(super) mod visits;
 
 pub(crate) use self::login::Login;
 pub(crate) use self::options::ConnectOptions;

@@ -45,39 +45,38 @@ pub(crate) fn wait_refusal(address: &Address, error: &ServerError) -> Error {
 }
 
 impl Link {
-    /// Returns the reply to the last of `commands`, and the reply to a `WAIT` that covers it. After
-    /// an error reply there is nothing to wait for.
+    /// Returns the replies to `commands`, and the reply to a `WAIT` that covers them. If the one at
+    /// `position` gets an error, there is nothing to wait for.
     pub(crate) async fn send_and_wait(
         &self,
-        commands: impl Iterator<Item = Cmd>,
+        (commands, position): (impl Iterator<Item = Cmd>, usize),
         wait: Wait,
         allowance: Duration,
-    ) -> Result<(Value, Result<Value, Fault>), Fault> {
+    ) -> Result<(Vec<Value>, Result<Value, Fault>), Fault> {
         let give_up_at = Instant::now() + wait.limit;
         let brief = Wait { limit: MAX_BRIEF.min(wait.limit / 8), ..wait };
-        let last = |replies: &mut Vec<Value>| replies.pop().unwrap_or(Value::Nil);
-        let has_run = |reply: &Value| replies::error_of(reply).is_none();
-        let (reply, mut confirmed) = if let Ok(_in_flight) = self.waits.latest.try_lock() {
-            let both = pipeline(commands.chain([brief.command()]));
-            let replies = &mut self.send_all(&both, allowance + brief.limit).await?;
-            let confirmed = last(replies);
-            (last(replies), Ok(confirmed))
+        let has_run = |replies: &[Value]| replies::error_of(&replies[position]).is_none();
+        let (replies, mut confirmed) = if let Ok(_in_flight) = self.waits.latest.try_lock() {
+            let all = pipeline(commands.chain([brief.command()]));
+            let mut replies = self.send_all(&all, allowance + brief.limit).await?;
+            let confirmed = replies.pop().unwrap_or(Value::Nil);
+            (replies, Ok(confirmed))
         } else {
-            let reply = last(&mut self.send_all(&pipeline(commands), allowance).await?);
-            if !has_run(&reply) {
-                return Ok((reply, Ok(Value::Nil)));
+            let replies = self.send_all(&pipeline(commands), allowance).await?;
+            if !has_run(&replies) {
+                return Ok((replies, Ok(Value::Nil)));
             }
-            (reply, self.join_wait(brief, give_up_at).await)
+            (replies, self.join_wait(brief, give_up_at).await)
         };
         // The shared `WAIT` may have been sent for a call with less time, so this call may need
         // another.
-        while has_run(&reply)
+        while has_run(&replies)
             && confirmed.as_ref().is_ok_and(|count| wait.is_short(count))
             && Instant::now() < give_up_at
         {
             confirmed = self.join_wait(brief, give_up_at).await;
         }
-        Ok((reply, confirmed))
+        Ok((replies, confirmed))
     }
 
     /// Returns the reply to the next `WAIT` that is sent. If this call sends it, it lasts at least

@@ -1,31 +1,21 @@
-//! Checks that a quorum's servers are independent, and asks each new connection which incarnation
-//! of its server it leads to.
+//! Checks that a quorum's servers are independent, and that each tells when it has restarted.
 
-use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::Duration;
 
 use foldhash::HashMap;
-use foldhash::fast::FixedState;
 use parking_lot::Mutex;
 use redis::InfoDict;
-use tokio::time::Instant;
 
 use super::address::Address;
 use super::options::ConnectOptions;
 use super::replies::{self, Meaning};
 use super::socket::{Socket, pipeline};
 use super::url::{Layout, Target};
-use crate::protocol::{Error, Fault, Incarnation, Result};
+use crate::protocol::{Error, Fault, Result};
 
-/// The incarnation to which each of a quorum's addresses last led.
+/// The `run_id` to which each of a quorum's addresses last led.
 #[derive(Clone)]
-pub(crate) struct Roster(Arc<Mutex<HashMap<Address, u64>>>);
-
-/// A server's incarnation, as it was seen at one moment. A connection never outlives its
-/// incarnation.
-#[derive(Clone, Copy)]
-pub(crate) struct ObservedIncarnation(Incarnation, Instant);
+pub(crate) struct Roster(Arc<Mutex<HashMap<Address, String>>>);
 
 impl Roster {
     /// Checks what a quorum needs, as far as that shows before connecting.
@@ -49,7 +39,7 @@ impl Roster {
         Ok(Self(Arc::default()))
     }
 
-    pub(super) async fn call(&self, socket: &mut Socket<'_>) -> Result<ObservedIncarnation, Fault> {
+    pub(super) async fn call(&self, socket: &mut Socket<'_>) -> Result<(), Fault> {
         let (address, ask) = (socket.address, pipeline([redis::cmd("INFO").arg("server").take()]));
         let reply = socket.ask(&ask).await?.pop().unwrap_or_default();
         let passing =
@@ -59,8 +49,7 @@ impl Roster {
         }
         let info = redis::from_redis_value_ref::<InfoDict>(&reply).ok();
         let field = |name| info.as_ref()?.get::<String>(name);
-        let seconds = field("uptime_in_seconds").and_then(|it| it.parse::<i64>().ok());
-        let Some((run_id, seconds)) = field("run_id").zip(seconds) else {
+        let Some((id, _)) = field("run_id").zip(field("uptime_in_seconds")) else {
             return Err(Fault::Rejected(Error::rejected(format_args!(
                 "{address} does not give its run_id and uptime by INFO, and a quorum must know \
                  when a server has restarted; grant this user +info"
@@ -69,17 +58,12 @@ impl Roster {
         if field("redis_mode").or_else(|| field("server_mode")).is_some_and(|it| it == "cluster") {
             return Err(Fault::Rejected(Self::not_single(&format!("the cluster node {address}"))));
         }
-        let id = FixedState::default().hash_one(run_id);
         let mut known = self.0.lock();
         if let Some((other, _)) = known.iter().find(|(at, it)| *at != address && **it == id) {
             return Err(Fault::Rejected(Self::named_twice(other, address)));
         }
         known.insert(address.clone(), id);
-        // Redis's uptime is the difference of two whole seconds, so it may be up to one second too
-        // long.
-        let uptime =
-            Duration::from_secs(u32::try_from(seconds.saturating_sub(1)).unwrap_or(0).into());
-        Ok(ObservedIncarnation(Incarnation { id, uptime }, Instant::now()))
+        Ok(())
     }
 
     fn named_twice(one: &Address, other: &Address) -> Error {
@@ -94,11 +78,5 @@ impl Roster {
             "a quorum cannot include {what}, where a failover would lose locks with no restart \
              to show it; name single servers"
         ))
-    }
-}
-
-impl ObservedIncarnation {
-    pub(crate) fn incarnation(self) -> Incarnation {
-        Incarnation { uptime: self.0.uptime + self.1.elapsed(), ..self.0 }
     }
 }

@@ -3,12 +3,15 @@
 //! The `url` crate reads each host and the query. It cannot split the whole, which may have several
 //! hosts, and a password that is not percent-encoded.
 
+use std::time::Duration;
+
 use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 
 use super::address::Address;
 use super::login::Login;
 use crate::protocol::{Error, Result};
+use crate::stores::settings::RecoveryOptions;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) enum Layout {
@@ -31,6 +34,7 @@ pub(crate) struct Target {
     pub(crate) database: u32,
     pub(crate) login: Login,
     pub(crate) sentinel_login: Login,
+    pub(crate) recovery: RecoveryOptions,
 }
 
 pub(crate) fn parse(url: &str) -> Result<Target> {
@@ -112,13 +116,18 @@ impl Target {
                 "sentinel_user" => self.sentinel_login.username = value.into(),
                 "sentinel_pass" => self.sentinel_login.password = value.into(),
                 "ssl_cert_reqs" => self.is_insecure |= skips_verification(&value)?,
+                "grace" => self.recovery.grace = Some(grace(&value)?),
+                "eviction" if value.eq_ignore_ascii_case("allow") => {
+                    self.recovery.allows_eviction = true
+                }
+                "eviction" => return Err(malformed("has an eviction that is not allow")),
                 // Accepted so that one URL can serve the `redis` crate too.
                 "protocol" => {}
                 _ => {
                     return Err(malformed(
                         "has an unknown parameter; the known ones are db, user, pass, \
-                         sentinel_user, sentinel_pass and ssl_cert_reqs; write a & in a password \
-                         as %26",
+                         sentinel_user, sentinel_pass, ssl_cert_reqs, grace and eviction; write a \
+                         & in a password as %26",
                     ));
                 }
             }
@@ -175,6 +184,11 @@ fn skips_verification(ssl_cert_reqs: &str) -> Result<bool> {
     }
 }
 
+fn grace(text: &str) -> Result<Duration> {
+    humantime::parse_duration(text)
+        .map_err(|_| malformed("has a grace that is not a time with a unit; write ?grace=10s"))
+}
+
 fn database(text: &str) -> Result<u32> {
     text.parse().map_err(|_| malformed("has a database that is not a number; write redis://host/0"))
 }
@@ -210,6 +224,7 @@ mod tests {
             addresses: vec![tcp("a", 26379), tcp("::1", 7)],
             tls: true,
             is_insecure: false,
+            recovery: RecoveryOptions::default(),
             database: 3,
             login: login("app", "p@ss,w/d"),
             sentinel_login: login("", "s"),

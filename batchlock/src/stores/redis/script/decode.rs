@@ -120,11 +120,11 @@ fn acquired(op: &Op<Acquire>, notes: &[Note], fence: u64) -> Option<Verdict> {
                 && notes.is_sorted_by(|a, b| a.0 < b.0);
             is_sound.then(|| Verdict::Picked(positions(notes)))
         }
-        (_, []) => (fence != 0).then_some(Verdict::Done),
-        (Take::From(_), [(_, [])]) => Some(missing(notes)),
+        (_, []) => (fence != 0 || !take.is_grant()).then_some(Verdict::Done),
+        (Take::From(_) | Take::Move { .. }, [(_, [])]) => Some(missing(notes)),
         (Take::All(_), [(_, [])]) => take.has_shares().then(|| missing(notes)),
         (Take::All(_), _) => refusal(&op.keys, notes),
-        (Take::From(_), _) => None,
+        (Take::From(_) | Take::Move { .. }, _) => None,
     }
 }
 
@@ -245,6 +245,7 @@ mod tests {
     #[test]
     fn nor_is_it_a_renewal() {
         let renew = &Action::Renew(Renew {
+            provenance: None,
             token: Token(1),
             ttl: Duration::MAX,
             mode: Mode::Exclusive,

@@ -6,12 +6,13 @@ use std::time::Duration;
 use once_cell::sync::Lazy;
 use redis::{Cmd, Script};
 
-use super::scripts::{Form, Scripts, source};
+use super::scripts::{Form, RESTORE, Scripts, source};
 use crate::protocol::{
-    Acquire, Admin, Call, CallKind, HolderId, Key, Mode, Op, Renew, RequestedMode, Route, SetRow,
-    Take, since_1970,
+    Acquire, Admin, Call, CallKind, HolderId, Key, Mode, Op, Provenance, Renew, RequestedMode,
+    Route, SetRow, Slot, Take, since_1970,
 };
 use crate::stores::record;
+use crate::stores::recovery::Restoration;
 
 static HASHED: Lazy<[Script; 4]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
 
@@ -119,10 +120,36 @@ impl Scripts {
         cmd
     }
 
+    pub(crate) fn encode_restoration(
+        &self,
+        restoration: &Restoration,
+        slot: Option<Slot>,
+        form: Form,
+    ) -> Cmd {
+        static HASHED: Lazy<Script> = Lazy::new(|| Script::new(RESTORE));
+        let Restoration { leases, incarnation, own_fences_from, ledger_ttl } = restoration;
+        let keys = leases.iter().flat_map(|lease| lease.keys.iter());
+        let names = Vec::from_iter(keys.map(|key| format!("{}{key}", self.names.prefix)));
+        let mut cmd = match form {
+            Form::Hash => redis::cmd("EVALSHA").arg(HASHED.get_hash()).take(),
+            Form::Source => redis::cmd("EVAL").arg(RESTORE).take(),
+        };
+        cmd.arg(names.len() + 2).arg(names).arg(&self.names.restore_helpers(slot));
+        cmd.arg((incarnation, own_fences_from, millis(*ledger_ttl)));
+        for lease in leases {
+            let Provenance { acquired_ms, label, .. } = lease.provenance;
+            let record = record::exclusive(&self.identity, lease.token, *acquired_ms, label);
+            let terms = format!("{} {} {}", lease.mode.name(), millis(lease.ttl), lease.fence());
+            cmd.arg((lease.keys.len(), record, terms));
+        }
+        cmd
+    }
+
     fn write_take(&self, text: &mut String, keys: &[Key], take: &Take) {
         match take {
             Take::Any(count) => _ = write!(text, " any {count}"),
-            Take::From(owner) => text.extend([" from ", owner]),
+            Take::From(ticket) => text.extend([" from ", &ticket.owner]),
+            Take::Move { from, .. } => text.extend([" move ", from]),
             Take::All(_) => text.push_str(" all"),
         }
         for (position, key) in keys.iter().enumerate().take_while(|_| take.has_shares()) {

@@ -7,9 +7,9 @@
 --          row      "post", "withdraw" or "last" (which also ends the heartbeat), and a priority
 --          acquire  a key count, the record, and a TTL in ms
 --        The last argument has a line for each acquire: "<priority> <whether to enqueue> <take>".
---        A take is "any <count>", "from <owner>" or "all". After "all" comes, for each key that is
---        not exclusive, " <position in the batch> <mode> <owner> <kind>". The kind is "new" to add a
---        share, "join" to confirm one that exists, or "extend" to confirm it and renew it.
+--        A take is "any <count>", "from <owner>", "move <owner>" or "all". After "all" comes, for
+--        each key that is not exclusive, " <position in the batch> <mode> <owner> <kind>". The kind
+--        is "new" to add a share, "join" to confirm one that exists, or "extend" to renew it too.
 -- Reply  { lowest fence, fence, clock, notes }. A note is { position } for a key that was missing,
 --        or that "any" took. For a refusal it is { position, { ttl, value } or nil, the number of
 --        keys already owned, whether nobody is ahead, usage }.
@@ -303,11 +303,12 @@ local function take_any(batch, own, room)
 end
 
 -- Takes over keys that all bear the `old` owner's token. A key that is free is not accepted,
--- because it may have had another holder meanwhile.
+-- because it may have had another holder meanwhile. A move takes no fence.
 ---@param batch Batch
 ---@param own string
 ---@param old string
-local function take_from(batch, own, old)
+---@param is_move boolean
+local function take_from(batch, own, old, is_move)
   local owners = read_owners(batch, {})
   for index = batch.first, batch.last do
     if owners[index] ~= old and owners[index] ~= own then
@@ -315,7 +316,11 @@ local function take_from(batch, own, old)
       return
     end
   end
-  grant(batch, batch.first, batch.last)
+  if is_move then
+    write(batch.first, batch.last, batch.record, batch.ttl)
+  else
+    grant(batch, batch.first, batch.last)
+  end
 end
 
 for priority, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*)') do
@@ -329,7 +334,7 @@ for priority, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^
   elseif take == 'any' then
     take_any(batch, own, terms + 0)
   else
-    take_from(batch, own, terms)
+    take_from(batch, own, terms, take == 'move')
   end
   first, at = batch.last + 1, at + 3
 end

@@ -6,4 +6,4 @@ mod encode;
 mod replay;
 mod scripts;
 
-pub(crate) use self::scripts::{Form, Scripts};
+pub(crate) use self::scripts::{Form, MARKER, Scripts};

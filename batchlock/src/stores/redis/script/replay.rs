@@ -8,14 +8,17 @@ use std::time::Duration;
 use fastrand::Rng;
 use testkit::Server;
 
-use super::scripts::{Form, Scripts, source};
+use super::scripts::{Form, RESTORE, Scripts, source};
 use crate::protocol::{
-    Acquire, Action, Admin, Call, CallKind, Heartbeat, HolderId, Identity, Key, KeyMap, Keys, Mode,
-    Op, Priority, Renew, RequestedMode, Route, SetRow, Share, Take, Token, Verdict,
+    Acquire, Action, Admin, Call, CallKind, Generation, Heartbeat, HolderId, Identity, Issuer, Key,
+    KeyMap, Keys, LeaseFences, Mode, Op, Priority, Provenance, Renew, RequestedMode, Route, SetRow,
+    Share, Take, Ticket, Token, Verdict,
 };
 use crate::stores::memory::{Lifetimes, Memory};
+use crate::stores::recovery::{Restoration, Restore};
 
 const HOUR: Duration = Duration::from_secs(3600);
+const KEYS: [&str; 5] = ["a", "b", "c", "d d", "é"];
 const LOCKERS: u8 = 5;
 /// One label tries to forge a share. Repeated, it makes values that a renewal reads in pieces.
 const LABELS: [&str; 3] = ["a b", "\n0-1 forged \\n\\ 9999999999999\n", "é"];
@@ -39,7 +42,11 @@ fn random_take(rng: &mut Rng, keys: &[Key]) -> Take {
         0 => Take::Any(rng.usize(1..3)),
         1 => {
             let locker = Identity::new([rng.u8(..LOCKERS); 12]);
-            Take::From(locker.owner(random_token(rng, Mode::Exclusive)).into())
+            let owner = locker.owner(random_token(rng, Mode::Exclusive)).into();
+            match rng.bool() {
+                true => Take::From(Ticket { owner, issuer: Issuer::default() }.into()),
+                false => Take::Move { from: owner, provenance: None },
+            }
         }
         2 | 3 => Take::EXCLUSIVE,
         _ => {
@@ -75,10 +82,7 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
     let (token, ttl) = (random_token(rng, mode), rng.u32(1..60) * Duration::from_millis(100));
     let pick = |rng: &mut Rng, most: usize| -> Keys {
         let count = rng.usize(1..=most);
-        rng.choose_multiple(["a", "b", "c", "d d", "é"], count)
-            .into_iter()
-            .map(Into::into)
-            .collect()
+        rng.choose_multiple(KEYS, count).into_iter().map(Into::into).collect()
     };
     let lease_size = if mode == Mode::Exclusive { 5 } else { 1 };
     let (action, most_keys) = match rng.u8(..32) {
@@ -95,7 +99,7 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
         14..=17 => {
             // Below the counter, or above it and the clock.
             let fence = [0, 0, 1, 1_800_000_000_000_000 + rng.u64(..40_000_000)][rng.usize(..4)];
-            (Action::Renew(Renew { token, ttl, mode, fence }), lease_size)
+            (Action::Renew(Renew { token, ttl, mode, fence, provenance: None }), lease_size)
         }
         18..=20 => {
             let withdraw = SetRow::Withdraw { priority, is_last: rng.u8(..4) == 0 };
@@ -148,6 +152,39 @@ fn random_call(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> (Call, Route) {
     (call, route)
 }
 
+/// Restores a random lease with the script whose hash is given and in the model, and returns how
+/// many keys each has put back. The calls that follow show whether they left the same data.
+fn restore_in_both(
+    rng: &mut Rng,
+    (script, hash, connection): (&Scripts, &str, &mut redis::Connection),
+    memory: &mut Memory,
+    now: Duration,
+) -> (usize, usize) {
+    let mode = random_mode(rng).mode();
+    let count = if mode == Mode::Exclusive { rng.usize(1..4) } else { 1 };
+    let keys = &rng.choose_multiple(KEYS, count).into_iter().map(Into::into).collect();
+    let micros = now.as_micros() as u64;
+    let provenance = &Provenance {
+        confirmed_in: Generation::default(),
+        fences: LeaseFences::Same(micros + 2_000_000 - rng.u64(..4_000_000)),
+        acquired_ms: micros / 1000,
+        label: LABELS[rng.usize(..3)].into(),
+    };
+    let (token, ttl) = (random_token(rng, mode), rng.u32(1..60) * Duration::from_millis(100));
+    let restoration = Restoration {
+        leases: vec![Restore { keys, token, mode, ttl, provenance }],
+        incarnation: micros / 3_000_000,
+        own_fences_from: [1, micros, u64::MAX >> 11, u64::MAX >> 11][rng.usize(..4)],
+        ledger_ttl: Duration::from_millis(2000),
+    };
+    let mut command = redis::cmd("EVALSHA").arg(hash).take();
+    for argument in script.encode_restoration(&restoration, None, Form::Hash).args_iter().skip(2) {
+        let redis::Arg::Simple(bytes) = argument else { unreachable!() };
+        command.arg(bytes);
+    }
+    (command.query(connection).unwrap(), memory.restore(&script.identity, &restoration, None, now))
+}
+
 /// A new record has the client's time in it, which must be the test's too.
 fn at_time(argument: &[u8], now: Duration) -> Option<String> {
     let text = String::from_utf8_lossy(argument);
@@ -178,7 +215,10 @@ fn the_memory_store_and_the_script_agree() {
         server.get(("SCRIPT", "LOAD", tamed))
     });
 
-    let (mut wakes_seen, mut most_holders) = (0, 0);
+    let restore: String =
+        server.get(("SCRIPT", "LOAD", include_str!("replay.lua").to_owned() + RESTORE));
+
+    let (mut wakes_seen, mut most_holders, mut keys_restored) = (0, 0, 0);
     for seed in testkit::seeds(40) {
         server.run("FLUSHALL");
         let (mut rng, mut memory) = (Rng::with_seed(seed.0), Memory::new(Lifetimes::REAL));
@@ -188,6 +228,16 @@ fn the_memory_store_and_the_script_agree() {
             now += rng.u32(..=most_steps) * Duration::from_millis(100);
             redis::cmd("SET").arg(("clock", now.as_micros() as u64)).exec(&mut connection).unwrap();
             let script = &scripts[rng.usize(..scripts.len())];
+            while rng.u8(..5) == 0 {
+                let (real, model) = restore_in_both(
+                    &mut rng,
+                    (script, &restore, &mut connection),
+                    &mut memory,
+                    now,
+                );
+                assert_eq!(real, model);
+                keys_restored += real;
+            }
             let (call, route) = random_call(&mut rng, &seen);
             let mut command = redis::cmd("EVALSHA").arg(&hashes[call.kind() as usize]).take();
             for argument in script.encode(&call, route, Form::Hash).args_iter().skip(2) {
@@ -225,5 +275,5 @@ fn the_memory_store_and_the_script_agree() {
             wakes_seen += wakes.len();
         }
     }
-    assert!(wakes_seen > 0 && most_holders > 1);
+    assert!(wakes_seen > 0 && most_holders > 1 && keys_restored > 0);
 }

@@ -1,9 +1,13 @@
-//! The scripts, one for each kind of call. Each describes its arguments and its reply at its top.
+//! The scripts: one for each kind of call, and two for recovery. Each describes its arguments and
+//! its reply at its top.
 
 use std::sync::Arc;
 
 use crate::protocol::{CallKind, Identity};
 use crate::stores::redis::names::Names;
+
+pub(crate) const RESTORE: &str = concat!(include_str!("shares.lua"), include_str!("restore.lua"));
+pub(crate) const MARKER: &str = include_str!("marker.lua");
 
 pub(crate) struct Scripts {
     pub(crate) names: Names,

@@ -217,6 +217,25 @@ local function open_shares()
     return share and share.expiry > list.now and share or nil
   end
 
+  -- The owners of the live shares.
+  ---@param list ShareList
+  ---@return string[]
+  function shares.owners(list)
+    local owners = {}
+    for first, owner in list.text:gmatch('\n()(%S+) ') do
+      local share = share_at(list, first)
+      owners[#owners + 1] = share and share.expiry > list.now and owner or nil
+    end
+    return owners
+  end
+
+  -- Deletes a key of any kind, which has no unsaved edits.
+  ---@param key string
+  function shares.delete(key)
+    by_key[key] = nil
+    call('DEL', key)
+  end
+
   -- Makes the owner's share last for at least `ttl`. Returns whether the owner has one.
   ---@param list ShareList?
   ---@param owner string

@@ -31,11 +31,21 @@ pub(crate) trait Topology: Send + Sync {
         Box::pin(std::future::pending())
     }
 
+    /// Whether a majority of those who choose the primary names this one now.
+    fn is_named<'a>(&'a self, _primary: &'a Address) -> BoxFuture<'a, bool> {
+        Box::pin(async { true })
+    }
+
+    /// How many replicas could replace the primary, as far as that is known.
+    fn replica_count(&self) -> u32 {
+        0
+    }
+
     /// Describes the set-up, and any problem that is not with one of its primaries.
     fn diagnose(&self) -> BoxFuture<'_, Diagnosis> {
         let kind = if self.owners().is_empty() { "one server" } else { "a cluster" };
         let facts = vec![format!("set-up: {kind}")];
-        Box::pin(async { Diagnosis { facts, warnings: Vec::new() } })
+        Box::pin(async { Diagnosis { facts, ..Diagnosis::empty() } })
     }
 
     /// Where a redirect from `from` to `host:port` leads. `moved` is the slot, if it has moved

@@ -14,6 +14,7 @@ use redis::from_redis_value_ref;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use super::electorate::Electorate;
 use super::interface::Topology;
 use crate::protocol::{Diagnosis, Error, Fault, Result, Slot};
 use crate::stores::redis::connect::address::Address;
@@ -35,12 +36,14 @@ pub(crate) struct Sentinels {
     /// refresh has set this.
     primary: Mutex<(u64, Address)>,
     subscriptions: AtomicUsize,
+    electorate: Electorate,
 }
 
 impl Sentinels {
     pub(crate) fn new(dialer: Dialer, sentinels: Vec<Address>, master: String) -> Self {
         let primary = Mutex::new((0, sentinels[0].clone()));
-        Self { dialer, sentinels, master, primary, subscriptions: AtomicUsize::new(0) }
+        let electorate = Electorate::new(dialer.clone(), sentinels.clone(), master.clone());
+        Self { dialer, sentinels, master, primary, subscriptions: AtomicUsize::new(0), electorate }
     }
 
     /// One Sentinel's primary, and the number of the failover that made it so.
@@ -64,6 +67,7 @@ impl Sentinels {
         let details: HashMap<String, String> =
             from_redis_value_ref(details).map_err(|error| rejected(&error))?;
         let (host, port) = from_redis_value_ref(address).map_err(|error| rejected(&error))?;
+        self.electorate.note(sentinel, &details);
         let epoch = details.get("config-epoch").and_then(|epoch| epoch.parse().ok());
         Ok((epoch.unwrap_or(0), Address::Tcp(host, port)))
     }
@@ -152,11 +156,30 @@ impl Topology for Sentinels {
         })
     }
 
+    fn is_named<'a>(&'a self, primary: &'a Address) -> BoxFuture<'a, bool> {
+        Box::pin(self.electorate.names(primary))
+    }
+
+    fn replica_count(&self) -> u32 {
+        self.electorate.replica_count()
+    }
+
     fn diagnose(&self) -> BoxFuture<'_, Diagnosis> {
         Box::pin(async {
-            let warnings = join_all(self.sentinels.iter().map(|it| self.warning(it))).await;
+            let mut warnings = join_all(self.sentinels.iter().map(|it| self.warning(it))).await;
+            if !self.electorate.names(&self.route(&|| 0)).await {
+                warnings.push(Some(format!(
+                    "no majority of the {} Sentinels can be asked and names the primary, so locks \
+                     stop if a replica is down; list every Sentinel in the URL",
+                    self.electorate.size()
+                )));
+            }
             let facts = vec![format!("set-up: the primary that Sentinels call {:?}", self.master)];
-            Diagnosis { facts, warnings: warnings.into_iter().flatten().collect() }
+            Diagnosis {
+                facts,
+                warnings: warnings.into_iter().flatten().collect(),
+                grace_left: None,
+            }
         })
     }
 

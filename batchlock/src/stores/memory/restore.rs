@@ -1,0 +1,93 @@
+//! The model of `restore.lua`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::value::{StoredShare, Value};
+use crate::protocol::{Identity, Key, Mode};
+use crate::stores::record;
+use crate::stores::recovery::{Restoration, Restore};
+
+/// What has been restored in one slot.
+#[derive(Clone, Debug)]
+pub(super) struct Ledger {
+    incarnation: u64,
+    expires: Duration,
+    /// The fence counter as it was found.
+    found: u64,
+    /// The counter as restoring left it, or `None` if a grant came first.
+    left: Option<u64>,
+    fences: BTreeMap<String, u64>,
+}
+
+impl Ledger {
+    /// Continues the `earlier` ledger if it is for this incarnation, and otherwise starts a new one.
+    pub(super) fn open(
+        earlier: Option<Self>,
+        of: &Restoration,
+        counter: u64,
+        now: Duration,
+    ) -> Self {
+        let Restoration { incarnation, own_fences_from, ledger_ttl, .. } = *of;
+        let expires = now + ledger_ttl;
+        match earlier.filter(|it| it.incarnation == incarnation && now < it.expires) {
+            Some(ledger) => Self { expires, ..ledger },
+            None => {
+                let has_granted = (own_fences_from..=now.as_micros() as u64).contains(&counter);
+                let left = (!has_granted).then_some(counter);
+                Self { incarnation, expires, found: counter, left, fences: BTreeMap::new() }
+            }
+        }
+    }
+
+    /// Puts back the keys of one lease, and returns how many.
+    pub(super) fn restore(
+        &mut self,
+        (values, counter): (&mut BTreeMap<Key, Value>, &mut u64),
+        locker: &Identity,
+        lease: &Restore,
+        now: Duration,
+    ) -> usize {
+        if self.left != Some(*counter) {
+            return 0;
+        }
+        let (owner, fence, expires) = (locker.owner(lease.token), lease.fence(), now + lease.ttl);
+        let (acquired_ms, label) = (lease.provenance.acquired_ms, &lease.provenance.label);
+        let mut restored = 0;
+        for key in lease.keys.iter() {
+            let held = values.get(key).filter(|value| now < value.expires());
+            let is_joinable = matches!(held, Some(Value::Shares(mode, _)) if *mode == lease.mode);
+            let stays = |value: &Value| {
+                value.has(&owner, now)
+                    || !is_joinable && !self.are_earlier(value.owners(now), fence)
+            };
+            if held.is_some_and(stays) {
+                continue;
+            }
+            let mut value = values
+                .remove(key)
+                .filter(|_| is_joinable)
+                .unwrap_or(Value::Shares(lease.mode, vec![]));
+            if lease.mode == Mode::Exclusive {
+                let record = record::exclusive(locker, lease.token, acquired_ms, label);
+                value = Value::plain(record.into_bytes().into(), expires);
+            } else {
+                let (owner, details) =
+                    (owner.clone(), record::share_details(locker, acquired_ms, label));
+                value.add_share(lease.mode, StoredShare { owner, details, expires }, now);
+            }
+            values.insert(key.clone(), value);
+            restored += 1;
+        }
+        self.fences.insert(owner, fence);
+        *counter = fence.max(*counter);
+        self.left = Some(*counter);
+        restored
+    }
+
+    /// A foreign value has no owner, and never gives way.
+    fn are_earlier(&self, owners: Vec<&str>, fence: u64) -> bool {
+        let is_earlier = |owner: &&str| *self.fences.get(*owner).unwrap_or(&self.found) < fence;
+        !owners.is_empty() && owners.iter().all(is_earlier)
+    }
+}

@@ -1,0 +1,85 @@
+//! Runs one locker's calls on the model under the rules of recovery, as the Redis store runs them on
+//! a server. The model answers at once, so the steps are simply taken in order.
+
+use std::time::{Duration, Instant};
+
+use super::model::Memory;
+use super::queues::Wake;
+use crate::protocol::{Call, Identity, Reply, Route};
+use crate::stores::recovery::{Cause, Lookout, Sighting, Standing};
+
+/// How errors and events name the store.
+pub(super) const NAME: &str = "the memory store";
+
+/// What a modelled server tells about itself, as Redis does by `INFO`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct ServerFacts {
+    pub(crate) run: u64,
+    pub(crate) promotion: Option<u64>,
+    /// When the server started, on its own clock.
+    pub(crate) started: Duration,
+    pub(crate) evictions: u64,
+}
+
+/// What one locker knows about one modelled server.
+pub(crate) struct Session {
+    lookout: Lookout,
+    seen: Option<ServerFacts>,
+}
+
+/// A call that has run, and what came of it.
+pub(crate) struct Served {
+    pub(crate) reply: Reply,
+    pub(crate) wakes: Vec<Wake>,
+    /// A grace that the locker did not know of, and what is left of it.
+    pub(crate) new_grace: Option<(Cause, Duration)>,
+    pub(crate) restored_keys: usize,
+}
+
+impl Session {
+    pub(crate) fn new(lookout: Lookout) -> Self {
+        Self { lookout, seen: None }
+    }
+
+    /// `time` is the server's clock, and `now` the locker's.
+    pub(crate) fn serve(
+        &mut self,
+        (memory, facts): (&mut Memory, ServerFacts),
+        locker: &Identity,
+        (call, route): (&Call, Route),
+        (time, now): (Duration, Instant),
+    ) -> Served {
+        let (mut new_grace, mut restored_keys) = (None, 0);
+        if !Standing::matters_to(call) {
+            let (reply, wakes) = memory.run(locker, call, route, time);
+            return Served { reply, wakes, new_grace, restored_keys };
+        }
+        let known = self.lookout.standing(now).filter(|_| self.seen == Some(facts));
+        let standing = known.filter(|standing| !standing.is_old(now)).unwrap_or_else(|| {
+            let seen = facts.sighting(time);
+            let marker = *memory.marker.insert(self.lookout.propose(memory.marker, &seen, now));
+            let review = self.lookout.accept(marker, &seen, now);
+            self.seen = Some(facts);
+            new_grace = review.standing.grace(now).filter(|_| review.is_new_grace);
+            review.standing
+        });
+        if let Some(restoration) = standing.restoration(call, locker, now) {
+            restored_keys = memory.restore(locker, &restoration, route.slot, time);
+        }
+        let screened = standing.screen(call);
+        let (mut reply, wakes) = memory.run(locker, screened.as_ref().unwrap_or(call), route, time);
+        if screened.is_some() {
+            standing.complete(call, &mut reply, &NAME, now);
+        }
+        reply.incarnation = Some(standing.incarnation(now));
+        Served { reply, wakes, new_grace, restored_keys }
+    }
+}
+
+impl ServerFacts {
+    fn sighting(self, time: Duration) -> Sighting {
+        let Self { run, promotion, started, evictions } = self;
+        let (run, uptime, evictions) = (Some(run), time.saturating_sub(started), Some(evictions));
+        Sighting { time, run, promotion, uptime, evictions, ..Sighting::default() }
+    }
+}

@@ -1,0 +1,222 @@
+//! Applies a primary's grace to a call, before it is sent and after it is answered.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use crate::protocol::{
+    Acquire, Call, Error, Generation, Incarnation, Issuer, Op, Reply, Take, Verdict,
+};
+use crate::support::{Reporter, events};
+
+/// How long a look at a primary is relied on. A failover normally ends every connection, but a
+/// cluster's node keeps its clients, and can be the primary again later.
+const LOOK_LASTS: Duration = Duration::from_secs(1);
+/// How far a promoted replica's clock may be behind the clock that dated a ticket.
+const TICKET_CLOCK_SLACK: Duration = Duration::from_secs(60);
+
+/// What a locker may do on one incarnation, as of its latest look.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Standing {
+    pub(crate) id: u64,
+    /// The generation that began when the locker met this incarnation.
+    pub(crate) met_in: Generation,
+    pub(super) generation: Generation,
+    /// The server's least uptime, and when it was read.
+    pub(super) uptime: (Duration, Instant),
+    pub(super) checked_at: Instant,
+    /// The cause of the grace that was running at the look.
+    pub(super) grace: Option<Cause>,
+    /// When the latest grace ends or ended, unless the locker ignores graces.
+    pub(super) opens_at: Option<Instant>,
+    pub(super) is_quorum_member: bool,
+    pub(super) restores_until: Option<Instant>,
+    /// A fence from this one up to the server's clock was given out by this incarnation.
+    pub(super) own_fences_from: u64,
+    /// Another incarnation's ticket is honored if it is later than this, on the server's clock. Its
+    /// keys can then have come only with a slot that was moved here.
+    pub(super) takes_tickets_from: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Cause {
+    NewServer,
+    Start,
+    Promotion,
+    Eviction,
+}
+
+/// What becomes of one acquire.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Sent,
+    Withheld,
+    /// Its ticket is from another incarnation. The keys are taken over only to be freed.
+    Revoked,
+}
+
+impl Standing {
+    /// Whether a call depends on its primary's incarnation. No other call reads or writes a marker.
+    pub(crate) fn matters_to(call: &Call) -> bool {
+        match call {
+            Call::Lock { releases, acquires, .. } => {
+                !acquires.is_empty() || releases.iter().any(|op| op.action.provenance.is_some())
+            }
+            Call::Renew(_) => true,
+            Call::Heartbeat(_) | Call::Admin(_) => false,
+        }
+    }
+
+    /// Whether a grant must be followed by another look before it counts.
+    pub(crate) fn is_old(&self, now: Instant) -> bool {
+        self.checked_at + LOOK_LASTS <= now
+    }
+
+    /// The cause of the running grace, and what is left of it.
+    pub(crate) fn grace(&self, now: Instant) -> Option<(Cause, Duration)> {
+        self.grace.zip(self.opens_at.map(|at| at - now))
+    }
+
+    /// The call to send in place of `call`, if it must differ.
+    pub(crate) fn screen(&self, call: &Call) -> Option<Call> {
+        let Call::Lock { releases, rows, acquires } = call else { return None };
+        if acquires.iter().all(|op| self.fate(&op.action) == Fate::Sent) {
+            return None;
+        }
+        let screened = |op: &Op<Acquire>| match (self.fate(&op.action), &op.action.take) {
+            (Fate::Withheld, _) => None,
+            (Fate::Revoked, Take::From(ticket)) => {
+                let take = Take::Move { from: ticket.owner.clone(), provenance: None };
+                Some(Op { keys: op.keys.clone(), action: Acquire { take, ..op.action.clone() } })
+            }
+            _ => Some(op.clone()),
+        };
+        let acquires = acquires.iter().filter_map(screened).collect();
+        Some(Call::Lock { releases: releases.clone(), rows: rows.clone(), acquires })
+    }
+
+    /// Turns the reply to a [screened](Self::screen) call into the reply to the original `call`.
+    pub(crate) fn complete(
+        &self,
+        call: &Call,
+        reply: &mut Reply,
+        server: &dyn Display,
+        now: Instant,
+    ) {
+        let Call::Lock { releases, rows, acquires } = call else { return };
+        let mut answers = reply.verdicts.split_off(releases.len() + rows.len()).into_iter();
+        let mut error = None;
+        for op in acquires {
+            reply.verdicts.extend(match self.fate(&op.action) {
+                Fate::Sent => answers.next(),
+                Fate::Revoked => {
+                    answers.next().map(|it| if it.is_done() { Verdict::Revoked } else { it })
+                }
+                Fate::Withheld => {
+                    let error = error.get_or_insert_with(|| self.explain(server, now)).clone();
+                    Some(Verdict::Paused { error, has_run: false })
+                }
+            });
+        }
+    }
+
+    /// Takes back the grants of a `call` that was `sent` before the locker learned of this standing,
+    /// unless the primary was already out of any grace then.
+    pub(crate) fn overrule(
+        &self,
+        (call, sent): (&Call, Instant),
+        reply: &mut Reply,
+        server: &dyn Display,
+        now: Instant,
+    ) {
+        let Call::Lock { acquires, .. } = call else { return };
+        let was_closed = !self.is_quorum_member && self.opens_at.is_some_and(|at| sent < at);
+        for (op, verdict) in acquires.iter().rev().zip(reply.verdicts.iter_mut().rev()) {
+            match self.fate(&op.action) {
+                Fate::Revoked if verdict.is_done() => *verdict = Verdict::Revoked,
+                Fate::Revoked => {}
+                _ if was_closed && op.action.take.is_grant() => {
+                    *verdict = Verdict::Paused { error: self.explain(server, now), has_run: true };
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Describes the incarnation to the layers above, for a call that was `sent` then.
+    pub(crate) fn incarnation(&self, sent: Instant) -> Incarnation {
+        let (uptime, read_at) = self.uptime;
+        Incarnation {
+            id: self.id,
+            uptime: (uptime + (sent - read_at)).saturating_sub(read_at - sent),
+            grace_left: self
+                .opens_at
+                .filter(|at| self.grace.is_some() || sent < *at)
+                .map(|at| at - sent),
+            generation: self.generation,
+        }
+    }
+
+    fn fate(&self, acquire: &Acquire) -> Fate {
+        match &acquire.take {
+            Take::From(ticket) if !self.honors(&ticket.issuer) => Fate::Revoked,
+            take if take.is_grant() && self.grace.is_some() && !self.is_quorum_member => {
+                Fate::Withheld
+            }
+            _ => Fate::Sent,
+        }
+    }
+
+    /// Whether a ticket's keys cannot have come back from a snapshot or a lagging replica.
+    fn honors(&self, Issuer { incarnations, seconds }: &Issuer) -> bool {
+        incarnations.is_empty()
+            || self.id == Incarnation::NAMELESS
+            || incarnations.contains(&self.id)
+            || self.takes_tickets_from
+                < Duration::from_secs(*seconds).saturating_sub(TICKET_CLOCK_SLACK)
+    }
+
+    fn explain(&self, server: &dyn Display, now: Instant) -> Error {
+        let (cause, left) = self.grace(now).unwrap_or((Cause::Start, Duration::ZERO));
+        Error::unavailable(format_args!("{server} {}", cause.explain(left)))
+    }
+}
+
+impl Cause {
+    /// Emits the event for a grace that has `left` to run. A new server's is no news.
+    pub(crate) fn report(
+        self,
+        reporter: &Reporter,
+        server: impl Display + Send + 'static,
+        left: Duration,
+    ) {
+        let cause = match self {
+            Self::NewServer => return,
+            Self::Start => "restart",
+            Self::Promotion => "failover",
+            Self::Eviction => "eviction",
+        };
+        reporter.report(move || events::recovering(&server, cause, left.as_millis() as u64));
+    }
+
+    /// Says what has happened to a server, when locks resume, and what the user can do.
+    pub(crate) fn explain(self, left: Duration) -> String {
+        let seconds = left.as_secs_f64();
+        let event = match self {
+            Self::Eviction => {
+                return format!(
+                    "has evicted keys, which may have been locks, so new locks resume in \
+                     {seconds:.1} s if it evicts no more; give it more memory and set \
+                     maxmemory-policy to noeviction, or accept a second holder with \
+                     Builder::allow_eviction or ?eviction=allow"
+                );
+            }
+            Self::NewServer => "has just started",
+            Self::Start => "has started or restarted",
+            Self::Promotion => "has become the primary by a failover or a restart",
+        };
+        format!(
+            "{event}, and may have forgotten locks that are still held, so new locks resume in \
+             {seconds:.1} s; Builder::grace or ?grace= in the URL sets this pause"
+        )
+    }
+}

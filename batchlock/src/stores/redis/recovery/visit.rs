@@ -1,0 +1,241 @@
+//! A *visit* reads a primary's marker and its `INFO`, and writes the marker if it must change.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use redis::{Cmd, Script, Value};
+
+use crate::protocol::{Error, Fault, Signal, Slot};
+use crate::stores::recovery::{Cause, Lookout, Marker, RecoverySettings, Sighting, Standing};
+use crate::stores::redis::client::Redis;
+use crate::stores::redis::connect::address::Address;
+use crate::stores::redis::connect::info::{ServerInfo, uptime};
+use crate::stores::redis::connect::link::Link;
+use crate::stores::redis::connect::replies::{self, Meaning, strange_reply};
+use crate::stores::redis::connect::socket::pipeline;
+use crate::stores::redis::connect::visits::{Primary, Visit};
+use crate::stores::redis::script::MARKER;
+
+/// Each try fails only if another locker's has succeeded, and that leaves less to change.
+const MAX_TRIES: usize = 8;
+
+/// One reading of a primary.
+struct Look {
+    info: ServerInfo,
+    seen: Sighting,
+    at: Instant,
+    /// The marker's text, or `None` if its slot is moving and it is out of reach.
+    text: Option<Vec<u8>>,
+    marker: Option<Marker>,
+}
+
+impl Redis {
+    /// The standing of a link's primary, after a visit if one is needed. A replica has none.
+    pub(super) async fn standing(
+        &self,
+        link: &Link,
+    ) -> Result<Option<(Arc<Visit>, Standing)>, Fault> {
+        if let Some(current) = current_standing(link) {
+            return Ok(Some(current));
+        }
+        // Boxed to keep every call's future small.
+        Box::pin(async {
+            let _turn = link.visits.turn.lock().await;
+            match current_standing(link) {
+                None => self.visit(link).await,
+                current => Ok(current),
+            }
+        })
+        .await
+    }
+
+    /// The grace that a locker with these `settings` would find on a primary. Nothing is written.
+    pub(crate) async fn find_grace(
+        &self,
+        link: &Link,
+        settings: RecoverySettings,
+    ) -> Result<Option<(Cause, Duration)>, Fault> {
+        let (name, primary) =
+            (self.marker_name(&link.address), self.recovery.primary(&link.address));
+        let Look { info, seen, at, marker, .. } = self.look(link, &primary, &name).await?;
+        let stranger = Lookout::new(settings, Default::default());
+        let standing = stranger.judge(&stranger.propose(marker, &seen, at), &seen, at);
+        Ok(standing.grace(at).filter(|_| !info.is_replica))
+    }
+
+    async fn visit(&self, link: &Link) -> Result<Option<(Arc<Visit>, Standing)>, Fault> {
+        let (name, primary) =
+            (self.marker_name(&link.address), self.recovery.primary(&link.address));
+        for _ in 0..MAX_TRIES {
+            let mut look = self.look(link, &primary, &name).await?;
+            if look.info.is_replica {
+                return Ok(None);
+            }
+            let marker = primary.lookout.lock().propose(look.marker, &look.seen, look.at);
+            let must_write = look.marker != Some(marker) || look.seen.run.is_none();
+            if let Some(old) =
+                look.text.as_ref().filter(|_| must_write && !self.recovery.settings.grace.is_zero())
+            {
+                let new = marker.to_string().into_bytes();
+                let commands =
+                    [load_witness(marker.id), marker_script(&name).arg((old, &new)).take()];
+                let replies = link.send_all(&pipeline(commands), Duration::ZERO).await?;
+                look.text = self.read_marker(link, &replies[1])?.map(|(text, _)| text);
+                if look.text.as_ref().is_some_and(|text| *text != new) {
+                    continue;
+                }
+            }
+            return Ok(Some(self.conclude_visit(link, (primary, name), marker, look)));
+        }
+        let cause = format_args!("other lockers keep changing the marker on {}", link.address);
+        Err(Fault::NotRun(Error::unavailable(cause)))
+    }
+
+    fn conclude_visit(
+        &self,
+        link: &Link,
+        (primary, marker_name): (Arc<Primary>, Vec<u8>),
+        marker: Marker,
+        Look { info, seen, at, text, .. }: Look,
+    ) -> (Arc<Visit>, Standing) {
+        let review = primary.lookout.lock().accept(marker, &seen, at);
+        let standing @ Standing { id: incarnation, met_in, .. } = review.standing;
+        let (marker, is_in_doubt) = (text.unwrap_or_default(), false.into());
+        let visit = Arc::new(Visit {
+            primary,
+            incarnation,
+            met_in,
+            info,
+            marker_name,
+            marker,
+            is_in_doubt,
+        });
+        *link.visits.latest.lock() = Some(visit.clone());
+        if review.has_changed {
+            // Behind a host name, another link may still lead to the old primary.
+            let is_older = |other: &&Arc<Link>| {
+                other.visits.latest.lock().as_ref().is_some_and(|it| it.met_in < met_in)
+            };
+            self.links.open(&link.address).iter().filter(is_older).for_each(|other| other.close());
+            self.signals.send(Signal::Disconnected(self.id_of(&link.address)));
+        }
+        if let Some((cause, left)) = standing.grace(at).filter(|_| review.is_new_grace) {
+            cause.report(&self.links.reporter, link.address.clone(), left);
+        }
+        (visit, standing)
+    }
+
+    /// The marker is read first. So any eviction that it records is also in the reply to `INFO`.
+    async fn look(&self, link: &Link, primary: &Primary, name: &[u8]) -> Result<Look, Fault> {
+        let commands = pipeline([marker_script(name), redis::cmd("INFO")]);
+        let replies = link.send_all(&commands, Duration::ZERO).await?;
+        let (text, time) = match self.read_marker(link, &replies[0])? {
+            Some((text, time)) => (Some(text), time),
+            None => {
+                let reply = link.send(redis::cmd("EVAL").arg((MARKER, 0)), Duration::ZERO).await?;
+                (None, self.read_marker(link, &reply)?.ok_or(Fault::Migrating)?.1)
+            }
+        };
+        let (at, info) = (Instant::now(), ServerInfo::read(&replies[1]));
+        let (marker, known) =
+            (text.as_deref().and_then(Marker::parse), primary.lookout.lock().marker().copied());
+        let mut seen = Sighting {
+            time,
+            run: info.run,
+            promotion: info.promotion,
+            uptime: uptime(&replies[1]),
+            evictions: info.evictions,
+            is_local: link.address.is_local(),
+            is_in_a_cluster: !self.topology.owners().is_empty(),
+            recognized: None,
+        };
+        let is_other_run = |it: Marker| it.run.zip(info.run).is_some_and(|(old, new)| old != new);
+        if marker.into_iter().chain(known).any(is_other_run)
+            && !primary.has_several_runs.load(Relaxed)
+        {
+            primary.has_several_runs.store(self.has_several_runs(link, info).await?, Relaxed);
+        }
+        seen.run.take_if(|_| primary.has_several_runs.load(Relaxed));
+        if seen.run.is_none() || marker.into_iter().chain(known).any(|it| it.run.is_none()) {
+            seen.recognized = recognize(link, marker.or(known)).await?;
+        }
+        Ok(Look { info, seen, at, text, marker })
+    }
+
+    /// Whether a second connection gives another `run_id` while the link still lives, as some
+    /// proxies do. Every new connection would then look like a restart.
+    async fn has_several_runs(&self, link: &Link, info: ServerInfo) -> Result<bool, Fault> {
+        let ask = redis::cmd("INFO").arg("server").take();
+        let Ok(other) = self.links.dialer.ask(&link.address, [ask.clone()]).await else {
+            return Ok(false);
+        };
+        if ServerInfo::read(&other[0]).run == info.run {
+            return Ok(false);
+        }
+        link.send(&ask, Duration::ZERO).await.map(|_| true)
+    }
+
+    /// The marker's text and the server's time, or `None` if the marker's slot is elsewhere.
+    fn read_marker(
+        &self,
+        link: &Link,
+        reply: &Value,
+    ) -> Result<Option<(Vec<u8>, Duration)>, Fault> {
+        let Some(error) = replies::error_of(reply) else {
+            let (text, micros) =
+                redis::from_redis_value_ref(reply).map_err(|_| strange_reply(&link.address))?;
+            return Ok(Some((text, Duration::from_micros(micros))));
+        };
+        match replies::meaning(error) {
+            Meaning::Moved | Meaning::Ask | Meaning::Migrating => {
+                self.stale.notify_one();
+                Ok(None)
+            }
+            _ => Err(self.fault_on(link, error)),
+        }
+    }
+
+    /// On a cluster, every locker must choose the same one of the primary's slots. The choice is
+    /// scattered, because resharding moves the lowest slots first.
+    fn marker_name(&self, address: &Address) -> Vec<u8> {
+        const SCATTER: Slot = 40_503;
+        let owners = self.topology.owners().into_iter().zip(0..);
+        let slots = owners.filter(|(owner, _)| owner.as_deref() == Some(address));
+        let slot =
+            slots.map(|(_, slot)| slot).min_by_key(|slot: &Slot| (slot + 1).wrapping_mul(SCATTER));
+        self.scripts.names.marker(slot)
+    }
+}
+
+fn current_standing(link: &Link) -> Option<(Arc<Visit>, Standing)> {
+    let visit = link.visits.latest.lock().clone().filter(|it| !it.is_in_doubt.load(Relaxed))?;
+    let standing = visit.primary.lookout.lock().standing(Instant::now())?;
+    (standing.met_in == visit.met_in).then_some((visit, standing))
+}
+
+/// Finds out without a `run_id` whether the link leads to the incarnation of `marker`, or else to
+/// the one that it has led to before.
+async fn recognize(link: &Link, marker: Option<Marker>) -> Result<Option<u64>, Fault> {
+    if let Some(Marker { id, .. }) = marker {
+        let ask = redis::cmd("EVALSHA").arg((Script::new(&witness(id)).get_hash(), 0)).take();
+        if replies::error_of(&link.send(&ask, Duration::ZERO).await?).is_none() {
+            return Ok(Some(id));
+        }
+    }
+    Ok(link.visits.latest.lock().as_ref().map(|visit| visit.incarnation))
+}
+
+/// A *witness* is a script that is loaded with a marker. The marker survives in a snapshot or on a
+/// replica, and the script does not. So it shows a new incarnation to a user who is denied `INFO`.
+fn witness(incarnation: u64) -> String {
+    format!("return 1 -- batchlock {incarnation:x}")
+}
+
+fn load_witness(incarnation: u64) -> Cmd {
+    redis::cmd("EVAL").arg((witness(incarnation), 0)).take()
+}
+
+fn marker_script(name: &[u8]) -> Cmd {
+    redis::cmd("EVAL").arg((MARKER, 1, name)).take()
+}

@@ -1,0 +1,97 @@
+-- Puts back the keys of leases that this primary may have forgotten. It runs only in a grace.
+--
+-- KEYS   each lease's keys in turn; then the ledger and the fence counter
+-- ARGV   the incarnation, the lowest fence that it can have given out, and the ledger's TTL in ms;
+--        then for each lease: a key count, its record, and "<mode> <TTL in ms> <fence>"
+-- Reply  how many keys were put back
+--
+-- A key that is free is restored, and so is a share of a key that is held in the same mode,
+-- whatever a permit's limit. Other holders give way only if they were granted earlier than this
+-- lease: they then came back from a snapshot or a lagging replica. A foreign value never does.
+-- Nothing is restored once a grant has moved the counter, because that grant ignored the grace.
+--
+-- The ledger is a hash. It has the counter as it was found, which is at least the fence of every
+-- record that was found with it. It also has the counter as restoring left it, and the fence of
+-- each lease that has been restored.
+
+local call, format, KEYS, ARGV = redis.call, string.format, KEYS, ARGV
+local ledger, counter_key = KEYS[#KEYS - 1], KEYS[#KEYS]
+local time = call('TIME')
+local clock = time[1] * 1000000 + time[2]
+local counter = tonumber(call('MGET', counter_key)[1]) or 0
+
+-- A full server allows this as a script's first write, and then allows the others too.
+call('PEXPIRE', ledger, ARGV[3])
+local incarnation, found, left = unpack(call('HMGET', ledger, 'incarnation', 'found', 'left'))
+if incarnation ~= ARGV[1] then
+  local has_granted = ARGV[2] + 0 <= counter and counter <= clock
+  found = format('%.0f', counter)
+  left = has_granted and '-1' or found
+  call('DEL', ledger)
+  call('HSET', ledger, 'incarnation', ARGV[1], 'found', found, 'left', left)
+  call('PEXPIRE', ledger, ARGV[3])
+end
+if left + 0 ~= counter then
+  return 0
+end
+
+local shares = open_shares()
+
+-- Whether each of the `owners` was granted its key before `fence`.
+---@param owners string[]
+---@param fence number
+---@return boolean
+local function are_earlier(owners, fence)
+  for _, owner in ipairs(owners) do
+    if (call('HMGET', ledger, owner)[1] or found) + 0 >= fence then
+      return false
+    end
+  end
+  return true
+end
+
+-- Whether the lease lacks the key and may have it. Earlier holders in its way are removed.
+---@param key string
+---@param owner string
+---@param mode string
+---@param fence number
+---@return boolean
+local function make_room(key, owner, mode, fence)
+  if call('EXISTS', key) == 0 then
+    return true
+  end
+  local value = call('MGET', key)[1] or ''
+  local list = shares.read(key, value)
+  if list and list.mode == mode then
+    return not shares.find(list, owner)
+  end
+  local others = list and shares.owners(list) or { value:match('^batchlock/1 (%S+) ') }
+  if not others[1] or others[1] == owner or not are_earlier(others, fence) then
+    return false
+  end
+  shares.delete(key)
+  return true
+end
+
+local first, restored = 1, 0
+for at = 4, #ARGV, 3 do
+  local record, last = ARGV[at + 1], first + ARGV[at] - 1
+  local owner, details = record:match('^%S+ (%S+) (.*)')
+  local mode, ttl, fence = ARGV[at + 2]:match('(%S+) (%S+) (%S+)')
+  for index = first, last do
+    if make_room(KEYS[index], owner, mode, fence + 0) then
+      restored = restored + 1
+      if mode == 'exclusive' then
+        call('SET', KEYS[index], record, 'PX', ttl)
+      else
+        shares.add(KEYS[index], mode, owner, details, ttl, clock)
+      end
+    end
+  end
+  call('HSET', ledger, owner, fence)
+  first, counter = last + 1, math.max(counter, fence + 0)
+end
+-- The next holder's fence must be higher, even if this server's clock is behind.
+call('SET', counter_key, format('%.0f', counter))
+call('HSET', ledger, 'left', format('%.0f', counter))
+return restored

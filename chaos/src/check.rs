@@ -9,8 +9,6 @@ use crate::history::{Grant, Key, Mode, Time};
 #[derive(Default)]
 pub struct Report {
     pub violations: Vec<String>,
-    /// Overlaps between a lease from before the server lost data and one from after.
-    pub excused: usize,
     /// The overlaps that their modes allow.
     pub of_readers: usize,
     pub of_permits: usize,
@@ -48,36 +46,33 @@ pub fn overkept(grants: &[Grant], epoch: u64) -> Vec<String> {
     grants.iter().filter(is_old).map(|it| format!("a key was kept for too long: {it:?}")).collect()
 }
 
-/// Each of `data_losses` spans a restart or failover, from its start until the old data is gone.
-pub fn check(grants: &[Grant], data_losses: &[RangeInclusive<Time>]) -> Report {
+/// How many holds were valid from before one of the `restarts` until a lease after it.
+pub fn survivors(grants: &[Grant], restarts: &[RangeInclusive<Time>]) -> usize {
+    let lease = LEASE.as_micros() as Time;
+    let spans = |grant: &Grant, it: &RangeInclusive<Time>| {
+        grant.from < *it.start() && it.start() + lease < grant.until
+    };
+    grants.iter().filter(|grant| restarts.iter().any(|restart| spans(grant, restart))).count()
+}
+
+/// No fault excuses an overlap, or a fence that does not grow.
+pub fn check(grants: &[Grant]) -> Report {
     let mut by_key = HashMap::<&str, Vec<(&Grant, &Key)>>::new();
     for grant in grants {
         grant.keys.iter().for_each(|key| by_key.entry(&key.name).or_default().push((grant, key)));
     }
-    let straddle_a_loss = |earlier: &Grant, later: &Grant| {
-        // A holder may trust the old server for one lease after its last renewal there.
-        let lease = LEASE.as_micros() as Time;
-        data_losses.iter().any(|loss| {
-            earlier.asked.min(later.asked) <= *loss.end()
-                && (*loss.start()..=loss.end() + lease).contains(&later.from)
-        })
-    };
     let mut report = Report::default();
     for mut grants in by_key.into_values() {
         grants.sort_by_key(|(grant, _)| grant.from);
-        report.check_overlaps(&grants, straddle_a_loss);
-        report.check_fences(&grants, straddle_a_loss);
+        report.check_overlaps(&grants);
+        report.check_fences(&grants);
     }
     report
 }
 
 impl Report {
     /// `grants` are those of one key, in the order that they began.
-    fn check_overlaps(
-        &mut self,
-        grants: &[(&Grant, &Key)],
-        straddle: impl Fn(&Grant, &Grant) -> bool,
-    ) {
+    fn check_overlaps(&mut self, grants: &[(&Grant, &Key)]) {
         let mut live = Vec::<(&Grant, &Key)>::new();
         for &(grant, key) in grants {
             live.retain(|(earlier, _)| earlier.until >= grant.from);
@@ -90,9 +85,8 @@ impl Report {
                         // One with a higher limit may have been granted later, and heard of sooner.
                         // Fences cannot tell, since an acquire that is repeated takes a new one.
                         let counts = earlier.from < grant.asked || their_limit <= limit;
-                        permits.extend((counts && !straddle(earlier, grant)).then_some(earlier));
+                        permits.extend(counts.then_some(earlier));
                     }
-                    _ if straddle(earlier, grant) => self.excused += 1,
                     _ => self.violations.push(format!(
                         "two valid leases on {}: {earlier:?} and {grant:?}",
                         key.name
@@ -108,31 +102,16 @@ impl Report {
     }
 
     /// A writer's fence is above all earlier ones, and any other is above all earlier writers'.
-    fn check_fences(
-        &mut self,
-        grants: &[(&Grant, &Key)],
-        straddle: impl Fn(&Grant, &Grant) -> bool,
-    ) {
-        // The highest fence so far, and the highest of a writer, before each grant.
-        let (mut highest, mut seen) = (vec![(0, 0)], HashSet::new());
-        for (index, &(grant, &Key { ref name, fence, mode })) in grants.iter().enumerate() {
-            // Where leases may overlap, only those held before this one was asked for surely came
-            // first. A reader may even have joined a share that is older than its request.
-            let may_overlap =
-                straddle(grant, grant) || index > 0 && straddle(grants[index - 1].0, grant);
-            let before = match may_overlap {
-                true if mode == Mode::Shared => 0,
-                true => grants[..index].partition_point(|(earlier, _)| earlier.from < grant.asked),
-                false => index,
-            };
-            let ((any, writers), is_writer) = (highest[before], mode == Mode::Exclusive);
-            // Two primaries at once can hand out the same spare fences.
-            let is_repeat = !seen.insert(fence) && mode != Mode::Shared && !may_overlap;
+    fn check_fences(&mut self, grants: &[(&Grant, &Key)]) {
+        // The highest fence so far, and the highest of a writer.
+        let (mut any, mut writers, mut seen) = (0, 0, HashSet::new());
+        for &(grant, &Key { ref name, fence, mode }) in grants {
+            let is_writer = mode == Mode::Exclusive;
+            let is_repeat = !seen.insert(fence) && mode != Mode::Shared;
             if is_repeat || fence <= if is_writer { any } else { writers } {
                 self.violations.push(format!("the fence of {name} did not grow: {grant:?}"));
             }
-            let (any, writers) = highest[index];
-            highest.push((any.max(fence), writers.max(if is_writer { fence } else { 0 })));
+            (any, writers) = (any.max(fence), writers.max(if is_writer { fence } else { 0 }));
         }
     }
 }
@@ -158,18 +137,17 @@ mod tests {
         }
     }
 
-    fn found(grants: &[Grant], loss_at: Time) -> (usize, usize) {
-        let report = check(grants, &[loss_at * SECOND..=loss_at * SECOND + 1]);
-        (report.violations.len(), report.excused)
+    fn found(grants: &[Grant]) -> usize {
+        check(grants).violations.len()
     }
 
     #[test]
-    fn an_overlap_is_excused_only_by_data_lost_just_before_it() {
-        assert_eq!(found(&[grant(1, 2, 1), grant(3, 4, 2)], 9), (0, 0));
-        let overlap = [grant(1, 8, 1), grant(5, 6, 2)];
+    fn a_survivor_was_valid_before_a_restart_and_a_lease_after_it() {
+        let restart = [5 * SECOND..=5 * SECOND + 1];
+        let spans = [(4, 6), (4, 5), (6, 8)];
         assert_eq!(
-            [0, 2, 5, 7].map(|loss_at| found(&overlap, loss_at)),
-            [(1, 0), (1, 0), (0, 1), (1, 0)]
+            spans.map(|(from, until)| survivors(&[grant(from, until, 1)], &restart)),
+            [1, 0, 0]
         );
     }
 
@@ -190,14 +168,14 @@ mod tests {
         for (one, other) in modes.into_iter().flat_map(|one| modes.map(|other| (one, other))) {
             let is_allowed = one == other && one != Mode::Exclusive;
             let grants = [held(one, 1, 8, 1), held(other, 2, 3, 2)];
-            assert_eq!(found(&grants, 99).0, usize::from(!is_allowed));
+            assert_eq!(found(&grants), usize::from(!is_allowed));
         }
         let third =
             |limit| [(2, 1), (2, 2), (limit, 3)].map(|(it, at)| held(Mode::Permit(it), at, 8, at));
-        assert_eq!([2, 3].map(|limit| found(&third(limit), 99).0), [1, 0]);
+        assert_eq!([2, 3].map(|limit| found(&third(limit))), [1, 0]);
         let beside = |limit, asked| {
             let slow = Grant { asked: asked * SECOND, ..held(Mode::Permit(1), 4, 8, 2) };
-            found(&[held(Mode::Permit(limit), 2, 8, 1), slow], 99).0
+            found(&[held(Mode::Permit(limit), 2, 8, 1), slow])
         };
         assert_eq!([beside(3, 1), beside(3, 3), beside(1, 1)], [0, 1, 1]);
     }
@@ -206,7 +184,7 @@ mod tests {
     fn a_readers_fence_lies_between_the_writers() {
         let run = |fences: [u64; 2]| {
             let readers = [3, 5].map(|at| held(Mode::Shared, at, at + 1, fences[at as usize / 5]));
-            found(&[&[grant(1, 2, 10)], &readers[..], &[grant(7, 8, 20)]].concat(), 99).0
+            found(&[&[grant(1, 2, 10)], &readers[..], &[grant(7, 8, 20)]].concat())
         };
         assert_eq!([[15, 15], [15, 12], [15, 9], [21, 15]].map(run), [0, 0, 1, 1]);
     }
@@ -219,10 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fence_must_grow_even_across_lost_data() {
-        for loss_at in [3, 9] {
-            assert_eq!(found(&[grant(1, 2, 5), grant(3, 4, 5)], loss_at), (1, 0));
-            assert_eq!(found(&[grant(1, 2, 5), grant(3, 4, 4)], loss_at), (1, 0));
-        }
+    fn a_writers_fence_must_grow() {
+        assert_eq!([6, 5, 4].map(|fence| found(&[grant(1, 2, 5), grant(3, 4, fence)])), [0, 1, 1]);
     }
 }

@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use fastrand::Rng;
-use testkit::{Cluster, Process, Relay, SentinelSet, Server, as_user, wait_until};
+use testkit::{Cluster, Process, Relay, SentinelSet, Server, as_user};
 
 use crate::LEASE;
 use crate::check::Excuse;
+use crate::forgetting;
 use crate::history::{Time, now};
 use crate::quorum::Members;
-use crate::worker::KEYS;
+use crate::worker::{KEYS, LEADERS_KEYS};
 
 pub const WORKERS: usize = 4;
 
@@ -34,7 +35,15 @@ pub enum Fault {
     SilenceLink,
     DelayLink,
     Restart,
+    RestartFromSnapshot,
+    /// A restart while one worker is cut off, so that it cannot restore its keys.
+    RestartCutOff,
     Failover,
+    /// A failover to a replica that has not had the latest writes.
+    LaggingFailover,
+    /// A failover that one worker does not hear of, while the old primary stays up.
+    SplitBrain,
+    Evict,
     MoveSlot,
     KillMinority,
     RestartMinority,
@@ -43,20 +52,27 @@ pub enum Fault {
     SilenceMinority,
     SkewClock,
     RestartBehindCut,
+    RestartAll,
 }
 
 impl Fault {
     fn may_lose_holds(self) -> bool {
         use Fault::*;
         let of_links = matches!(self, CutLink | SilenceLink | DelayLink | RestartBehindCut);
-        of_links || matches!(self, FreezeHolder | FreezeServer | FreezePrimary | Restart | Failover)
+        let of_primaries = matches!(self, Failover | LaggingFailover | SplitBrain | Evict);
+        let of_restarts = matches!(self, RestartCutOff | RestartAll);
+        of_links
+            || of_primaries
+            || of_restarts
+            || matches!(self, FreezeHolder | FreezeServer | FreezePrimary)
     }
 }
 
 enum Deployment {
     /// Each worker has a relay of its own.
     Single(Server, Vec<Relay>),
-    Sentinel(Box<SentinelSet>),
+    /// Each worker has its own relay to each Sentinel.
+    Sentinel(Box<SentinelSet>, Vec<Vec<Relay>>),
     Cluster(Cluster),
     Quorum(Members),
 }
@@ -71,7 +87,8 @@ pub struct Arena {
     /// The faults still to come in this round. Each round has every kind.
     deck: Vec<Fault>,
     pub tally: BTreeMap<Fault, usize>,
-    pub data_losses: Vec<RangeInclusive<Time>>,
+    /// The restarts that took under half a lease. They are no excuse for a loss.
+    pub brief_restarts: Vec<RangeInclusive<Time>>,
     pub excuses: Vec<Excuse>,
 }
 
@@ -84,7 +101,12 @@ impl Arena {
                 let relays = (0..WORKERS).map(|_| Relay::to(&server)).collect();
                 Deployment::Single(server, relays)
             }
-            "sentinel" => Deployment::Sentinel(Box::new(SentinelSet::start())),
+            "sentinel" => {
+                let set = SentinelSet::start();
+                let relays =
+                    (0..WORKERS).map(|_| set.sentinels.iter().map(Relay::to).collect()).collect();
+                Deployment::Sentinel(set.into(), relays)
+            }
             "cluster" => {
                 let cluster = Cluster::with_replicas();
                 cluster.nodes.iter().for_each(|node| node.add_user(true));
@@ -94,7 +116,7 @@ impl Arena {
             "quorum5" => Deployment::Quorum(Members::start(5)),
             _ => bail!("no deployment is called {name}"),
         };
-        let (workers, deck, tally, data_losses, excuses) = Default::default();
+        let (workers, deck, tally, brief_restarts, excuses) = Default::default();
         let mut arena = Self {
             workers,
             deployment,
@@ -103,7 +125,7 @@ impl Arena {
             history,
             deck,
             tally,
-            data_losses,
+            brief_restarts,
             excuses,
         };
         arena.workers = (0..WORKERS).map(|index| arena.spawn(index)).collect();
@@ -113,7 +135,7 @@ impl Arena {
     fn spawn(&mut self, index: usize) -> Process {
         let url = match &self.deployment {
             Deployment::Single(_, relays) => as_user(&relays[index].url()),
-            Deployment::Sentinel(set) => set.url(),
+            Deployment::Sentinel(_, relays) => SentinelSet::url_by(&relays[index]),
             Deployment::Cluster(cluster) => as_user(&cluster.url()),
             Deployment::Quorum(members) => members.urls(index),
         };
@@ -128,7 +150,7 @@ impl Arena {
     fn servers(&self) -> Vec<&Server> {
         match &self.deployment {
             Deployment::Single(server, _) => vec![server],
-            Deployment::Sentinel(set) => {
+            Deployment::Sentinel(set, _) => {
                 set.servers.iter().filter(|server| server.is_primary()).collect()
             }
             Deployment::Cluster(cluster) => cluster.primaries().collect(),
@@ -139,17 +161,26 @@ impl Arena {
     fn kinds(&self) -> Vec<Fault> {
         use Fault::*;
         let own: &[Fault] = match self.deployment {
-            Deployment::Single(..) => &[CutLink, SilenceLink, DelayLink, Restart],
-            Deployment::Sentinel(_) => &[KillHolder, FreezeHolder, Failover],
-            Deployment::Cluster(_) => &[MoveSlot, MoveSlot, MoveSlot, Failover],
+            Deployment::Single(..) => &[CutLink, SilenceLink, DelayLink, RestartCutOff],
+            Deployment::Sentinel(..) => &[Failover, LaggingFailover, SplitBrain],
+            Deployment::Cluster(_) => &[MoveSlot, MoveSlot, MoveSlot, Failover, LaggingFailover],
             Deployment::Quorum(_) => {
-                let usual = [KillHolder, FreezeHolder, FlushScripts, KillConnections];
+                let usual =
+                    [KillHolder, FreezeHolder, FlushScripts, KillConnections, Evict, RestartAll];
                 let down = [KillMinority, RestartMinority, FreezeMinority, RestartBehindCut];
-                return [&usual, &down, &[CutMinority, SilenceMinority, SkewClock][..]].concat();
+                return [&usual[..], &down, &[CutMinority, SilenceMinority, SkewClock][..]]
+                    .concat();
             }
         };
         let workers = [KillHolder, FreezeHolder, FreezeHolder, Burst, Crowd];
-        [&workers, &[FlushScripts, KillConnections, FreezeServer, FreezePrimary][..], own].concat()
+        let forgetting = [Restart, RestartFromSnapshot, Evict];
+        [
+            &workers,
+            &forgetting[..],
+            &[FlushScripts, KillConnections, FreezeServer, FreezePrimary][..],
+            own,
+        ]
+        .concat()
     }
 
     pub fn is_quorum(&self) -> bool {
@@ -190,7 +221,8 @@ impl Arena {
                 let server = servers[pick % servers.len()];
                 let is_there =
                     |key: &String| server.try_run::<u8>(("EXISTS", format!("lock:{key}"))).is_ok();
-                let keys = (0..KEYS).map(|key| key.to_string());
+                let keys =
+                    (0..KEYS).map(|key| key.to_string()).chain(LEADERS_KEYS.map(String::from));
                 keys_struck = Some(keys.filter(is_there).collect());
                 let is_long = fault == Fault::FreezePrimary;
                 freeze(
@@ -206,10 +238,12 @@ impl Arena {
                 assert_eq!(worker.line().as_deref(), Some("done"));
                 sleep(LEASE);
             }
+            Fault::Evict => {
+                let servers = self.servers();
+                forgetting::evict(servers[pick % servers.len()], pick >= 500);
+            }
+            Fault::Restart | Fault::RestartFromSnapshot => self.restart(fault, span, pick),
             _ => self.strike_deployment(fault, worker, span, pick),
-        }
-        if matches!(fault, Fault::Restart | Fault::Failover) {
-            self.data_losses.push(started..=now());
         }
         if fault.may_lose_holds() {
             self.excuses.push(Excuse { during: started..=now(), keys: keys_struck });
@@ -223,7 +257,7 @@ impl Arena {
         match &mut self.deployment {
             Deployment::Single(_, relays) => relays.clear(),
             Deployment::Quorum(members) => members.links.clear(),
-            Deployment::Sentinel(_) | Deployment::Cluster(_) => {}
+            Deployment::Sentinel(..) | Deployment::Cluster(_) => {}
         }
         for server in self.servers() {
             // A dead worker's last call may still be waiting to be read.
@@ -233,12 +267,36 @@ impl Arena {
         self.servers().into_iter().flat_map(Server::keys).collect()
     }
 
+    /// The pauses keep other faults from excusing a loss that the restart causes.
+    fn restart(&mut self, fault: Fault, span: Duration, pick: usize) {
+        let snapshot_age = (fault == Fault::RestartFromSnapshot).then_some(span);
+        sleep(LEASE);
+        let down = match &mut self.deployment {
+            Deployment::Single(server, _) => forgetting::restart(server, snapshot_age),
+            Deployment::Sentinel(set, _) => forgetting::restart_primary(set, snapshot_age),
+            Deployment::Cluster(cluster) => {
+                forgetting::restart_node(cluster, &key_for(pick), snapshot_age)
+            }
+            Deployment::Quorum(_) => unreachable!("a quorum has faults of its own"),
+        };
+        match down.end() - down.start() < LEASE.as_micros() as Time / 2 {
+            true => self.brief_restarts.push(down),
+            false => self.excuses.push(Excuse { during: down, keys: None }),
+        }
+        sleep(2 * LEASE);
+    }
+
     fn strike_deployment(&mut self, fault: Fault, worker: usize, span: Duration, pick: usize) {
         match (&mut self.deployment, fault) {
             (Deployment::Quorum(members), _) => {
                 members.suffer(fault, (worker, &self.workers[worker]), span, &mut self.rng);
             }
-            (Deployment::Single(server, _), Fault::Restart) => server.restart(),
+            (Deployment::Single(server, relays), Fault::RestartCutOff) => {
+                relays[worker].cut();
+                forgetting::restart(server, pick.is_multiple_of(2).then_some(Duration::ZERO));
+                sleep(span);
+                relays[worker].mend();
+            }
             (Deployment::Single(_, relays), _) => {
                 match fault {
                     Fault::CutLink => relays[worker].cut(),
@@ -248,29 +306,22 @@ impl Arena {
                 sleep(span);
                 relays[worker].mend();
             }
-            (Deployment::Sentinel(set), _) => {
-                let old = set.primary().unwrap();
-                set.fail_over();
-                // The Sentinels would do this too, but only after some seconds.
-                set.servers[old].run(("REPLICAOF", "127.0.0.1", set.servers[1 - old].port()));
-                wait_until("the old primary follows the new", || {
-                    set.servers[old].is_synced_replica()
-                });
+            (Deployment::Sentinel(set, relays), _) => {
+                let strays = if fault == Fault::SplitBrain { &relays[worker][..] } else { &[] };
+                forgetting::fail_over(set, fault == Fault::LaggingFailover, strays);
             }
             (Deployment::Cluster(cluster), Fault::MoveSlot) => {
-                cluster.migrate(&format!("lock:{}", pick % KEYS), || sleep(span / 10));
+                cluster.migrate(&key_for(pick), || sleep(span / 10));
             }
             (Deployment::Cluster(cluster), _) => {
-                let primary = cluster.owner(&format!("lock:{}", pick % KEYS));
-                cluster.settle();
-                let replica = cluster.replica_of(primary);
-                cluster.nodes[primary].process.kill();
-                wait_until("the replica takes over", || cluster.nodes[replica].is_primary());
-                cluster.nodes[primary].restart();
-                cluster.settle();
+                forgetting::replace_node(cluster, &key_for(pick), fault == Fault::LaggingFailover);
             }
         }
     }
+}
+
+fn key_for(pick: usize) -> String {
+    format!("lock:{}", pick % KEYS)
 }
 
 fn freeze(process: &Process, span: Duration) {

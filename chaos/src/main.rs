@@ -9,6 +9,7 @@
 
 mod check;
 mod faults;
+mod forgetting;
 mod history;
 mod quorum;
 mod stalls;
@@ -60,7 +61,7 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
 
     let left = arena.keys_left_after(LEASE);
     let grants = history::read(folder.path())?;
-    let mut report = check::check(&grants, &arena.data_losses);
+    let mut report = check::check(&grants);
     let stalls = Vec::from_iter(stalls.try_iter());
     let stall_count = stalls.len();
     arena.excuses.extend(stalls);
@@ -69,10 +70,14 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
     let faults: usize = arena.tally.values().sum();
     println!("{deployment}: {} grants, {faults} faults {:?}", grants.len(), arena.tally);
     println!(
-        "  {} holders lost their lock, {} stale writes were fenced off, {} overlaps followed lost data",
+        "  {} holders lost their lock, {} stale writes were fenced off",
         grants.iter().filter(|grant| grant.was_lost).count(),
         grants.iter().filter(|grant| grant.was_fenced_off).count(),
-        report.excused,
+    );
+    let survivors = check::survivors(&grants, &arena.brief_restarts);
+    let restarts = arena.brief_restarts.len();
+    println!(
+        "  {survivors} holds ran through the {restarts} restarts that took under half a lease"
     );
     println!("  the machine itself stalled {stall_count} times");
     if !arena.is_quorum() {

@@ -57,6 +57,13 @@ impl Members {
                 minority.iter_mut().for_each(|server| server.restart());
             }
             Fault::RestartMinority => minority.iter_mut().for_each(|server| server.restart()),
+            Fault::RestartAll => {
+                links().for_each(Relay::cut);
+                worker.1.freeze();
+                minority.iter_mut().chain(rest).for_each(|server| server.restart());
+                sleep(LEASE / 2);
+                worker.1.thaw();
+            }
             Fault::FreezeMinority => {
                 minority.iter().for_each(|server| server.process.freeze());
                 sleep(span);

@@ -21,6 +21,8 @@ const TASKS: u64 = 6;
 /// The lease of the keys that only a burst or its bystander takes.
 const LEASE_UNDER_LOAD: Duration = Duration::from_secs(2);
 pub const KEYS: usize = 40;
+/// Two offices, and a shared key and a permit that their holders take too.
+pub const LEADERS_KEYS: [&str; 4] = ["leader:0", "leader:1", "council", "seats"];
 const CROWDED_KEYS: usize = 6;
 const KEEP: Duration = Duration::from_millis(20);
 /// The most by which a kept key's fence, as a time, is before the request that gets it.
@@ -54,12 +56,13 @@ pub async fn run(seed: u64, url: &str, ledger: &str, folder: &str) -> Result<()>
     let locker = if is_quorum { join_quorum(url).await? } else { builder().connect_lazy(url)? };
     let mut first = Task { locker, is_quorum, ledger, history, rng: Rng::with_seed(seed) };
     let mut tasks = JoinSet::from_iter((0..TASKS).map(|_| first.sibling().run()));
+    tasks.spawn(first.sibling().lead());
     tasks.spawn(first.obey(url.to_owned()));
     tasks.join_next().await.transpose()?.unwrap_or(Ok(()))
 }
 
 fn builder() -> Builder {
-    Locker::builder().lease(LEASE).wait(3 * LEASE).response_timeout(2 * LEASE)
+    Locker::builder().lease(LEASE).grace(LEASE).wait(3 * LEASE).response_timeout(2 * LEASE)
 }
 
 /// A fault may strike while it starts.
@@ -113,6 +116,25 @@ impl Task {
                 let was_kept = last_fence.zip(fence).is_some_and(|(last, it)| it == last + 1);
                 self.count(was_kept.then_some(KEPT)).await?;
                 last_fence = fence;
+            }
+        }
+    }
+
+    /// Holds keys nearly all the time, so that every fault meets a long hold, and a rival for it.
+    async fn lead(mut self) -> Result<()> {
+        loop {
+            let [offices @ .., council, seats] = LEADERS_KEYS;
+            let (asked, office) = (now(), offices[self.rng.usize(..offices.len())]);
+            let (mut request, mut modes) = (self.locker.lock([office]), HashMap::new());
+            if !self.is_quorum {
+                request = request.shared([council]).permit(seats, 2);
+                modes.extend([(council.into(), Mode::Shared), (seats.into(), Mode::Permit(2))]);
+            }
+            match request.await {
+                Ok(guard) => {
+                    self.hold(&guard, &modes, Grant { asked, ..Grant::default() }, 60).await?
+                }
+                Err(_) => tokio::time::sleep(LEASE / 12).await,
             }
         }
     }
@@ -278,6 +300,7 @@ impl Task {
         for _ in 0..steps {
             tokio::time::sleep(LEASE / 12).await;
             note_if_valid(guard, &mut grant);
+            self.record(id, &grant)?;
         }
         // It writes even when lost, as code that does not check would.
         let mut invocation = WRITE.prepare_invoke();

@@ -30,6 +30,8 @@ struct State {
     answers: Vec<(&'static str, &'static str)>,
     /// In replies, the first text becomes the second.
     rewording: Option<(&'static str, &'static str)>,
+    /// In replies, this text becomes another of the same length for each connection.
+    varying: Option<&'static str>,
     is_cut: bool,
     is_silent: bool,
     is_stopped: bool,
@@ -120,6 +122,11 @@ impl Relay {
         self.change(|state| state.rewording = Some((text, with)));
     }
 
+    /// Replaces `text` in every reply, in another way on each connection.
+    pub fn vary(&self, text: &'static str) {
+        self.change(|state| state.varying = Some(text));
+    }
+
     /// Closes every connection, and each new one until [`mend`](Self::mend).
     pub fn cut(&self) {
         self.change(|state| {
@@ -200,12 +207,17 @@ impl Pipe {
 
     fn pass_replies(&self, shared: &Shared, replies: &mpsc::Receiver<(Instant, Vec<u8>)>) {
         for (arrived, mut chunk) in replies {
-            let State { delay, rewording, .. } = *shared
+            let State { delay, rewording, varying, .. } = *shared
                 .changed
                 .wait_while(shared.state.lock().unwrap(), |state| state.holds_replies)
                 .unwrap();
             if let Some((text, with)) = rewording {
                 chunk = String::from_utf8_lossy(&chunk).replace(text, with).into();
+            }
+            if let Some(text) = varying.filter(|it| String::from_utf8_lossy(&chunk).contains(it)) {
+                let port = self.server.local_addr().map_or(0, |address| address.port());
+                let own = format!("{port:0width$}", width = text.len());
+                chunk = String::from_utf8_lossy(&chunk).replace(text, &own).into();
             }
             thread::sleep(delay.saturating_sub(arrived.elapsed()));
             if !self.is_silent.load(SeqCst) {

@@ -3,7 +3,7 @@ use std::fmt::Write;
 
 use redis::Value;
 
-use crate::{Port, Server, wait_until};
+use crate::{Port, Relay, Server, wait_until};
 
 const NAME: &str = "main";
 
@@ -22,6 +22,10 @@ impl SentinelSet {
     pub fn with(config: &str) -> Self {
         let primary = Server::start();
         let replica = Server::replica_of(primary.port());
+        Self::watching([primary, replica], config)
+    }
+
+    pub fn watching([primary, replica]: [Server; 2], config: &str) -> Self {
         let ports = [(); 3].map(|()| Port::reserve());
         let numbers = ports.each_ref().map(|port| port.number);
         let launch = |port: Port| {
@@ -44,9 +48,7 @@ impl SentinelSet {
     }
 
     pub fn url(&self) -> String {
-        let hosts: Vec<_> =
-            self.sentinels.iter().map(|node| format!("127.0.0.1:{}", node.port())).collect();
-        format!("redis+sentinel://{}/{NAME}", hosts.join(","))
+        url_of(self.sentinels.iter().map(Server::port))
     }
 
     /// The position of the primary, once all the Sentinels agree on it.
@@ -58,6 +60,18 @@ impl SentinelSet {
         self.servers
             .iter()
             .position(|server| self.sentinels.iter().all(|sentinel| names(server, sentinel)))
+    }
+
+    /// A URL that reaches each Sentinel through its relay.
+    pub fn url_by(relays: &[Relay]) -> String {
+        url_of(relays.iter().map(Relay::port))
+    }
+
+    /// Makes the old primary follow the new. The Sentinels would too, but only after some seconds.
+    pub fn rejoin(&self) {
+        let new = self.primary().expect("an agreed primary");
+        self.servers[1 - new].run(("REPLICAOF", "127.0.0.1", self.servers[new].port()));
+        wait_until("the old primary follows the new", || self.servers[1 - new].is_synced_replica());
     }
 
     /// Promotes the replica, while the old primary stays up and takes writes.
@@ -77,4 +91,9 @@ impl SentinelSet {
         });
         wait_until("the failover ends", || self.primary() == Some(1 - old));
     }
+}
+
+fn url_of(ports: impl Iterator<Item = u16>) -> String {
+    let hosts = Vec::from_iter(ports.map(|port| format!("127.0.0.1:{port}")));
+    format!("redis+sentinel://{}/{NAME}", hosts.join(","))
 }

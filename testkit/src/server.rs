@@ -69,8 +69,31 @@ impl Server {
     pub fn restart(&mut self) {
         self.process.kill();
         let _ = std::fs::remove_file(self.folder.path().join("dump.rdb"));
+        self.restart_from_snapshot();
+    }
+
+    /// Kills the server, and starts it again with what it had at its last `SAVE`.
+    pub fn restart_from_snapshot(&mut self) {
+        self.process.kill();
         self.process = spawn(self.folder.path(), self.is_sentinel);
         self.wait_until_ready();
+    }
+
+    /// Stops a replica from getting anything more from its `primary`, or lets it catch up again.
+    pub fn set_lagging(&self, primary: &Self, is_lagging: bool) {
+        let (user, password) = if is_lagging { ("nobody", "wrong") } else { ("", "") };
+        self.run(("CONFIG", "SET", "masterauth", password));
+        self.run(("CONFIG", "SET", "masteruser", user));
+        if is_lagging {
+            primary.run(("CLIENT", "KILL", "TYPE", "replica"));
+        }
+    }
+
+    /// Makes a server whose policy can evict drop every key that it may, and gives it room again.
+    pub fn evict(&self) {
+        self.run(("CONFIG", "SET", "maxmemory", 1));
+        self.run("PING");
+        self.run(("CONFIG", "SET", "maxmemory", "1gb"));
     }
 
     fn wait_until_ready(&mut self) {

@@ -216,3 +216,24 @@ async fn no_password_is_ever_shown() {
     assert!(!(shown + &log.text()).contains("hunter2"));
     builder().credentials("", "right").connect(at(&server)).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_restart_is_reported_once_with_when_locks_resume_and_what_was_restored() {
+    let ((log, _on), mut server) = (Log::start(), Server::start());
+    let locker = connect(server.url()).await;
+    let guard = locker.lock(["a", "b"]).await.unwrap();
+    assert_eq!(log.events("recovering"), [""; 0], "a new server is no news");
+    server.restart();
+    let address = format!("address=127.0.0.1:{}", server.port());
+    log.expect(&[
+        "WARN",
+        r#"event="recovering""#,
+        &address,
+        r#"cause="restart""#,
+        "resumes_in_ms=",
+    ])
+    .await;
+    log.expect(&["INFO", r#"event="restored""#, &address, "keys=2"]).await;
+    guard.release().await.unwrap();
+    assert_eq!(log.events("recovering").len(), 1);
+}

@@ -153,14 +153,15 @@ async fn two_lockers_that_each_keep_half_of_a_batch_do_not_wait_for_each_other()
 }
 
 #[tokio::test]
-async fn a_kept_key_is_given_up_once_its_server_has_restarted() {
-    let mut server = Server::start();
+async fn a_kept_key_is_given_up_once_its_server_has_lost_it() {
+    let server = Server::start();
     let [locker, other] = lockers(server.url()).await;
     save_up_fences(&locker, &["a"]).await;
     let guard = locker.lock(["a", "b"]).keep(LONG).await.unwrap();
     let [a, b] = guard.split().try_into().unwrap();
     a.release().await.unwrap();
-    server.restart();
+    server.run("FLUSHALL");
+    server.run(("CLIENT", "KILL", "TYPE", "normal"));
     soon(b.lost()).await;
     let _theirs = other.lock(["a"]).await.unwrap();
     assert_eq!(kind(locker.try_lock(["a"]).keep(LONG).await), Busy);

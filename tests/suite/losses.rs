@@ -65,10 +65,11 @@ async fn a_silenced_holder_stops_before_the_next_starts() {
 
 #[tokio::test]
 async fn every_hold_is_checked_on_reconnecting() {
-    let mut server = Server::start();
+    let server = Server::start();
     let locker = connect(server.url()).await;
     let guard = locker.lock(["a"]).await.unwrap();
-    server.restart();
+    server.run("FLUSHALL");
+    server.run(("CLIENT", "KILL", "TYPE", "normal"));
     soon(guard.lost()).await;
     assert!(
         locker.lock(["a"]).await.unwrap().fence("a") > guard.fence("a"),

@@ -17,6 +17,7 @@ mod outages;
 mod processes;
 mod programs;
 mod quorum;
+mod recovery;
 mod resending;
 mod runtimes;
 mod sharing;

@@ -35,6 +35,22 @@ async fn no_batch_is_lost_in_a_migration(command: impl Fn(u16, &Server, &Server)
     }
 }
 
+/// The migration takes each key's expiry along as a time, to a primary whose clock is 5 s ahead.
+#[tokio::test]
+#[ignore = "tests/servers runs it on Redis 8"]
+async fn redis_8_ends_no_lease_early_when_its_slot_moves_to_a_clock_that_is_ahead() {
+    let cluster = Cluster::with_a_clock_ahead(5);
+    let [locker, rival] = lockers(cluster.url()).await;
+    let (target, key) = (&cluster.nodes[0], "{t}");
+    assert_ne!(cluster.owner(key), 0);
+    let guard = locker.lock([key]).lease(4 * SECOND).await.unwrap();
+    let slot: u16 = target.get(("CLUSTER", "KEYSLOT", key));
+    target.run(("CLUSTER", "MIGRATION", "IMPORT", slot, slot));
+    eventually("the slot moves", || target.try_run::<u8>(("EXISTS", key)).is_ok()).await;
+    assert_eq!(kind(rival.try_lock([key]).await), Busy);
+    guard.release().await.unwrap();
+}
+
 fn id(node: &Server) -> impl ToRedisArgs {
     node.get::<String>(("CLUSTER", "MYID"))
 }

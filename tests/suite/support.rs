@@ -17,6 +17,7 @@ pub const FOR_EVER: Duration = Duration::MAX;
 pub const SHORT_LEASE: Duration = Duration::from_millis(1500);
 pub const QUEUES: &[u8] = b"lock:\xfflines";
 pub const COUNTER: &[u8] = b"lock:\xfffence";
+pub const MARKER: &[u8] = b"lock:\xffmarker";
 
 pub const MODES: [Mode; 3] = [Mode::Exclusive, Mode::Shared, Mode::Permit];
 /// The limit of the permits that [`in_mode`] asks for.

@@ -206,7 +206,9 @@ async fn dead_waiters_all_expire_together() {
     // Rows outlast their locker by about two heartbeats. Even with pub/sub not yet up, that is a
     // few attempts.
     assert!(server.script_calls() - before <= 12, "{} calls", server.script_calls() - before);
-    eventually("only the fence counter is left", || server.raw_keys() == [COUNTER]).await;
+    let is_lasting = |key: &Vec<u8>| key == COUNTER || key == MARKER;
+    eventually("only the lasting helpers are left", || server.raw_keys().iter().all(is_lasting))
+        .await;
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ fn a_sound_server_is_described_and_left_as_it_was() {
     let version = server.info::<String>("valkey_version").or(server.info("redis_version")).unwrap();
     assert_has(
         &text,
-        &["one server", &version, "a restart loses", "round trip: ", "taken and released"],
+        &["one server", &version, "append-only file off", "round trip: ", "taken and released"],
     );
     assert!(!text.contains("warning"), "{text}");
     assert!(server.raw_keys().iter().all(|key| key == b"lock:\xfffence"));
@@ -68,12 +68,12 @@ fn each_documented_right_that_is_missing_is_named_alone() {
 }
 
 #[test]
-fn replicas_that_need_not_confirm_and_a_sentinel_that_may_not_tell_are_named() {
+fn replicas_that_are_too_few_and_a_sentinel_that_may_not_tell_are_named() {
     let set = SentinelSet::with("user watcher on >secret -@all +sentinel");
     let text = exits(0, &mut batchlock(&set.url(), "check --min-replicas 1"));
     assert_has(&text, &[r#"Sentinels call "main""#]);
-    let [warning] = &warnings(1, &set.url(), "")[..] else { panic!() };
-    assert_has(warning, &["two holders", "set min_replicas to 1"]);
+    assert!(warnings(0, &set.url(), "").is_empty());
+    assert_has(&warnings(69, &set.url(), "--min-replicas 2").concat(), &["set min_replicas to 1"]);
     let watcher = set.url() + "?sentinel_user=watcher&sentinel_pass=secret";
     let found = warnings(1, &watcher, "--min-replicas 1");
     assert_eq!(found.len(), set.sentinels.len());

@@ -4,6 +4,7 @@ mod check;
 mod exclusion;
 mod inspect;
 mod quorum;
+mod recovery;
 mod run;
 mod signals;
 mod support;

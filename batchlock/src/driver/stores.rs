@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::future::{join_all, ready};
 use futures_util::stream::FuturesUnordered;
-use tokio::time::timeout_at;
+use tokio::time::{timeout, timeout_at};
 
 use crate::engine::Settings;
 use crate::protocol::{
@@ -21,6 +21,8 @@ use crate::transport::SentCall;
 
 /// Once a majority has been reached, the other members get this long to reveal a wrong setting.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
+/// The other members then get this long to end their graces too, so that the first grant has them all.
+const BRIEF_STRAGGLER_WAIT: Duration = Duration::from_millis(100);
 
 pub(crate) struct Stores {
     quorum: Quorum,
@@ -94,9 +96,13 @@ impl Stores {
     /// Waits until a majority of the members is out of its grace. The first request reports any
     /// member that fails meanwhile.
     pub(super) async fn wait_out_grace(&self) {
-        let waiting =
+        let mut waiting =
             FuturesUnordered::from_iter(self.members.iter().map(|it| it.wait_out_grace()));
-        waiting.filter(|result| ready(result.is_ok())).take(self.quorum.majority()).count().await;
+        let ended = waiting.by_ref().filter(|result| ready(result.is_ok()));
+        ended.take(self.quorum.majority()).count().await;
+        if !waiting.is_empty() {
+            let _ = timeout(BRIEF_STRAGGLER_WAIT, waiting.count()).await;
+        }
     }
 
     /// Scans a majority of the members. Every held key is on at least one member of any majority.

@@ -4,16 +4,19 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::{Engine, Settings};
-use crate::manager::{AdminRequest, Ancestors, Ending, LockRequest, Nesting, Options, Output};
+use crate::manager::{
+    AdminRequest, Ancestors, Disposal, Ending, LockRequest, Nesting, Options, Output,
+};
 use crate::protocol::{
     Acquire, Action, Admin, Call, CallKind, HEARTBEAT_INTERVAL, Heartbeat, Identity, Keys, Op,
     Priority, RequestId, RequestedMode, Route, ServerId, SetRow, Signal, StoreId, Take, Token,
+    Verdict,
 };
 use crate::replication::Quorum;
 use crate::steps::STEPS;
-use crate::stores::{Lifetimes, Memory};
+use crate::stores::{Lifetimes, Lookout, Memory, RecoverySettings, ServerFacts, Session};
 use crate::testing::{LEASE, MS, acquire, identity, key, options, request, wanting};
-use crate::transport::WINDOW;
+use crate::transport::{SentCall, WINDOW};
 
 fn numbered(keys: impl IntoIterator<Item = usize>) -> LockRequest {
     let keys: Keys = keys.into_iter().map(|key| format!("{key:09}").into()).collect();
@@ -350,5 +353,52 @@ fn a_quorums_waiter_keeps_its_row_however_replies_and_wake_ups_interleave() {
             engine.manager.components().0.first_priority(&key).is_some(),
             "it was never queued"
         );
+    }
+}
+
+/// The renewal is held up, the release or the detach overtakes it, and the server restarts before
+/// or after that.
+#[test]
+fn a_renewal_that_runs_late_does_not_restore_what_was_given_up() {
+    let detach = Disposal::Detach(Token(u64::MAX), LEASE);
+    for (disposal, restarts_first, left) in [
+        (Disposal::Release, false, ""),
+        (Disposal::Release, true, ""),
+        (detach, true, "18446744073709551615"),
+    ] {
+        let (now, time) = (Instant::now(), Duration::from_secs(1000));
+        let mut engine = Engine::new(settings(Quorum::new(1, LEASE)), now);
+        let mut session =
+            Session::new(Lookout::new(RecoverySettings::new(LEASE), Default::default()));
+        let mut servers = [(1, Duration::ZERO), (2, time)].map(|(run, started)| {
+            (Memory::new(Lifetimes::REAL), ServerFacts { run, started, ..ServerFacts::default() })
+        });
+        let mut serve = |engine: &mut Engine, run: usize, held_up: Option<SentCall>| {
+            let mut calls = Vec::from_iter(held_up);
+            while let Some(sent) = calls.pop().or_else(|| engine.poll_calls().pop()) {
+                let (memory, facts) = &mut servers[run];
+                let served = session.serve(
+                    (memory, *facts),
+                    &identity(),
+                    (sent.call(), sent.route()),
+                    (time, now),
+                );
+                engine.handle_reply(sent, Ok(served.reply));
+            }
+        };
+        engine.manager.request(RequestId(1), request("a", &[]));
+        serve(&mut engine, 0, None);
+        engine.handle_signal(StoreId(0), Signal::Disconnected(None));
+        let renewal =
+            engine.poll_calls().pop().filter(|sent| sent.call().kind() == CallKind::Renew);
+        engine.manager.end(RequestId(1), Ending { disposal, ..Ending::default() });
+        serve(&mut engine, restarts_first.into(), None);
+        serve(&mut engine, 1, Some(renewal.unwrap()));
+
+        let inspect = Call::Admin(vec![Op { keys: [key("a")].into(), action: Admin::Inspect }]);
+        let found = servers[1].0.run(&identity(), &inspect, Route::default(), time).0.verdicts;
+        let [Verdict::Found(holders)] = &found[..] else { panic!("{found:?}") };
+        let tokens = holders[0].iter().filter_map(|holder| holder.id.token_of(&identity()));
+        assert_eq!(String::from_iter(tokens.map(|token| token.0.to_string())), left);
     }
 }

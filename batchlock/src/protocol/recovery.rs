@@ -16,6 +16,8 @@ pub(crate) struct Incarnation {
     pub(crate) grace_left: Option<Duration>,
     /// The locker's generation when the call was sent.
     pub(crate) generation: Generation,
+    /// Leases that were last confirmed before this generation may have been restored with the call.
+    pub(crate) restores_before: Generation,
 }
 
 /// How many incarnations a locker has met so far, of all its servers. It tells whether a lease was
@@ -52,10 +54,11 @@ pub(crate) struct Ticket {
 /// used, so a ticket does not outlive its issuer.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Issuer {
-    /// The incarnations that had the keys. A ticket of format 2 names none, and is never revoked.
-    pub(crate) incarnations: Vec<u64>,
+    /// The low halves of the ids of the incarnations that had the keys. A ticket of format 2 names
+    /// none, and is never revoked.
+    pub(crate) incarnations: Vec<u32>,
     /// The store's time, in seconds since 1970.
-    pub(crate) seconds: u64,
+    pub(crate) seconds: u32,
 }
 
 impl Incarnation {

@@ -116,8 +116,8 @@ impl Outcome {
         let ids = ids.filter(|id| *id != Incarnation::NAMELESS);
         let micros = self.answers.iter().filter_map(|answer| answer.clock).min().unwrap_or(0);
         Issuer {
-            incarnations: BTreeSet::from_iter(ids).into_iter().collect(),
-            seconds: micros / 1_000_000,
+            incarnations: BTreeSet::from_iter(ids.map(|id| id as u32)).into_iter().collect(),
+            seconds: (micros / 1_000_000) as u32,
         }
     }
 

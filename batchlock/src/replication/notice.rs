@@ -7,7 +7,9 @@ use super::answer::Answer;
 use super::copies::{LeaseReport, ReportKind};
 use super::quorum::Quorum;
 use super::refusal::Origin;
-use crate::protocol::{Acquire, Action, Admin, Identity, Key, Observation, Renew, Usage, Verdict};
+use crate::protocol::{
+    Acquire, Action, Admin, Identity, Key, Keys, Mode, Observation, Renew, Token, Usage, Verdict,
+};
 use crate::transport::Partition;
 
 /// Something that the layer above must know, though it is not the result of an operation.
@@ -27,6 +29,9 @@ pub(crate) enum Notice {
     /// The store may have lost these keys, so their leases should be checked.
     MayHaveForgotten(Partition),
     Lease(LeaseReport),
+    /// A renewal may have restored these keys. It is not ordered with releases, so any of them that
+    /// has been released meanwhile must be released again.
+    Restored(Token, Mode, Keys),
 }
 
 /// Adds a notice for each key that a heartbeat asked about.
@@ -52,6 +57,11 @@ pub(crate) fn note_leases(
     locker: &Identity,
     notices: &mut VecDeque<Notice>,
 ) {
+    if let (Action::Renew(renew), Some(incarnation)) = (&answer.op.action, answer.incarnation)
+        && renew.provenance.as_ref().is_some_and(|it| it.confirmed_in < incarnation.restores_before)
+    {
+        notices.push_back(Notice::Restored(renew.token, renew.mode, answer.op.keys.clone()));
+    }
     let mut report = |token, kind, missing: Vec<Key>| {
         if quorum.has_several() || !missing.is_empty() {
             notices.push_back(Notice::Lease(LeaseReport::new(token, kind, answer, missing)));

@@ -188,8 +188,12 @@ impl Quorum {
         (self.all() - members).len() < self.majority()
     }
 
-    /// Adds a member to the `doubts`, if its incarnation may have forgotten a lease.
+    /// Adds a member to the `doubts`, if its incarnation may have forgotten a lease. A lone store
+    /// withholds its grants itself.
     pub(crate) fn doubt(self, member: StoreId, incarnation: Incarnation, doubts: &mut Doubts) {
+        if !self.has_several() {
+            return;
+        }
         if incarnation.grace_left.is_some() {
             doubts.recovering.add(member);
         }

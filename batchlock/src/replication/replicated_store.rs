@@ -160,6 +160,17 @@ impl<P> ReplicatedStore<P> {
         self.dispatch.submit(Task::Background, [message], ResendPolicy::Since(now), now);
     }
 
+    /// Sends a release whose result nobody needs.
+    pub(crate) fn clean_up(&mut self, release: Op, now: Instant) {
+        let patience = self.response_timeout();
+        self.dispatch.submit(
+            Task::Background,
+            [release.into()],
+            ResendPolicy::Persist(now, patience),
+            now,
+        );
+    }
+
     /// Whether an attempt may start now. Otherwise it must [wait for room](Self::await_room).
     pub(crate) fn has_room(&self) -> bool {
         self.dispatch.has_room()

@@ -29,7 +29,7 @@ async fn a_ticket_works_once_and_ahead_of_any_waiter(locker: Locker) {
     let guard = locker.lock(SEATS).label("checkout").await.unwrap();
     let (before, waiter) = (guard.held(), enqueue(&locker, locker.lock(["seat:2"])).await);
     let ticket = guard.detach(LONG).await.unwrap();
-    assert!(ticket.len() < 80 && ticket.chars().all(|it| it.is_ascii_alphanumeric() || it == '-'));
+    assert!(ticket.len() < 100 && ticket.chars().all(|it| it.is_ascii_alphanumeric() || it == '-'));
     assert!(before.is_lost() && locker.stats().held() == 0);
     assert_fails(locker.try_lock(["seat:1"]).await, Busy, "checkout");
 
@@ -89,6 +89,7 @@ async fn a_wrong_ticket_touches_nothing(locker: Locker) {
         let padded = ticket.replacen('-', &format!("-{padding}"), 1);
         assert_fails(locker.lock(SEATS).resume(padded).await, InvalidInput, "malformed");
     }
+    assert_fails(locker.lock(SEATS).resume(&ticket[..ticket.len() - 8]).await, Lost, "cut short");
     for keys in [&SEATS[1..], &["seat:1seat:2", "seat:3"], &[]] {
         assert_fails(locker.lock(keys).resume(&ticket).await, Lost, "ticket");
     }

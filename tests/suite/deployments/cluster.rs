@@ -86,7 +86,9 @@ async fn so_do_shared_keys_and_permits() {
 #[tokio::test]
 async fn a_waiter_listens_to_every_primary_even_a_new_one() {
     let mut cluster = Cluster::start();
-    let (holder, locker) = (connect(cluster.url()).await, connect(cluster.url()).await);
+    // The holder must not wait for the new primary, or it would listen too.
+    let (holder, locker) =
+        (connect(cluster.url() + "?grace=0s").await, connect(cluster.url()).await);
     let hears_all = |cluster: &Cluster| cluster.nodes.iter().all(|node| subscribers(node) == 1);
     let _blocker = holder.lock(["{other}"]).await.unwrap();
     let _waiter = enqueue(&locker, locker.lock(["{other}"])).await;

@@ -21,40 +21,6 @@ async fn a_locker_follows_a_failover_while_the_old_primary_is_up() {
 }
 
 #[tokio::test]
-async fn every_mode_and_a_ticket_survive_a_failover() {
-    let set = SentinelSet::start();
-    let locker = builder().min_replicas(1).connect(set.url()).await.unwrap();
-    let mixed = locker.lock(["a"]).shared(["b"]).permit("c", 1).await.unwrap();
-    let [d, e] =
-        locker.lock_any(["a", "d", "e", "f"], 2).await.unwrap().split().try_into().unwrap();
-    let ticket = d.detach(600 * SECOND).await.unwrap();
-    set.fail_over();
-    eventually("the locker moves", || set.servers[1].calls("mget") > 0).await;
-
-    let other = connect(set.url()).await;
-    let _reader = other.lock_shared(["b"]).wait(NO_WAIT).await.unwrap();
-    assert_eq!(kind(other.lock_permit("c", 1).wait(NO_WAIT).await), Busy);
-    other.lock(["d"]).resume(ticket).await.unwrap().release().await.unwrap();
-    mixed.release().await.and(e.release().await).unwrap();
-    assert_eq!(set.servers[1].keys(), ["lock:b"]);
-}
-
-#[tokio::test]
-async fn a_hold_that_the_replica_never_got_is_lost() {
-    let set = SentinelSet::start();
-    let locker = connect(set.url()).await;
-    set.servers[1].run(("CONFIG", "SET", "masterauth", "wrong"));
-    set.servers[1].run(("CONFIG", "SET", "masteruser", "nobody"));
-    set.servers[0].run(("CLIENT", "KILL", "TYPE", "replica"));
-    let guard = locker.lock(["a"]).await.unwrap();
-    set.fail_over();
-    soon(guard.lost()).await;
-    let next = locker.lock(["a"]).await.unwrap();
-    assert!(next.fence("a") > guard.fence("a"));
-    assert_eq!(set.servers[1].keys(), ["lock:a"]);
-}
-
-#[tokio::test]
 async fn sentinels_have_their_own_login_and_one_may_be_down() {
     let mut set = SentinelSet::with("requirepass watch");
     set.sentinels[0].process.kill();
@@ -85,7 +51,8 @@ async fn assert_follows_a_quiet_failover(set: &SentinelSet, locker: &Locker) {
 async fn a_user_that_may_not_subscribe_follows_a_failover_by_asking() {
     let set = SentinelSet::with("user watcher on >secret -@all +sentinel");
     set.servers.iter().for_each(|server| server.add_user(false));
-    let locker = connect(as_user(&set.url()) + "?sentinel_user=watcher&sentinel_pass=secret").await;
+    let locker =
+        connect(as_user(&set.url()) + "?sentinel_user=watcher&sentinel_pass=secret&grace=1s").await;
     assert_follows_a_quiet_failover(&set, &locker).await;
 }
 
@@ -93,7 +60,8 @@ async fn a_user_that_may_not_subscribe_follows_a_failover_by_asking() {
 async fn a_subscription_that_has_gone_silent_hides_no_failover() {
     let set = SentinelSet::start();
     let (sentinel, relay) = (&set.sentinels[0], Relay::to(&set.sentinels[0]));
-    let locker = connect(format!("redis+sentinel://127.0.0.1:{}/main", relay.port())).await;
+    let locker =
+        connect(format!("redis+sentinel://127.0.0.1:{}/main?grace=1s", relay.port())).await;
     eventually("it listens", || sentinel.clients().iter().any(|it| it.contains("sub=2"))).await;
     relay.silence();
     relay.mend();
@@ -110,7 +78,7 @@ async fn a_replica_that_takes_writes_gets_no_lock() {
     assert_eq!(replica.script_calls(), 0);
 
     replica.run(("REPLICAOF", "NO", "ONE"));
-    let locker = connect(replica.url()).await;
+    let locker = connect(replica.url() + "?grace=1s").await;
     let guard = locker.lock(["a"]).lease(SHORT_LEASE).await.unwrap();
     replica.run(("REPLICAOF", "127.0.0.1", testkit::Port::reserve().number));
     replica.run(("CLIENT", "KILL", "TYPE", "normal"));

@@ -1,5 +1,5 @@
-//! A *ticket* is the text that `detach` gives and `resume` takes: `<locker>-<token>-<hash of the
-//! keys>-<time>-<count>-<incarnation>…`. A ticket of format 2 ends after the hash.
+//! A *ticket* is the text that `detach` gives and `resume` takes: `<locker>-<token>-<hash>`, and then
+//! its issuer. `docs/stored-format.md` describes it.
 
 use sha1_smol::Sha1;
 
@@ -10,6 +10,9 @@ use crate::protocol::{Error, ErrorKind, Issuer, Key, Result, SLOT_COUNT, Ticket,
 const DETACHED: u64 = 1 << 63;
 const LOCKER_DIGITS: usize = 24;
 const HASH_DIGITS: usize = 16;
+/// An issuer is a time, and then one incarnation for each primary.
+const NUMBER_DIGITS: usize = 8;
+const MOST_ISSUER_DIGITS: usize = NUMBER_DIGITS * (1 + SLOT_COUNT);
 
 /// A token for detached keys. It is random, so that nobody can work out one ticket from another.
 pub(crate) fn new_token() -> Result<Token> {
@@ -17,7 +20,10 @@ pub(crate) fn new_token() -> Result<Token> {
 }
 
 pub(crate) fn write(owner: &str, keys: &[Key], issuer: &Issuer) -> String {
-    format!("{owner}-{}-{}", hash(keys), write_issuer(issuer))
+    let numbers = std::iter::once(&issuer.seconds).chain(&issuer.incarnations);
+    let numbers = numbers.filter(|_| !issuer.incarnations.is_empty());
+    let issuer = String::from_iter(numbers.map(|number| format!("{number:08x}")));
+    format!("{owner}-{}{issuer}", hash(keys, &issuer))
 }
 
 /// `keys` must be exactly the detached ones, because resuming only some would leave the ticket good
@@ -30,43 +36,43 @@ pub(crate) fn read(ticket: &str, keys: &[Key]) -> Result<Ticket> {
     let is_detached = |text: &str| {
         text.parse().is_ok_and(|token: u64| token >= DETACHED && token.to_string() == text)
     };
-    let malformed =
-        || Error::invalid("the ticket is malformed; pass the text that detach gave, whole");
-    let parts = Vec::from_iter(ticket.splitn(4, '-'));
-    let [locker, token, seen, ref issuer @ ..] = parts[..] else { return Err(malformed()) };
-    if !(is_hex(locker, LOCKER_DIGITS) && is_detached(token) && is_hex(seen, HASH_DIGITS)) {
-        return Err(malformed());
+    let is_ending = |text: &str| {
+        let issuer_digits = text.len().checked_sub(HASH_DIGITS);
+        let fits =
+            |digits: usize| digits.is_multiple_of(NUMBER_DIGITS) && digits <= MOST_ISSUER_DIGITS;
+        issuer_digits.is_some_and(fits) && is_hex(text, text.len())
+    };
+    match ticket.splitn(3, '-').collect::<Vec<_>>()[..] {
+        [locker, token, ending]
+            if is_hex(locker, LOCKER_DIGITS) && is_detached(token) && is_ending(ending) =>
+        {
+            let (seen, issuer) = ending.split_at(HASH_DIGITS);
+            let cause = "the ticket is for other keys, or was cut short; name exactly those that were detached";
+            let ticket = || Ticket {
+                owner: format!("{locker}-{token}").into(),
+                issuer: read_issuer(issuer),
+            };
+            (seen == hash(keys, issuer))
+                .then(ticket)
+                .ok_or_else(|| Error::new(ErrorKind::Lost, cause))
+        }
+        _ => Err(Error::invalid("the ticket is malformed; pass the text that detach gave, whole")),
     }
-    let issuer = issuer
-        .first()
-        .map_or(Some(Issuer::default()), |text| read_issuer(text))
-        .ok_or_else(malformed)?;
-    if seen != hash(keys) {
-        let cause = "the ticket is for other keys; name exactly those that were detached";
-        return Err(Error::new(ErrorKind::Lost, cause));
-    }
-    Ok(Ticket { owner: format!("{locker}-{token}").into(), issuer })
 }
 
-/// The count shows a ticket that has been cut short.
-fn write_issuer(Issuer { incarnations, seconds }: &Issuer) -> String {
-    let ids = String::from_iter(incarnations.iter().map(|id| format!("-{id:016x}")));
-    format!("{seconds:x}-{:x}{ids}", incarnations.len())
+fn read_issuer(digits: &str) -> Issuer {
+    let number = |at: usize| u32::from_str_radix(&digits[at..at + NUMBER_DIGITS], 16).ok();
+    let mut numbers = (0..digits.len()).step_by(NUMBER_DIGITS).filter_map(number);
+    Issuer { seconds: numbers.next().unwrap_or(0), incarnations: numbers.collect() }
 }
 
-fn read_issuer(text: &str) -> Option<Issuer> {
-    let mut numbers =
-        text.split('-').take(2 + SLOT_COUNT).map(|it| u64::from_str_radix(it, 16).ok());
-    let (seconds, _count) = (numbers.next()??, numbers.next()??);
-    let issuer = Issuer { seconds, incarnations: numbers.collect::<Option<_>>()? };
-    (write_issuer(&issuer) == text).then_some(issuer)
-}
-
-fn hash(keys: &[Key]) -> String {
+/// It covers the issuer too, or a ticket with its end cut off could never be revoked.
+fn hash(keys: &[Key], issuer: &str) -> String {
     let mut hash = Sha1::new();
     for key in keys {
         hash.update(key.as_bytes());
         hash.update(b"\xff");
     }
+    hash.update(issuer.as_bytes());
     hash.digest().to_string()[..HASH_DIGITS].to_owned()
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::executors::Relation;
 use super::losses::Causes;
+use super::recovery::STRAY;
 use super::workload::{LEASE, LONGEST_KEEP};
 use super::{MS, Run, World};
 use crate::manager::{Caller, Goal};
@@ -266,7 +267,7 @@ impl World {
                     doubts.young.add(member);
                 }
             }
-            let is_stray = self.aftermath.deposed.as_ref().is_some_and(|it| it.1 == id.0);
+            let is_stray = id.0 == STRAY && self.aftermath.deposed.is_some();
             assert!(
                 is_stray || !self.quorum.is_won(open, doubts),
                 "{id:?} has lost {key} unawares"

@@ -219,7 +219,7 @@ impl World {
         if matches!(run, Run::Faults | Run::Minority) {
             world.plan_troubles(spread);
         }
-        if run == Run::Restarts || world.has_failovers && seed % 4 > 0 {
+        if run == Run::Restarts || world.has_failovers && !seed.is_multiple_of(4) {
             world.plan_upsets(spread);
         }
         if run == Run::Faults && world.rng.bool() {

@@ -14,6 +14,8 @@ use crate::protocol::{
 use crate::stores::{Endorsement, HANDOVER, Lifetimes, Memory, ServerFacts, oldest_endorsement};
 
 const PRIMARY: StoreId = StoreId(0);
+/// The node that goes on using an old primary.
+pub(super) const STRAY: usize = 2;
 /// A restart that takes this long is well within half of even the shorter lease.
 const BRIEF: Duration = MS.saturating_mul(100);
 
@@ -38,8 +40,8 @@ pub(super) enum Upset {
 #[derive(Default)]
 pub(super) struct Aftermath {
     snapshot: Option<Memory>,
-    /// The old primary, the node that still uses it, and until when.
-    pub(super) deposed: Option<(Server, usize, Instant)>,
+    /// The old primary, and until when the stray node uses it.
+    pub(super) deposed: Option<(Server, Instant)>,
     /// Each node's latest endorsement, of a server's address.
     endorsements: [Option<Endorsement<u64>>; NODES],
     /// Holds that had a key taken from them, and when they must have heard of that.
@@ -58,10 +60,10 @@ impl World {
             at += self.rng.u32(..400) * MS;
             if upset == Upset::Failover && self.rng.bool() {
                 // These nodes reach the new primary with their leases nearly over.
-                for node in self.rng.choose_multiple(0..NODES, 2) {
-                    self.plan_at(at, Step::Outage(node));
-                }
-                at += LEASE * 2 / 5;
+                (0..NODES)
+                    .filter(|node| *node != STRAY)
+                    .for_each(|node| self.plan_at(at, Step::Outage(node)));
+                at += LEASE * self.rng.u32(30..70) / 100;
             }
             self.plan_at(at, Step::Upset(upset));
             if upset == (Upset::Restart { is_empty }) && self.rng.u8(..4) == 0 {
@@ -117,9 +119,11 @@ impl World {
                 successor.facts =
                     ServerFacts { run: incarnation, promotion, ..ServerFacts::default() };
                 (successor.incarnation, successor.address) = (incarnation, incarnation);
+                // The worst case is an endorsement at the last moment.
+                self.endorse(STRAY, self.servers[0].address).unwrap();
                 let old = std::mem::replace(&mut self.servers[0], successor);
                 let until = now + LEASE.mul_f64(4.0 * self.rng.f64());
-                self.aftermath.deposed = Some((old, self.rng.usize(..NODES), until));
+                self.aftermath.deposed = Some((old, until));
                 ("a failover", Duration::ZERO)
             }
         };
@@ -139,7 +143,7 @@ impl World {
     /// The server to which a node sends its calls for `member`.
     pub(super) fn server_for(&self, node: usize, member: StoreId) -> &Server {
         match &self.aftermath.deposed {
-            Some((old, stray, until)) if *stray == node && self.now < *until => old,
+            Some((old, until)) if node == STRAY && self.now < *until => old,
             _ => &self.servers[member.index()],
         }
     }

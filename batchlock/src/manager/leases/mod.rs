@@ -168,6 +168,10 @@ impl Leases {
         self.live.contains_key(&token)
     }
 
+    pub(super) fn has_key(&self, token: Token, key: &Key) -> bool {
+        self.live.get(&token).is_some_and(|live| live.0.has(key))
+    }
+
     /// Takes in a report from the store. Its lease may have ended since.
     pub(super) fn note(&mut self, report: &LeaseReport, now: Instant) -> Option<LeaseEvent> {
         let (lease, _) = &mut **self.live.get_mut(&report.token)?;

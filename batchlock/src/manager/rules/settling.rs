@@ -5,7 +5,7 @@ use super::state::Manager;
 use super::waiting::Room;
 use crate::manager::output::Output;
 use crate::manager::waiter::Retry;
-use crate::protocol::RequestId;
+use crate::protocol::{Op, RequestId, keys};
 use crate::replication::{Finished, Notice};
 
 impl Manager {
@@ -55,6 +55,12 @@ impl Manager {
                 self.table.update_refusal(&key, origin, usage, retry_at);
             }
             Notice::MayHaveForgotten(partition) => self.leases.renew_all(&partition, self.now),
+            Notice::Restored(token, mode, keys) => {
+                let strays = keys::filter(&keys, |key| !self.leases.has_key(token, key));
+                if !strays.is_empty() {
+                    self.store.clean_up(Op::release(strays, token, mode), self.now);
+                }
+            }
             Notice::Lease(report) => {
                 if let Some(event) = self.leases.note(&report, self.now) {
                     self.tend_lease(event);

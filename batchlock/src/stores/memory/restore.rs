@@ -17,7 +17,8 @@ pub(super) struct Ledger {
     found: u64,
     /// The counter as restoring left it, or `None` if a grant came first.
     left: Option<u64>,
-    fences: BTreeMap<String, u64>,
+    /// The fence of each lease, by its owner and each key that it has tried to restore.
+    fences: BTreeMap<(String, Key), u64>,
 }
 
 impl Ledger {
@@ -55,11 +56,14 @@ impl Ledger {
         let (acquired_ms, label) = (lease.provenance.acquired_ms, &lease.provenance.label);
         let mut restored = 0;
         for key in lease.keys.iter() {
+            if self.fences.insert((owner.clone(), key.clone()), fence).is_some() {
+                continue;
+            }
             let held = values.get(key).filter(|value| now < value.expires());
             let is_joinable = matches!(held, Some(Value::Shares(mode, _)) if *mode == lease.mode);
             let stays = |value: &Value| {
                 value.has(&owner, now)
-                    || !is_joinable && !self.are_earlier(value.owners(now), fence)
+                    || !is_joinable && !self.are_earlier(key, value.owners(now), fence)
             };
             if held.is_some_and(stays) {
                 continue;
@@ -79,15 +83,16 @@ impl Ledger {
             values.insert(key.clone(), value);
             restored += 1;
         }
-        self.fences.insert(owner, fence);
         *counter = fence.max(*counter);
         self.left = Some(*counter);
         restored
     }
 
     /// A foreign value has no owner, and never gives way.
-    fn are_earlier(&self, owners: Vec<&str>, fence: u64) -> bool {
-        let is_earlier = |owner: &&str| *self.fences.get(*owner).unwrap_or(&self.found) < fence;
+    fn are_earlier(&self, key: &Key, owners: Vec<&str>, fence: u64) -> bool {
+        let is_earlier = |owner: &&str| {
+            *self.fences.get(&(owner.to_string(), key.clone())).unwrap_or(&self.found) < fence
+        };
         !owners.is_empty() && owners.iter().all(is_earlier)
     }
 }

@@ -153,6 +153,7 @@ impl Standing {
                 .filter(|at| self.grace.is_some() || sent < *at)
                 .map(|at| at - sent),
             generation: self.generation,
+            restores_before: self.restores_until.map_or_else(Generation::default, |_| self.met_in),
         }
     }
 
@@ -170,9 +171,9 @@ impl Standing {
     fn honors(&self, Issuer { incarnations, seconds }: &Issuer) -> bool {
         incarnations.is_empty()
             || self.id == Incarnation::NAMELESS
-            || incarnations.contains(&self.id)
+            || incarnations.contains(&(self.id as u32))
             || self.takes_tickets_from
-                < Duration::from_secs(*seconds).saturating_sub(TICKET_CLOCK_SLACK)
+                < Duration::from_secs((*seconds).into()).saturating_sub(TICKET_CLOCK_SLACK)
     }
 
     fn explain(&self, server: &dyn Display, now: Instant) -> Error {

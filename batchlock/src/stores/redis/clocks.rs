@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_secs(60);
 const HARMLESS_MICROS: i128 = 2000;
 const NOTABLE_SPREAD: Duration = Duration::from_millis(250);
 /// Beyond this, a crashed holder's keys would last too long to be of use.
-const MAX_SPREAD: Duration = Duration::from_secs(60);
+const MAX_SPREAD: Duration = Duration::from_secs(600);
 
 /// How far a primary's clock is ahead of this machine's, in µs, give or take `error`.
 struct Reading<'a> {

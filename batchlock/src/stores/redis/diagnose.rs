@@ -200,7 +200,7 @@ fn eviction_warning(info: &InfoDict, allows_eviction: bool) -> Option<String> {
 fn replica_warning(info: &InfoDict, min_replicas: u32, is_in_a_quorum: bool) -> Option<String> {
     let replicas = info.get("connected_slaves").unwrap_or(0);
     if is_in_a_quorum && replicas > 0 {
-        return Some("has a replica, and a quorum needs none; remove it".into());
+        return Some("has a replica, and a quorum needs no replicas; remove it".into());
     }
     (min_replicas > replicas).then(|| {
         format!(

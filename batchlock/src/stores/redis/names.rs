@@ -11,7 +11,6 @@ pub(super) struct Names {
     fence: Helper,
     queues: Helper,
     ledger: Helper,
-    marker: Helper,
 }
 
 impl Names {
@@ -21,7 +20,6 @@ impl Names {
             fence: Helper::new(prefix, "fence"),
             queues: Helper::new(prefix, "lines"),
             ledger: Helper::new(prefix, "restored"),
-            marker: Helper::new(prefix, "marker"),
         }
     }
 
@@ -35,9 +33,11 @@ impl Names {
         [self.ledger.name(slot), self.fence.name(slot)]
     }
 
-    /// The marker of the primary that owns `slot`, or of a lone server.
-    pub(super) fn marker(&self, slot: Option<Slot>) -> Vec<u8> {
-        self.marker.name(slot)
+    /// The marker of a lone server, or of the cluster's `node` that owns `slot`. A slot that moves
+    /// takes its marker along, and that must not pass for the marker of its new owner.
+    pub(super) fn marker(&self, slot: Option<Slot>, node: Option<u64>) -> Vec<u8> {
+        let node = node.map_or_else(String::new, |node| format!(":{node:x}"));
+        Helper::new(&self.prefix, &format!("marker{node}")).name(slot)
     }
 
     /// A key that nobody else uses. Everything after the prefix is random, so it lands on a random

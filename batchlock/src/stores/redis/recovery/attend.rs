@@ -51,7 +51,7 @@ impl Redis {
         while let Some((cause, left)) = self.attend(address).await? {
             sleep(left).await;
             if cause != Cause::NewServer {
-                break;
+                return self.attend(address).await.map(drop);
             }
         }
         Ok(())

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use redis::{Cmd, Value};
 
+use super::visit::marker_text;
 use crate::protocol::{Call, Error, Fault, Reply, Route, Verdict};
 use crate::stores::recovery::{Restoration, Standing};
 use crate::stores::redis::client::Redis;
@@ -102,8 +103,7 @@ impl Redis {
             [] => true,
             [stats] => evictions(stats) == visit.info.evictions,
             [marker, info, ..] => {
-                let marker =
-                    redis::from_redis_value_ref::<(Vec<u8>,)>(marker).unwrap_or_default().0;
+                let marker = marker_text(marker).unwrap_or_default();
                 let is_unchanged = marker == visit.marker && ServerInfo::read(info) == visit.info;
                 if is_unchanged {
                     visit.primary.lookout.lock().note_unchanged(sent);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use redis::{Cmd, Script, Value};
+use redis::{Cmd, Script, Value, from_redis_value_ref};
 
 use crate::protocol::{Error, Fault, Signal, Slot};
 use crate::stores::recovery::{Cause, Lookout, Marker, RecoverySettings, Sighting, Standing};
@@ -78,10 +78,12 @@ impl Redis {
                 look.text.as_ref().filter(|_| must_write && !self.recovery.settings.grace.is_zero())
             {
                 let new = marker.to_string().into_bytes();
-                let commands =
-                    [load_witness(marker.id), marker_script(&name).arg((old, &new)).take()];
+                let commands = [
+                    load_witness(marker.id),
+                    redis::cmd("EVAL").arg((MARKER, 1, &name, old, &new)).take(),
+                ];
                 let replies = link.send_all(&pipeline(commands), Duration::ZERO).await?;
-                look.text = self.read_marker(link, &replies[1])?.map(|(text, _)| text);
+                look.text = self.read_marker(link, &replies[1])?;
                 if look.text.as_ref().is_some_and(|text| *text != new) {
                     continue;
                 }
@@ -128,15 +130,11 @@ impl Redis {
 
     /// The marker is read first. So any eviction that it records is also in the reply to `INFO`.
     async fn look(&self, link: &Link, primary: &Primary, name: &[u8]) -> Result<Look, Fault> {
-        let commands = pipeline([marker_script(name), redis::cmd("INFO")]);
+        let read = redis::cmd("MGET").arg(name).take();
+        let commands = pipeline([read, redis::cmd("INFO"), redis::cmd("TIME")]);
         let replies = link.send_all(&commands, Duration::ZERO).await?;
-        let (text, time) = match self.read_marker(link, &replies[0])? {
-            Some((text, time)) => (Some(text), time),
-            None => {
-                let reply = link.send(redis::cmd("EVAL").arg((MARKER, 0)), Duration::ZERO).await?;
-                (None, self.read_marker(link, &reply)?.ok_or(Fault::Migrating)?.1)
-            }
-        };
+        let (text, time) =
+            (self.read_marker(link, &replies[0])?, self.read_time(link, &replies[2]).await?);
         let (at, info) = (Instant::now(), ServerInfo::read(&replies[1]));
         let (marker, known) =
             (text.as_deref().and_then(Marker::parse), primary.lookout.lock().marker().copied());
@@ -176,16 +174,28 @@ impl Redis {
         link.send(&ask, Duration::ZERO).await.map(|_| true)
     }
 
-    /// The marker's text and the server's time, or `None` if the marker's slot is elsewhere.
-    fn read_marker(
-        &self,
-        link: &Link,
-        reply: &Value,
-    ) -> Result<Option<(Vec<u8>, Duration)>, Fault> {
+    /// Some proxies pass `TIME` only from within a script.
+    async fn read_time(&self, link: &Link, reply: &Value) -> Result<Duration, Fault> {
+        let reply = match reply {
+            Value::ServerError(_) => {
+                &link
+                    .send(redis::cmd("EVAL").arg(("return redis.call('TIME')", 0)), Duration::ZERO)
+                    .await?
+            }
+            reply => reply,
+        };
+        if let Some(error) = replies::error_of(reply) {
+            return Err(self.fault_on(link, error));
+        }
+        let (seconds, micros): (u32, u32) =
+            from_redis_value_ref(reply).map_err(|_| strange_reply(&link.address))?;
+        Ok(Duration::from_secs(seconds.into()) + Duration::from_micros(micros.into()))
+    }
+
+    /// The marker's text, which is empty if there is none, or `None` if its slot is elsewhere.
+    fn read_marker(&self, link: &Link, reply: &Value) -> Result<Option<Vec<u8>>, Fault> {
         let Some(error) = replies::error_of(reply) else {
-            let (text, micros) =
-                redis::from_redis_value_ref(reply).map_err(|_| strange_reply(&link.address))?;
-            return Ok(Some((text, Duration::from_micros(micros))));
+            return marker_text(reply).map(Some).ok_or_else(|| strange_reply(&link.address));
         };
         match replies::meaning(error) {
             Meaning::Moved | Meaning::Ask | Meaning::Migrating => {
@@ -204,7 +214,7 @@ impl Redis {
         let slots = owners.filter(|(owner, _)| owner.as_deref() == Some(address));
         let slot =
             slots.map(|(_, slot)| slot).min_by_key(|slot: &Slot| (slot + 1).wrapping_mul(SCATTER));
-        self.scripts.names.marker(slot)
+        self.scripts.names.marker(slot, self.topology.node_id(address))
     }
 }
 
@@ -236,6 +246,11 @@ fn load_witness(incarnation: u64) -> Cmd {
     redis::cmd("EVAL").arg((witness(incarnation), 0)).take()
 }
 
-fn marker_script(name: &[u8]) -> Cmd {
-    redis::cmd("EVAL").arg((MARKER, 1, name)).take()
+/// Reads the reply to an `MGET` of a marker.
+pub(super) fn marker_text(reply: &Value) -> Option<Vec<u8>> {
+    match reply.as_sequence()? {
+        [Value::BulkString(text)] => Some(text.clone()),
+        [Value::Nil] => Some(Vec::new()),
+        _ => None,
+    }
 }

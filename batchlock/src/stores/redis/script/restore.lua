@@ -9,10 +9,11 @@
 -- whatever a permit's limit. Other holders give way only if they were granted earlier than this
 -- lease: they then came back from a snapshot or a lagging replica. A foreign value never does.
 -- Nothing is restored once a grant has moved the counter, because that grant ignored the grace.
+-- A lease gets one chance at each key, or a renewal that runs late would undo a release.
 --
 -- The ledger is a hash. It has the counter as it was found, which is at least the fence of every
--- record that was found with it. It also has the counter as restoring left it, and the fence of
--- each lease that has been restored.
+-- record that was found with it. It also has the counter as restoring left it, and a field
+-- "<owner> <key>" for each key that a lease has tried to restore, with that lease's fence.
 
 local call, format, KEYS, ARGV = redis.call, string.format, KEYS, ARGV
 local ledger, counter_key = KEYS[#KEYS - 1], KEYS[#KEYS]
@@ -37,13 +38,14 @@ end
 
 local shares = open_shares()
 
--- Whether each of the `owners` was granted its key before `fence`.
+-- Whether each of the `owners` was granted `key` before `fence`.
+---@param key string
 ---@param owners string[]
 ---@param fence number
 ---@return boolean
-local function are_earlier(owners, fence)
+local function are_earlier(key, owners, fence)
   for _, owner in ipairs(owners) do
-    if (call('HMGET', ledger, owner)[1] or found) + 0 >= fence then
+    if (call('HMGET', ledger, owner .. ' ' .. key)[1] or found) + 0 >= fence then
       return false
     end
   end
@@ -66,7 +68,7 @@ local function make_room(key, owner, mode, fence)
     return not shares.find(list, owner)
   end
   local others = list and shares.owners(list) or { value:match('^batchlock/1 (%S+) ') }
-  if not others[1] or others[1] == owner or not are_earlier(others, fence) then
+  if not others[1] or others[1] == owner or not are_earlier(key, others, fence) then
     return false
   end
   shares.delete(key)
@@ -79,7 +81,8 @@ for at = 4, #ARGV, 3 do
   local owner, details = record:match('^%S+ (%S+) (.*)')
   local mode, ttl, fence = ARGV[at + 2]:match('(%S+) (%S+) (%S+)')
   for index = first, last do
-    if make_room(KEYS[index], owner, mode, fence + 0) then
+    local is_first_try = call('HSET', ledger, owner .. ' ' .. KEYS[index], fence) == 1
+    if is_first_try and make_room(KEYS[index], owner, mode, fence + 0) then
       restored = restored + 1
       if mode == 'exclusive' then
         call('SET', KEYS[index], record, 'PX', ttl)
@@ -88,7 +91,6 @@ for at = 4, #ARGV, 3 do
       end
     end
   end
-  call('HSET', ledger, owner, fence)
   first, counter = last + 1, math.max(counter, fence + 0)
 end
 -- The next holder's fence must be higher, even if this server's clock is behind.

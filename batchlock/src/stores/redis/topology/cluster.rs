@@ -8,6 +8,7 @@ use redis::Value;
 
 use super::interface::Topology;
 use crate::protocol::{Error, Fault, Result, SLOT_COUNT, Slot};
+use crate::stores::recovery::fingerprint;
 use crate::stores::redis::connect::address::Address;
 use crate::stores::redis::connect::dial::Dialer;
 use crate::stores::redis::connect::replies::{self, Meaning};
@@ -28,13 +29,15 @@ struct Map {
     owners: Vec<Option<Arc<Address>>>,
     /// Every node, including the replicas, because one of them may be the next primary.
     nodes: Vec<Address>,
+    /// The fingerprint of each primary's id.
+    ids: foldhash::HashMap<Address, u64>,
     /// The node that gave the map. It takes calls for unknown slots, and redirects them.
     source: Address,
 }
 
 impl Cluster {
     pub(crate) fn new(dialer: Dialer, seeds: Vec<Address>) -> Self {
-        let map = Map { owners: Vec::new(), nodes: Vec::new(), source: seeds[0].clone() };
+        let map = Map::empty(seeds[0].clone());
         Self { dialer, seeds, map: Mutex::new(map) }
     }
 
@@ -43,7 +46,7 @@ impl Cluster {
     /// exclude this one.
     async fn read_map(&self, source: Address, is_alone: bool) -> Result<Map, Fault> {
         let replies = self.dialer.ask(&source, [redis::cmd("CLUSTER").arg("SLOTS").take()]).await?;
-        let mut map = Map { owners: Vec::new(), nodes: Vec::new(), source };
+        let mut map = Map::empty(source);
         if let Some(error) = replies.first().and_then(replies::error_of) {
             return match replies::meaning(error) {
                 Meaning::NoCluster if !is_alone => Err(Fault::Rejected(Error::rejected(
@@ -63,9 +66,11 @@ impl Cluster {
             };
             has_nameless_node |=
                 nodes.iter().any(|node| host_of(node).as_deref() == Some(NAMELESS));
+            let id = nodes.first().and_then(id_of);
             let nodes: Vec<_> = nodes.iter().map(|node| node_address(node, &map.source)).collect();
             if let Some(Some(primary)) = nodes.first() {
                 map.assign(*first as usize..=*last as usize, primary);
+                map.ids.extend(id.map(|id| (primary.clone(), id)));
             }
             nodes.into_iter().flatten().for_each(|node| map.add_node(node));
         }
@@ -83,6 +88,10 @@ impl Cluster {
 }
 
 impl Map {
+    fn empty(source: Address) -> Self {
+        Self { owners: Vec::new(), nodes: Vec::new(), ids: Default::default(), source }
+    }
+
     fn assign(&mut self, slots: std::ops::RangeInclusive<usize>, owner: &Address) {
         self.owners.resize(SLOT_COUNT, None);
         self.owners.get_mut(slots).unwrap_or_default().fill(Some(Arc::new(owner.clone())));
@@ -116,6 +125,10 @@ impl Topology for Cluster {
 
     fn owners(&self) -> Vec<Option<Arc<Address>>> {
         self.map.lock().owners.clone()
+    }
+
+    fn node_id(&self, address: &Address) -> Option<u64> {
+        self.map.lock().ids.get(address).copied()
     }
 
     fn refresh(&self) -> BoxFuture<'_, Result<(), Fault>> {
@@ -160,6 +173,11 @@ impl Topology for Cluster {
 fn node_address(node: &Value, source: &Address) -> Option<Address> {
     let [_, Value::Int(port), ..] = node.as_sequence()? else { return None };
     beside(source, &host_of(node)?, u16::try_from(*port).ok()?)
+}
+
+fn id_of(node: &Value) -> Option<u64> {
+    let [_, _, Value::BulkString(id), ..] = node.as_sequence()? else { return None };
+    Some(fingerprint(id))
 }
 
 fn host_of(node: &Value) -> Option<String> {

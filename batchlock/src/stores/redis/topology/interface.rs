@@ -21,6 +21,11 @@ pub(crate) trait Topology: Send + Sync {
         Vec::new()
     }
 
+    /// A name for a cluster's node, which stays the same through a restart.
+    fn node_id(&self, _address: &Address) -> Option<u64> {
+        None
+    }
+
     /// Finds out which servers are the primaries now.
     fn refresh(&self) -> BoxFuture<'_, Result<(), Fault>> {
         Box::pin(async { Ok(()) })

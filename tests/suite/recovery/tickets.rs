@@ -1,0 +1,51 @@
+//! A ticket works at most once, even if its keys come back.
+
+use super::*;
+
+const LONG: Duration = Duration::from_secs(600);
+
+#[tokio::test]
+async fn a_used_ticket_does_not_work_again_after_a_restart_from_a_snapshot() {
+    for login in [str::to_owned, testkit::as_user] {
+        let mut server = Server::start();
+        server.add_user(false);
+        let locker = Locker::connect(login(&server.url())).await.unwrap();
+        let ticket = locker.lock(["a", "b"]).await.unwrap().detach(LONG).await.unwrap();
+        server.run("SAVE");
+        locker.lock(["a", "b"]).resume(&ticket).await.unwrap().release().await.unwrap();
+        server.restart_from_snapshot();
+        assert_eq!(server.keys(), ["lock:a", "lock:b"]);
+        assert_fails(locker.lock(["a", "b"]).resume(&ticket).await, Lost, "restarted");
+        assert!(server.keys().is_empty());
+    }
+}
+
+#[tokio::test]
+async fn the_holder_that_used_a_ticket_keeps_its_keys_when_the_ticket_is_tried_again() {
+    let (mut server, relay, holder) = relayed().await;
+    let other = connect(server.url()).await;
+    let ticket = other.lock(["a"]).await.unwrap().detach(LONG).await.unwrap();
+    server.run("SAVE");
+    let guard = holder.lock(["a"]).resume(&ticket).await.unwrap();
+    relay.cut();
+    server.restart_from_snapshot();
+    assert_eq!(kind(other.lock(["a"]).resume(&ticket).await), Lost);
+    relay.mend();
+    keys_become(&server, &["a"]).await;
+    guard.release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_ticket_outlasts_reconnecting_and_works_between_lockers_of_any_grace_and_rights() {
+    let server = Server::start();
+    server.add_user(false);
+    let urls = [server.url(), server.url() + "?grace=0s", testkit::as_user(&server.url())];
+    for (from, to) in urls.iter().flat_map(|from| urls.iter().map(move |to| (from, to))) {
+        let (issuer, resumer) = (connect(from.clone()).await, connect(to.clone()).await);
+        let ticket = issuer.lock(["a"]).await.unwrap().detach(LONG).await.unwrap();
+        if *from == urls[0] && *to == urls[0] {
+            server.run(("CLIENT", "KILL", "TYPE", "normal"));
+        }
+        resumer.lock(["a"]).resume(ticket).await.unwrap().release().await.unwrap();
+    }
+}

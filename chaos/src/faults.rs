@@ -41,7 +41,7 @@ pub enum Fault {
     Failover,
     /// A failover to a replica that has not had the latest writes.
     LaggingFailover,
-    /// A failover that one worker does not hear of, while the old primary stays up.
+    /// A failover after which the old primary runs on, and some worker still reaches it.
     SplitBrain,
     Evict,
     MoveSlot,
@@ -163,7 +163,9 @@ impl Arena {
         let own: &[Fault] = match self.deployment {
             Deployment::Single(..) => &[CutLink, SilenceLink, DelayLink, RestartCutOff],
             Deployment::Sentinel(..) => &[Failover, LaggingFailover, SplitBrain],
-            Deployment::Cluster(_) => &[MoveSlot, MoveSlot, MoveSlot, Failover, LaggingFailover],
+            Deployment::Cluster(_) => {
+                &[MoveSlot, MoveSlot, MoveSlot, Failover, LaggingFailover, SplitBrain]
+            }
             Deployment::Quorum(_) => {
                 let usual =
                     [KillHolder, FreezeHolder, FlushScripts, KillConnections, Evict, RestartAll];
@@ -312,6 +314,9 @@ impl Arena {
             }
             (Deployment::Cluster(cluster), Fault::MoveSlot) => {
                 cluster.migrate(&key_for(pick), || sleep(span / 10));
+            }
+            (Deployment::Cluster(cluster), Fault::SplitBrain) => {
+                forgetting::suspend_node(cluster, &key_for(pick));
             }
             (Deployment::Cluster(cluster), _) => {
                 forgetting::replace_node(cluster, &key_for(pick), fault == Fault::LaggingFailover);

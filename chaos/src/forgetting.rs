@@ -83,6 +83,18 @@ pub fn replace_node(cluster: &mut Cluster, key: &str, is_lagging: bool) {
     cluster.settle();
 }
 
+/// Freezes the primary that has `key` until its replica has taken over. It wakes as a primary.
+pub fn suspend_node(cluster: &Cluster, key: &str) {
+    let primary = cluster.owner(key);
+    cluster.settle();
+    let replica = cluster.replica_of(primary);
+    cluster.nodes[primary].process.freeze();
+    wait_until("the replica takes over", || cluster.nodes[replica].is_primary());
+    sleep(2 * LEASE);
+    cluster.nodes[primary].process.thaw();
+    cluster.settle();
+}
+
 /// With `takes_all`, the marker and the fence counter are evicted too.
 pub fn evict(server: &Server, takes_all: bool) {
     let set_policy = |policy| server.run(("CONFIG", "SET", "maxmemory-policy", policy));

@@ -8,6 +8,7 @@ use testkit::{Process, Quorum, Relay, Server, as_user};
 
 use crate::LEASE;
 use crate::faults::{Fault, WORKERS};
+use crate::forgetting;
 
 /// What a server's clock would do to its fence counter, if it were ahead by ARGV[1] µs.
 const SKEW: &str = "
@@ -56,7 +57,12 @@ impl Members {
                 sleep(span);
                 minority.iter_mut().for_each(|server| server.restart());
             }
-            Fault::RestartMinority => minority.iter_mut().for_each(|server| server.restart()),
+            Fault::RestartMinority => {
+                let snapshot_age = rng.bool().then_some(span / 2);
+                minority
+                    .iter_mut()
+                    .for_each(|server| drop(forgetting::restart(server, snapshot_age)));
+            }
             Fault::RestartAll => {
                 links().for_each(Relay::cut);
                 worker.1.freeze();

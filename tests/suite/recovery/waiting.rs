@@ -151,5 +151,9 @@ async fn a_memory_store_that_restarts_keeps_its_holds_and_pauses_for_the_grace()
     }
     store.clear();
     soon(next.lost()).await;
+    drop(next);
+    rival.try_lock(["d"]).await.unwrap().release().await.unwrap();
+    store.restart();
+    tokio::time::sleep(10 * SECOND).await;
     drop(rival.try_lock(["d"]).await.unwrap());
 }

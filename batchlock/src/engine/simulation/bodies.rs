@@ -105,13 +105,10 @@ impl World {
                     let issuer = issuer.filter(|_| self.sabotage != Some(Sabotage::NoIssuers));
                     let ticket = Ticket { owner: owner.into(), issuer: issuer.unwrap_or_default() };
                     let resume = Occasion::Resume(keys, ticket);
+                    self.note_ticket(&resume);
                     for _ in 0..self.rng.u8(u8::from(!self.has_faults)..3) {
                         let node = self.rng.usize(..NODES);
-                        let is_late = self.has_failovers && self.rng.bool();
-                        self.plan_within(
-                            if is_late { 2 * LEASE } else { 20 * MS },
-                            Step::Start(node, resume.clone()),
-                        );
+                        self.plan_within(20 * MS, Step::Start(node, resume.clone()));
                     }
                 }
                 (Some(_), Err(error)) if error.kind() == ErrorKind::InvalidInput => {}

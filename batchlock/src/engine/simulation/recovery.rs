@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::checker::Id;
 use super::servers::Server;
-use super::workload::LEASE;
+use super::workload::{LEASE, Occasion};
 use super::{MS, NODES, Run, Sabotage, Step, World};
 use crate::protocol::{
     Acquire, Admin, Call, Error, ErrorKind, Identity, Key, Mode, Op, Priority, Release, Route,
@@ -40,6 +40,8 @@ pub(super) enum Upset {
 #[derive(Default)]
 pub(super) struct Aftermath {
     snapshot: Option<Memory>,
+    /// The latest ticket, which is tried again after the next fault.
+    ticket: Option<Occasion>,
     /// The old primary, and until when the stray node uses it.
     pub(super) deposed: Option<(Server, Instant)>,
     /// Each node's latest endorsement, of a server's address.
@@ -129,6 +131,9 @@ impl World {
         };
         self.requests.count(what);
         self.aftermath.doomed.clear();
+        if let Some(resume) = self.aftermath.ticket.take() {
+            self.plan_at(downtime, Step::Start(0, resume));
+        }
         self.servers[0].forgetful_until = now + LEASE + HANDOVER;
         self.disconnect(PRIMARY, 0..NODES, downtime);
         if self.run == Run::Faults && self.rng.bool() {
@@ -137,6 +142,14 @@ impl World {
         }
         if upset == (Upset::Restart { is_empty: true }) && self.rng.u8(..4) == 0 {
             self.random_held_key().into_iter().for_each(|key| self.intrude(&key));
+        }
+    }
+
+    /// The worst time for a snapshot is before a ticket is used.
+    pub(super) fn note_ticket(&mut self, resume: &Occasion) {
+        if self.has_failovers {
+            self.upset(Upset::Snapshot);
+            self.aftermath.ticket = Some(resume.clone());
         }
     }
 

@@ -31,8 +31,10 @@ struct ServerState {
     lockers: HashMap<String, SignalSender>,
     is_down: bool,
     restarts: u64,
-    /// When the store last restarted. It is `None` from then until the next call tells the time.
-    started: Option<Duration>,
+    /// The store's time at its last restart. It is zero at first, so a new store needs no grace.
+    started: Duration,
+    /// When a restart came that no call has seen yet. Only a call can advance the store's time.
+    restarted_at: Option<Instant>,
     /// The latest reading of any locker's clock, and the time since 1970 that it stands for.
     clock: Option<(Instant, Duration)>,
 }
@@ -65,21 +67,23 @@ impl MemoryServer {
         let mut state = self.0.lock();
         // New fences start from the clock, and a paused one would not have passed the old fences.
         let highest = state.by_prefix.values().map(Memory::highest_fence).max().unwrap_or(0);
-        if let Some((_, time)) = &mut state.clock {
-            *time = Duration::from_micros(highest + 1).max(*time);
-        }
+        let passed =
+            |(at, time): (Instant, Duration)| (at, time.max(Duration::from_micros(highest + 1)));
+        state.clock = state.clock.map(passed);
+        state.started = state.clock.map_or(Duration::ZERO, |(_, time)| time);
         state.by_prefix.values_mut().for_each(|memory| *memory = Memory::new(Lifetimes::REAL));
-        (state.restarts, state.started) = (state.restarts + 1, None);
+        state.restarts += 1;
+        state.restarted_at = Some(tokio::time::Instant::now().into_std());
         state.reconnect_all();
     }
 }
 
 impl ServerState {
-    /// A store that has never restarted has always been up, so it needs no grace.
-    fn facts(&mut self, time: Duration) -> ServerFacts {
-        let started =
-            if self.restarts == 0 { Duration::ZERO } else { *self.started.get_or_insert(time) };
-        ServerFacts { run: self.restarts + 1, started, ..ServerFacts::default() }
+    fn facts(&mut self, time: Duration, now: Instant) -> ServerFacts {
+        if let Some(at) = self.restarted_at.take() {
+            self.started = self.started.max(time.saturating_sub(now - at));
+        }
+        ServerFacts { run: self.restarts + 1, started: self.started, ..ServerFacts::default() }
     }
 
     fn reconnect_all(&self) {
@@ -137,7 +141,7 @@ impl Store for MemoryConnection {
         Box::pin(async move {
             let mut state = self.server.0.lock();
             let time = state.time(now);
-            let facts = state.facts(time);
+            let facts = state.facts(time, now);
             let memory = state.memory(&self.prefix).map_err(Fault::Unreachable)?;
             let Served { mut reply, wakes, new_grace, restored_keys } = self.session.lock().serve(
                 (memory, facts),

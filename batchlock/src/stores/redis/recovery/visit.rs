@@ -120,6 +120,8 @@ impl Redis {
                 other.visits.latest.lock().as_ref().is_some_and(|it| it.met_in < met_in)
             };
             self.links.open(&link.address).iter().filter(is_older).for_each(|other| other.close());
+        }
+        if review.has_changed || review.is_new_grace {
             self.signals.send(Signal::Disconnected(self.id_of(&link.address)));
         }
         if let Some((cause, left)) = standing.grace(at).filter(|_| review.is_new_grace) {

@@ -78,7 +78,7 @@ pub(crate) fn renew(letters: &str, token: Token) -> Op {
             ttl: LEASE,
             mode: Mode::Exclusive,
             fence: 0,
-            provenance: None,
+            record: None,
         }),
     }
 }

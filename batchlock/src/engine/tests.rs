@@ -377,13 +377,10 @@ fn a_renewal_that_runs_late_does_not_restore_what_was_given_up() {
             let mut calls = Vec::from_iter(held_up);
             while let Some(sent) = calls.pop().or_else(|| engine.poll_calls().pop()) {
                 let (memory, facts) = &mut servers[run];
-                let served = session.serve(
-                    (memory, *facts),
-                    &identity(),
-                    (sent.call(), sent.route()),
-                    (time, now),
-                );
-                engine.handle_reply(sent, Ok(served.reply));
+                let (call, news) = ((sent.call(), sent.route()), &mut Default::default());
+                let (reply, _) =
+                    session.serve((memory, *facts), &identity(), call, (time, now), news);
+                engine.handle_reply(sent, Ok(reply));
             }
         };
         engine.manager.request(RequestId(1), request("a", &[]));

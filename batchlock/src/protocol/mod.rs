@@ -28,7 +28,9 @@ pub(crate) use self::mode::{RequestedMode, RequestedModes, Usage};
 pub(crate) use self::op::{
     Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow, Share, Take,
 };
-pub(crate) use self::recovery::{Generation, Incarnation, Issuer, LeaseFences, Provenance, Ticket};
+pub(crate) use self::recovery::{
+    Generation, Incarnation, Issuer, LeaseFences, LeaseRecord, Provenance, Source, Ticket, Trust,
+};
 pub(crate) use self::slot::{SLOT_COUNT, ServerId, Slot, hash_tag, slot, slot_of};
 pub(crate) use self::store::{
     Capabilities, Feature, Signal, SignalSender, Store, StoreId, since_1970,

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::holder::HolderId;
-use super::identity::{Label, Owner, Token};
+use super::identity::{Label, Token};
 use super::keys::{Key, KeyMap, Keys};
 use super::mode::{Mode, RequestedMode};
-use super::recovery::{Provenance, Ticket};
+use super::recovery::{LeaseRecord, Provenance, Source, Ticket};
 
 /// A waiter's place in every queue, in any process. The lowest goes first.
 ///
@@ -75,7 +75,7 @@ pub(crate) enum Take {
     From(Arc<Ticket>),
     /// Like `From`, but only to give the keys another token. Nobody gets to use them, so it takes
     /// no fence and may run in a grace.
-    Move { from: Owner, provenance: Option<Arc<Provenance>> },
+    Move(Arc<Source>),
 }
 
 /// One lease on a key that can have several: a locker's readers, or one permit.
@@ -98,7 +98,8 @@ pub(crate) struct Renew {
     pub(crate) mode: Mode,
     /// The store's fence counter is raised to at least this. Zero leaves it alone.
     pub(crate) fence: u64,
-    pub(crate) provenance: Option<Arc<Provenance>>,
+    /// It is `None` if the lease must not be restored.
+    pub(crate) record: Option<Arc<LeaseRecord>>,
 }
 
 /// Keeps all this locker's rows in one slot alive, and reports which of the keys are free.
@@ -172,7 +173,7 @@ impl Take {
 
     /// Whether the keys go to a new holder, with a new fence.
     pub(crate) fn is_grant(&self) -> bool {
-        !matches!(self, Self::Move { .. })
+        !matches!(self, Self::Move(_))
     }
 
     pub(crate) fn has_shares(&self) -> bool {

@@ -1,8 +1,6 @@
 //! What a locker and its store tell each other about restarts and failovers. The rules that use
 //! these are in `stores/recovery`.
 
-use std::time::Duration;
-
 use super::identity::{Label, Owner};
 use super::keys::{Key, KeyMap};
 
@@ -10,20 +8,28 @@ use super::keys::{Key, KeyMap};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Incarnation {
     pub(crate) id: u64,
-    /// The server had been running for at least this long when the call was sent.
-    pub(crate) uptime: Duration,
-    /// How much of a grace was left when the call was sent, if one was running.
-    pub(crate) grace_left: Option<Duration>,
+    pub(crate) trust: Trust,
     /// The locker's generation when the call was sent.
     pub(crate) generation: Generation,
     /// Leases that were last confirmed before this generation may have been restored with the call.
     pub(crate) restores_before: Generation,
 }
 
+/// Whether an incarnation's vote could be relied on when a call was sent. A lone store withholds its
+/// own grants, so it is always trusted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Trust {
+    Full,
+    /// It has been up for less than the grace, but has passed for a new server.
+    Young,
+    /// It is in a grace, which ends in so many milliseconds.
+    Recovering(u32),
+}
+
 /// How many incarnations a locker has met so far, of all its servers. It tells whether a lease was
 /// last confirmed before a given incarnation was met.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Generation(pub(crate) u64);
+pub(crate) struct Generation(pub(crate) u32);
 
 /// What a store needs to restore a lease's keys. Only a lease that is still good has one.
 #[derive(Clone, Debug)]
@@ -32,8 +38,21 @@ pub(crate) struct Provenance {
     /// incarnation was deleted on purpose, and is not restored.
     pub(crate) confirmed_in: Generation,
     pub(crate) fences: LeaseFences,
+}
+
+/// What a store needs to restore a lease that goes on, and so will be seen by others.
+#[derive(Debug)]
+pub(crate) struct LeaseRecord {
+    pub(crate) provenance: Provenance,
     pub(crate) acquired_ms: u64,
     pub(crate) label: Label,
+}
+
+/// The keys that [`Take::Move`](super::op::Take::Move) gives another token.
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub(crate) owner: Owner,
+    pub(crate) provenance: Option<Provenance>,
 }
 
 /// The fences with which a lease's keys were granted. They differ if the grant took several calls.

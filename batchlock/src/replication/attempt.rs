@@ -136,7 +136,7 @@ impl Attempt {
         grant.answers.iter_mut().for_each(|answer| answer.fence = fence);
         let voters = grant.answers.iter().map(|answer| answer.member).collect();
         let Terms { token, ttl, ref keys, .. } = self.terms;
-        let renew = Renew { token, ttl, mode: Mode::Exclusive, fence, provenance: None };
+        let renew = Renew { token, ttl, mode: Mode::Exclusive, fence, record: None };
         self.unfenced = Some(grant.into());
         (Op { keys: keys.clone(), action: Action::Renew(renew) }, voters)
     }
@@ -248,7 +248,8 @@ impl EndedAttempt {
         if let Some(Answer { op, verdict: Verdict::Paused { error, .. }, .. }) = first_no {
             return Conclusion::Undecided(op.keys[0].clone(), error.clone());
         }
-        let error = quorum.explain_no_grant(answers.iter().filter_map(|answer| answer.incarnation));
+        let voters = answers.iter().filter_map(|answer| Some(answer.incarnation?.trust));
+        let error = quorum.explain_no_grant(&Vec::from_iter(voters));
         Conclusion::Undecided(self.terms.keys[0].clone(), error)
     }
 }

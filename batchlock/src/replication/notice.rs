@@ -58,7 +58,10 @@ pub(crate) fn note_leases(
     notices: &mut VecDeque<Notice>,
 ) {
     if let (Action::Renew(renew), Some(incarnation)) = (&answer.op.action, answer.incarnation)
-        && renew.provenance.as_ref().is_some_and(|it| it.confirmed_in < incarnation.restores_before)
+        && renew
+            .record
+            .as_ref()
+            .is_some_and(|it| it.provenance.confirmed_in < incarnation.restores_before)
     {
         notices.push_back(Notice::Restored(renew.token, renew.mode, answer.op.keys.clone()));
     }

@@ -3,7 +3,7 @@
 use std::ops::{BitAnd, BitOr, Sub};
 use std::time::Duration;
 
-use crate::protocol::{Capabilities, Error, Feature, Incarnation, Result, StoreId};
+use crate::protocol::{Capabilities, Error, Feature, Result, StoreId, Trust};
 
 /// A set of members.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -111,6 +111,17 @@ impl Sub for Members {
     }
 }
 
+impl Doubts {
+    pub(crate) fn note(&mut self, member: StoreId, trust: Trust) {
+        if trust != Trust::Full {
+            self.young.add(member);
+        }
+        if matches!(trust, Trust::Recovering(_)) {
+            self.recovering.add(member);
+        }
+    }
+}
+
 impl Quorum {
     /// Fewer members than this could not lose one and go on.
     const MIN_SIZE: usize = 3;
@@ -188,20 +199,6 @@ impl Quorum {
         (self.all() - members).len() < self.majority()
     }
 
-    /// Adds a member to the `doubts`, if its incarnation may have forgotten a lease. A lone store
-    /// withholds its grants itself.
-    pub(crate) fn doubt(self, member: StoreId, incarnation: Incarnation, doubts: &mut Doubts) {
-        if !self.has_several() {
-            return;
-        }
-        if incarnation.grace_left.is_some() {
-            doubts.recovering.add(member);
-        }
-        if self.is_young(incarnation) {
-            doubts.young.add(member);
-        }
-    }
-
     /// Whether these `ayes` win a grant. The votes of young members count only if every member
     /// agrees, and a majority is out of its grace. A holder would then still be on one of those.
     pub(crate) fn is_won(self, ayes: Members, Doubts { young, recovering }: Doubts) -> bool {
@@ -209,13 +206,10 @@ impl Quorum {
         (ayes - doubted).len() >= self.majority()
     }
 
-    /// The error for a vote that no member refused, and that was not won. `voters` are the
-    /// incarnations that answered.
-    pub(crate) fn explain_no_grant(
-        self,
-        voters: impl Iterator<Item = Incarnation> + Clone,
-    ) -> Error {
-        let mut graces = Vec::from_iter(voters.clone().filter_map(|it| it.grace_left));
+    /// The error for a vote that no member refused, and that was not won by these `voters`.
+    pub(crate) fn explain_no_grant(self, voters: &[Trust]) -> Error {
+        let left = |trust: &Trust| if let Trust::Recovering(ms) = *trust { Some(ms) } else { None };
+        let mut graces = Vec::from_iter(voters.iter().filter_map(left));
         graces.sort_unstable();
         if let Some(left) = graces.iter().nth_back(self.spare()) {
             return Error::unavailable(format_args!(
@@ -224,20 +218,16 @@ impl Quorum {
                  Builder::grace or ?grace= in the URLs sets this pause",
                 graces.len(),
                 self.size,
-                left.as_secs_f64()
+                f64::from(*left) / 1000.0
             ));
         }
-        Error::unavailable(match voters.into_iter().any(|it| self.is_young(it)) {
+        Error::unavailable(match voters.iter().any(|trust| *trust != Trust::Full) {
             true => {
                 "a server of the quorum has been up for less than a lease, or has evicted keys, so \
                  all must agree, and one did not answer"
             }
             false => "too few of the quorum's servers confirmed the grant",
         })
-    }
-
-    fn is_young(self, incarnation: Incarnation) -> bool {
-        incarnation.uptime < self.grace || incarnation.grace_left.is_some()
     }
 }
 

@@ -97,7 +97,7 @@ impl Vote {
             self.noes.add(answer.member);
         }
         if let Some(incarnation) = answer.incarnation {
-            self.quorum.doubt(answer.member, incarnation, &mut self.doubts);
+            self.doubts.note(answer.member, incarnation.trust);
         }
         self.strike_off(answer.member, answer.op.keys.len());
     }

@@ -10,7 +10,7 @@ mod redis;
 mod settings;
 
 #[cfg(test)]
-pub(crate) use self::memory::{Lifetimes, Memory, ServerFacts, Session};
+pub(crate) use self::memory::{Lifetimes, Memory, RecoveryNews, ServerFacts, Session};
 pub(crate) use self::memory::{MemoryConnection, MemoryServer};
 #[cfg(test)]
 pub(crate) use self::recovery::{

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::servers::Server;
 use super::{MS, Run, SERVER_EPOCH, Sabotage, Step, World};
 use crate::protocol::{Call, Error, ErrorKind, Fault, Reply, Route, Signal, StoreId};
+use crate::stores::RecoveryNews;
 use crate::transport::SentCall;
 
 impl World {
@@ -115,10 +116,10 @@ impl World {
             .chain([&mut self.servers[member.index()]])
             .find(|it| it.incarnation == incarnation)?;
         let clocks = (SERVER_EPOCH + (self.now - self.started) + *skew, self.now);
-        let served =
-            sessions[node].serve((store, *facts), &self.identities[node], (&call, route), clocks);
-        let (reply, wakes) = (served.reply, served.wakes);
-        if served.restored_keys > 0 {
+        let (locker, mut news) = (&self.identities[node], RecoveryNews::default());
+        let (reply, wakes) =
+            sessions[node].serve((store, *facts), locker, (&call, route), clocks, &mut news);
+        if news.restored_keys > 0 {
             self.requests.count("a restore");
         }
         self.note_evictions(&call, &reply.verdicts);

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::renewal::{Renewal, Schedule};
 use crate::manager::request::Options;
 use crate::protocol::{
-    Action, Error, Expiry, Generation, Key, Keys, Label, LeaseFences, LeaseSummary, Mode, Op,
-    Provenance, Release, Renew, Token, keys, ttl_for,
+    Action, Error, Expiry, Generation, Key, Keys, Label, LeaseFences, LeaseRecord, LeaseSummary,
+    Mode, Op, Provenance, Release, Renew, Token, keys, ttl_for,
 };
 use crate::replication::{Copies, LeaseReport, Message, NewLease};
 use crate::support::earliest;
@@ -73,22 +73,16 @@ impl Lease {
     }
 
     pub(super) fn release_of(&self, keys: Keys) -> Message {
-        // Nobody will see the record of a key that is restored only to be released.
-        let provenance = self.provenance(Label::default());
+        let provenance = self.provenance();
         let action = Action::Release(Release { token: self.token, mode: self.mode, provenance });
         self.copies.address_release(Op { keys, action })
     }
 
     /// What lets the store restore the lease. One that is lost must stay lost.
-    fn provenance(&self, label: Label) -> Option<Provenance> {
+    fn provenance(&self) -> Option<Provenance> {
         let held = self.renewals.iter().filter(|it| self.loss.is_none() && !it.keys.is_empty());
         let confirmed_in = held.map(|renewal| renewal.confirmed_in).min()?;
-        Some(Provenance {
-            confirmed_in,
-            fences: self.fences.clone(),
-            acquired_ms: self.acquired_ms,
-            label,
-        })
+        Some(Provenance { confirmed_in, fences: self.fences.clone() })
     }
 
     /// Takes in a report from the store. Returns the error if the report shows that the lease is
@@ -200,9 +194,16 @@ impl Lease {
     }
 
     pub(super) fn renew(&self, now: Instant) -> Renew {
-        let (fence, provenance) =
-            (self.copies.fence(), self.provenance(self.label.clone()).map(Into::into));
-        Renew { token: self.token, ttl: self.ttl(now), mode: self.mode, fence, provenance }
+        let Self { token, mode, acquired_ms, ref label, .. } = *self;
+        let record =
+            |provenance| LeaseRecord { provenance, acquired_ms, label: label.clone() }.into();
+        Renew {
+            token,
+            ttl: self.ttl(now),
+            mode,
+            fence: self.copies.fence(),
+            record: self.provenance().map(record),
+        }
     }
 
     /// The TTL for a renewal that is sent now.

@@ -13,7 +13,7 @@ use crate::manager::output::Output;
 use crate::manager::request::Goal;
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{
-    Acquire, Action, Error, Key, Keys, Mode, Op, Priority, RequestId, Take, Token,
+    Acquire, Action, Error, Key, Keys, Mode, Op, Priority, RequestId, Source, Take, Token,
 };
 use crate::replication::{Message, OpResult, ResendPolicy};
 
@@ -35,8 +35,8 @@ impl Manager {
         }
         let take_over = |Message { op, .. }: &Message| {
             let Action::Release(old) = &op.action else { unreachable!("they are releases") };
-            let from = self.store.identity().owner(old.token).into();
-            let take = Take::Move { from, provenance: old.provenance.clone().map(Into::into) };
+            let owner = self.store.identity().owner(old.token).into();
+            let take = Take::Move(Source { owner, provenance: old.provenance.clone() }.into());
             let (label, priority) = (keys.label.clone(), Priority::LAST);
             let acquire = Acquire { token, ttl, label, priority, enqueue: false, take };
             Op { keys: op.keys.clone(), action: Action::Acquire(acquire) }

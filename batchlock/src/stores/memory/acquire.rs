@@ -18,7 +18,7 @@ impl CallRun<'_> {
             Take::All(_) => self.take_all(keys, acquire, &own),
             Take::Any(count) => self.take_any(keys, acquire, &own, *count),
             Take::From(ticket) => self.take_from(keys, acquire, &own, &ticket.owner),
-            Take::Move { from, .. } => self.take_from(keys, acquire, &own, from),
+            Take::Move(source) => self.take_from(keys, acquire, &own, &source.owner),
         }
     }
 

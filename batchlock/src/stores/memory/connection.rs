@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::model::Memory;
 use super::queues::{Lifetimes, Wake};
-use super::session::{NAME, Served, ServerFacts, Session};
+use super::session::{NAME, RecoveryNews, ServerFacts, Session};
 use crate::protocol::{
     Call, Capabilities, Diagnosis, Error, Fault, Identity, Key, Reply, Result, Route, ServerId,
     Signal, SignalSender, Store, since_1970,
@@ -143,12 +143,15 @@ impl Store for MemoryConnection {
             let time = state.time(now);
             let facts = state.facts(time, now);
             let memory = state.memory(&self.prefix).map_err(Fault::Unreachable)?;
-            let Served { mut reply, wakes, new_grace, restored_keys } = self.session.lock().serve(
+            let (mut session, mut news) = (self.session.lock(), RecoveryNews::default());
+            let (mut reply, wakes) = session.serve(
                 (memory, facts),
                 &self.identity,
                 (call, route),
                 (time, now),
+                &mut news,
             );
+            let RecoveryNews { new_grace, restored_keys } = news;
             if let Some((cause, left)) = new_grace {
                 cause.report(&self.reporter, NAME, left);
             }

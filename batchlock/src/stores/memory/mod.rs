@@ -15,4 +15,4 @@ pub(crate) use self::model::Memory;
 #[cfg(test)]
 pub(crate) use self::queues::Lifetimes;
 #[cfg(test)]
-pub(crate) use self::session::{ServerFacts, Session};
+pub(crate) use self::session::{RecoveryNews, ServerFacts, Session};

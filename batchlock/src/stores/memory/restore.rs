@@ -52,8 +52,8 @@ impl Ledger {
         if self.left != Some(*counter) {
             return 0;
         }
-        let (owner, fence, expires) = (locker.owner(lease.token), lease.fence(), now + lease.ttl);
-        let (acquired_ms, label) = (lease.provenance.acquired_ms, &lease.provenance.label);
+        let (owner, fence, expires) = (locker.owner(lease.token), lease.fence, now + lease.ttl);
+        let Restore { acquired_ms, label, .. } = *lease;
         let mut restored = 0;
         for key in lease.keys.iter() {
             if self.fences.insert((owner.clone(), key.clone()), fence).is_some() {

@@ -27,10 +27,9 @@ pub(crate) struct Session {
     seen: Option<ServerFacts>,
 }
 
-/// A call that has run, and what came of it.
-pub(crate) struct Served {
-    pub(crate) reply: Reply,
-    pub(crate) wakes: Vec<Wake>,
+/// What recovery did for one call.
+#[derive(Default)]
+pub(crate) struct RecoveryNews {
     /// A grace that the locker did not know of, and what is left of it.
     pub(crate) new_grace: Option<(Cause, Duration)>,
     pub(crate) restored_keys: usize,
@@ -48,31 +47,33 @@ impl Session {
         locker: &Identity,
         (call, route): (&Call, Route),
         (time, now): (Duration, Instant),
-    ) -> Served {
-        let (mut new_grace, mut restored_keys) = (None, 0);
+        news: &mut RecoveryNews,
+    ) -> (Reply, Vec<Wake>) {
         if !Standing::matters_to(call) {
-            let (reply, wakes) = memory.run(locker, call, route, time);
-            return Served { reply, wakes, new_grace, restored_keys };
+            return memory.run(locker, call, route, time);
         }
-        let known = self.lookout.standing(now).filter(|_| self.seen == Some(facts));
-        let standing = known.filter(|standing| !standing.is_old(now)).unwrap_or_else(|| {
-            let seen = facts.sighting(time);
-            let marker = *memory.marker.insert(self.lookout.propose(memory.marker, &seen, now));
-            let review = self.lookout.accept(marker, &seen, now);
-            self.seen = Some(facts);
-            new_grace = review.standing.grace(now).filter(|_| review.is_new_grace);
-            review.standing
-        });
+        let reviewed;
+        let standing = match self.lookout.standing(now) {
+            Some(standing) if self.seen == Some(facts) && !standing.is_old(now) => standing,
+            _ => {
+                let seen = facts.sighting(time);
+                let marker = *memory.marker.insert(self.lookout.propose(memory.marker, &seen, now));
+                reviewed = self.lookout.accept(marker, &seen, now);
+                news.new_grace = reviewed.standing.grace(now).filter(|_| reviewed.is_new_grace);
+                self.seen = Some(facts);
+                &reviewed.standing
+            }
+        };
         if let Some(restoration) = standing.restoration(call, locker, now) {
-            restored_keys = memory.restore(locker, &restoration, route.slot, time);
+            news.restored_keys = memory.restore(locker, &restoration, route.slot, time);
         }
         let screened = standing.screen(call);
-        let (mut reply, wakes) = memory.run(locker, screened.as_ref().unwrap_or(call), route, time);
+        let mut ran = memory.run(locker, screened.as_deref().unwrap_or(call), route, time);
         if screened.is_some() {
-            standing.complete(call, &mut reply, &NAME, now);
+            standing.complete(call, &mut ran.0, &NAME, now);
         }
-        reply.incarnation = Some(standing.incarnation(now));
-        Served { reply, wakes, new_grace, restored_keys }
+        ran.0.incarnation = Some(standing.incarnation(now));
+        ran
     }
 }
 

@@ -2,12 +2,12 @@
 //! how long it lasts.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::marker::{Inheritance, Marker, Sighting};
-use super::standing::{Cause, Standing};
+use super::standing::{Cause, LOOK_AGES, Standing};
 use crate::protocol::{Generation, Incarnation, MAX_SPAN};
 
 /// The grace of an empty server on this machine, which cannot show whether it is new or has
@@ -27,7 +27,7 @@ pub(crate) struct RecoverySettings {
 
 /// Counts the incarnations that one locker has met. Its clones share the count.
 #[derive(Clone, Default)]
-pub(crate) struct Generations(Arc<AtomicU64>);
+pub(crate) struct Generations(Arc<AtomicU32>);
 
 /// What one locker knows about the primary at one address.
 pub(crate) struct Lookout {
@@ -88,20 +88,20 @@ impl Lookout {
 
     /// The standing for a call that is sent `now`, or `None` if the primary must be looked at first.
     /// A grace is over only when the marker says so, because another locker may have extended it.
-    pub(crate) fn standing(&mut self, now: Instant) -> Option<Standing> {
+    pub(crate) fn standing(&mut self, now: Instant) -> Option<&Standing> {
         let known = self.known.as_mut()?;
         let is_in_doubt = |(_, left): (_, Duration)| left.is_zero() || known.standing.is_old(now);
         if known.standing.grace(now).is_some_and(is_in_doubt) {
             return None;
         }
-        known.last_used = now;
-        Some(Standing { generation: self.generations.current(), ..known.standing })
+        (known.last_used, known.standing.generation) = (now, self.generations.current());
+        Some(&known.standing)
     }
 
     /// A look that was sent at `sent` has found nothing changed.
     pub(crate) fn note_unchanged(&mut self, sent: Instant) {
         if let Some(Known { standing, .. }) = &mut self.known {
-            standing.checked_at = standing.checked_at.max(sent);
+            standing.ages_at = standing.ages_at.max(sent + LOOK_AGES);
         }
     }
 
@@ -192,8 +192,8 @@ impl Lookout {
             id: marker.id,
             met_in: Generation::default(),
             generation: Generation::default(),
-            uptime: (seen.uptime, now),
-            checked_at: now,
+            young_until: now + self.settings.grace.saturating_sub(seen.uptime),
+            ages_at: now + LOOK_AGES,
             grace: opens.filter(|opens| seen.time < *opens).map(|_| cause),
             opens_at: opens.map(local),
             is_quorum_member: self.settings.is_quorum_member,

@@ -4,7 +4,9 @@
 use std::time::{Duration, Instant};
 
 use super::standing::Standing;
-use crate::protocol::{Call, Identity, Keys, Mode, Provenance, Take, Token};
+use crate::protocol::{
+    Acquire, Call, Identity, Keys, LeaseRecord, Mode, Op, Provenance, Release, Renew, Take, Token,
+};
 
 /// The TTL of keys that are restored only to be released or detached by the next command.
 const BRIEF_TTL: Duration = Duration::from_secs(3);
@@ -25,7 +27,9 @@ pub(crate) struct Restore<'a> {
     pub(crate) token: Token,
     pub(crate) mode: Mode,
     pub(crate) ttl: Duration,
-    pub(crate) provenance: &'a Provenance,
+    pub(crate) fence: u64,
+    pub(crate) acquired_ms: u64,
+    pub(crate) label: &'a str,
 }
 
 impl Standing {
@@ -37,37 +41,37 @@ impl Standing {
         now: Instant,
     ) -> Option<Restoration<'a>> {
         let ends = self.restores_until.filter(|ends| now < *ends)?;
-        let mut leases = Vec::new();
-        let mut add = |keys, token, mode, ttl, provenance: Option<&'a Provenance>| {
-            let provenance = provenance.filter(|it| it.confirmed_in < self.met_in);
-            leases.extend(provenance.map(|provenance| Restore {
-                keys,
-                token,
-                mode,
-                ttl,
-                provenance,
-            }));
+        let restore = |keys: &'a Keys, token, mode, provenance: &Provenance| {
+            let (ttl, fence) = (BRIEF_TTL, provenance.fences.highest(keys));
+            let restore = Restore { keys, token, mode, ttl, fence, acquired_ms: 0, label: "" };
+            (provenance.confirmed_in < self.met_in).then_some(restore)
         };
-        match call {
-            Call::Renew(ops) => {
-                for (keys, renew) in ops.iter().map(|op| (&op.keys, &op.action)) {
-                    add(keys, renew.token, renew.mode, renew.ttl, renew.provenance.as_deref());
-                }
-            }
-            Call::Lock { releases, acquires, .. } => {
-                for (keys, release) in releases.iter().map(|op| (&op.keys, &op.action)) {
-                    add(keys, release.token, release.mode, BRIEF_TTL, release.provenance.as_ref());
-                }
-                for op in acquires {
-                    if let Take::Move { from, provenance } = &op.action.take
-                        && let Some(token) = locker.token_in(from)
-                    {
-                        add(&op.keys, token, Mode::Exclusive, BRIEF_TTL, provenance.as_deref());
-                    }
-                }
-            }
-            Call::Heartbeat(_) | Call::Admin(_) => {}
-        }
+        let renewed = |Op { keys, action }: &'a Op<Renew>| {
+            let LeaseRecord { provenance, acquired_ms, label } = action.record.as_deref()?;
+            let restore = restore(keys, action.token, action.mode, provenance)?;
+            Some(Restore { ttl: action.ttl, acquired_ms: *acquired_ms, label, ..restore })
+        };
+        let released = |Op { keys, action }: &'a Op<Release>| {
+            restore(keys, action.token, action.mode, action.provenance.as_ref()?)
+        };
+        let detached = |Op { keys, action }: &'a Op<Acquire>| {
+            let Take::Move(source) = &action.take else { return None };
+            restore(
+                keys,
+                locker.token_in(&source.owner)?,
+                Mode::Exclusive,
+                source.provenance.as_ref()?,
+            )
+        };
+        let leases: Vec<_> = match call {
+            Call::Renew(ops) => ops.iter().filter_map(renewed).collect(),
+            Call::Lock { releases, acquires, .. } => releases
+                .iter()
+                .filter_map(released)
+                .chain(acquires.iter().filter_map(detached))
+                .collect(),
+            Call::Heartbeat(_) | Call::Admin(_) => return None,
+        };
         (!leases.is_empty()).then(|| Restoration {
             leases,
             incarnation: self.id,
@@ -75,11 +79,5 @@ impl Standing {
             // Another locker may yet extend the grace.
             ledger_ttl: 2 * (ends - now) + BRIEF_TTL,
         })
-    }
-}
-
-impl Restore<'_> {
-    pub(crate) fn fence(&self) -> u64 {
-        self.provenance.fences.highest(self.keys)
     }
 }

@@ -4,13 +4,14 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use crate::protocol::{
-    Acquire, Call, Error, Generation, Incarnation, Issuer, Op, Reply, Take, Verdict,
+    Acquire, Call, Error, Generation, Incarnation, Issuer, Op, Reply, Source, Take, Trust, Verdict,
 };
 use crate::support::{Reporter, events};
 
 /// How long a look at a primary is relied on. A failover normally ends every connection, but a
 /// cluster's node keeps its clients, and can be the primary again later.
 const LOOK_LASTS: Duration = Duration::from_secs(1);
+pub(super) const LOOK_AGES: Duration = Duration::from_millis(800);
 /// How far a promoted replica's clock may be behind the clock that dated a ticket.
 const TICKET_CLOCK_SLACK: Duration = Duration::from_secs(60);
 
@@ -21,9 +22,10 @@ pub(crate) struct Standing {
     /// The generation that began when the locker met this incarnation.
     pub(crate) met_in: Generation,
     pub(super) generation: Generation,
-    /// The server's least uptime, and when it was read.
-    pub(super) uptime: (Duration, Instant),
-    pub(super) checked_at: Instant,
+    /// When the server will have been up for a whole grace.
+    pub(super) young_until: Instant,
+    /// When it is time for another look.
+    pub(super) ages_at: Instant,
     /// The cause of the grace that was running at the look.
     pub(super) grace: Option<Cause>,
     /// When the latest grace ends or ended, unless the locker ignores graces.
@@ -68,16 +70,21 @@ impl Standing {
 
     /// Whether a grant must be followed by another look before it counts.
     pub(crate) fn is_old(&self, now: Instant) -> bool {
-        self.checked_at + LOOK_LASTS <= now
+        self.is_aging(now) && self.ages_at + (LOOK_LASTS - LOOK_AGES) <= now
+    }
+
+    /// Whether it is time for that look, if no grant is to wait for it.
+    pub(crate) fn is_aging(&self, now: Instant) -> bool {
+        self.ages_at <= now
     }
 
     /// The cause of the running grace, and what is left of it.
     pub(crate) fn grace(&self, now: Instant) -> Option<(Cause, Duration)> {
-        self.grace.zip(self.opens_at.map(|at| at - now))
+        Some((self.grace?, self.opens_at? - now))
     }
 
     /// The call to send in place of `call`, if it must differ.
-    pub(crate) fn screen(&self, call: &Call) -> Option<Call> {
+    pub(crate) fn screen(&self, call: &Call) -> Option<Box<Call>> {
         let Call::Lock { releases, rows, acquires } = call else { return None };
         if acquires.iter().all(|op| self.fate(&op.action) == Fate::Sent) {
             return None;
@@ -85,13 +92,14 @@ impl Standing {
         let screened = |op: &Op<Acquire>| match (self.fate(&op.action), &op.action.take) {
             (Fate::Withheld, _) => None,
             (Fate::Revoked, Take::From(ticket)) => {
-                let take = Take::Move { from: ticket.owner.clone(), provenance: None };
+                let take =
+                    Take::Move(Source { owner: ticket.owner.clone(), provenance: None }.into());
                 Some(Op { keys: op.keys.clone(), action: Acquire { take, ..op.action.clone() } })
             }
             _ => Some(op.clone()),
         };
         let acquires = acquires.iter().filter_map(screened).collect();
-        Some(Call::Lock { releases: releases.clone(), rows: rows.clone(), acquires })
+        Some(Call::Lock { releases: releases.clone(), rows: rows.clone(), acquires }.into())
     }
 
     /// Turns the reply to a [screened](Self::screen) call into the reply to the original `call`.
@@ -144,14 +152,17 @@ impl Standing {
 
     /// Describes the incarnation to the layers above, for a call that was `sent` then.
     pub(crate) fn incarnation(&self, sent: Instant) -> Incarnation {
-        let (uptime, read_at) = self.uptime;
+        let trust = match self.opens_at {
+            _ if !self.is_quorum_member => Trust::Full,
+            Some(at) if self.grace.is_some() || sent < at => {
+                Trust::Recovering((at - sent).as_millis().try_into().unwrap_or(u32::MAX))
+            }
+            Some(_) if sent < self.young_until => Trust::Young,
+            _ => Trust::Full,
+        };
         Incarnation {
             id: self.id,
-            uptime: (uptime + (sent - read_at)).saturating_sub(read_at - sent),
-            grace_left: self
-                .opens_at
-                .filter(|at| self.grace.is_some() || sent < *at)
-                .map(|at| at - sent),
+            trust,
             generation: self.generation,
             restores_before: self.restores_until.map_or_else(Generation::default, |_| self.met_in),
         }

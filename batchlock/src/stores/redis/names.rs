@@ -1,16 +1,18 @@
 //! The names of the keys and channels that are used in Redis.
 
-use std::io::Write;
-
 use parking_lot::Mutex;
 
 use crate::protocol::{Key, Slot, hash_tag, slot};
+
+type SlotName = (Option<Slot>, Vec<u8>);
 
 pub(super) struct Names {
     pub(super) prefix: String,
     fence: Helper,
     queues: Helper,
     ledger: Helper,
+    /// The latest name of each node's marker, and its slot. A name takes milliseconds to find.
+    markers: Mutex<foldhash::HashMap<u64, SlotName>>,
 }
 
 impl Names {
@@ -20,6 +22,7 @@ impl Names {
             fence: Helper::new(prefix, "fence"),
             queues: Helper::new(prefix, "lines"),
             ledger: Helper::new(prefix, "restored"),
+            markers: Mutex::default(),
         }
     }
 
@@ -36,8 +39,11 @@ impl Names {
     /// The marker of a lone server, or of the cluster's `node` that owns `slot`. A slot that moves
     /// takes its marker along, and that must not pass for the marker of its new owner.
     pub(super) fn marker(&self, slot: Option<Slot>, node: Option<u64>) -> Vec<u8> {
-        let node = node.map_or_else(String::new, |node| format!(":{node:x}"));
-        Helper::new(&self.prefix, &format!("marker{node}")).name(slot)
+        let Some(node) = node else { return Helper::new(&self.prefix, "marker").name(slot) };
+        let find = || (slot, Helper::new(&self.prefix, &format!("marker:{node:x}")).name(slot));
+        let mut markers = self.markers.lock();
+        let known = markers.remove(&node).filter(|known| known.0 == slot);
+        markers.entry(node).or_insert(known.unwrap_or_else(find)).1.clone()
     }
 
     /// A key that nobody else uses. Everything after the prefix is random, so it lands on a random
@@ -92,14 +98,18 @@ impl Helper {
     }
 
     fn name(&self, wanted: Option<Slot>) -> Vec<u8> {
-        let mut name = self.stem.clone();
+        // The room is for a tag, so that adding one does not allocate again.
+        let mut name = Vec::with_capacity(self.stem.len() + 12);
+        name.extend_from_slice(&self.stem);
         // A hash tag in the prefix already puts every key in one slot.
         let Some(wanted) = wanted.filter(|_| hash_tag(&self.stem).is_none()) else { return name };
         let TagSearch { next, found } = &mut *self.search.lock();
         loop {
             let known = found.get(&wanted).copied();
             name.truncate(self.stem.len());
-            let _ = write!(name, "{{{}}}", known.unwrap_or(*next));
+            for part in ["{", itoa::Buffer::new().format(known.unwrap_or(*next)), "}"] {
+                name.extend_from_slice(part.as_bytes());
+            }
             if known.is_some() {
                 return name;
             }

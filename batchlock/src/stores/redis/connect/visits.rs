@@ -21,7 +21,7 @@ pub(crate) struct Primary {
 #[derive(Default)]
 pub(crate) struct Visits {
     pub(crate) latest: Mutex<Option<Arc<Visit>>>,
-    /// Held during a visit, so that all the calls that need one share it.
+    /// Held during a visit or a full check, so that all the calls that need one share it.
     pub(crate) turn: tokio::sync::Mutex<()>,
 }
 

@@ -10,7 +10,7 @@ use redis::Value;
 use tokio::time::{sleep, timeout};
 
 use super::state::Endorser;
-use crate::protocol::{Call, Error, Fault, Reply, Result};
+use crate::protocol::{Call, Error, Fault, Reply, Result, Verdict};
 use crate::stores::recovery::{Endorsement, HANDOVER, oldest_endorsement};
 use crate::stores::redis::client::Redis;
 use crate::stores::redis::connect::address::Address;
@@ -38,7 +38,7 @@ impl Redis {
         if oldest.is_some_and(|age| !endorser.covers(address, age / 2, Instant::now())) {
             endorser.wanted.notify_one();
         }
-        match Box::pin(self.take_over(address)).await {
+        match self.take_over(address).await {
             Err(error) if oldest.is_some() => Err(Fault::NotRun(error)),
             result => Ok(result.is_ok()),
         }
@@ -50,11 +50,11 @@ impl Redis {
         let usable_at =
             || Some(endorser.latest.lock().as_ref().filter(|it| it.server == *address)?.usable_at);
         if usable_at().is_none() {
-            self.endorse(endorser, address, HANDOVER).await?;
+            Box::pin(self.endorse(endorser, address, HANDOVER)).await?;
         }
         let left = usable_at().map_or(HANDOVER, |at| at - Instant::now());
         if !left.is_zero() {
-            sleep(left).await;
+            Box::pin(sleep(left)).await;
         }
         Ok(())
     }
@@ -68,6 +68,8 @@ impl Redis {
     ) {
         if let Some(endorser) = &self.recovery.endorser
             && let Some(age) = oldest_endorsement(call, self.recovery.settings.grace)
+            && !endorser.covers(address, age, Instant::now())
+            && !reply.verdicts.iter().all(|verdict| matches!(verdict, Verdict::Paused { .. }))
             && let Err(error) = Box::pin(self.endorse(endorser, address, age)).await
         {
             reply.confirmation = Err(error);

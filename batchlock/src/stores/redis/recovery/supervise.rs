@@ -4,12 +4,13 @@
 //! Between faults this adds no round trip. A check travels behind the script, in the same write.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use redis::{Cmd, Value};
 
-use super::visit::marker_text;
-use crate::protocol::{Call, Error, Fault, Reply, Route, Verdict};
+use super::visit::{current_standing, marker_text};
+use crate::protocol::{Call, Error, Fault, Reply, Route};
 use crate::stores::recovery::{Restoration, Standing};
 use crate::stores::redis::client::Redis;
 use crate::stores::redis::connect::info::{ServerInfo, evictions};
@@ -27,21 +28,30 @@ impl Redis {
         call: &Call,
         how: Sending,
     ) -> Result<ServerReply, Fault> {
-        if !Standing::matters_to(call) || !self.await_handover(&link.address, call).await? {
+        let has_endorser = self.recovery.endorser.is_some();
+        if !Standing::matters_to(call)
+            || has_endorser && !Box::pin(self.await_handover(&link.address, call)).await?
+        {
             return Ok(self.exchange(link, call, how, Vec::new()).await?.0);
         }
         loop {
-            let before = self.standing(link).await?;
-            let mut reply = match self.run_under(before.as_ref(), link, call, how).await? {
-                Ok(reply) => reply,
-                redirect => return Ok(redirect),
+            let mut now = Instant::now();
+            let before = match current_standing(link, now) {
+                // Like every rare path here, this is boxed to keep each call's future small.
+                None => Box::pin(self.standing(link)).await.inspect(|_| now = Instant::now())?,
+                known => known,
             };
+            let answered = match &before {
+                Some(before) => self.run_under(before, link, call, how, now).await?,
+                None => Box::pin(self.run_on_a_replica(link, call, how)).await?,
+            };
+            let Ok(mut reply) = answered else { return Ok(answered) };
             if misses_a_good_lease(call, &reply) && Box::pin(self.has_changed(link, before)).await?
             {
                 continue;
             }
-            if reply.verdicts.iter().any(|verdict| !matches!(verdict, Verdict::Paused { .. })) {
-                self.require_endorsement(&link.address, call, &mut reply).await;
+            if has_endorser {
+                Box::pin(self.require_endorsement(&link.address, call, &mut reply)).await;
             }
             return Ok(Ok(reply));
         }
@@ -49,79 +59,94 @@ impl Redis {
 
     async fn run_under(
         &self,
-        before: Option<&(Arc<Visit>, Standing)>,
+        (visit, standing): &(Arc<Visit>, Standing),
         link: &Link,
         call: &Call,
         how: Sending,
+        now: Instant,
     ) -> Result<ServerReply, Fault> {
-        let (now, mut screened, mut check) = (Instant::now(), None, Vec::new());
-        if let Some((visit, standing)) = before {
-            if let Some(restoration) = standing.restoration(call, &self.scripts.identity, now) {
-                Box::pin(self.restore(link, &restoration, how.route)).await?;
-            }
-            screened = standing.screen(call);
-            if screened.as_ref().unwrap_or(call).has_acquires() {
-                check = self.check_for(visit, standing.is_old(now));
-            }
+        if let Some(restoration) = standing.restoration(call, &self.scripts.identity, now) {
+            Box::pin(self.restore(link, &restoration, how.route)).await?;
         }
-        let (mut reply, found) = match screened.as_ref() {
+        let screened = standing.screen(call);
+        let rest = screened.as_deref().unwrap_or(call);
+        // One call carries the full check for all, and does so before any has to wait for it.
+        let is_due = rest.has_acquires() && standing.is_aging(now);
+        let turn = is_due.then(|| link.visits.turn.try_lock().ok()).flatten();
+        let (mut reply, found) = match &screened {
             Some(rest) if rest.keys().next().is_none() => (Reply::new(Vec::new()), Vec::new()),
-            rest => match self.exchange(link, rest.unwrap_or(call), how, check).await? {
+            _ => match self
+                .exchange(link, rest, how, self.check_for(rest, visit, turn.is_some()))
+                .await?
+            {
                 (Ok(reply), found) => (reply, found),
                 (redirect, _) => return Ok(redirect),
             },
         };
-        if let Some((visit, standing)) = before {
-            if screened.is_some() {
-                standing.complete(call, &mut reply, &link.address, now);
-            }
-            reply.incarnation = Some(standing.incarnation(now));
-            if self.passes(visit, &found, now) {
-                return Ok(Ok(reply));
-            }
+        if screened.is_some() {
+            standing.complete(call, &mut reply, &link.address, now);
         }
-        if call.has_acquires() {
-            Box::pin(self.judge_again(link, (call, now), &mut reply)).await?;
+        reply.incarnation = Some(standing.incarnation(now));
+        let has_passed = passes(visit, &found, now);
+        if !has_passed {
+            visit.is_in_doubt.store(true, Relaxed);
+        }
+        let is_unchecked = is_due && turn.is_none() && standing.is_old(now);
+        drop(turn);
+        if !has_passed || is_unchecked {
+            Box::pin(self.judge_again(link, (call, now), &found, &mut reply)).await?;
         }
         Ok(Ok(reply))
     }
 
+    /// A replica redirects or refuses the call, unless it has been promoted just now.
+    async fn run_on_a_replica(
+        &self,
+        link: &Link,
+        call: &Call,
+        how: Sending,
+    ) -> Result<ServerReply, Fault> {
+        let (sent, (mut answered, _)) =
+            (Instant::now(), self.exchange(link, call, how, Vec::new()).await?);
+        if let Ok(reply) = &mut answered {
+            self.judge_again(link, (call, sent), &[], reply).await?;
+        }
+        Ok(answered)
+    }
+
     /// The commands that must follow a grant, to show that nothing was forgotten before it.
-    fn check_for(&self, visit: &Visit, is_old: bool) -> Vec<Cmd> {
-        if is_old {
+    fn check_for(&self, call: &Call, visit: &Visit, is_full: bool) -> Vec<Cmd> {
+        if is_full {
             vec![redis::cmd("MGET").arg(&visit.marker_name).take(), redis::cmd("INFO")]
-        } else if visit.info.can_evict && self.recovery.settings.minds_eviction() {
+        } else if visit.info.can_evict
+            && self.recovery.settings.minds_eviction()
+            && call.has_acquires()
+        {
             vec![redis::cmd("INFO").arg("stats").take()]
         } else {
             Vec::new()
         }
     }
 
-    /// Whether the replies to a check, which was `sent` then, show the server as the visit found it.
-    fn passes(&self, visit: &Visit, found: &[Value], sent: Instant) -> bool {
-        match found {
-            [] => true,
-            [stats] => evictions(stats) == visit.info.evictions,
-            [marker, info, ..] => {
-                let marker = marker_text(marker).unwrap_or_default();
-                let is_unchanged = marker == visit.marker && ServerInfo::read(info) == visit.info;
-                if is_unchanged {
-                    visit.primary.lookout.lock().note_unchanged(sent);
-                }
-                is_unchanged
-            }
-        }
-    }
-
-    /// Judges a call that has already run by a new look at its primary.
+    /// Judges a call that has already run, and whose check `found` this, by a later look. Another
+    /// call's look will do, if it explains what this one found.
     async fn judge_again(
         &self,
         link: &Link,
         (call, sent): (&Call, Instant),
+        found: &[Value],
         reply: &mut Reply,
     ) -> Result<(), Fault> {
-        link.visits.doubt();
-        let after = self.standing(link).await.map_err(|fault| Fault::Unanswered(fault.error()))?;
+        let unanswered = |fault: Fault| Fault::Unanswered(fault.error());
+        drop(link.visits.turn.lock().await);
+        let mut after = self.standing(link).await.map_err(unanswered)?;
+        if let Some((visit, standing)) = &after
+            && (standing.is_old(sent)
+                || standing.grace(sent).is_none() && !passes(visit, found, sent))
+        {
+            visit.is_in_doubt.store(true, Relaxed);
+            after = self.standing(link).await.map_err(unanswered)?;
+        }
         let Some((_, standing)) = after else {
             let cause = format_args!("{} is no longer the primary", link.address);
             return Err(Fault::Unanswered(Error::unavailable(cause)));
@@ -138,7 +163,7 @@ impl Redis {
         link: &Link,
         before: Option<(Arc<Visit>, Standing)>,
     ) -> Result<bool, Fault> {
-        link.visits.doubt();
+        before.iter().for_each(|(visit, _)| visit.is_in_doubt.store(true, Relaxed));
         let after = self.standing(link).await?;
         Ok(after.is_some_and(|(_, after)| before.is_none_or(|(_, before)| before.id != after.id)))
     }
@@ -172,7 +197,23 @@ impl Redis {
     }
 }
 
+/// Whether the replies to a check, which was `sent` then, show the server as the visit found it.
+fn passes(visit: &Visit, found: &[Value], sent: Instant) -> bool {
+    match found {
+        [] => true,
+        [stats] => evictions(stats) == visit.info.evictions,
+        [marker, info, ..] => {
+            let is_unchanged = marker_text(marker).unwrap_or_default() == visit.marker
+                && ServerInfo::read(info) == visit.info;
+            if is_unchanged {
+                visit.primary.lookout.lock().note_unchanged(sent);
+            }
+            is_unchanged
+        }
+    }
+}
+
 fn misses_a_good_lease(call: &Call, reply: &Reply) -> bool {
     let Call::Renew(ops) = call else { return false };
-    ops.iter().zip(&reply.verdicts).any(|(op, it)| op.action.provenance.is_some() && !it.is_done())
+    ops.iter().zip(&reply.verdicts).any(|(op, it)| op.action.record.is_some() && !it.is_done())
 }

@@ -36,18 +36,14 @@ impl Redis {
         &self,
         link: &Link,
     ) -> Result<Option<(Arc<Visit>, Standing)>, Fault> {
-        if let Some(current) = current_standing(link) {
+        if let Some(current) = current_standing(link, Instant::now()) {
             return Ok(Some(current));
         }
-        // Boxed to keep every call's future small.
-        Box::pin(async {
-            let _turn = link.visits.turn.lock().await;
-            match current_standing(link) {
-                None => self.visit(link).await,
-                current => Ok(current),
-            }
-        })
-        .await
+        let _turn = link.visits.turn.lock().await;
+        match current_standing(link, Instant::now()) {
+            None => self.visit(link).await,
+            current => Ok(current),
+        }
     }
 
     /// The grace that a locker with these `settings` would find on a primary. Nothing is written.
@@ -220,9 +216,10 @@ impl Redis {
     }
 }
 
-fn current_standing(link: &Link) -> Option<(Arc<Visit>, Standing)> {
+/// The standing of a link's primary, unless that needs a visit.
+pub(super) fn current_standing(link: &Link, now: Instant) -> Option<(Arc<Visit>, Standing)> {
     let visit = link.visits.latest.lock().clone().filter(|it| !it.is_in_doubt.load(Relaxed))?;
-    let standing = visit.primary.lookout.lock().standing(Instant::now())?;
+    let standing = *visit.primary.lookout.lock().standing(now)?;
     (standing.met_in == visit.met_in).then_some((visit, standing))
 }
 

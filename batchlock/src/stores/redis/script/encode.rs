@@ -8,8 +8,8 @@ use redis::{Cmd, Script};
 
 use super::scripts::{Form, RESTORE, Scripts, source};
 use crate::protocol::{
-    Acquire, Admin, Call, CallKind, HolderId, Key, Mode, Op, Provenance, Renew, RequestedMode,
-    Route, SetRow, Slot, Take, since_1970,
+    Acquire, Admin, Call, CallKind, HolderId, Key, Mode, Op, Renew, RequestedMode, Route, SetRow,
+    Slot, Take, since_1970,
 };
 use crate::stores::record;
 use crate::stores::recovery::Restoration;
@@ -137,9 +137,9 @@ impl Scripts {
         cmd.arg(names.len() + 2).arg(names).arg(&self.names.restore_helpers(slot));
         cmd.arg((incarnation, own_fences_from, millis(*ledger_ttl)));
         for lease in leases {
-            let Provenance { acquired_ms, label, .. } = lease.provenance;
-            let record = record::exclusive(&self.identity, lease.token, *acquired_ms, label);
-            let terms = format!("{} {} {}", lease.mode.name(), millis(lease.ttl), lease.fence());
+            let record =
+                record::exclusive(&self.identity, lease.token, lease.acquired_ms, lease.label);
+            let terms = format!("{} {} {}", lease.mode.name(), millis(lease.ttl), lease.fence);
             cmd.arg((lease.keys.len(), record, terms));
         }
         cmd
@@ -149,7 +149,7 @@ impl Scripts {
         match take {
             Take::Any(count) => _ = write!(text, " any {count}"),
             Take::From(ticket) => text.extend([" from ", &ticket.owner]),
-            Take::Move { from, .. } => text.extend([" move ", from]),
+            Take::Move(source) => text.extend([" move ", &source.owner]),
             Take::All(_) => text.push_str(" all"),
         }
         for (position, key) in keys.iter().enumerate().take_while(|_| take.has_shares()) {

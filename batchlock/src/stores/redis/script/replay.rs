@@ -10,9 +10,9 @@ use testkit::Server;
 
 use super::scripts::{Form, RESTORE, Scripts, source};
 use crate::protocol::{
-    Acquire, Action, Admin, Call, CallKind, Generation, Heartbeat, HolderId, Identity, Issuer, Key,
-    KeyMap, Keys, LeaseFences, Mode, Op, Priority, Provenance, Renew, RequestedMode, Route, SetRow,
-    Share, Take, Ticket, Token, Verdict,
+    Acquire, Action, Admin, Call, CallKind, Heartbeat, HolderId, Identity, Issuer, Key, KeyMap,
+    Keys, Mode, Op, Priority, Renew, RequestedMode, Route, SetRow, Share, Source, Take, Ticket,
+    Token, Verdict,
 };
 use crate::stores::memory::{Lifetimes, Memory};
 use crate::stores::recovery::{Restoration, Restore};
@@ -45,7 +45,7 @@ fn random_take(rng: &mut Rng, keys: &[Key]) -> Take {
             let owner = locker.owner(random_token(rng, Mode::Exclusive)).into();
             match rng.bool() {
                 true => Take::From(Ticket { owner, issuer: Issuer::default() }.into()),
-                false => Take::Move { from: owner, provenance: None },
+                false => Take::Move(Source { owner, provenance: None }.into()),
             }
         }
         2 | 3 => Take::EXCLUSIVE,
@@ -99,7 +99,7 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
         14..=17 => {
             // Below the counter, or above it and the clock.
             let fence = [0, 0, 1, 1_800_000_000_000_000 + rng.u64(..40_000_000)][rng.usize(..4)];
-            (Action::Renew(Renew { token, ttl, mode, fence, provenance: None }), lease_size)
+            (Action::Renew(Renew { token, ttl, mode, fence, record: None }), lease_size)
         }
         18..=20 => {
             let withdraw = SetRow::Withdraw { priority, is_last: rng.u8(..4) == 0 };
@@ -164,15 +164,11 @@ fn restore_in_both(
     let count = if mode == Mode::Exclusive { rng.usize(1..4) } else { 1 };
     let keys = &rng.choose_multiple(KEYS, count).into_iter().map(Into::into).collect();
     let micros = now.as_micros() as u64;
-    let provenance = &Provenance {
-        confirmed_in: Generation::default(),
-        fences: LeaseFences::Same(micros + 2_000_000 - rng.u64(..4_000_000)),
-        acquired_ms: micros / 1000,
-        label: LABELS[rng.usize(..3)].into(),
-    };
+    let (fence, acquired_ms) = (micros + 2_000_000 - rng.u64(..4_000_000), micros / 1000);
+    let label = LABELS[rng.usize(..3)];
     let (token, ttl) = (random_token(rng, mode), rng.u32(1..60) * Duration::from_millis(100));
     let restoration = Restoration {
-        leases: vec![Restore { keys, token, mode, ttl, provenance }],
+        leases: vec![Restore { keys, token, mode, ttl, fence, acquired_ms, label }],
         incarnation: micros / 3_000_000,
         own_fences_from: [1, micros, u64::MAX >> 11, u64::MAX >> 11][rng.usize(..4)],
         ledger_ttl: Duration::from_millis(2000),

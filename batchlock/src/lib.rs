@@ -30,11 +30,10 @@
 //!
 //! # What a lock in Redis cannot promise
 //!
-//! No lease on a key overlaps an exclusive one, as long as Redis keeps its data and clocks run at
-//! about the same rate. A restart, a failover or an eviction can lose a lock, unless it is held on
-//! a [quorum](Builder::connect_quorum) of servers. Even then, a frozen process can act after its
-//! lease has ended. Where a second writer would do harm, pass a [fence](Held::fence) with each
-//! write.
+//! No lease on a key overlaps an exclusive one, as long as clocks run at about the same rate. After
+//! a restart, a failover or an eviction, new locks pause for a [grace](Builder::grace) to keep it so.
+//! But a frozen process can act after its lease has ended. Where a second writer would do harm, pass
+//! a [fence](Held::fence) with each write.
 //!
 //! # Cargo features
 //!

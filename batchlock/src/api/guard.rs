@@ -140,8 +140,9 @@ impl Guard {
     /// # Ok(()) }
     /// ```
     ///
-    /// The ticket is URL-safe text of about 60 characters. It cannot be guessed, but anyone who can
-    /// read Redis can work it out.
+    /// The ticket is URL-safe text of about 80 characters, and 8 more for each further primary of a
+    /// cluster that has its keys. It cannot be guessed, but anyone who can read Redis can work it out.
+    /// It is lost if Redis restarts or fails over.
     ///
     /// # Errors
     ///

@@ -78,7 +78,8 @@ impl Locker {
     ///
     /// It never waits for a holder, whatever its [`wait`](Request::wait). It skips the keys that
     /// are held, promised to a waiter, or the caller's own, and may get none. [`Guard::keys`] says
-    /// which it got, and [`Guard::split`] lets each be freed by itself.
+    /// which it got, and [`Guard::split`] lets each be freed by itself. It does use its
+    /// wait for a [grace](crate::Builder::grace).
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {

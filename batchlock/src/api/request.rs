@@ -37,7 +37,8 @@ use crate::support::{Function, events};
 ///   under 100 ms, a `max_hold` of zero, a `keep` over a third of the lease, or a mode, limit or
 ///   ticket that cannot be used. A [quorum](crate::Builder::connect_quorum) refuses more.
 /// - `Unavailable` or `Rejected`: Redis did not answer, or said no. A request that waits for a
-///   holder is `Unavailable` only if its wait ends during the outage.
+///   holder is `Unavailable` only if its wait ends during the outage. So is any request whose wait
+///   ends during a [grace](crate::Builder::grace).
 /// - `Lost`: it needed a key from an enclosing body that has lost it, or its own grant was lost
 ///   before it was polled again.
 /// - `Closed`: the locker is closing.
@@ -147,7 +148,8 @@ impl Request {
     /// [`shared`](Self::shared), a [`permit`](Self::permit) or from
     /// [`Locker::lock_any`](crate::Locker::lock_any).
     ///
-    /// A resume that fails or is cancelled may free the keys.
+    /// A resume that fails or is cancelled may free the keys. After a restart or a failover it is
+    /// `Lost`, and does free them. In any other [grace](crate::Builder::grace), it waits.
     pub fn resume(mut self, ticket: impl AsRef<str>) -> Self {
         self.spec.resume(ticket.as_ref());
         self

@@ -193,17 +193,20 @@ async fn a_foreign_value_never_gives_way() {
 
 #[tokio::test]
 async fn a_key_that_is_deleted_in_a_grace_stays_deleted() {
-    let mut server = Server::start();
-    let locker = connect(server.url()).await;
-    let guard = locker.lock(["a"]).lease(SHORT_LEASE).await.unwrap();
-    server.restart();
-    keys_become(&server, &["a"]).await;
-    let renewals = server.calls("pexpire");
-    eventually("a later renewal runs", || server.calls("pexpire") > renewals + 1).await;
-    server.run(("DEL", "lock:a"));
-    soon(guard.lost()).await;
-    assert_fails(guard.release().await, Lost, "deleted");
-    assert!(server.keys().is_empty());
+    for deletion in [&["DEL", "lock:a"][..], &["FLUSHALL"]] {
+        let mut server = Server::start();
+        let locker = connect(server.url()).await;
+        let guard = locker.lock(["a"]).lease(SHORT_LEASE).await.unwrap();
+        server.restart();
+        keys_become(&server, &["a"]).await;
+        let renewals = server.calls("pexpire");
+        eventually("a later renewal runs", || server.calls("pexpire") > renewals + 1).await;
+        server.run(deletion);
+        soon(guard.lost()).await;
+        assert!(locker.diagnose().await.unwrap().grace_left().is_some(), "it outlasted the grace");
+        assert_fails(guard.release().await, Lost, "deleted");
+        assert!(server.keys().is_empty());
+    }
 }
 
 #[tokio::test]

@@ -32,7 +32,7 @@ pub(super) enum Upset {
     FailBack,
     /// A full server drops a key.
     Eviction,
-    /// Someone deletes a held key on purpose.
+    /// Someone deletes a held key on purpose, or every key.
     Deletion,
 }
 
@@ -236,6 +236,10 @@ impl World {
                 Call::Admin(vec![Op { keys: [key.clone()].into(), action: Admin::Evict(holders) }]),
             );
             self.doom(key, "a deletion in a grace");
+            if self.rng.bool() {
+                self.servers[0].store = Memory::new(Lifetimes::REAL);
+                self.excuse_every_loss();
+            }
         }
     }
 
@@ -255,8 +259,12 @@ impl World {
         self.run_as_a_stranger(key, Call::Lock { releases, rows: vec![], acquires: vec![] });
         self.doom(key, "an intruder");
         // Its grant stops every restore in the slot.
-        for other in Vec::from_iter((0..self.keys).map(|number| self.key(number))) {
-            self.requests.causes.note_eviction(&other, self.now);
+        self.excuse_every_loss();
+    }
+
+    fn excuse_every_loss(&mut self) {
+        for key in Vec::from_iter((0..self.keys).map(|number| self.key(number))) {
+            self.requests.causes.note_eviction(&key, self.now);
         }
     }
 

@@ -90,6 +90,8 @@ pub struct Arena {
     /// The restarts that took under half a lease. They are no excuse for a loss.
     pub brief_restarts: Vec<RangeInclusive<Time>>,
     pub excuses: Vec<Excuse>,
+    /// Every fault, and when it began.
+    pub log: Vec<(Time, Fault)>,
 }
 
 impl Arena {
@@ -116,7 +118,7 @@ impl Arena {
             "quorum5" => Deployment::Quorum(Members::start(5)),
             _ => bail!("no deployment is called {name}"),
         };
-        let (workers, deck, tally, brief_restarts, excuses) = Default::default();
+        let (workers, deck, tally, brief_restarts, excuses, log) = Default::default();
         let mut arena = Self {
             workers,
             deployment,
@@ -127,6 +129,7 @@ impl Arena {
             tally,
             brief_restarts,
             excuses,
+            log,
         };
         arena.workers = (0..WORKERS).map(|index| arena.spawn(index)).collect();
         Ok(arena)
@@ -250,6 +253,7 @@ impl Arena {
         if fault.may_lose_holds() {
             self.excuses.push(Excuse { during: started..=now(), keys: keys_struck });
         }
+        self.log.push((started, fault));
         *self.tally.entry(fault).or_default() += 1;
     }
 

@@ -85,6 +85,8 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
     }
     ensure!(left.is_empty(), "keys were left after one lease: {left:?}");
     if let Some(first) = report.violations.first() {
+        println!("  the faults began at {:?}", arena.log);
+        report.violations.iter().skip(1).take(9).for_each(|other| println!("  {other}"));
         bail!("{} violations, the first being {first}", report.violations.len());
     }
     Ok(())

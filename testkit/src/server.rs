@@ -86,6 +86,9 @@ impl Server {
         self.run(("CONFIG", "SET", "masteruser", user));
         if is_lagging {
             primary.run(("CLIENT", "KILL", "TYPE", "replica"));
+        } else {
+            // A Sentinel that has promoted it meanwhile has saved the wrong login.
+            self.run(("CONFIG", "REWRITE"));
         }
     }
 

@@ -123,6 +123,16 @@ async fn a_released_ticket_works_once() {
 }
 
 #[tokio::test]
+async fn a_released_ticket_outlasts_a_restart_that_keeps_its_keys() {
+    let mut server = Server::start();
+    let (locker, seats) = (connect(server.url() + "?grace=1s").await, ["seat:1", "seat:2"]);
+    seats.iter().for_each(|key| server.run(("SET", format!("lock:{key}"), DETACHED, "EX", 600)));
+    server.run("SAVE");
+    server.restart_from_snapshot();
+    locker.lock(seats).resume(TICKET).await.unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_released_marker_is_respected_and_written_the_same() {
     let server = Server::start();
     let locker = connect(server.url()).await;

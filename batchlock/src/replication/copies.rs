@@ -12,7 +12,7 @@ use super::answer::{Answer, Outcome};
 use super::message::Message;
 use super::quorum::{Members, Quorum};
 use crate::protocol::{
-    Acquire, Action, Error, Key, Keys, Label, Op, Priority, StoreId, Take, Token, safe_until,
+    Acquire, Action, Error, Key, Keys, Label, Op, Priority, StoreId, Take, Token, Trust, safe_until,
 };
 
 /// How soon a lease that only some members granted is renewed, which restores it on the others.
@@ -32,6 +32,8 @@ pub(crate) struct LeaseReport {
     pub(super) kind: ReportKind,
     pub(super) member: StoreId,
     pub(super) incarnation: Option<u64>,
+    /// The member is in a grace, so it may have evicted a key that nobody deleted.
+    pub(super) is_recovering: bool,
     pub(super) sent: Instant,
 }
 
@@ -60,7 +62,7 @@ struct QuorumCopies {
     /// For each member, the incarnation in which it last had all the keys. A miss does not erase
     /// it.
     incarnations: Vec<Option<u64>>,
-    /// A member has dropped a key early, without restarting. Nothing is restored after that, or the
+    /// A member has dropped a key early, outside a grace. Nothing is restored after that, or the
     /// holder would undo a `force_release`.
     was_evicted: bool,
     round: Round,
@@ -83,7 +85,10 @@ struct Round {
 impl LeaseReport {
     pub(super) fn new(token: Token, kind: ReportKind, answer: &Answer, missing: Vec<Key>) -> Self {
         let (named, incarnation) = (answer.op.keys.clone(), answer.incarnation.map(|it| it.id));
-        Self { token, named, missing, kind, member: answer.member, incarnation, sent: answer.sent }
+        let is_recovering =
+            answer.incarnation.is_some_and(|it| matches!(it.trust, Trust::Recovering(_)));
+        let Answer { member, sent, .. } = *answer;
+        Self { token, named, missing, kind, member, incarnation, is_recovering, sent }
     }
 
     /// The error for a lease that this report has shown to have lost `key`.
@@ -230,8 +235,9 @@ impl QuorumCopies {
         if presence.is_some_and(|it| report.sent < it.heard) {
             return false;
         }
-        let has_restarted = self.incarnations[report.member.index()] != report.incarnation;
-        self.was_evicted |= presence.take().is_some_and(|it| !has_restarted && now < it.safe_until);
+        let has_forgotten =
+            report.is_recovering || self.incarnations[report.member.index()] != report.incarnation;
+        self.was_evicted |= presence.take().is_some_and(|it| !has_forgotten && now < it.safe_until);
         self.lacking.add(report.member);
         if self.round.includes(report) {
             self.round.to_restore.add(report.member);

@@ -83,9 +83,10 @@ async fn a_quorum_goes_on_while_one_of_its_servers_evicts_and_not_while_two_do()
         server.run(("CONFIG", "SET", "maxmemory-policy", "volatile-lru"));
     }
     let locker = builder().response_timeout(SECOND).connect_quorum(quorum.urls()).await.unwrap();
-    let _guard = locker.lock(["a"]).await.unwrap();
+    let _guard = locker.lock(["a"]).lease(GRACE).await.unwrap();
     eventually("each has it", || quorum.keys().len() == 3).await;
     quorum.servers[0].evict();
+    keys_become(&quorum.servers[0], &["a"]).await;
     drop(locker.try_lock(["b"]).await.unwrap());
     quorum.servers[1].evict();
     assert_fails(locker.try_lock(["c"]).await, Unavailable, "2 of the quorum's 3 servers");

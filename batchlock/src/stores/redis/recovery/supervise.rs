@@ -46,9 +46,17 @@ impl Redis {
                 None => Box::pin(self.run_on_a_replica(link, call, how)).await?,
             };
             let Ok(mut reply) = answered else { return Ok(answered) };
-            if misses_a_good_lease(call, &reply) && Box::pin(self.has_changed(link, before)).await?
-            {
-                continue;
+            if misses_a_good_lease(call, &reply) {
+                // The look also writes the marker again after a `FLUSHALL`, so that no new locker
+                // takes that for a restart.
+                before.iter().for_each(|(visit, _)| visit.is_in_doubt.store(true, Relaxed));
+                match (before, Box::pin(self.standing(link)).await?) {
+                    (Some((_, before)), Some((_, after))) if before.id == after.id => {
+                        reply.incarnation = Some(after.incarnation(now));
+                    }
+                    (_, Some(_)) => continue,
+                    (_, None) => {}
+                }
             }
             if has_endorser {
                 Box::pin(self.require_endorsement(&link.address, call, &mut reply)).await;
@@ -154,18 +162,6 @@ impl Redis {
         standing.overrule((call, sent), reply, &link.address, Instant::now());
         reply.incarnation = Some(standing.incarnation(sent));
         Ok(())
-    }
-
-    /// Whether the link has come to lead to another incarnation. The look also writes the marker
-    /// again after a `FLUSHALL`, so that no new locker takes that for a restart.
-    async fn has_changed(
-        &self,
-        link: &Link,
-        before: Option<(Arc<Visit>, Standing)>,
-    ) -> Result<bool, Fault> {
-        before.iter().for_each(|(visit, _)| visit.is_in_doubt.store(true, Relaxed));
-        let after = self.standing(link).await?;
-        Ok(after.is_some_and(|(_, after)| before.is_none_or(|(_, before)| before.id != after.id)))
     }
 
     /// Nothing is restored in a slot that is moving. The call that follows finds out what is there.

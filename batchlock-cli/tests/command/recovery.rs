@@ -1,5 +1,7 @@
 //! The command while Redis restarts.
 
+use std::time::Duration;
+
 use testkit::{Quorum, Relay, Server, wait_until};
 
 use crate::support::*;
@@ -34,20 +36,21 @@ fn looking_writes_no_marker_and_a_grace_of_zero_is_warned_of() {
     assert_has(&exits(1, &mut batchlock(&(server.url() + "?grace=0s"), "check")), &["two holders"]);
 }
 
-#[tokio::test]
-async fn a_short_lease_does_not_take_a_held_key_on_a_quorum_after_one_restart() {
+#[test]
+fn a_short_lease_does_not_take_a_held_key_on_a_quorum_after_one_restart() {
     let mut quorum = Quorum::start(3);
     let relays = quorum.relays();
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     let service = batchlock::Locker::builder().connect_quorum(relays.iter().map(Relay::url));
-    let service = service.await.unwrap();
-    quorum.wait_out(std::time::Duration::from_secs(10));
+    let service = runtime.block_on(service).unwrap();
+    quorum.wait_out(Duration::from_secs(10));
     // The service's key is on a bare majority, and it cannot restore what one of those forgets.
     relays[2].cut();
-    let guard = service.lock(["a"]).await.unwrap();
+    let guard = runtime.block_on(service.lock(["a"]).into_future()).unwrap();
     relays[1].cut();
     quorum.servers[1].restart();
-    quorum.wait_out(std::time::Duration::from_secs(1));
+    quorum.wait_out(Duration::from_secs(1));
     let mut job = script(&quorum.urls().join(" "), "--lease 1s --wait 0s a", "true");
     let status = job.output().unwrap().status;
-    assert!(!status.success() || guard.is_lost(), "the key had two holders");
+    assert!(status.code() == Some(75) || guard.is_lost(), "{status} while the key was held");
 }

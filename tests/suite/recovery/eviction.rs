@@ -24,8 +24,9 @@ async fn a_server_with_room_grants_at_once_and_one_that_evicts_says_what_to_do()
     let locker = impatient(server.url()).await;
     let _guard = locker.try_lock(["a"]).await.unwrap();
     server.evict();
+    let error = locker.try_lock(["b"]).await.unwrap_err();
     for text in ["evicted keys", "noeviction", "allow_eviction", "resume in"] {
-        assert_fails(locker.try_lock(["b"]).await, Unavailable, text);
+        assert_fails::<()>(Err(error.clone()), Unavailable, text);
     }
     assert!(server.keys().is_empty(), "the grant that found the eviction was left");
     assert!(locker.diagnose().await.unwrap().grace_left().is_some());

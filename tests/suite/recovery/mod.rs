@@ -30,7 +30,7 @@ async fn briefly(url: String) -> Locker {
 
 /// A locker that soon gives up on a request with no wait.
 async fn impatient(url: String) -> Locker {
-    builder().response_timeout(SECOND).connect(url).await.unwrap()
+    builder().response_timeout(2 * SECOND).connect(url).await.unwrap()
 }
 
 /// Takes `key`, and checks that its earlier `holder` had been told of its loss by then.

@@ -100,7 +100,8 @@ pub(crate) fn restored(address: &dyn Display, keys: usize) {
 }
 
 pub(crate) fn eviction_policy(address: &dyn Display, policy: &str) {
-    let message = "Redis evicts keys when it is full, which stops new locks; set maxmemory-policy to noeviction";
+    let message =
+        "Redis evicts when it is full, which stops locks; set maxmemory-policy to noeviction";
     warn!(target: TARGET, event = "eviction_policy", %address, policy, "{message}");
 }
 

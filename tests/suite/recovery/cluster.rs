@@ -41,6 +41,8 @@ async fn a_node_that_fails_back_is_noticed_on_a_connection_that_stayed_open() {
         wait_until("it takes over", || cluster.nodes[node].is_primary());
         cluster.settle();
     }
+    // Redis 6.2 holds writes back for some seconds after a manual failover.
+    cluster.nodes[0].run(("DEL", format!("lock:{key}")));
     // A failover that loses data takes longer than the second for which a look is relied on.
     tokio::time::sleep(SECOND.saturating_sub(last_used.elapsed())).await;
     assert_fails(idle.try_lock([&key]).await, Unavailable, "failover");

@@ -145,7 +145,8 @@ async fn a_release_or_a_detach_that_comes_before_the_restore_is_no_loss() {
     let bystander = locker.lock(["d"]).await.unwrap();
     relay.cut();
     server.restart();
-    let (released, ticket, ()) = tokio::join!(biased; released.release(), detached.detach(600 * SECOND), async { relay.mend() });
+    let (release, detach) = (released.release(), detached.detach(600 * SECOND));
+    let (released, ticket, ()) = tokio::join!(biased; release, detach, async { relay.mend() });
     let ticket = released.and(ticket).unwrap();
     keys_become(&server, &["c", "d"]).await;
     bystander.release().await.unwrap();

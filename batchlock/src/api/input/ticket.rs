@@ -47,7 +47,8 @@ pub(crate) fn read(ticket: &str, keys: &[Key]) -> Result<Ticket> {
             if is_hex(locker, LOCKER_DIGITS) && is_detached(token) && is_ending(ending) =>
         {
             let (seen, issuer) = ending.split_at(HASH_DIGITS);
-            let cause = "the ticket is for other keys, or was cut short; name exactly those that were detached";
+            let cause = "the ticket is for other keys, or was cut short; \
+                         name exactly the keys that were detached";
             let ticket = || Ticket {
                 owner: format!("{locker}-{token}").into(),
                 issuer: read_issuer(issuer),

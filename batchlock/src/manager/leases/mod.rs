@@ -186,7 +186,8 @@ impl Leases {
         Op { keys, action: Action::Renew(self.live[&token].0.renew(now)) }
     }
 
-    /// Ends a renewal, which was confirmed in this generation or else failed. The lease may have ended while it was in flight.
+    /// Ends a renewal, which was confirmed in this generation or else failed. The lease may have
+    /// ended while it was in flight.
     pub(super) fn finish_renewal(
         &mut self,
         RenewalId(token, position): RenewalId,

@@ -107,7 +107,6 @@ impl Lookout {
 
     /// The marker that the primary should have. `found` is the one that it has.
     pub(crate) fn propose(&self, found: Option<Marker>, seen: &Sighting, now: Instant) -> Marker {
-        let RecoverySettings { grace, handover, .. } = self.settings;
         let (remembered, predecessor) = match &self.known {
             Some(known) if known.marker.names(seen) => (Some(known.marker), None),
             known => (None, known.as_ref()),
@@ -116,38 +115,19 @@ impl Lookout {
         let current = found.filter(|marker| marker.names(seen)).or(remembered);
         let mut marker = current.unwrap_or_else(|| Self::first_marker(found.is_some(), seen));
         // A locker that ignores graces writes no marker, so no other would know a random id.
-        if grace.is_zero() && current.is_none() && seen.run.is_none() {
+        if self.settings.grace.is_zero() && current.is_none() && seen.run.is_none() {
             marker.id = Incarnation::NAMELESS;
         }
         marker.follow_clock(seen.time);
         if marker.run.is_none() {
             (marker.run, marker.promotion) = (seen.run, seen.promotion);
         }
-
         if remembered.is_none() {
-            let is_no_newcomer = predecessor.is_some() || !seen.is_local;
-            if marker.inheritance == Inheritance::Unknown && is_no_newcomer {
-                marker.inheritance = Inheritance::Nothing;
-            }
-            let last_used = predecessor.map(|it| seen.time.saturating_sub(now - it.last_used));
-            let handover = if marker.promotion.is_some() { handover } else { Duration::ZERO };
-            let full = marker.began.max(last_used.unwrap_or_default()) + handover + grace;
-            let ends = match (marker.inheritance, current) {
-                (Inheritance::Unknown, None) => full.min(seen.time + NEW_SERVER_GRACE),
-                (Inheritance::Unknown, Some(_)) => Duration::ZERO,
-                _ => full,
-            };
-            marker.grace_ends = marker.grace_ends.max(ends);
+            let unused_for = predecessor.map(|known| now - known.last_used);
+            self.extend_grace(&mut marker, seen, unused_for, current.is_none());
         }
-
         if self.settings.minds_eviction() {
-            if let Some(count) = seen.evictions.filter(|count| *count != marker.evictions) {
-                (marker.evictions, marker.evicted_at) = (count, seen.time);
-            }
-            if !marker.evicted_at.is_zero() {
-                marker.eviction_grace_ends =
-                    marker.eviction_grace_ends.max(marker.evicted_at + grace);
-            }
+            marker.note_evictions(seen, self.settings.grace);
         }
         marker
     }
@@ -204,6 +184,33 @@ impl Lookout {
                 true => marker.began,
                 false => Duration::ZERO,
             },
+        }
+    }
+
+    /// Makes the grace of an incarnation that this locker has just met as long as the locker's own.
+    /// If the locker knew an earlier one, it last used that `unused_for` ago.
+    fn extend_grace(
+        &self,
+        marker: &mut Marker,
+        seen: &Sighting,
+        unused_for: Option<Duration>,
+        is_first: bool,
+    ) {
+        let may_be_new = seen.is_local && unused_for.is_none();
+        if marker.inheritance == Inheritance::Unknown && !may_be_new {
+            marker.inheritance = Inheritance::Nothing;
+        }
+        let last_used = unused_for.map_or(Duration::ZERO, |span| seen.time.saturating_sub(span));
+        let handover = marker.promotion.map_or(Duration::ZERO, |_| self.settings.handover);
+        let full = marker.began.max(last_used) + handover + self.settings.grace;
+        match marker.inheritance {
+            Inheritance::Unknown if is_first => {
+                marker.grace_ends = full.min(seen.time + NEW_SERVER_GRACE)
+            }
+            Inheritance::Unknown => {}
+            Inheritance::Nothing | Inheritance::Data => {
+                marker.grace_ends = full.max(marker.grace_ends)
+            }
         }
     }
 

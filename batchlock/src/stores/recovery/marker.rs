@@ -86,6 +86,16 @@ impl Marker {
         }
     }
 
+    /// Any change in the count of evictions starts a `grace`, since any key may have been a lock.
+    pub(super) fn note_evictions(&mut self, seen: &Sighting, grace: Duration) {
+        if let Some(count) = seen.evictions.filter(|count| *count != self.evictions) {
+            (self.evictions, self.evicted_at) = (count, seen.time);
+        }
+        if !self.evicted_at.is_zero() {
+            self.eviction_grace_ends = self.eviction_grace_ends.max(self.evicted_at + grace);
+        }
+    }
+
     /// If the server's clock has been set back, moves each grace back too. Otherwise it would last
     /// until the clock had caught up.
     pub(super) fn follow_clock(&mut self, time: Duration) {

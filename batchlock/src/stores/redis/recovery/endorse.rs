@@ -134,8 +134,10 @@ impl Redis {
             Wait { replicas: self.topology.replica_count().max(1), limit: HANDOVER.min(limit) };
         let write = redis::cmd("EVAL").arg((WRITE, 1, self.scripts.names.probe())).take();
         let Ok(link) = self.links.get(address, Use::Endorsement).await else { return false };
-        let replies = link.send_all(&pipeline([write, wait.command()]), wait.limit).await;
-        matches!(replies.as_deref(), Ok([Value::Int(1), count @ Value::Int(_)]) if !wait.is_short(count))
+        match link.send_all(&pipeline([write, wait.command()]), wait.limit).await.as_deref() {
+            Ok([Value::Int(1), count @ Value::Int(_)]) => !wait.is_short(count),
+            _ => false,
+        }
     }
 }
 

@@ -174,12 +174,9 @@ impl Redis {
 
     /// Some proxies pass `TIME` only from within a script.
     async fn read_time(&self, link: &Link, reply: &Value) -> Result<Duration, Fault> {
+        let in_a_script = redis::cmd("EVAL").arg(("return redis.call('TIME')", 0)).take();
         let reply = match reply {
-            Value::ServerError(_) => {
-                &link
-                    .send(redis::cmd("EVAL").arg(("return redis.call('TIME')", 0)), Duration::ZERO)
-                    .await?
-            }
+            Value::ServerError(_) => &link.send(&in_a_script, Duration::ZERO).await?,
             reply => reply,
         };
         if let Some(error) = replies::error_of(reply) {

@@ -61,7 +61,7 @@ impl Members {
                 let snapshot_age = rng.bool().then_some(span / 2);
                 minority
                     .iter_mut()
-                    .for_each(|server| drop(forgetting::restart(server, snapshot_age)));
+                    .for_each(|server| _ = forgetting::restart(server, snapshot_age));
             }
             Fault::RestartAll => {
                 links().for_each(Relay::cut);

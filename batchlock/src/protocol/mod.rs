@@ -29,7 +29,8 @@ pub(crate) use self::op::{
     Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow, Share, Take,
 };
 pub(crate) use self::recovery::{
-    Generation, Incarnation, Issuer, LeaseFences, LeaseRecord, Provenance, Source, Ticket, Trust,
+    Generation, Incarnation, Issuer, LeaseFences, LeaseRecord, Provenance, Source, Ticket,
+    VoterTrust,
 };
 pub(crate) use self::slot::{SLOT_COUNT, ServerId, Slot, hash_tag, slot, slot_of};
 pub(crate) use self::store::{

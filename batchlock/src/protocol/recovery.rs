@@ -8,7 +8,7 @@ use super::keys::{Key, KeyMap};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Incarnation {
     pub(crate) id: u64,
-    pub(crate) trust: Trust,
+    pub(crate) trust: VoterTrust,
     /// The locker's generation when the call was sent.
     pub(crate) generation: Generation,
     /// Leases that were last confirmed before this generation may have been restored with the call.
@@ -18,7 +18,7 @@ pub(crate) struct Incarnation {
 /// Whether an incarnation's vote could be relied on when a call was sent. A lone store withholds its
 /// own grants, so it is always trusted.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Trust {
+pub(crate) enum VoterTrust {
     Full,
     /// It has been up for less than the grace, but has passed for a new server.
     Young,

@@ -12,7 +12,8 @@ use super::answer::{Answer, Outcome};
 use super::message::Message;
 use super::quorum::{Members, Quorum};
 use crate::protocol::{
-    Acquire, Action, Error, Key, Keys, Label, Op, Priority, StoreId, Take, Token, Trust, safe_until,
+    Acquire, Action, Error, Key, Keys, Label, Op, Priority, StoreId, Take, Token, VoterTrust,
+    safe_until,
 };
 
 /// How soon a lease that only some members granted is renewed, which restores it on the others.
@@ -86,7 +87,7 @@ impl LeaseReport {
     pub(super) fn new(token: Token, kind: ReportKind, answer: &Answer, missing: Vec<Key>) -> Self {
         let (named, incarnation) = (answer.op.keys.clone(), answer.incarnation.map(|it| it.id));
         let is_recovering =
-            answer.incarnation.is_some_and(|it| matches!(it.trust, Trust::Recovering(_)));
+            answer.incarnation.is_some_and(|it| matches!(it.trust, VoterTrust::Recovering(_)));
         let Answer { member, sent, .. } = *answer;
         Self { token, named, missing, kind, member, incarnation, is_recovering, sent }
     }

@@ -3,7 +3,7 @@
 use std::ops::{BitAnd, BitOr, Sub};
 use std::time::Duration;
 
-use crate::protocol::{Capabilities, Error, Feature, Result, StoreId, Trust};
+use crate::protocol::{Capabilities, Error, Feature, Result, StoreId, VoterTrust};
 
 /// A set of members.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -112,11 +112,11 @@ impl Sub for Members {
 }
 
 impl Doubts {
-    pub(crate) fn note(&mut self, member: StoreId, trust: Trust) {
-        if trust != Trust::Full {
+    pub(crate) fn note(&mut self, member: StoreId, trust: VoterTrust) {
+        if trust != VoterTrust::Full {
             self.young.add(member);
         }
-        if matches!(trust, Trust::Recovering(_)) {
+        if matches!(trust, VoterTrust::Recovering(_)) {
             self.recovering.add(member);
         }
     }
@@ -207,8 +207,10 @@ impl Quorum {
     }
 
     /// The error for a vote that no member refused, and that was not won by these `voters`.
-    pub(crate) fn explain_no_grant(self, voters: &[Trust]) -> Error {
-        let left = |trust: &Trust| if let Trust::Recovering(ms) = *trust { Some(ms) } else { None };
+    pub(crate) fn explain_no_grant(self, voters: &[VoterTrust]) -> Error {
+        let left = |trust: &VoterTrust| {
+            if let VoterTrust::Recovering(ms) = *trust { Some(ms) } else { None }
+        };
         let mut graces = Vec::from_iter(voters.iter().filter_map(left));
         graces.sort_unstable();
         if let Some(left) = graces.iter().nth_back(self.spare()) {
@@ -221,7 +223,7 @@ impl Quorum {
                 f64::from(*left) / 1000.0
             ));
         }
-        Error::unavailable(match voters.iter().any(|trust| *trust != Trust::Full) {
+        Error::unavailable(match voters.iter().any(|trust| *trust != VoterTrust::Full) {
             true => {
                 "a server of the quorum has been up for less than a lease, or has evicted keys, so \
                  all must agree, and one did not answer"

@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use crate::protocol::{
-    Acquire, Call, Error, Generation, Incarnation, Issuer, Op, Reply, Source, Take, Trust, Verdict,
+    Acquire, Call, Error, Generation, Incarnation, Issuer, Op, Reply, Source, Take, Verdict,
+    VoterTrust,
 };
 use crate::support::{Reporter, events};
 
@@ -153,12 +154,12 @@ impl Standing {
     /// Describes the incarnation to the layers above, for a call that was `sent` then.
     pub(crate) fn incarnation(&self, sent: Instant) -> Incarnation {
         let trust = match self.opens_at {
-            _ if !self.is_quorum_member => Trust::Full,
+            _ if !self.is_quorum_member => VoterTrust::Full,
             Some(at) if self.grace.is_some() || sent < at => {
-                Trust::Recovering((at - sent).as_millis().try_into().unwrap_or(u32::MAX))
+                VoterTrust::Recovering((at - sent).as_millis().try_into().unwrap_or(u32::MAX))
             }
-            Some(_) if sent < self.young_until => Trust::Young,
-            _ => Trust::Full,
+            Some(_) if sent < self.young_until => VoterTrust::Young,
+            _ => VoterTrust::Full,
         };
         Incarnation {
             id: self.id,

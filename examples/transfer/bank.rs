@@ -52,8 +52,8 @@ impl Bank {
     /// Deletes the balances, and the helper keys that the locker kept under the same name.
     pub async fn close(self) -> Result<()> {
         if let Self::Redis { mut connection, name } = self {
-            let keys =
-                [&b""[..], b"\xfffence", b"\xfflines"].map(|end| [name.as_bytes(), end].concat());
+            let keys = [&b""[..], b"\xfffence", b"\xfflines", b"\xffmarker"]
+                .map(|end| [name.as_bytes(), end].concat());
             connection.del::<_, ()>(&keys).await?;
         }
         Ok(())

@@ -157,3 +157,12 @@ async fn a_memory_store_that_restarts_keeps_its_holds_and_pauses_for_the_grace()
     tokio::time::sleep(10 * SECOND).await;
     drop(rival.try_lock(["d"]).await.unwrap());
 }
+
+#[tokio::test(start_paused = true)]
+async fn clearing_a_memory_store_loses_a_hold_that_is_still_to_be_restored() {
+    let store = MemoryStore::new();
+    let guard = paused_on(&store).lock(["a"]).await.unwrap();
+    store.restart();
+    store.clear();
+    soon(guard.lost()).await;
+}

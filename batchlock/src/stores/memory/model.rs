@@ -20,14 +20,24 @@ pub(crate) struct Memory {
     fences: BTreeMap<Option<Slot>, u64>,
     ledgers: BTreeMap<Option<Slot>, Ledger>,
     pub(super) marker: Option<Marker>,
+    /// Every lock was deleted on purpose, including any that was still to be restored.
+    was_cleared: bool,
     /// Expired values are removed when the map has grown to this size.
     sweep_at: usize,
 }
 
 impl Memory {
     pub(crate) fn new(lifetimes: Lifetimes) -> Self {
-        let (values, fences, ledgers, marker) = Default::default();
-        Self { values, queues: Queues::new(lifetimes), fences, ledgers, marker, sweep_at: 0 }
+        let (values, fences, ledgers, marker, was_cleared) = Default::default();
+        Self {
+            values,
+            queues: Queues::new(lifetimes),
+            fences,
+            ledgers,
+            marker,
+            was_cleared,
+            sweep_at: 0,
+        }
     }
 
     /// Runs `call` for `locker`, at the time `now` since 1970. Also returns the wake-ups to send.
@@ -71,6 +81,9 @@ impl Memory {
         slot: Option<Slot>,
         now: Duration,
     ) -> usize {
+        if self.was_cleared {
+            return 0;
+        }
         let counter = self.fences.entry(slot).or_default();
         let mut ledger = Ledger::open(self.ledgers.remove(&slot), restoration, *counter, now);
         let restore = |lease| ledger.restore((&mut self.values, counter), locker, lease, now);
@@ -92,6 +105,7 @@ impl Memory {
     /// Removes every lock and queue. The fence counters stay: a real server's clock would carry new
     /// fences past them, but a paused test clock would not.
     pub(crate) fn clear(&mut self) {
+        self.was_cleared = true;
         self.values.clear();
         self.queues.clear();
     }

@@ -58,5 +58,15 @@ has faketime || install_package faketime libfaketime ||
 has pkill || { has apt-get && install_package procps; } ||
     echo "ps and pkill are missing, so some tests will fail: install procps" >&2
 
+# The fence's tests need both databases. Debian keeps PostgreSQL's server programs off the path.
+find_postgres() {
+    for folder in /usr/lib/postgresql/*/bin; do PATH="$PATH:$folder"; done
+    has initdb
+}
+find_postgres || { install_package postgresql postgresql && find_postgres; } ||
+    echo "PostgreSQL is missing, so its tests will fail: install it, and put initdb on the path" >&2
+[ -n "${MYSQL_SERVER:-}" ] || has mariadb-install-db || install_package mariadb-server mariadb ||
+    echo "MariaDB is missing, so its tests will fail: install it, or set MYSQL_SERVER to a mysqld" >&2
+
 # Most tests wait on servers and timers, so more threads than cores is faster.
 export RUST_TEST_THREADS="${RUST_TEST_THREADS:-8}"

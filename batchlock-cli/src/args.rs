@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use batchlock::{Builder, Locker};
-use clap::{ArgGroup, Parser, Subcommand};
+use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 
 use crate::failure::{Failure, USAGE};
 
@@ -16,8 +16,10 @@ const EXAMPLES: &str = "Examples:
   batchlock release order:7                        Free a stuck key";
 
 const RUN_NOTES: &str = "The command gets its fences in BATCHLOCK_FENCES, a JSON object by key, \
-and with one key also in BATCHLOCK_FENCE. Signals are passed on to its process group, and Ctrl-Z \
-is ignored. That whole group has ended before the keys can go to another holder: it gets SIGTERM \
+and with one key also in BATCHLOCK_FENCE. BATCHLOCK_FENCE_TOKEN is for batchlock_fence in SQL.
+
+Signals are passed on to the command's process group, and Ctrl-Z is ignored. That whole group has \
+ended before the keys can go to another holder: it gets SIGTERM \
 and then SIGKILL if it outlasts the command, if the lease is not renewed, or if batchlock is killed.
 
 Exit status:
@@ -38,6 +40,12 @@ of its lease. Stop it first if you can.";
 
 const CHECK_NOTES: &str =
     "Exit status: 0 if all is well, 1 after a warning, and 69 if Redis cannot be used.";
+
+const SQL_NOTES: &str = "It needs no Redis, and the migration is safe to run again.
+
+Examples:
+  batchlock sql postgres | psql shop
+  batchlock sql mysql > migrations/7_batchlock.sql";
 
 /// Takes, shows and frees batchlock's locks in Redis
 #[derive(Parser)]
@@ -84,6 +92,22 @@ pub enum Command {
     /// Try a lock, and name each unsafe or missing setting, with its fix
     #[command(after_help = CHECK_NOTES)]
     Check,
+    /// Print the migration that adds batchlock_fence to a database
+    #[command(after_help = SQL_NOTES)]
+    Sql {
+        #[arg(ignore_case = true)]
+        database: Database,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Database {
+    /// PostgreSQL
+    #[value(alias = "postgresql")]
+    Postgres,
+    /// MySQL or MariaDB
+    #[value(alias = "mariadb")]
+    Mysql,
 }
 
 #[derive(clap::Args)]

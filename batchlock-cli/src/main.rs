@@ -19,9 +19,10 @@ mod watchdog;
 
 use std::process::ExitCode;
 
+use batchlock::sql;
 use clap::Parser;
 
-use crate::args::{Args, Command};
+use crate::args::{Args, Command, Database};
 use crate::failure::Failure;
 
 fn main() -> ExitCode {
@@ -43,6 +44,8 @@ async fn execute(Args { server, command }: Args) -> Result<u8, Failure> {
         }
         Command::Show { key, json } => inspect::show(&server.connect().await?, &key, json).await?,
         Command::Release { keys } => inspect::release(&server.connect().await?, &keys).await?,
+        Command::Sql { database: Database::Postgres } => print::lines(sql::POSTGRES.lines())?,
+        Command::Sql { database: Database::Mysql } => print::lines(sql::MYSQL.lines())?,
     }
     Ok(0)
 }

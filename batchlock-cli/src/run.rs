@@ -18,6 +18,8 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 /// A quorum distrusts a restarted server for its locker's lease. A short `--lease` must not lower
 /// that, because the key may be held by a service with the default lease.
 const LEAST_DISTRUST: Duration = Duration::from_secs(10);
+/// Linux starts no program that has a longer variable, counting its name, `=` and a final NUL.
+const MOST_VARIABLE_BYTES: usize = 128 << 10;
 
 pub async fn run(server: &Server, run: Run) -> Result<u8, Failure> {
     let mut signals = Signals::listen()?;
@@ -81,6 +83,15 @@ fn launcher(guard: &Guard, run: &Run) -> io::Result<Command> {
         [(_, fence)] => command.env("BATCHLOCK_FENCE", fence.to_string()),
         _ => command.env_remove("BATCHLOCK_FENCE"),
     };
+    let (name, token) = ("BATCHLOCK_FENCE_TOKEN", guard.fence_token());
+    if name.len() + token.len() + 2 <= MOST_VARIABLE_BYTES {
+        command.env(name, token);
+    } else {
+        print::complain(&format!(
+            "{name} is not set, since it would be over 128 KiB; to fence the command, lock fewer keys"
+        ));
+        command.env_remove(name);
+    }
     Ok(command)
 }
 

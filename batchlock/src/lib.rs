@@ -76,6 +76,7 @@ pub use crate::api::held::Held;
 pub use crate::api::locker::Locker;
 pub use crate::api::memory_store::MemoryStore;
 pub use crate::api::request::Request;
+pub use crate::api::sql;
 pub use crate::api::waiter::Waiter;
 pub use crate::driver::Stats;
 pub use crate::manager::Backoff;

@@ -1,9 +1,10 @@
-//! Private Redis servers, a faulty relay and child processes, all on loopback.
+//! Private Redis and SQL servers, a faulty relay and child processes, all on loopback.
 //!
 //! `REDIS_SERVER` picks the server binary, and `TWEMPROXY` the proxy's. Anything that cannot start
 //! panics.
 
 mod cluster;
+mod database;
 mod port;
 mod process;
 mod quorum;
@@ -14,6 +15,7 @@ mod twemproxy;
 mod wait;
 
 pub use cluster::Cluster;
+pub use database::{Database, Dialect};
 pub use port::Port;
 pub use process::Process;
 pub use quorum::Quorum;

@@ -36,6 +36,11 @@ impl Process {
         }
     }
 
+    /// The lines that it has printed since they were last read. It does not wait.
+    pub fn lines_so_far(&self) -> Vec<String> {
+        self.lines.lock().unwrap().try_iter().collect()
+    }
+
     pub fn tell(&mut self, line: &str) {
         writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
     }

@@ -421,11 +421,11 @@ impl Builder {
             defaults.options.keep = Duration::ZERO;
         }
         let mut settings = stores.engine_settings(identity.clone(), response_timeout, now);
-        settings.dispatch.prefix = prefix;
+        settings.dispatch.prefix = prefix.clone();
         (settings.manager.backoff, settings.manager.seed) = (backoff, fastrand::u64(..));
         metrics::describe();
         let engine = driver::start(Engine::new(settings, now), stores, signals, clock, reporter)?;
-        Ok(Locker::new(engine, identity, defaults, capabilities))
+        Ok(Locker::new(engine, identity, prefix.into(), defaults, capabilities))
     }
 
     fn check(&self) -> Result<()> {

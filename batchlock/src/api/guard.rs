@@ -41,7 +41,8 @@ impl Guard {
         function: Function,
     ) -> Self {
         grant.count_while_held(Holding::new(locker.engine.stats(), function));
-        let held = Held { grant, clock: locker.engine.clock().clone() };
+        let held =
+            Held { grant, clock: locker.engine.clock().clone(), prefix: locker.prefix.clone() };
         Self { held, hold_timer: None, locker, handle, is_ended: false }
     }
 
@@ -62,6 +63,11 @@ impl Guard {
     /// See [`Held::fences`].
     pub fn fences(&self) -> impl ExactSizeIterator<Item = (&str, u64)> + Clone + fmt::Debug {
         self.held.fences()
+    }
+
+    /// See [`Held::fence_token`].
+    pub fn fence_token(&self) -> String {
+        self.held.fence_token()
     }
 
     /// See [`Held::is_lost`].
@@ -116,7 +122,7 @@ impl Guard {
         }
         self.is_ended = true;
         let guard = |grant| Self {
-            held: Held { grant, clock: self.held.clock.clone() },
+            held: Held { grant, ..self.held() },
             hold_timer: self.hold_timer.clone(),
             locker: self.locker.clone(),
             handle: self.handle,

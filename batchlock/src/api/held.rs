@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::fence_token;
 use crate::driver::{Clock, Grant};
 use crate::protocol::Result;
 
@@ -12,6 +13,7 @@ use crate::protocol::Result;
 pub struct Held {
     pub(crate) grant: Arc<Grant>,
     pub(crate) clock: Clock,
+    pub(crate) prefix: Arc<str>,
 }
 
 impl Held {
@@ -26,7 +28,7 @@ impl Held {
     /// can outlast its lease, for example when its process is frozen. So send the fence with each
     /// read and write, and have the receiver record it, and refuse one lower than it has seen. If
     /// only writes carried it, a stale holder could still write between this holder's read and its
-    /// write.
+    /// write. For data in PostgreSQL or MySQL, [`fence_token`](Self::fence_token) does all that.
     ///
     /// A borrowed key has its lender's fence. The fence of a shared or permit key is above every
     /// earlier exclusive holder's and below every later one's, but does not order those who hold it
@@ -38,6 +40,18 @@ impl Held {
     /// Each key with its [fence](Self::fence).
     pub fn fences(&self) -> impl ExactSizeIterator<Item = (&str, u64)> + Clone + fmt::Debug {
         self.keys().zip(self.grant.fences.iter().copied())
+    }
+
+    /// One text for the whole batch, to pass to `batchlock_fence` at the start of each SQL
+    /// transaction. [`sql`](crate::sql) shows how, and has the migration.
+    ///
+    /// It has a hash of each exclusive or shared key with its prefix, the key's mode and its fence,
+    /// in 50 bytes for each key. It has only ASCII letters, digits and colons, so it needs no escaping.
+    pub fn fence_token(&self) -> String {
+        let Grant { keys, modes, fences, .. } = &*self.grant;
+        let entries =
+            keys.iter().zip(fences).map(|(key, fence)| (&**key, modes.of(key).mode(), *fence));
+        fence_token::write(&self.prefix, entries)
     }
 
     /// Whether the keys can no longer be relied on: one was lost, or they have been released.

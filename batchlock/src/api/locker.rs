@@ -123,12 +123,14 @@ impl Locker {
     pub(crate) fn new(
         engine: Arc<SharedEngine>,
         identity: Arc<Identity>,
+        prefix: Arc<str>,
         defaults: Defaults,
         capabilities: Capabilities,
     ) -> Self {
         Self(Arc::new(SharedLocker {
             engine,
             identity,
+            prefix,
             defaults,
             capabilities,
             reported: Reported::default(),

@@ -12,6 +12,7 @@ use crate::support::Reported;
 pub(crate) struct SharedLocker {
     pub(crate) engine: Arc<SharedEngine>,
     pub(crate) identity: Arc<Identity>,
+    pub(crate) prefix: Arc<str>,
     pub(crate) defaults: Defaults,
     pub(crate) capabilities: Capabilities,
     pub(crate) reported: Reported,

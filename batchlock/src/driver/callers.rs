@@ -70,9 +70,9 @@ impl Callers {
                 let blocked = Progress::Blocked(obstacle, report, inbox.yielding(false));
                 Delivery::Progress(sender, Ok(blocked))
             }
-            Output::Granted { keys, fences, safe_until } => {
+            Output::Granted { keys, modes, fences, safe_until } => {
                 let sender = self.waiting.remove(&id).expect(LISTENING);
-                let grant = Arc::new(Grant::new(keys, fences, safe_until));
+                let grant = Arc::new(Grant::new(keys, modes, fences, safe_until));
                 self.holding.insert(id, grant.clone());
                 Delivery::Progress(sender, Ok(Progress::Granted(grant)))
             }

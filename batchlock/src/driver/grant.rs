@@ -14,11 +14,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::stats::Holding;
-use crate::protocol::{Error, Expiry, Key, Keys, Result};
+use crate::protocol::{Error, Expiry, Key, Keys, RequestedModes, Result};
 use crate::replication::Fences;
 
 pub(crate) struct Grant {
     pub(crate) keys: Keys,
+    pub(crate) modes: RequestedModes,
     pub(crate) fences: Fences,
     validity: Mutex<Validity>,
     over: Notify,
@@ -40,10 +41,15 @@ enum Validity {
 }
 
 impl Grant {
-    pub(super) fn new(keys: Keys, fences: Fences, until: Option<Expiry>) -> Self {
+    pub(super) fn new(
+        keys: Keys,
+        modes: RequestedModes,
+        fences: Fences,
+        until: Option<Expiry>,
+    ) -> Self {
         let (validity, (over, counted, whole, is_split, parts_left)) =
             (Mutex::new(Validity::Valid { until }), Default::default());
-        Self { keys, fences, validity, over, counted, whole, is_split, parts_left }
+        Self { keys, modes, fences, validity, over, counted, whole, is_split, parts_left }
     }
 
     /// Holds on to `counted` until the grant is lost, or its last guard ends.
@@ -61,7 +67,8 @@ impl Grant {
         self.is_split.store(true, Ordering::SeqCst);
         self.wake_watchers();
         let part = |(key, fence): (&Key, &u64)| {
-            let part = Self::new([key.clone()].into(), Fences::from_elem(*fence, 1), None);
+            let fences = Fences::from_elem(*fence, 1);
+            let part = Self::new([key.clone()].into(), self.modes.clone(), fences, None);
             Arc::new(Self { whole: Some(whole.clone()), ..part })
         };
         self.keys.iter().zip(&self.fences).map(part).collect()

@@ -1,7 +1,7 @@
 //! What the manager has to tell callers.
 
 use super::obstacle::Obstacle;
-use crate::protocol::{Error, Expiry, Issuer, Keys, Label, RequestId, Result};
+use crate::protocol::{Error, Expiry, Issuer, Keys, Label, RequestId, RequestedModes, Result};
 use crate::replication::{Fences, Survey};
 
 /// News about one request. Only a failure, a loss or a release can come after the request has
@@ -14,6 +14,7 @@ pub(crate) enum Output {
     },
     Granted {
         keys: Keys,
+        modes: RequestedModes,
         fences: Fences,
         safe_until: Option<Expiry>,
     },

@@ -79,7 +79,7 @@ impl World {
     fn note(&mut self, id: Id, output: Output) {
         let request = self.requests.live.get_mut(&id);
         match output {
-            Output::Granted { keys, fences, safe_until } => {
+            Output::Granted { keys, fences, safe_until, .. } => {
                 let fences = keys.iter().cloned().zip(fences).collect();
                 let (request, released) = (request.unwrap(), Vec::new());
                 let cutoff = request.max_hold.map(|max_hold| self.now + max_hold);

@@ -34,8 +34,9 @@ impl Manager {
         self.start_keeping(id, &request, receipt);
         let executor = self.executor_of_hold(request.caller);
         let basis = HoldBasis { cutoff, leases, lenders, executor };
+        let modes = request.modes.clone();
         let (safe_until, loss) = self.holds.begin(id, request, basis, &self.leases);
-        self.output(id, Output::Granted { keys: keys.clone(), fences, safe_until });
+        self.output(id, Output::Granted { keys: keys.clone(), modes, fences, safe_until });
         if let Some(error) = loss {
             self.lose_hold(id, &error);
         }

@@ -32,7 +32,7 @@ impl Importer {
         Ok(())
     }
 
-    #[locked(keys = rows.iter().map(|row| format!("customer:{}", row.customer)), locker = self.locks, wait = "1m")]
+    #[locked(keys = "customer:{rows[..].customer}", locker = self.locks, wait = "1m")]
     async fn import_chunk(&self, rows: &[Row]) -> Result<()> {
         let before = self.points.lock().await.clone();
         tokio::task::yield_now().await;

@@ -1,7 +1,9 @@
-//! An axum service that reserves stock for orders. It listens on `PORT` (3000) until Ctrl-C.
+//! An axum service that reserves stock for orders. It listens on `PORT` (3000) until Ctrl-C or
+//! `SIGTERM`.
 //!
 //! ```text
 //! curl localhost:3000/acme/orders/7 --json '[{"sku": "tea", "count": 2}]'
+//! curl localhost:3000/acme/stock/tea
 //! curl localhost:3000/acme/restock -X POST
 //! curl localhost:3000/metrics
 //! ```
@@ -38,10 +40,14 @@ enum Refusal {
 /// The order and all its SKUs are taken in one step, so two orders cannot deadlock. Checking and
 /// then taking is safe, since nobody else touches these SKUs in between. It only reads its tenant,
 /// so orders for other SKUs run beside it.
+///
+/// It writes one SKU at a time, with no transaction to roll back. So once it has started it must
+/// finish, even if the client hangs up or the lock is lost.
 #[locked(
-    keys = ["order:{order}", ..items.iter().map(|item| format!("sku:{tenant}:{}", item.sku))],
+    keys = ["order:{order}", "sku:{tenant}:{items[..].sku}"],
     shared = "tenant:{tenant}",
     wait = "2s",
+    on_cancel = finish,
     on_lost = finish
 )]
 async fn reserve(
@@ -68,6 +74,13 @@ async fn restock(State(stock): State<Stock>, Path(tenant): Path<String>) -> Resu
     Ok(())
 }
 
+async fn show(
+    State(stock): State<Stock>,
+    Path((tenant, sku)): Path<(String, String)>,
+) -> Result<Json<u32>, Refusal> {
+    level(&stock, &tenant, &sku).await.map(Json)
+}
+
 fn full_shelves() -> HashMap<String, u32> {
     [("tea".into(), 10), ("jam".into(), 10)].into()
 }
@@ -81,6 +94,7 @@ async fn level(stock: &Stock, tenant: &str, sku: &str) -> Result<u32, Refusal> {
 
 #[locked(keys = "sku:{tenant}:{sku}", shared = "tenant:{tenant}")]
 async fn set_level(stock: &Stock, tenant: &str, sku: &str, level: u32) -> Result<(), Refusal> {
+    tokio::time::sleep(Duration::from_millis(1)).await;
     stock.lock().await.entry(tenant.to_owned()).or_default().insert(sku.to_owned(), level);
     Ok(())
 }
@@ -132,19 +146,9 @@ async fn main() -> anyhow::Result<()> {
     let stock = Stock::new(Mutex::new([("acme".into(), full_shelves())].into()));
     let app = Router::new()
         .route("/{tenant}/orders/{order}", post(reserve))
+        .route("/{tenant}/stock/{sku}", get(show))
         .route("/{tenant}/restock", post(restock))
         .route("/metrics", get(async move || metrics.render()))
         .with_state(stock);
-
-    let port = std::env::var("PORT").map_or(Ok(3000), |port| port.parse())?;
-    let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await?;
-    println!("Listening on {}", listener.local_addr()?);
-    axum::serve(listener, app)
-        .with_graceful_shutdown(async { drop(tokio::signal::ctrl_c().await) })
-        .await?;
-
-    // Sends the releases of requests that were cancelled, which would otherwise stay for a lease.
-    batchlock::global()?.close().await;
-    println!("Stopped with no key held.");
-    Ok(())
+    support::serve(app).await
 }

@@ -12,7 +12,8 @@
 //! }
 //! ```
 //!
-//! A blocking function is the same, with `block_on` in place of that last `.await`.
+//! A blocking function is the same, with `block_on` in place of that last `.await`. With
+//! `on_cancel = finish`, the body and `gate.run` are inside one more async block, which owns them.
 
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
@@ -22,14 +23,18 @@ use syn::{Block, Ident, Result, Type};
 
 use crate::options::Options;
 use crate::shape::{self, AfterBindings, Function};
-use crate::{arguments, duration, keys};
+use crate::{arguments, duration, finish, keys};
 
 pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let mut function: Function = syn::parse2(item)?;
     let options: Options = syn::parse2(options)?;
     let krate = &options.krate;
-    let writer =
-        Writer { private: quote!(#krate::__private), output: function.output(), options: &options };
+    let private = quote!(#krate::__private);
+    let argument_checks = match options.finishes_on_cancel {
+        Some(_) => finish::check_arguments(&function.signature, &private)?,
+        None => TokenStream::new(),
+    };
+    let writer = Writer { private, output: function.output(), options: &options, argument_checks };
     let body = match (function.signature.asyncness, &options.blocking) {
         (_, Some(option)) => {
             function.check_blocking(option)?;
@@ -47,6 +52,7 @@ struct Writer<'a> {
     options: &'a Options,
     private: TokenStream,
     output: Type,
+    argument_checks: TokenStream,
 }
 
 impl Writer<'_> {
@@ -136,7 +142,7 @@ impl Writer<'_> {
     }
 
     fn supervised(&self, statements: &TokenStream) -> TokenStream {
-        let Self { options, private, output } = self;
+        let Self { options, private, output, argument_checks } = self;
         let [gate, body, handler, value, error] =
             ["gate", "body", "handler", "value", "error"].map(hidden);
         let on_error = match &options.on_error {
@@ -148,14 +154,22 @@ impl Writer<'_> {
         } else {
             quote!(run)
         };
-        let result = match options.blocking {
-            Some(_) => quote!(#private::block_on(#gate.#run(#body))),
-            None => quote!(#gate.#run(#body).await),
+        let pin_body =
+            quote!(let #body = #private::pin!(#private::Some(async move { #statements })););
+        let (preparation, result) = if options.finishes_on_cancel.is_some() {
+            let call =
+                quote!(async move { let #gate = &*#gate; #pin_body #gate.#run(#body).await });
+            (argument_checks.clone(), quote!(#private::finish_on_cancel(move |#gate| #call).await))
+        } else {
+            let result = match options.blocking {
+                Some(_) => quote!(#private::block_on(#gate.#run(#body))),
+                None => quote!(#gate.#run(#body).await),
+            };
+            (quote!(let #gate = &#private::gate(); #pin_body), result)
         };
         quote! {
             let #handler = #on_error;
-            let #gate = &#private::gate();
-            let #body = #private::pin!(#private::Some(async move { #statements }));
+            #preparation
             match #result {
                 #private::Ok(#value) => #value,
                 #private::Err(#error) => #handler(#error),

@@ -1,7 +1,7 @@
 //! Turns `keys`, `shared`, `permit` and `label` into statements that add each to a request. Syntax
 //! alone decides what is one key and what is a list.
 
-use proc_macro2::TokenStream;
+use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::punctuated::Punctuated;
 use syn::spanned::Spanned;
@@ -11,7 +11,7 @@ use syn::{
 };
 
 use crate::options::Options;
-use crate::template;
+use crate::template::{self, Template};
 
 pub(crate) struct Context<'a> {
     pub(crate) private: &'a TokenStream,
@@ -29,7 +29,10 @@ impl Context<'_> {
             statements.extend(self.batch("shared", keys)?);
         }
         if let Some((key, limit)) = options.permit.as_ref().zip(options.limit.as_ref()) {
-            if elements(key).is_some() || matches!(peel(key), Expr::Range(_)) {
+            if elements(key).is_some()
+                || matches!(peel(key), Expr::Range(_))
+                || is_list_template(key)
+            {
                 let message = "a permit is for one key, not a list: write \
                     `permit = \"partner:{name}\"`, or call `Request::permit` for each";
                 return Err(Error::new_spanned(key, message));
@@ -38,6 +41,11 @@ impl Context<'_> {
             statements.extend(quote!(#private::add_permit(&mut #request, #key, #limit);));
         }
         if let Some(label) = &options.label {
+            if is_list_template(label) {
+                let message = "a label is one text, not one for each element; to show the whole \
+                    list, write `{name:?}`";
+                return Err(Error::new_spanned(label, message));
+            }
             let label = self.text(label)?;
             statements.extend(quote!(#private::set_label(&mut #request, #label);));
         }
@@ -62,19 +70,33 @@ impl Context<'_> {
     }
 
     fn element(&self, element: &Expr) -> Result<TokenStream> {
-        match peel(element) {
-            Expr::Range(ExprRange {
-                start: None,
-                limits: RangeLimits::HalfOpen(_),
-                end: Some(list),
-                ..
-            }) => self.list(list, true),
-            _ => self.key(element),
-        }
+        let Expr::Range(ExprRange {
+            start: None,
+            limits: RangeLimits::HalfOpen(_),
+            end: Some(list),
+            ..
+        }) = peel(element)
+        else {
+            return self.key(element);
+        };
+        if is_list_template(list) { self.key(list) } else { self.list(list, true) }
     }
 
+    /// Adds one key, or one for each element if `key` is a template over a list.
     fn key(&self, key: &Expr) -> Result<TokenStream> {
-        let (Self { private, request }, key) = (self, self.one_key(key)?);
+        let Self { private, request } = self;
+        let template = as_template(key).map(|it| Template::parse(it, private)).transpose()?;
+        if let Some(Template { text, list: Some(list) }) = template {
+            let (element, formatter) =
+                (template::element(), Ident::new("__formatter", Span::mixed_site()));
+            let write = quote!(|#element, #formatter| #formatter.write_fmt(#text));
+            return Ok(self.iterating(
+                &list,
+                true,
+                |list| quote!(#private::add_each(&mut #request, #list, #write)),
+            ));
+        }
+        let key = self.one_key(key)?;
         Ok(quote!(#private::add_key(&mut #request, #key);))
     }
 
@@ -88,7 +110,7 @@ impl Context<'_> {
     /// A reference to a value, or to a template filled in.
     fn text(&self, text: &Expr) -> Result<TokenStream> {
         let value = match as_template(text) {
-            Some(template) => template::expand(template, self.private)?,
+            Some(template) => Template::parse(template, self.private)?.text,
             None => operand(text),
         };
         Ok(quote_spanned!(text.span()=> &#value))
@@ -96,7 +118,23 @@ impl Context<'_> {
 
     fn list(&self, list: &Expr, is_spread: bool) -> Result<TokenStream> {
         refuse_dead_templates(list)?;
-        let Self { private, request } = self;
+        let (request, span) = (self.request, list.span());
+        Ok(self.iterating(
+            list,
+            is_spread,
+            |keys| quote_spanned!(span=> __add_keys(&mut #request, #keys)),
+        ))
+    }
+
+    /// A block that iterates `list`, and passes the iterator to the call that `add` writes. Only a
+    /// list that `is_spread` may be an `Option`.
+    fn iterating(
+        &self,
+        list: &Expr,
+        is_spread: bool,
+        add: impl FnOnce(TokenStream) -> TokenStream,
+    ) -> TokenStream {
+        let private = self.private;
         // Everything gets the list's span, so that errors about its type point at it.
         let (span, value) = (list.span(), operand(list));
         let value = if is_place(list) {
@@ -105,9 +143,8 @@ impl Context<'_> {
             value
         };
         let not_an_option = (!is_spread).then(|| quote_spanned!(span=> .not_an_option()));
-        let keys = quote_spanned!(span=> __iterate(#value).not_a_result() #not_an_option);
-        let add = quote_spanned!(span=> __add_keys(&mut #request, #keys));
-        Ok(quote! {{
+        let add = add(quote_spanned!(span=> __iterate(#value).not_a_result() #not_an_option));
+        quote! {{
             #[allow(unused_imports)]
             use #private::{Allowed as _, Borrowing as _};
             #[allow(unused_imports)]
@@ -115,7 +152,7 @@ impl Context<'_> {
             #[allow(unused_parens, clippy::borrow_deref_ref, clippy::needless_borrow)]
             #[allow(clippy::used_underscore_items)]
             #add;
-        }})
+        }}
     }
 }
 
@@ -138,6 +175,10 @@ pub(crate) fn operand(expr: &Expr) -> TokenStream {
 
 fn as_template(expr: &Expr) -> Option<&LitStr> {
     if let Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) = peel(expr) { Some(text) } else { None }
+}
+
+fn is_list_template(expr: &Expr) -> bool {
+    as_template(expr).is_some_and(|text| template::names_a_list(&text.value()))
 }
 
 /// The elements of `[...]`, `&[...]` or `vec![...]`.
@@ -172,9 +213,14 @@ fn refuse_dead_templates(expr: &Expr) -> Result<()> {
         fn visit_lit_str(&mut self, literal: &LitStr) {
             if let Some(name) = template::first_placeholder(&literal.value()) {
                 let literal_text = literal.token();
+                let fix = match template::names_a_list(&literal.value()) {
+                    true => format!("write `keys = {literal_text}`"),
+                    false => format!(
+                        "write `format!({literal_text})`, doubling any brace that is meant literally"
+                    ),
+                };
                 let message = format!(
-                    "nothing fills in `{{{name}}}` here, so this exact text would be locked; write \
-                     `format!({literal_text})`, doubling any brace that is meant literally"
+                    "nothing fills in `{{{name}}}` here, so this exact text would be locked; {fix}"
                 );
                 self.0 = Err(Error::new(literal.span(), message));
             }

@@ -5,6 +5,7 @@
 mod arguments;
 mod duration;
 mod expand;
+mod finish;
 mod keys;
 mod options;
 mod shape;

@@ -6,7 +6,7 @@ use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Ident, Path, Result, Token};
 
 const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, keep, on_lost, \
-                     on_error, locker, held, label, release, blocking, crate";
+                     on_cancel, on_error, locker, held, label, release, blocking, crate";
 
 pub(crate) struct Options {
     pub(crate) keys: Option<Expr>,
@@ -19,6 +19,8 @@ pub(crate) struct Options {
     pub(crate) durations: Vec<(Ident, Expr)>,
     /// The variant of `OnLost`.
     pub(crate) on_lost: Option<Ident>,
+    /// The option's name, if it is `on_cancel = finish`.
+    pub(crate) finishes_on_cancel: Option<Ident>,
     pub(crate) blocking: Option<Ident>,
     pub(crate) release_in_background: bool,
     pub(crate) on_error: Option<Expr>,
@@ -37,6 +39,7 @@ impl Parse for Options {
             limit: None,
             durations: Vec::new(),
             on_lost: None,
+            finishes_on_cancel: None,
             blocking: None,
             release_in_background: false,
             on_error: None,
@@ -65,6 +68,12 @@ impl Parse for Options {
         {
             let message = "`on_lost = fail` waits for the release; remove `release = background`";
             return Err(Error::new(fail.span(), message));
+        }
+        if let Some((option, _)) =
+            options.finishes_on_cancel.as_ref().zip(options.blocking.as_ref())
+        {
+            let message = "a `blocking` function cannot be cancelled, so it always finishes; remove `on_cancel`";
+            return Err(Error::new(option.span(), message));
         }
         Ok(options)
     }
@@ -106,6 +115,10 @@ impl Options {
             "on_lost" => {
                 let variants = [("cancel", "Cancel"), ("finish", "Finish"), ("fail", "Fail")];
                 self.on_lost = Some(Ident::new(choice(name, &variants, value()?)?, name.span()));
+            }
+            "on_cancel" => {
+                let finishes = choice(name, &[("cancel", false), ("finish", true)], value()?)?;
+                self.finishes_on_cancel = finishes.then(|| name.clone());
             }
             "release" => {
                 let ways = [("confirmed", false), ("background", true)];

@@ -68,13 +68,13 @@ pub mod __private;
 #[doc = include_str!("api/locked.md")]
 pub use batchlock_macros::locked;
 
-pub use crate::api::body::run::OnLost;
 pub use crate::api::builder::Builder;
 pub use crate::api::global::{global, init, with_locker};
 pub use crate::api::guard::Guard;
 pub use crate::api::held::Held;
 pub use crate::api::locker::Locker;
 pub use crate::api::memory_store::MemoryStore;
+pub use crate::api::on_lost::OnLost;
 pub use crate::api::request::Request;
 pub use crate::api::sql;
 pub use crate::api::waiter::Waiter;

@@ -3,6 +3,7 @@
 mod chart;
 mod contenders;
 mod contention;
+mod fence;
 mod guards;
 mod load;
 mod local;
@@ -18,7 +19,7 @@ mod waiting;
 use anyhow::{Result, bail};
 
 /// `guards` goes first, because it measures how the process's memory grows.
-const PARTS: [&str; 10] = [
+const PARTS: [&str; 11] = [
     "guards",
     "local",
     "sizes",
@@ -28,6 +29,7 @@ const PARTS: [&str; 10] = [
     "cluster",
     "quorum",
     "sharing",
+    "fence",
     "load",
 ];
 
@@ -63,6 +65,7 @@ async fn main() -> Result<()> {
             "keeping" => contention::keeping().await?,
             "quorum" => quorum::run().await?,
             "sharing" => sharing::run().await?,
+            "fence" => fence::run().await?,
             "load" => load::run()?,
             _ => sizes::on_a_cluster().await?,
         }

@@ -36,6 +36,9 @@ const RESUMES: &str = "resumes";
 const KEPT: &str = "kept";
 pub const COUNTS: [&str; 4] = [PICKS, SPLITS, RESUMES, KEPT];
 
+/// Marks a shared key in the list of tickets.
+const SHARED: &str = "shared=";
+
 /// A store that takes a write only if it has seen no higher fence for any of its keys.
 const FENCED_WRITE: &str = "
     for index, key in ipairs(KEYS) do
@@ -160,7 +163,7 @@ impl Task {
         for guard in if is_split { guard.split() } else { vec![guard] } {
             let grant = Grant { asked, siblings: siblings.clone(), ..Grant::default() };
             self.hold(&guard, &choices.modes, grant, steps).await?;
-            self.end(guard).await?;
+            self.end(guard, &choices.modes).await?;
         }
         Ok(fence)
     }
@@ -178,7 +181,11 @@ impl Task {
             && let Some(line) = self.ledger.lpop::<_, Option<String>>(TICKETS, None).await?
             && let [ticket, keys @ ..] = &line.split(' ').collect::<Vec<_>>()[..]
         {
-            return Ok((self.locker.lock(keys).resume(ticket), of(RESUMES)));
+            let shared = keys.iter().filter_map(|key| key.strip_prefix(SHARED));
+            let exclusive = keys.iter().filter(|key| !key.starts_with(SHARED));
+            let modes = shared.clone().map(|key| (key.to_owned(), Mode::Shared)).collect();
+            let request = self.locker.lock(exclusive).shared(shared).resume(ticket);
+            return Ok((request, Choices { modes, ..of(RESUMES) }));
         }
         let keys = dice.choose_multiple(0..KEYS, size);
         let (others, exclusive): (Vec<_>, _) = keys.into_iter().partition(|_| dice.bool());
@@ -193,8 +200,9 @@ impl Task {
     }
 
     /// A guard that cannot be detached is released.
-    async fn end(&mut self, guard: Guard) -> Result<()> {
-        let keys = Vec::from_iter(guard.keys()).join(" ");
+    async fn end(&mut self, guard: Guard, modes: &HashMap<String, Mode>) -> Result<()> {
+        let mark = |key| if matches!(modes.get(key), Some(Mode::Shared)) { SHARED } else { "" };
+        let keys = Vec::from_iter(guard.keys().map(|key| format!("{}{key}", mark(key)))).join(" ");
         match self.rng.u8(..30) {
             0 if !keys.is_empty() => {
                 if let Ok(ticket) = guard.detach(LEASE / 4).await {

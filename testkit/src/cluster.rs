@@ -96,6 +96,12 @@ impl Cluster {
         self.nodes.iter().position(serves).expect("a primary for the key")
     }
 
+    /// A lock key that starts with `name`, and that this node serves under the default prefix.
+    pub fn key_on(&self, node: usize, name: &str) -> String {
+        let mut keys = (0..).map(|number| format!("{name}:{number}"));
+        keys.find(|key| self.owner(&format!("lock:{key}")) == node).unwrap()
+    }
+
     pub fn replica_of(&self, primary: usize) -> usize {
         let port = Some(self.nodes[primary].port());
         self.nodes.iter().position(|node| node.info("master_port") == port).expect("a replica")

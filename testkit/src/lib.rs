@@ -5,6 +5,7 @@
 
 mod cluster;
 mod database;
+mod example;
 mod port;
 mod process;
 mod quorum;
@@ -16,6 +17,7 @@ mod wait;
 
 pub use cluster::Cluster;
 pub use database::{Database, Dialect};
+pub use example::{Service, example};
 pub use port::Port;
 pub use process::Process;
 pub use quorum::Quorum;

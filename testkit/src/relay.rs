@@ -182,6 +182,9 @@ impl Pipe {
     }
 
     fn pass_requests(&self, shared: &Shared) {
+        // A long pipeline comes in several chunks. If one that is answered ends within a command,
+        // this is the reply and the start of that command.
+        let mut unfinished: Option<(&str, Vec<u8>)> = None;
         each_chunk(&self.client, |chunk| {
             if self.is_silent.load(SeqCst) {
                 return;
@@ -192,12 +195,12 @@ impl Pipe {
             self.is_doomed.fetch_or(state.doomed.take_if(|text| has(text)).is_some(), SeqCst);
             let answer = state.answers.iter().find(|(text, _)| has(text)).map(|(_, reply)| *reply);
             drop(state);
-            let _ = match answer {
-                Some(reply) => {
-                    let (mut parser, mut unread) = (redis::Parser::new(), chunk);
-                    let commands = std::iter::from_fn(|| parser.parse_value(&mut unread).ok());
-                    let replies = String::from_iter(commands.map(|_| format!("{reply}\r\n")));
-                    (&self.client).write_all(replies.as_bytes())
+            let _ = match unfinished.take().or(answer.map(|reply| (reply, Vec::new()))) {
+                Some((reply, mut unread)) => {
+                    unread.extend(chunk);
+                    let count = std::iter::from_fn(|| take_command(&mut unread)).count();
+                    unfinished = (!unread.is_empty()).then_some((reply, unread));
+                    (&self.client).write_all(format!("{reply}\r\n").repeat(count).as_bytes())
                 }
                 None => (&self.server).write_all(chunk),
             };
@@ -239,4 +242,12 @@ fn each_chunk(mut stream: &TcpStream, mut handle: impl FnMut(&[u8])) {
     while let Ok(length @ 1..) = stream.read(&mut buffer) {
         handle(&buffer[..length]);
     }
+}
+
+/// Removes the first command from `bytes`, if it is whole.
+fn take_command(bytes: &mut Vec<u8>) -> Option<()> {
+    let words: Vec<Vec<u8>> =
+        redis::from_redis_value(redis::parse_redis_value(bytes).ok()?).ok()?;
+    bytes.drain(..redis::Cmd::new().arg(words).get_packed_command().len());
+    Some(())
 }

@@ -18,6 +18,7 @@ macro_rules! on_both_databases {
 }
 
 mod bank;
+mod example;
 mod holders;
 mod isolation;
 mod migration;

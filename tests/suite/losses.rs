@@ -109,7 +109,7 @@ async fn release_reports_a_loss_that_no_renewal_has_seen() {
 }
 
 #[tokio::test]
-async fn fail_gives_a_loss_that_only_the_end_finds_whether_or_not_it_releases() {
+async fn a_loss_that_only_the_end_finds_is_given_by_a_release_and_under_fail_without_one() {
     let server = Server::start();
     let locker = connect(server.url()).await;
     let steal = async |request: Request, key: &str, on_lost| {
@@ -120,8 +120,7 @@ async fn fail_gives_a_loss_that_only_the_end_finds_whether_or_not_it_releases() 
             .await
             .map_err(|it| (it.kind(), it.key().unwrap().to_owned()))
     };
-    for (on_lost, fails) in [(OnLost::Cancel, false), (OnLost::Finish, false), (OnLost::Fail, true)]
-    {
+    for on_lost in [OnLost::Cancel, OnLost::Finish, OnLost::Fail] {
         let names = ["plain", "borrowed", "kept", "joined", "beside"];
         let keys = names.map(|name| format!("{name} {on_lost:?}"));
         let [plain, borrowed, kept, joined, beside] = &keys;
@@ -135,8 +134,58 @@ async fn fail_gives_a_loss_that_only_the_end_finds_whether_or_not_it_releases() 
             steal(locker.lock_shared([joined]), joined, on_lost).await,
             other_lender.lend(steal(locker.lock(["lent", beside]), beside, on_lost)).await,
         ];
-        assert_eq!(results, keys.map(|key| if fails { Err((Lost, key)) } else { Ok(()) }));
+        let fails = |key: &String| match on_lost {
+            OnLost::Cancel => key == plain || key == beside,
+            _ => on_lost == OnLost::Fail,
+        };
+        let expected = |key: &String| if fails(key) { Err((Lost, key.clone())) } else { Ok(()) };
+        assert_eq!(results, keys.each_ref().map(expected));
     }
+}
+
+#[tokio::test]
+async fn a_late_loss_costs_no_round_trip_and_says_that_the_outcome_is_unknown() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    for mode in MODES {
+        in_mode(&locker, "a", mode).run(async |_| ()).await.unwrap();
+        let calls = server.script_calls();
+        let robbed = in_mode(&locker, "a", mode).run(async |_| server.run(("DEL", "lock:a")));
+        assert_fails(robbed.await, Lost, "the outcome is unknown");
+        assert_eq!(server.script_calls(), calls + 2);
+    }
+}
+
+#[tokio::test]
+async fn a_body_that_passes_its_max_hold_without_awaiting_is_lost_even_with_no_confirmed_release() {
+    #[batchlock::locked(keys = "a", max_hold = "20ms", release = background, held = held, locker = locker)]
+    async fn overstay(locker: &batchlock::Locker) -> batchlock::Result<()> {
+        testkit::wait_until("its time is up", || held.is_lost());
+        Ok(())
+    }
+    assert_fails(overstay(&builder().in_memory().unwrap()).await, Lost, "max_hold");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_locker_has_defaults_for_on_lost_and_max_hold_which_a_request_overrides() {
+    let defaults = builder().runtime(tokio::runtime::Handle::current());
+    let locker = defaults.on_lost(OnLost::Finish).max_hold(SECOND).in_memory().unwrap();
+    let is_lost_after_a_minute = async |request: Request| {
+        let body = async |held: batchlock::Held| {
+            tokio::time::sleep(60 * SECOND).await;
+            held.is_lost()
+        };
+        request.run(body).await.map_err(|error| error.kind())
+    };
+    let request = || locker.lock(["a"]);
+    assert_eq!(is_lost_after_a_minute(request()).await, Ok(true));
+    assert_eq!(is_lost_after_a_minute(request().on_lost(OnLost::Cancel)).await, Err(Lost));
+    for max_hold in [61 * SECOND, FOR_EVER] {
+        assert_eq!(is_lost_after_a_minute(request().max_hold(max_hold)).await, Ok(false));
+    }
+    locker.lock_any(["a"], 1).await.unwrap().lost().await;
+    let zero = builder().max_hold(NO_WAIT).in_memory();
+    assert_fails(zero, batchlock::ErrorKind::InvalidInput, "max_hold");
 }
 
 #[tokio::test]

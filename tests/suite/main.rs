@@ -6,6 +6,7 @@ mod blocking;
 mod cancellation;
 mod costs;
 mod deployments;
+mod enclosing;
 mod fences;
 mod keeping;
 mod load;

@@ -71,7 +71,7 @@ async fn waiters_keep_their_places_through_an_outage() {
         begin_outage(&relay);
         drop(ours);
         for _ in 0..3 {
-            assert_eq!(kind(for_ever("never refused").await), Unavailable);
+            assert_eq!(kind(locker.lock(["never refused"]).await), Unavailable);
         }
         assert_eq!(locker.stats().waiting(), 3);
         relay.mend();
@@ -82,6 +82,49 @@ async fn waiters_keep_their_places_through_an_outage() {
             drop(soon(next).await.unwrap().unwrap());
         }
     }
+}
+
+#[tokio::test]
+async fn a_wait_for_ever_outlasts_an_outage_that_began_before_it() {
+    for begin_outage in [Relay::cut, Relay::silence] {
+        let server = Server::start();
+        let relay = Relay::to(&server);
+        begin_outage(&relay);
+        let locker = builder().response_timeout(SECOND).connect_lazy(relay.url()).unwrap();
+        let mut waiters = Vec::new();
+        for mode in MODES.into_iter().cycle().take(300) {
+            waiters.push(enqueue(&locker, in_mode(&locker, "a", mode).wait(FOR_EVER)).await);
+        }
+        for _ in 0..2 {
+            assert_eq!(kind(locker.lock(["another"]).await), Unavailable);
+        }
+        assert_eq!(kind(soon(locker.try_lock(["a"])).await), Unavailable);
+        assert_eq!(kind(soon(locker.lock_any(["b"], 1).wait(FOR_EVER)).await), Unavailable);
+        assert_eq!(locker.stats().waiting(), 300);
+        relay.mend();
+        for next in waiters {
+            drop(soon(next).await.unwrap().unwrap());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_wait_for_ever_ends_with_its_locker_or_a_refused_login() {
+    let (server, relay, _) = relayed().await;
+    let start = async |builder: batchlock::Builder| {
+        let locker =
+            builder.wait(FOR_EVER).response_timeout(SECOND).connect_lazy(relay.url()).unwrap();
+        let waiter = enqueue(&locker, locker.lock(["a"])).await;
+        assert_eq!(kind(locker.try_lock(["b"]).await), Unavailable);
+        (locker, waiter)
+    };
+    relay.cut();
+    let (closing, closed) = start(builder()).await;
+    let (_locker, refused) = start(builder().credentials("nobody", "wrong")).await;
+    soon(closing.close()).await;
+    assert_eq!(kind(closed.await.unwrap()), batchlock::ErrorKind::Closed);
+    relay.mend();
+    assert_eq!((kind(soon(refused).await.unwrap()), server.keys()), (Rejected, vec![]));
 }
 
 #[tokio::test]

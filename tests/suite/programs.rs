@@ -1,19 +1,8 @@
 //! Runs each example, on the memory store and on Redis.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
-use std::path::Path;
 use std::process::Command;
 
-use testkit::{Process, Server};
-
-/// `cargo test` builds the examples, unless it is given `--test`.
-fn example(name: &str, server: Option<&Server>) -> Command {
-    let mut command =
-        Command::new(Path::new(env!("CARGO_BIN_EXE_worker")).with_file_name("examples").join(name));
-    command.env_remove("REDIS_URL").envs(server.map(|server| ("REDIS_URL", server.url())));
-    command
-}
+use testkit::{Process, Server, Service, Signal, example, wait_until};
 
 fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
@@ -76,6 +65,23 @@ fn worker_pool() {
 }
 
 #[test]
+fn worker_pool_finishes_its_current_jobs_on_sigterm() {
+    let server = Server::start();
+    server.run(("SET", "batchlock-example:partner:acme", "busy"));
+    let mut pool = Process::spawn(&mut example("worker_pool", Some(&server)));
+    let queue = ("HEXISTS", b"batchlock-example:\xfflines", "batchlock-example:partner:acme");
+    wait_until("a job waits for the partner", || server.get(queue));
+    pool.signal(Signal::TERM);
+    assert!(pool.line().and(pool.line()).unwrap().starts_with("Stopping"));
+    server.run(("DEL", "batchlock-example:partner:acme"));
+    let report = pool.line().unwrap();
+    let is_report =
+        |done| report.starts_with(&format!("{done} of 500 jobs were done, with {done} calls"));
+    assert!((1..=8).any(is_report), "{report}");
+    assert!(pool.wait().success() && server.keys().is_empty());
+}
+
+#[test]
 fn leader() {
     let server = Server::start();
     let expect = |instance: &Process, start: &str| {
@@ -109,59 +115,58 @@ fn leader() {
     assert!(server.keys().is_empty());
 }
 
-fn order(address: &str, id: u32, items: &str) -> u16 {
-    post(address, &format!("/acme/orders/{id}"), items)
+fn order(service: &Service, id: u32, items: &str) -> u16 {
+    service.post(&format!("/acme/orders/{id}"), items)
 }
 
-fn post(address: &str, path: &str, items: &str) -> u16 {
-    send(address, "POST", path, items).split(' ').nth(1).unwrap().parse().unwrap()
-}
-
-fn send(address: &str, method: &str, path: &str, items: &str) -> String {
-    let mut stream = TcpStream::connect(address).unwrap();
-    let headers = format!(
-        "host: test\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {}",
-        items.len()
-    );
-    write!(stream, "{method} {path} HTTP/1.1\r\n{headers}\r\n\r\n{items}").unwrap();
-    let mut response = String::new();
-    stream.read_to_string(&mut response).unwrap();
-    response
+/// The value of one series of a service's metrics.
+fn metric(service: &Service, name: &str) -> Option<f64> {
+    let series = format!("{name}{{function=\"inventory::reserve\"}} ");
+    let (_, metrics) = service.send("GET", "/metrics", "");
+    metrics.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok())
 }
 
 #[test]
 fn inventory() {
     let server = Server::start();
     for server in [None, Some(&server)] {
-        let mut service = Process::spawn(example("inventory", server).env("PORT", "0"));
-        let listening = service.line().and(service.line()).unwrap();
-        let address = listening.rsplit(' ').next().unwrap();
+        let running = Service::start(&mut example("inventory", server));
+        let service = &running;
         let items = r#"[{"sku": "tea", "count": 3}, {"sku": "jam", "count": 1}]"#;
         let mut statuses = std::thread::scope(|scope| {
-            let orders = [1, 2, 3, 4, 5].map(|id| scope.spawn(move || order(address, id, items)));
+            let orders = [1, 2, 3, 4, 5].map(|id| scope.spawn(move || order(service, id, items)));
             orders.map(|order| order.join().unwrap())
         });
         statuses.sort();
         assert_eq!(statuses, [200, 200, 200, 422, 422]);
-        assert_eq!((post(address, "/acme/restock", ""), order(address, 6, items)), (200, 200));
+        assert_eq!((service.post("/acme/restock", ""), order(service, 6, items)), (200, 200));
         if let Some(server) = server {
             let reader = "batchlock/2 shared 1800000600000\nother-1 1 1 web-2  1800000600000\n";
             server.run(("SET", "batchlock-example:tenant:acme", reader, "EX", 600));
-            assert_eq!((order(address, 7, items), post(address, "/acme/restock", "")), (200, 409));
+            assert_eq!((order(service, 7, items), service.post("/acme/restock", "")), (200, 409));
             server.run(("SET", "batchlock-example:sku:acme:jam", "another instance"));
-            assert_eq!(order(address, 8, items), 409);
+            assert_eq!(order(service, 8, items), 409);
         }
-        let metrics = send(address, "GET", "/metrics", "");
-        let waits = |part: &str| -> f64 {
-            let series =
-                format!("batchlock_wait_seconds_{part}{{function=\"inventory::reserve\"}} ");
-            metrics.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok()).unwrap()
-        };
         // The order that was busy waited its two seconds.
         let (count, least) = if server.is_some() { (8.0, 2.0) } else { (6.0, 0.0) };
-        assert!(waits("count") == count && waits("sum") > least, "{metrics}");
-        service.interrupt();
-        assert_eq!(service.line().unwrap(), "Stopped with no key held.");
-        assert!(service.wait().success());
+        assert_eq!(metric(service, "batchlock_wait_seconds_count"), Some(count));
+        assert!(metric(service, "batchlock_wait_seconds_sum") > Some(least));
+        running.stop();
     }
+}
+
+#[test]
+fn inventory_finishes_an_order_whose_client_hangs_up() {
+    let server = Server::start();
+    let service = Service::start(&mut example("inventory", Some(&server)));
+    // The body looks up each line, so this one takes some seconds.
+    let lines = [r#"{"sku": "jam", "count": 0}"#; 2000].join(",");
+    let items = format!(r#"[{{"sku": "tea", "count": 3}}, {lines}, {{"sku": "jam", "count": 1}}]"#);
+    let client = service.begin("POST", "/acme/orders/1", &items);
+    wait_until("the body starts", || metric(&service, "batchlock_held") == Some(1.0));
+    Service::hang_up(client);
+    let level = |sku| service.send("GET", &format!("/acme/stock/{sku}"), "").1;
+    assert_eq!(["tea", "jam"].map(level), ["7", "9"]);
+    service.stop();
+    assert!(server.keys().is_empty());
 }

@@ -54,6 +54,24 @@ async fn a_resent_release_frees_no_one_else_and_reports_no_loss() {
 }
 
 #[tokio::test]
+async fn each_call_that_detaches_or_resumes_a_share_takes_effect_once() {
+    let (server, relay, locker) = relayed().await;
+    let (read, shares) =
+        (|| locker.lock_shared(["a"]), async || locker.holders(["a"]).await.unwrap().len());
+    for (lost_reply, has_company) in [(" copy ", true), (" move ", true), (" move ", false)] {
+        let company = if has_company { Some(read().await.unwrap()) } else { None };
+        let guard = read().await.unwrap();
+        relay.lose_reply_to(lost_reply);
+        let ticket = guard.detach(3600 * SECOND).await.unwrap();
+        relay.lose_reply_to(" from ");
+        let resumed = read().resume(&ticket).await.unwrap();
+        assert_eq!(shares().await, 1 + usize::from(has_company));
+        drop((company, resumed));
+        assert_eq!((shares().await, server.keys()), (0, vec![]));
+    }
+}
+
+#[tokio::test]
 async fn a_resent_marker_never_tells_the_winner_no() {
     let (server, relay, locker) = relayed().await;
     let marker = locker.try_set("tick", "me", 3600 * SECOND);

@@ -317,3 +317,17 @@ async fn other_clients_exclude_and_are_excluded() {
     assert_eq!(held_keys(&locker).await, ["list", "ours", "theirs"]);
     assert_eq!(locker.force_release(["list", "theirs"]).await.unwrap(), 2);
 }
+
+/// A database's rows are named by these hashes, so every later release must write the same. They
+/// were worked out with another implementation of SHA-1.
+#[tokio::test]
+async fn a_fence_token_has_the_documented_form() {
+    let server = Server::start();
+    server.run(("SET", COUNTER, 9_000_000_000_000_000_u64));
+    let guard = connect(server.url()).await.lock(["account:7"]).shared(["é"]).permit("p", 1).await;
+    let entries = [
+        "0afb590e8465d513e26d14f64047100bx9000000000000001",
+        "c933f7a7debdbde59459a986e30ddb06s9000000000000001",
+    ];
+    assert_eq!(guard.unwrap().fence_token(), format!("batchlock1:{}:end", entries.join(":")));
+}

@@ -7,4 +7,5 @@ mod quorum;
 mod recovery;
 mod run;
 mod signals;
+mod sql;
 mod support;

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use super::input::limits;
 use super::locker::Locker;
 use super::memory_store::MemoryStore;
+use super::on_lost::OnLost;
 use super::shared_locker::Defaults;
 use crate::driver::{self, Clock, Stores};
 use crate::engine::Engine;
@@ -97,6 +98,7 @@ impl Builder {
                     keep: Duration::ZERO,
                     label: "".into(),
                 },
+                on_lost: OnLost::default(),
                 max_keys: 10_000,
             },
             response_timeout: Duration::from_secs(3),
@@ -147,9 +149,27 @@ impl Builder {
         self
     }
 
-    /// How long a request waits for busy keys. The default is 30 s; [`Duration::MAX`] is for ever.
+    /// How long a request waits for busy keys. The default is 30 s. [`Duration::MAX`] waits for ever,
+    /// also through an outage.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.defaults.options.wait = wait;
+        self
+    }
+
+    /// What happens to a running body when its lock is lost, unless its request says otherwise. The
+    /// default is [`OnLost::Cancel`].
+    pub fn on_lost(mut self, on_lost: OnLost) -> Self {
+        self.defaults.on_lost = on_lost;
+        self
+    }
+
+    /// The [`max_hold`](crate::Request::max_hold) of every request that sets none, so that a body
+    /// which hangs cannot keep its keys for ever. By default there is no limit.
+    ///
+    /// A holder that is meant to last, such as a leader, then needs `max_hold = "forever"`, or
+    /// [`Duration::MAX`]. So does a request that is to [`keep`](Self::keep) its keys.
+    pub fn max_hold(mut self, max_hold: Duration) -> Self {
+        self.defaults.options.set_max_hold(max_hold);
         self
     }
 
@@ -166,8 +186,8 @@ impl Builder {
     /// [`Unavailable`](crate::ErrorKind::Unavailable). The default is 3 s.
     ///
     /// The locker reconnects and resends meanwhile. Time spent behind other work does not count.
-    /// A request that already waits for a holder keeps its place, and fails only if its
-    /// [`wait`](Self::wait) ends first.
+    /// A request that already waits for a holder, or that waits for ever, keeps its place. It fails
+    /// only if its [`wait`](Self::wait) ends first, and so do the requests behind it.
     pub fn response_timeout(mut self, timeout: Duration) -> Self {
         self.response_timeout = timeout;
         self
@@ -425,7 +445,7 @@ impl Builder {
         (settings.manager.backoff, settings.manager.seed) = (backoff, fastrand::u64(..));
         metrics::describe();
         let engine = driver::start(Engine::new(settings, now), stores, signals, clock, reporter)?;
-        Ok(Locker::new(engine, identity, prefix.into(), defaults, capabilities))
+        Ok(Locker::new(engine, identity, prefix, defaults, capabilities))
     }
 
     fn check(&self) -> Result<()> {
@@ -434,6 +454,7 @@ impl Builder {
         }
         limits::check_length("prefix", &self.prefix)?;
         limits::check_lease(self.defaults.options.lease)?;
+        self.defaults.options.max_hold.map_or(Ok(()), limits::check_max_hold)?;
         limits::check_span("response_timeout", self.response_timeout)
     }
 }

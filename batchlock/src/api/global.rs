@@ -1,13 +1,10 @@
 use once_cell::sync::OnceCell;
 
 use super::locker::Locker;
+use super::stand_in;
 use crate::protocol::{Error, ErrorKind, Result};
 
 static GLOBAL: OnceCell<Locker> = OnceCell::new();
-
-tokio::task_local! {
-    static STAND_IN: Locker;
-}
 
 /// Sets the global locker, which `#[locked]` uses unless it is given another.
 ///
@@ -28,14 +25,16 @@ pub fn init(locker: Locker) -> Result<()> {
 ///
 /// `NotConfigured` before [`init`].
 pub fn global() -> Result<Locker> {
-    STAND_IN
-        .try_with(Locker::clone)
-        .or_else(|_| GLOBAL.get().cloned().ok_or_else(|| ErrorKind::NotConfigured.into()))
+    stand_in::current()
+        .map(Locker)
+        .or_else(|| GLOBAL.get().cloned())
+        .ok_or_else(|| ErrorKind::NotConfigured.into())
 }
 
 /// Runs `future` with `locker` standing in for the global one, so that each test can have its own.
 ///
-/// Tasks spawned by `future` do not inherit it; wrap them too.
+/// Tasks spawned by `future` do not inherit it; wrap them too. A body that
+/// [outlives its caller](crate::Request::spawn) does keep it.
 ///
 /// ```
 /// # #[tokio::main] async fn main() {
@@ -44,5 +43,5 @@ pub fn global() -> Result<Locker> {
 /// # }
 /// ```
 pub fn with_locker<F: IntoFuture>(locker: Locker, future: F) -> impl Future<Output = F::Output> {
-    STAND_IN.scope(locker, future.into_future())
+    stand_in::scope(Some(locker.0), future.into_future())
 }

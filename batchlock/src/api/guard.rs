@@ -41,8 +41,7 @@ impl Guard {
         function: Function,
     ) -> Self {
         grant.count_while_held(Holding::new(locker.engine.stats(), function));
-        let held =
-            Held { grant, clock: locker.engine.clock().clone(), prefix: locker.prefix.clone() };
+        let held = Held::new(grant, &locker);
         Self { held, hold_timer: None, locker, handle, is_ended: false }
     }
 
@@ -122,7 +121,7 @@ impl Guard {
         }
         self.is_ended = true;
         let guard = |grant| Self {
-            held: Held { grant, ..self.held() },
+            held: Held::new(grant, &self.locker),
             hold_timer: self.hold_timer.clone(),
             locker: self.locker.clone(),
             handle: self.handle,
@@ -146,6 +145,9 @@ impl Guard {
     /// # Ok(()) }
     /// ```
     ///
+    /// [Shared](crate::Request::shared) keys stay shared, so seats that are held can keep a writer out
+    /// of their venue. Other readers of such a key come and go as before.
+    ///
     /// The ticket is URL-safe text of about 80 characters, and 8 more for each further primary of a
     /// cluster that has its keys. It cannot be guessed, but anyone who can read Redis can work it out.
     /// It is lost if Redis restarts or fails over.
@@ -154,7 +156,7 @@ impl Guard {
     ///
     /// After any of these the keys have been released, as by [`release`](Self::release).
     ///
-    /// - `InvalidInput`: a `ttl` under 1 ms, a key that is shared, a permit, borrowed or lent, or a
+    /// - `InvalidInput`: a `ttl` under 1 ms, a permit, an exclusive key that is borrowed or lent, or a
     ///   [quorum](crate::Builder::connect_quorum).
     /// - `Lost`: the lock was lost at any time.
     /// - `Unavailable` or `Rejected`: Redis did not confirm it.
@@ -168,9 +170,9 @@ impl Guard {
         match checked.and(limits::check_span("ttl", ttl)).and_then(|()| ticket::new_token()) {
             Ok(token) => {
                 let owner = self.locker.identity.owner(token);
-                let keys = self.held.grant.keys.clone();
+                let grant = self.held.grant.clone();
                 let issuer = self.end(Disposal::Detach(token, ttl)).await?;
-                Ok(ticket::write(&owner, &keys, &issuer.unwrap_or_default()))
+                Ok(ticket::write(&owner, &grant.keys, &grant.modes, &issuer.unwrap_or_default()))
             }
             Err(error) => {
                 let _ = self.release().await;
@@ -198,7 +200,7 @@ impl Guard {
     }
 
     pub(crate) fn scope(&self, is_blocking: bool) -> Scope<'_> {
-        Scope::new(&self.locker, self.handle.id, self.held.grant.part(), is_blocking)
+        Scope::new(&self.locker, self.handle.id, &self.held.grant, is_blocking)
     }
 
     /// Renews the keys if their release would not reach the store, so that any loss is still found.

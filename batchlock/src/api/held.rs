@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::fence_token;
+use super::shared_locker::SharedLocker;
 use crate::driver::{Clock, Grant};
 use crate::protocol::Result;
 
@@ -13,10 +14,15 @@ use crate::protocol::Result;
 pub struct Held {
     pub(crate) grant: Arc<Grant>,
     pub(crate) clock: Clock,
-    pub(crate) prefix: Arc<str>,
+    /// An `Arc<str>` is twice the size, and every locked function's future has room for two of these.
+    prefix: Arc<String>,
 }
 
 impl Held {
+    pub(crate) fn new(grant: Arc<Grant>, locker: &SharedLocker) -> Self {
+        Self { grant, clock: locker.engine.clock().clone(), prefix: locker.prefix.clone() }
+    }
+
     /// The distinct keys, sorted, without the locker's prefix.
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> + Clone + fmt::Debug {
         self.grant.keys.iter().map(|key| &**key)

@@ -1,7 +1,9 @@
-use std::fmt::{self, Display};
+use std::fmt::{self, Display, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::body::scope;
+use super::held::Held;
 use super::input::batch::Batch;
 use super::input::spec::Spec;
 use super::request::Request;
@@ -103,6 +105,30 @@ impl Locker {
         Request::new(self.0.clone(), Spec::any(candidates, at_most))
     }
 
+    /// The innermost locked body around the calling code that has `key`, in any mode. Code deep in a
+    /// call can use it to find its fence, or to assert that it runs under a lock. It does not ask Redis.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let token = || locker.enclosing("account:7").map(|held| held.fence_token());
+    /// assert!(token().is_none());
+    /// assert!(locker.lock(["account:7"]).run(async |_| token()).await?.is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// It finds this locker's bodies, async or blocking, and a guard that [lends](crate::Guard::lend)
+    /// its keys. It finds nothing across a spawned task or thread. A body that runs on after a loss is
+    /// still found, and its [`is_lost`](Held::is_lost) is true.
+    ///
+    /// While a body waits for rayon, its thread may run other jobs, and those can find that body
+    /// too. So under rayon, pass the [`Held`] down instead.
+    pub fn enclosing(&self, key: impl Display) -> Option<Held> {
+        let mut text = String::new();
+        write!(text, "{key}").ok()?;
+        scope::innermost_grant(&self.0, &text).map(|grant| Held::new(grant, &self.0))
+    }
+
     /// This locker's counts, shared with its clones.
     pub fn stats(&self) -> Stats {
         *self.engine().stats().lock()
@@ -111,7 +137,8 @@ impl Locker {
     /// Shuts the locker and its clones down, leaving no key behind.
     ///
     /// Waiting and new requests fail with `Closed`, except those made inside a running body. It
-    /// returns when every holder has ended and the releases are sent, so never call it while
+    /// returns when every holder has ended and the releases are sent. That includes a body which has
+    /// [outlived its caller](Request::spawn). So never call it while
     /// holding a guard, or from a locked body. It stops no holder: end a loop that holds a key,
     /// such as a leader's, first. After 5 s, a `slow_close` warning names those that it waits for.
     ///
@@ -123,14 +150,14 @@ impl Locker {
     pub(crate) fn new(
         engine: Arc<SharedEngine>,
         identity: Arc<Identity>,
-        prefix: Arc<str>,
+        prefix: String,
         defaults: Defaults,
         capabilities: Capabilities,
     ) -> Self {
         Self(Arc::new(SharedLocker {
             engine,
             identity,
-            prefix,
+            prefix: prefix.into(),
             defaults,
             capabilities,
             reported: Reported::default(),

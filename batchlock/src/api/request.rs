@@ -1,17 +1,18 @@
 use std::borrow::Cow;
 use std::fmt::Display;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::body::executor;
-use super::body::run::{self, Body, OnLost, RunOptions};
+use super::body::finish::Finishing;
+use super::body::run::{self, RunOptions};
 use super::held::Held;
 use super::input::limits;
 use super::input::spec::Spec;
+use super::on_lost::OnLost;
 use super::shared_locker::SharedLocker;
 use crate::manager::{LockRequest, Nesting, Options};
-use crate::protocol::{MAX_SPAN, RequestedMode, Result};
+use crate::protocol::{RequestedMode, Result};
 use crate::support::{Function, events};
 
 /// A request for a batch of keys, which has not been sent yet. Made by
@@ -63,14 +64,8 @@ pub struct Request {
 impl Request {
     pub(crate) fn new(locker: Arc<SharedLocker>, spec: Spec) -> Self {
         let options = locker.defaults.options.clone();
-        Self {
-            locker,
-            spec,
-            options,
-            own_keep: None,
-            run_options: RunOptions::default(),
-            function: Function::NONE,
-        }
+        let run_options = RunOptions { on_lost: locker.defaults.on_lost, ..RunOptions::default() };
+        Self { locker, spec, options, own_keep: None, run_options, function: Function::NONE }
     }
 
     /// Checks a request, and turns it into the manager's form. The bodies around it are filled in
@@ -87,7 +82,7 @@ impl Request {
         let mut request = LockRequest { keys, modes, goal, options, nesting, caller, is_verbose };
         request.check_support(&locker.capabilities)?;
         if let Some(max_hold) = request.options.max_hold {
-            limits::check_span("max_hold", max_hold.min(MAX_SPAN))?;
+            limits::check_max_hold(max_hold)?;
             request.options.keep = Duration::ZERO;
         }
         if run_options.is_blocking {
@@ -109,7 +104,8 @@ impl Request {
     /// ```
     ///
     /// A locker's readers of a key share one lease and one fence, and are lost together. That lease
-    /// is the longest that any of them asked for. Each keeps its own `max_hold`.
+    /// is the longest that any of them asked for. Each keeps its own `max_hold`. Only a
+    /// [`resume`](Self::resume) starts a second lease on the key.
     pub fn shared(mut self, keys: impl IntoIterator<Item: Display>) -> Self {
         self.spec.turn_to(RequestedMode::Shared);
         self.spec.extend(keys);
@@ -143,9 +139,9 @@ impl Request {
     /// process.
     ///
     /// It does so at once, ahead of any waiter, with new fences and a fresh lease. It fails with
-    /// `Lost` unless the batch is exactly those keys and each still bears the ticket, so a ticket
-    /// works once. A malformed ticket is `InvalidInput`, and so is a request that is also
-    /// [`shared`](Self::shared), a [`permit`](Self::permit) or from
+    /// `Lost` unless the batch is exactly those keys, with the same ones [`shared`](Self::shared), and
+    /// each still bears the ticket. So a ticket works once. A malformed ticket is `InvalidInput`, and so
+    /// is a request that has a [`permit`](Self::permit) or is from
     /// [`Locker::lock_any`](crate::Locker::lock_any).
     ///
     /// A resume that fails or is cancelled may free the keys. After a restart or a failover it is
@@ -155,7 +151,8 @@ impl Request {
         self
     }
 
-    /// How long to wait for busy keys. Zero tries once, and [`Duration::MAX`] waits for ever.
+    /// How long to wait for busy keys. Zero tries once. [`Duration::MAX`] waits for ever, and also
+    /// waits out any outage, except in `lock_any` and `resume`.
     ///
     /// It does not limit the wait for a server that is overloaded but answering. To limit that too,
     /// put a timeout around the request.
@@ -173,8 +170,10 @@ impl Request {
     /// After this long the lock counts as lost and renewal stops. The keys are freed just after,
     /// even if the holder never lets go. A borrowed key stays held for as long as its lender has
     /// it, and a nested call's own keys until that call ends.
+    ///
+    /// [`Duration::MAX`] sets no limit, which overrides a [locker's](crate::Builder::max_hold).
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
-        self.options.max_hold = Some(max_hold);
+        self.options.set_max_hold(max_hold);
         self
     }
 
@@ -226,8 +225,8 @@ impl Request {
 
     /// Takes the keys, runs `body`, and releases them. This is what `#[locked]` does.
     ///
-    /// The keys are free before the caller sees the body's value or its panic. A body that ended
-    /// has its value returned even if the release fails, but see [`OnLost::Fail`].
+    /// The keys are free before the caller sees the body's value or its panic. `Ok` means that no
+    /// loss is known, so the value is still returned if Redis does not answer the release.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
@@ -240,17 +239,54 @@ impl Request {
     /// # Errors
     ///
     /// Any error of [`Request`], in which case the body has not started. `Lost` if the lock is lost
-    /// while the body runs, unless it has [`OnLost::Finish`].
+    /// while the body runs, or the release finds a key gone, unless it has [`OnLost::Finish`]. The
+    /// outcome is then unknown: the body may have done all, some or none of its work.
     ///
     /// # Cancel safety
     ///
-    /// Drop it at any point. The body is dropped first, and then the release is queued.
+    /// Drop it at any point. The body is dropped first, and then the release is queued. For a body
+    /// that must finish, see [`spawn`](Self::spawn).
     pub async fn run<T>(mut self, body: impl AsyncFnOnce(Held) -> T) -> Result<T> {
         self.run_options.has_body = true;
         let run_options = self.run_options;
-        let guard = self.await?;
-        let body = pin!(Some(body(guard.held())));
-        let ending = run::supervise(&guard, run_options, Body(body)).await;
-        run::release_then(guard, run_options, ending).await
+        run::to_the_end(self.await?, run_options, |held| body(held)).await
+    }
+
+    /// Like [`run`](Self::run), for a body that must finish even if its caller goes away, as a
+    /// handler does when an HTTP client hangs up. This is what `on_cancel = finish` does.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let order = String::from("order:7");
+    /// let receipt = locker.lock([&order]).spawn(async move |_held| format!("{order} is paid")).await?;
+    /// # assert_eq!(receipt, "order:7 is paid"); Ok(()) }
+    /// ```
+    ///
+    /// Unlike `tokio::spawn`, it does nothing until it is awaited.
+    ///
+    /// # Errors
+    ///
+    /// Those of `run`. [`on_lost`](Self::on_lost) applies with or without a caller.
+    ///
+    /// # Cancel safety
+    ///
+    /// If it is dropped while it waits for its keys, the body never starts. If it is dropped later,
+    /// the body moves to a task of its own on the caller's runtime, or outside tokio to a thread. It
+    /// runs on there with its keys held, and its value is dropped.
+    ///
+    /// The body keeps its `tracing` span and its [`with_locker`](crate::with_locker), but no other
+    /// task-local value, and it borrows nothing more from the bodies around its caller. A runtime that
+    /// shuts down drops it, so await [`close`](crate::Locker::close) first, which waits for it.
+    pub async fn spawn<F>(
+        mut self,
+        body: impl FnOnce(Held) -> F + Send + 'static,
+    ) -> Result<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.run_options.has_body = true;
+        let run_options = self.run_options;
+        Finishing::new(run::to_the_end(self.await?, run_options, body), || true).await
     }
 }

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::on_lost::OnLost;
 use crate::driver::SharedEngine;
 use crate::manager::Options;
 use crate::protocol::{Capabilities, Identity};
@@ -12,7 +13,7 @@ use crate::support::Reported;
 pub(crate) struct SharedLocker {
     pub(crate) engine: Arc<SharedEngine>,
     pub(crate) identity: Arc<Identity>,
-    pub(crate) prefix: Arc<str>,
+    pub(crate) prefix: Arc<String>,
     pub(crate) defaults: Defaults,
     pub(crate) capabilities: Capabilities,
     pub(crate) reported: Reported,
@@ -22,6 +23,7 @@ pub(crate) struct SharedLocker {
 #[derive(Clone, Debug)]
 pub(crate) struct Defaults {
     pub(crate) options: Options,
+    pub(crate) on_lost: OnLost,
     pub(crate) max_keys: usize,
 }
 

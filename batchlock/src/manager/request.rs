@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    Capabilities, Error, Feature, Key, Keys, Label, Op, Priority, RequestId, RequestedModes,
-    Result, Take, Ticket, Token, keys, ttl_for,
+    Capabilities, Error, Feature, Key, KeyMap, Keys, Label, Op, Priority, RequestId,
+    RequestedModes, Result, Share, Take, Ticket, Token, keys, ttl_for,
 };
 
 /// The requests whose bodies enclose a request.
@@ -104,7 +104,7 @@ impl LockRequest {
     }
 
     /// Whether it needs all its keys, and takes its turn for them. Only such a request waits for a
-    /// holder, borrows keys, or uses kept ones.
+    /// holder, borrows keys, joins a lease, or uses kept keys.
     pub(super) fn is_ordinary(&self) -> bool {
         matches!(self.goal, Goal::All)
     }
@@ -150,12 +150,12 @@ impl LockRequest {
     pub(super) fn acquire_terms(
         &self,
         keys: Keys,
-        all: Take,
+        shares: KeyMap<Share>,
         priority: Priority,
     ) -> (Keys, Take, Priority) {
         match &self.goal {
-            Goal::All => (keys, all, priority),
-            Goal::Resume(ticket) => (keys, Take::From(ticket.clone()), priority),
+            Goal::All => (keys, Take::All(shares), priority),
+            Goal::Resume(ticket) => (keys, Take::From(ticket.clone(), shares), priority),
             Goal::Any { candidates, at_most } => {
                 let in_order = keys::filter(candidates, |key| keys.binary_search(key).is_ok());
                 (in_order, Take::Any(*at_most), Priority::LAST)
@@ -217,4 +217,11 @@ pub(crate) struct Options {
     /// It is at most a third of the lease, and zero if there is a `max_hold`.
     pub(crate) keep: Duration,
     pub(crate) label: Label,
+}
+
+impl Options {
+    /// [`Duration::MAX`] removes the limit.
+    pub(crate) fn set_max_hold(&mut self, max_hold: Duration) {
+        self.max_hold = (max_hold != Duration::MAX).then_some(max_hold);
+    }
 }

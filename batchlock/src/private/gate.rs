@@ -8,6 +8,7 @@ use std::future::poll_fn;
 use std::ops::ControlFlow;
 use std::ops::ControlFlow::{Break, Continue};
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 use parking_lot::Mutex;
@@ -22,6 +23,7 @@ use crate::protocol::Result;
 pub struct Gate {
     request: Mutex<Option<Result<Request>>>,
     held: Mutex<Option<Held>>,
+    has_opened: AtomicBool,
 }
 
 pub fn gate() -> Gate {
@@ -54,6 +56,11 @@ impl Gate {
         }
     }
 
+    /// Whether the body has got its keys.
+    pub(super) fn has_opened(&self) -> bool {
+        self.has_opened.load(Ordering::Relaxed)
+    }
+
     /// Runs the body under its keys. It breaks early if the keys were never held.
     async fn run_body<F: Future>(
         &self,
@@ -76,6 +83,7 @@ impl Gate {
             Err(error) => return Break(Err(error)),
         };
         *self.held.lock() = Some(guard.held());
+        self.has_opened.store(true, Ordering::Relaxed);
         let ending = run::supervise(&guard, run_options, body).await;
         Continue((guard, run_options, ending))
     }

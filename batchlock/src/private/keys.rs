@@ -1,7 +1,7 @@
 //! Adds what `keys`, `shared` and `permit` name to a request, and refuses what would lock the
 //! wrong thing.
 
-use std::fmt::Display;
+use std::fmt::{self, Display, Formatter};
 use std::ops::Deref;
 use std::{option, result};
 
@@ -80,7 +80,7 @@ pub fn iterate<I>(list: impl List<I>) -> Listed<I> {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a key, because it does not implement `Display`",
     label = "each item of this is one key",
-    note = "map each item to text, as in `orders.iter().map(|o| format!(\"order:{{}}\", o.id))`"
+    note = "name each key by its fields, as in `\"order:{{orders[..].id}}\"`"
 )]
 pub trait Item: Sized {
     fn into_text(self) -> impl Display;
@@ -95,6 +95,21 @@ impl<T: Display> Item for T {
 
 pub fn add_keys<I: Iterator<Item = K>, K: Item>(request: &mut Request, keys: Listed<I>) {
     request.spec.extend(keys.0.map(Item::into_text));
+}
+
+/// Adds a key for each element of a template's list. `write` fills the template in.
+pub fn add_each<I: Iterator>(
+    request: &mut Request,
+    list: Listed<I>,
+    write: impl Fn(&I::Item, &mut Formatter<'_>) -> fmt::Result,
+) {
+    struct Filled<T, W>(T, W);
+    impl<T, W: Fn(&T, &mut Formatter<'_>) -> fmt::Result> Display for Filled<T, W> {
+        fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+            self.1(&self.0, f)
+        }
+    }
+    request.spec.extend(list.0.map(|element| Filled(element, &write)));
 }
 
 /// A variable named as a list, which the body must still own afterwards.

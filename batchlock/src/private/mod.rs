@@ -1,6 +1,7 @@
 //! What `#[locked]` expands to. Not public API: it changes with the macro, which is pinned to
 //! this exact version.
 
+mod finish;
 mod gate;
 mod keys;
 mod returns;
@@ -13,9 +14,11 @@ pub use std::time::Duration;
 
 pub use pollster::block_on;
 
+pub use self::finish::{check_movable, finish_on_cancel};
 pub use self::gate::gate;
 pub use self::keys::{
-    Allowed, Borrowing, Listed, Named, add_key, add_keys, add_permit, iterate, turn_to_shared,
+    Allowed, Borrowing, Listed, Named, add_each, add_key, add_keys, add_permit, iterate,
+    turn_to_shared,
 };
 pub use self::returns::{FromLockError, on_error};
 pub use crate::global;

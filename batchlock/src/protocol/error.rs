@@ -26,7 +26,8 @@ struct Details {
 pub enum ErrorKind {
     /// A key was still taken when the wait ended.
     Busy,
-    /// The lock ended early, so someone else may hold its keys.
+    /// The lock ended early, so someone else may hold its keys. The outcome is unknown: a body may
+    /// have done all, some or none of its work. Look before you repeat it.
     Lost,
     /// Redis gave no usable answer within the response timeout.
     Unavailable,
@@ -107,7 +108,9 @@ impl Error {
     }
 
     pub(crate) fn lost(key: &str, cause: &str) -> Self {
-        Self::on_key(ErrorKind::Lost, key, cause)
+        let outcome =
+            "the outcome is unknown: the holder may have done all, some or none of its work";
+        Self::on_key(ErrorKind::Lost, key, format_args!("{cause}; {outcome}"))
     }
 
     /// The loss of a whole batch. The error names its first key.
@@ -130,13 +133,14 @@ impl Error {
     }
 
     pub(crate) fn stale_ticket(key: &str) -> Self {
-        Self::lost(key, "does not bear the ticket, which has expired, been used or been freed")
+        let cause = "does not bear the ticket, which has expired, been used or been freed";
+        Self::on_key(ErrorKind::Lost, key, cause)
     }
 
     pub(crate) fn revoked_ticket(key: &str) -> Self {
         let cause = "was detached before Redis restarted or failed over, so its ticket may have \
                      been used already; the keys have been freed";
-        Self::lost(key, cause)
+        Self::on_key(ErrorKind::Lost, key, cause)
     }
 
     /// A nested request wants a stronger mode than its lender has. Two bodies that both did that

@@ -71,11 +71,12 @@ pub(crate) enum Take {
     All(KeyMap<Share>),
     /// Up to this many keys: the first ones that are free and have no waiter.
     Any(usize),
-    /// Every key or none, if each is held by the ticket's owner. The queues are ignored.
-    From(Arc<Ticket>),
+    /// Every key or none, if each is held by the ticket's owner. The queues are ignored. Each
+    /// [`Share`] takes the place of the owner's share of its key.
+    From(Arc<Ticket>, KeyMap<Share>),
     /// Like `From`, but only to give the keys another token. Nobody gets to use them, so it takes
     /// no fence and may run in a grace.
-    Move(Arc<Source>),
+    Move(Arc<Source>, KeyMap<Share>),
 }
 
 /// One lease on a key that can have several: a locker's readers, or one permit.
@@ -163,21 +164,27 @@ impl Take {
     pub(crate) const EXCLUSIVE: Self = Self::All(KeyMap::EMPTY);
 
     pub(crate) fn share(&self, key: &Key) -> Option<&Share> {
-        if let Self::All(shares) = self { shares.get(key) } else { None }
+        self.shares_by_key()?.get(key)
     }
 
     pub(crate) fn shares(&self) -> impl Iterator<Item = &Share> {
-        let shares = if let Self::All(shares) = self { shares.pairs() } else { &[] };
-        shares.iter().map(|(_, share)| share)
+        self.shares_by_key().map_or(&[][..], KeyMap::pairs).iter().map(|(_, share)| share)
     }
 
     /// Whether the keys go to a new holder, with a new fence.
     pub(crate) fn is_grant(&self) -> bool {
-        !matches!(self, Self::Move(_))
+        !matches!(self, Self::Move(..))
     }
 
     pub(crate) fn has_shares(&self) -> bool {
         self.shares().next().is_some()
+    }
+
+    fn shares_by_key(&self) -> Option<&KeyMap<Share>> {
+        match self {
+            Self::All(shares) | Self::From(_, shares) | Self::Move(_, shares) => Some(shares),
+            Self::Any(_) => None,
+        }
     }
 }
 
@@ -199,6 +206,6 @@ impl Action {
 
     /// Whether it is an acquire that may be in one call with another acquire of the same key.
     pub(crate) fn is_stackable_acquire(&self) -> bool {
-        matches!(self, Self::Acquire(acquire) if acquire.take.has_shares())
+        matches!(self, Self::Acquire(Acquire { take: take @ Take::All(_), .. }) if take.has_shares())
     }
 }

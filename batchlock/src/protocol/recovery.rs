@@ -53,6 +53,8 @@ pub(crate) struct LeaseRecord {
 pub(crate) struct Source {
     pub(crate) owner: Owner,
     pub(crate) provenance: Option<Provenance>,
+    /// The owner's shares are only copied, because other readers still use them.
+    pub(crate) keeps_shares: bool,
 }
 
 /// The fences with which a lease's keys were granted. They differ if the grant took several calls.
@@ -94,5 +96,12 @@ impl LeaseFences {
                 *keys.iter().filter_map(|key| fences.get(key)).max().unwrap_or(&0)
             }
         }
+    }
+}
+
+impl Source {
+    /// An owner that gives its keys up, and cannot restore them first.
+    pub(crate) fn of(owner: Owner) -> Self {
+        Self { owner, provenance: None, keeps_shares: false }
     }
 }

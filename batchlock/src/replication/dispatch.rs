@@ -25,7 +25,7 @@ use crate::protocol::{
 };
 use crate::support::{Timers, earliest};
 use crate::transport::{
-    Admission, BacklogPlace, Fragment, PendingId, SentCall, Sequence, Slots, Stages, resend,
+    Admission, BacklogPlace, Fragment, Load, PendingId, SentCall, Sequence, Slots, Stages, resend,
 };
 
 /// Each operation has a purpose of type `P`, which is handed back with its result.
@@ -65,6 +65,11 @@ impl<P> Dispatch<P> {
 
     pub(crate) fn response_timeout(&self) -> Duration {
         self.outboxes.response_timeout()
+    }
+
+    /// Since when the server of `key` has owed an answer, if it does.
+    pub(crate) fn silent_since(&self, key: &str) -> Option<Instant> {
+        self.outboxes.silent_since(self.slots().server(key))
     }
 
     pub(crate) fn set_owners(&mut self, owners: Arc<[ServerId]>, now: Instant) {

@@ -93,6 +93,12 @@ impl<P> ReplicatedStore<P> {
         !self.dispatch.quorum().has_several()
     }
 
+    /// The key whose server has been silent for longest, or else the first. There must be a key.
+    pub(crate) fn least_reachable<'a>(&self, keys: &'a [Key]) -> &'a Key {
+        let silent = keys.iter().filter_map(|key| Some((self.dispatch.silent_since(key)?, key)));
+        silent.min().map_or(&keys[0], |(_, key)| key)
+    }
+
     /// Splits `keys` into groups that can each be renewed even if the others cannot be reached.
     pub(crate) fn partition(&self, keys: &Keys) -> Vec<Keys> {
         self.dispatch.slots().by_server(keys).into_iter().map(|(_, keys)| keys).collect()

@@ -15,7 +15,7 @@ const SECOND_STAGE: usize = 32;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Sequence {
     Together,
-    /// First the slot of this key, which refused the batch before. Then the slots of the batch's
+    /// First the slot of this key, which stopped the batch before. Then the slots of the batch's
     /// first and last keys, which are the best to wait for. Then the rest, lowest first.
     StartingWith(Key),
     /// The lowest slot, and then the rest. Of several requests that race for the same keys, one
@@ -43,7 +43,8 @@ pub(crate) enum Stages {
 /// Chooses the [`Sequence`] of a request's next attempt, from how its earlier attempts ended.
 #[derive(Default)]
 pub(crate) struct Staging {
-    was_refused: bool,
+    /// An earlier attempt was refused, or was not answered.
+    has_failed: bool,
     /// The request's last attempt won only some slots, and it has been given one more.
     is_one_by_one: bool,
 }
@@ -53,16 +54,20 @@ impl Staging {
     pub(crate) fn sequence(&self, blocked_by: Option<&Key>, is_last_attempt: bool) -> Sequence {
         match blocked_by {
             _ if self.is_one_by_one => Sequence::InSlotOrder,
-            Some(key) if self.was_refused => Sequence::StartingWith(key.clone()),
+            Some(key) if self.has_failed => Sequence::StartingWith(key.clone()),
             _ if is_last_attempt => Sequence::LowestFirst,
             _ => Sequence::Together,
         }
     }
 
+    pub(crate) fn note_setback(&mut self) {
+        self.has_failed = true;
+    }
+
     /// Records a refusal, and returns whether the request deserves one more attempt before it
     /// fails. A last attempt that was partly granted may only have lost a race that nobody won.
     pub(crate) fn note_refusal(&mut self, was_partly_granted: bool, is_last_attempt: bool) -> bool {
-        self.was_refused = true;
+        self.note_setback();
         was_partly_granted && is_last_attempt && !std::mem::replace(&mut self.is_one_by_one, true)
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use batchlock::ErrorKind::Busy;
+use batchlock::ErrorKind::{Busy, InvalidInput};
 use batchlock::{Locker, locked};
 use testkit::Server;
 
@@ -16,6 +16,13 @@ struct Order {
     r#type: &'static str,
     items: Vec<(u32, String)>,
     coupon: Option<String>,
+}
+
+impl Order {
+    #[locked(keys = "item:{self.items[..].0}", shared = "shop:{shops[..]}", held = held, blocking)]
+    fn keys(&self, shops: impl IntoIterator<Item = u8> + Clone) -> batchlock::Result<String> {
+        Ok(Vec::from_iter(held.keys()).join(" "))
+    }
 }
 
 fn order() -> Order {
@@ -46,6 +53,47 @@ async fn a_template_is_one_key() {
         check!((id: u8 = 1), "{{id}}:{id}", "{id}:1");
         check!((id: u8 = 1), format!("user:{}", id + 1), "user:2");
         check!((id: u8 = 1), std::format!("user:{id}"), "user:1");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_template_over_a_list_is_one_key_for_each_element() {
+    isolated(async {
+        check!((skus: Vec<u8> = vec![8, 7, 8]), "sku:{skus[..]}", "sku:7 sku:8");
+        check!((skus: &[&str] = &["é"], shop: String = "s".into()), "{shop}:{skus[..]}", "s:é");
+        check!((order: Order = order()), "{order.id}:{order.items[..].1}", "7:x 7:y");
+        check!((order: &Order = &order()), "{order.items[..].0:02}{order.items[..].1}", "01x 02y");
+        check!((orders: Arc<[Order]> = [order()].into()), "{{{orders[..].type}}}", "{gift}");
+        check!((ids: Range<u8> = 1..3, width: usize = 2), "{ids[..]:0width$}", "01 02");
+        check!((map: BTreeMap<u8, u8> = [(1, 0)].into()), "{map[..].0}", "1");
+        check!((ids: &HashSet<u8> = &[1].into()), ["a:{ids[..]}", "b", .."c:{ids[..]}"], "a:1 b c:1");
+        check!((some: Option<u8> = Some(1), none: Option<u8> = None), ["{some[..]}", "{none[..]}"], "1");
+        check!((ids: Vec<u8> = vec![]), "sku:{ids[..]}", "");
+        check!((id: u8 = 1), "{id}[..]:{{id[..]}}", "1[..]:{id[..]}");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_template_over_a_list_works_for_shared_keys_methods_and_blocking_code() {
+    isolated(async {
+        let reader = batchlock::global().unwrap().lock_shared(["shop:1"]).await.unwrap();
+        assert_eq!(order().keys([1]).unwrap(), "item:1 item:2 shop:1");
+        drop(reader);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_template_over_an_endless_list_is_refused() {
+    #[locked(keys = "sku:{ids[..]}", held = held)]
+    async fn count(ids: impl Iterator<Item = u64> + Clone) -> batchlock::Result<usize> {
+        Ok(held.keys().len())
+    }
+    isolated(async {
+        assert_eq!(count(0..10_000).await.unwrap(), 10_000);
+        assert_fails(count(0..).await, InvalidInput, "max_keys");
     })
     .await;
 }

@@ -39,6 +39,11 @@ impl Service {
 #[locked(keys = format!("{id}"), on_error = drop, release = background, on_lost = finish)]
 async fn nothing(id: u8) {}
 
+#[locked(keys = "{rows[..].0}", on_cancel = finish)]
+async fn finishes(rows: Vec<(u8, u8)>) -> batchlock::Result<usize> {
+    Ok(rows.len())
+}
+
 #[allow(dead_code, non_upper_case_globals)]
 mod shadowed {
     #![no_implicit_prelude]
@@ -58,6 +63,11 @@ mod shadowed {
     pub(super) async fn function(id: u8, ids: &[u8]) -> ::batchlock::Result<u8> {
         ::core::result::Result::Ok(id)
     }
+
+    #[::batchlock::locked(keys = "{ids[..]}", on_cancel = finish)]
+    pub(super) async fn finishes(ids: [u8; 1]) -> ::batchlock::Result<u8> {
+        ::core::result::Result::Ok(ids[0])
+    }
 }
 
 #[tokio::test]
@@ -67,6 +77,8 @@ async fn strictly_linted_functions_run() {
     assert_eq!(service.all(2, &["a"], 0, (10, 0)).await.unwrap(), 15);
     isolated(async {
         nothing(1).await;
+        assert_eq!(finishes(vec![(1, 2)]).await.unwrap(), 1);
+        assert_eq!(shadowed::finishes([3]).await.unwrap(), 3);
         assert_eq!(shadowed::function(1, &[2]).await.unwrap(), 1);
     })
     .await;

@@ -1,6 +1,7 @@
 //! `#[locked]` on every shape of function, with every option.
 
 mod drops;
+mod finishing;
 mod keys;
 mod lints;
 mod modes;

@@ -183,11 +183,7 @@ async fn waiters_keep_their_order_though_the_primaries_clocks_differ() {
     let cluster = Cluster::with_a_clock_ahead(100);
     let [ahead, behind] = [0, 1].map(|node| cluster.nodes[node].get::<(u64, u64)>("TIME").0);
     assert!(ahead > behind + 50);
-    let key_on = |node, name: &str| {
-        let mut keys = (0..).map(|number| format!("{name}:{number}"));
-        keys.find(|key| cluster.owner(&format!("lock:{key}")) == node).unwrap()
-    };
-    for contested in [key_on(0, "contested"), key_on(1, "contested")] {
+    for contested in [cluster.key_on(0, "contested"), cluster.key_on(1, "contested")] {
         let started = std::time::Instant::now();
         let [holder, waiting @ ..] = &lockers::<5>(cluster.url()).await;
         // A locker knows a clock only to within the round trip in which it has read it.
@@ -196,7 +192,7 @@ async fn waiters_keep_their_order_though_the_primaries_clocks_differ() {
         for (position, locker) in waiting.iter().enumerate() {
             // Each locker last hears the time from a different primary than the previous locker
             // did.
-            locker.lock([key_on(position % 2, "other")]).run(async |_| ()).await.unwrap();
+            locker.lock([cluster.key_on(position % 2, "other")]).run(async |_| ()).await.unwrap();
             waiters.push(enqueue(locker, locker.lock([&contested])).await);
             while holder.waiters(&contested).await.unwrap().len() <= position {}
             tokio::time::sleep(2 * most_error).await;
@@ -211,4 +207,24 @@ async fn waiters_keep_their_order_though_the_primaries_clocks_differ() {
             guard = granted.unwrap().unwrap();
         }
     }
+}
+
+#[tokio::test]
+async fn a_wait_for_ever_on_a_primary_that_is_down_leaves_its_other_keys_free() {
+    let cluster = Cluster::start();
+    let locker = builder().response_timeout(SECOND).connect(cluster.url()).await.unwrap();
+    let (other, up, down) =
+        (connect(cluster.url()).await, cluster.key_on(0, "a"), cluster.key_on(1, "b"));
+    let another = [cluster.key_on(1, "another")];
+    cluster.nodes[1].process.freeze();
+    let waiter = enqueue(&locker, locker.lock([&up, &down]).wait(FOR_EVER)).await;
+    for _ in 0..3 {
+        assert_eq!(kind(locker.try_lock(&another).await), Unavailable);
+    }
+    for _ in 0..2 {
+        other.try_lock([&up]).await.unwrap().release().await.unwrap();
+        assert_eq!(kind(locker.try_lock(&another).await), Unavailable);
+    }
+    cluster.nodes[1].process.thaw();
+    soon(waiter).await.unwrap().unwrap().release().await.unwrap();
 }

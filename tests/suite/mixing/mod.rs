@@ -175,7 +175,7 @@ impl Call<'_> {
         let keys = Vec::from_iter(guard.keys().map(String::from));
         if keys.is_empty()
             || self.may_be_lost
-            || keys.iter().any(|it| self.modes[it] != Mode::Exclusive)
+            || keys.iter().any(|it| self.modes[it] == Mode::Permit)
         {
             return guard.release().await;
         }
@@ -183,7 +183,15 @@ impl Call<'_> {
         self.locker = &self.game.lockers[rng.get_seed() as usize % 2];
         self.game.judge.note("a resume");
         let body = async |held| self.body(&held, &self.path, rng).await;
-        self.locker.lock(keys).resume(ticket).run(body).await.map_err(|it| panic!("{it}"))
+        let modes = &self.modes;
+        let wanted = |mode| keys.iter().filter(move |key| modes[*key] == mode);
+        self.locker
+            .lock(wanted(Mode::Exclusive))
+            .shared(wanted(Mode::Shared))
+            .resume(ticket)
+            .run(body)
+            .await
+            .map_err(|it| panic!("{it}"))
     }
 
     async fn body(&self, held: &Held, path: &Path, mut rng: Rng) {

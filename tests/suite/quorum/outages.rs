@@ -48,7 +48,12 @@ async fn with_a_majority_down_requests_are_unavailable_and_leave_nothing() {
     quorum.servers[0].process.kill();
     quorum.servers[1].process.freeze();
 
-    assert_fails(soon(locker.lock(["a", "b"])).await, Unavailable, "of the quorum");
+    let patient = enqueue(&locker, locker.lock(["c"])).await;
+    assert_fails(
+        soon(locker.lock(["a", "b"]).wait(3600 * SECOND)).await,
+        Unavailable,
+        "of the quorum",
+    );
     assert_eq!(kind(soon(locker.ping()).await), Unavailable);
     assert_eq!(kind(soon(locker.holders(["a"])).await), Unavailable);
     assert_eq!(kind(soon(locker.list("", 9)).await), Unavailable);
@@ -57,6 +62,7 @@ async fn with_a_majority_down_requests_are_unavailable_and_leave_nothing() {
     quorum.servers[1].process.thaw();
     quorum.servers[0].restart();
     soon(locker.try_lock(["a", "b"])).await.unwrap().release().await.unwrap();
+    soon(patient).await.unwrap().unwrap().release().await.unwrap();
     locker.close().await;
     eventually("nothing is left", || quorum.keys().is_empty()).await;
 }

@@ -4,20 +4,15 @@ use testkit::{Cluster, wait_until};
 
 use super::*;
 
-fn key_on(cluster: &Cluster, node: usize, name: &str) -> String {
-    let mut keys = (0..).map(|number| format!("{name}:{number}"));
-    keys.find(|key| cluster.owner(&format!("lock:{key}")) == node).unwrap()
-}
-
 #[tokio::test]
 async fn a_failover_to_a_lagging_replica_keeps_every_hold_and_pauses_only_its_slots() {
     let mut cluster = Cluster::with_replicas();
     let (holder, rival) = (connect(cluster.url()).await, impatient(cluster.url()).await);
     let (there, elsewhere, replica) =
-        (key_on(&cluster, 0, "free"), key_on(&cluster, 1, "free"), cluster.replica_of(0));
+        (cluster.key_on(0, "free"), cluster.key_on(1, "free"), cluster.replica_of(0));
     cluster.nodes[replica].set_lagging(&cluster.nodes[0], true);
-    let held = key_on(&cluster, 0, "key");
-    let guard = holder.lock(numbered(300)).shared([key_on(&cluster, 0, "read")]).await.unwrap();
+    let held = cluster.key_on(0, "key");
+    let guard = holder.lock(numbered(300)).shared([cluster.key_on(0, "read")]).await.unwrap();
     cluster.nodes[0].process.kill();
     wait_until("the replica takes over", || cluster.nodes[replica].is_primary());
     let all = || cluster.nodes[1..].iter().filter(|it| it.is_primary()).flat_map(Server::keys);
@@ -32,7 +27,7 @@ async fn a_failover_to_a_lagging_replica_keeps_every_hold_and_pauses_only_its_sl
 #[tokio::test]
 async fn a_node_that_fails_back_is_noticed_on_a_connection_that_stayed_open() {
     let cluster = Cluster::with_replicas();
-    let (key, replica) = (key_on(&cluster, 0, "key"), cluster.replica_of(0));
+    let (key, replica) = (cluster.key_on(0, "key"), cluster.replica_of(0));
     let idle = impatient(cluster.url()).await;
     idle.lock([&key]).await.unwrap().release().await.unwrap();
     let last_used = std::time::Instant::now();
@@ -52,7 +47,7 @@ async fn a_node_that_fails_back_is_noticed_on_a_connection_that_stayed_open() {
 async fn a_primary_that_restarts_from_a_snapshot_revokes_a_ticket_on_every_primary() {
     let mut cluster = Cluster::start();
     let locker = connect(cluster.url()).await;
-    let keys = [0, 1, 2].map(|node| key_on(&cluster, node, "seat"));
+    let keys = [0, 1, 2].map(|node| cluster.key_on(node, "seat"));
     let ticket = locker.lock(&keys).await.unwrap().detach(600 * SECOND).await.unwrap();
     cluster.nodes[1].run("SAVE");
     cluster.nodes[1].restart_from_snapshot();
@@ -81,7 +76,7 @@ async fn moving_slots_starts_no_grace_and_revokes_no_ticket() {
 #[tokio::test]
 async fn leases_allow_for_clocks_that_differ_and_no_lock_is_granted_if_they_differ_too_much() {
     let cluster = Cluster::with_a_clock_ahead(5);
-    let (locker, key) = (connect(cluster.url()).await, key_on(&cluster, 1, "key"));
+    let (locker, key) = (connect(cluster.url()).await, cluster.key_on(1, "key"));
     let _guard = locker.lock([&key]).lease(SHORT_LEASE).await.unwrap();
     let renewals = cluster.nodes[1].calls("pexpire");
     for _ in 0..2 {
@@ -108,7 +103,7 @@ async fn a_hold_across_primaries_runs_through_the_restart_of_one() {
     let stale = earlier.lock(numbered(50)).await.unwrap();
     cluster.nodes[2].run("SAVE");
     stale.release().await.unwrap();
-    let guard = locker.lock(numbered(100)).permit(key_on(&cluster, 2, "permit"), 1).await.unwrap();
+    let guard = locker.lock(numbered(100)).permit(cluster.key_on(2, "permit"), 1).await.unwrap();
     cluster.nodes[2].restart_from_snapshot();
     eventually("the keys are restored", || cluster.keys().len() == 101).await;
     guard.release().await.unwrap();

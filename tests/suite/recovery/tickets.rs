@@ -49,3 +49,36 @@ async fn a_ticket_outlasts_reconnecting_and_works_between_lockers_of_any_grace_a
         resumer.lock(["a"]).resume(ticket).await.unwrap().release().await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn a_revoked_ticket_frees_its_shares_and_no_other_readers() {
+    let mut server = Server::start();
+    let locker = Locker::connect(server.url()).await.unwrap();
+    let (reader, seat) =
+        (locker.lock_shared(["venue"]).await.unwrap(), || locker.lock(["seat"]).shared(["venue"]));
+    let ticket = seat().await.unwrap().detach(LONG).await.unwrap();
+    server.run("SAVE");
+    seat().resume(&ticket).await.unwrap().release().await.unwrap();
+    server.restart_from_snapshot();
+    assert_eq!(locker.holders(["venue"]).await.unwrap().len(), 2);
+    assert_fails(seat().resume(&ticket).await, Lost, "restarted");
+    assert_eq!(locker.holders(["seat", "venue"]).await.unwrap().len(), 1);
+    reader.release().await.unwrap();
+    assert!(server.keys().is_empty());
+}
+
+#[tokio::test]
+async fn shared_keys_that_a_restart_has_lost_are_restored_and_detached() {
+    let (mut server, relay, locker) = relayed().await;
+    let other = builder().grace(NO_WAIT).connect(server.url()).await.unwrap();
+    let batch = |locker: &Locker| locker.lock(["seat"]).shared(["alone", "in company"]);
+    let (reader, guard) =
+        (locker.lock_shared(["in company"]).await.unwrap(), batch(&locker).await.unwrap());
+    relay.cut();
+    server.restart();
+    let (ticket, ()) = tokio::join!(biased; guard.detach(LONG), async { relay.mend() });
+    reader.release().await.unwrap();
+    assert_eq!(server.keys(), ["lock:alone", "lock:in company", "lock:seat"]);
+    batch(&other).resume(ticket.unwrap()).await.unwrap().release().await.unwrap();
+    assert!(server.keys().is_empty());
+}

@@ -2,6 +2,7 @@
 
 pub(crate) mod acquire;
 pub(crate) mod executor;
+pub(crate) mod finish;
 mod relay;
 pub(crate) mod run;
 pub(crate) mod scope;

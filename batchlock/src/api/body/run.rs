@@ -6,28 +6,9 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
 use crate::api::guard::Guard;
+use crate::api::held::Held;
+use crate::api::on_lost::OnLost;
 use crate::protocol::{ErrorKind, Result};
-
-/// What happens to a running body when its lock is lost.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnLost {
-    /// Drop the body at its next `.await`, and fail with [`Lost`](crate::ErrorKind::Lost).
-    ///
-    /// Cancelling undoes nothing, so keep writes that belong together in one transaction. Work
-    /// already handed to another task or server goes on: guard it with a
-    /// [fence](crate::Held::fence).
-    #[default]
-    Cancel,
-    /// Let the body end, and return its value. An enclosing body that cancels still drops it.
-    Finish,
-    /// As `Cancel`, and also fail with `Lost`, in place of the body's value, when only the release
-    /// finds the loss.
-    ///
-    /// A key that may stay held, because it is borrowed, lent, kept or shared, is renewed first to
-    /// find that out. If Redis does not answer, no loss has been found, and the value is returned.
-    Fail,
-}
 
 /// How a body is run.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,17 +18,6 @@ pub(crate) struct RunOptions {
     pub(crate) is_blocking: bool,
     /// If this is false, the caller asks only for a guard.
     pub(crate) has_body: bool,
-}
-
-impl RunOptions {
-    /// Whether a loss that is found after the body has ended takes the place of its value.
-    fn minds_a_late_loss(self) -> bool {
-        match self.on_lost {
-            OnLost::Cancel => self.is_blocking,
-            OnLost::Finish => false,
-            OnLost::Fail => true,
-        }
-    }
 }
 
 /// A body that stays where its caller pinned it, so that it is never copied. It is dropped with
@@ -69,6 +39,17 @@ impl<F> Drop for Body<'_, F> {
     }
 }
 
+/// Runs a body under a guard, and then releases the guard.
+pub(crate) async fn to_the_end<F: Future>(
+    guard: Guard,
+    run_options: RunOptions,
+    body: impl FnOnce(Held) -> F,
+) -> Result<F::Output> {
+    let body = pin!(Some(body(guard.held())));
+    let ending = supervise(&guard, run_options, Body(body)).await;
+    release_then(guard, run_options, ending).await
+}
+
 pub(crate) async fn supervise<F: Future>(
     guard: &Guard,
     run_options: RunOptions,
@@ -84,7 +65,7 @@ pub(crate) async fn supervise<F: Future>(
             }
         }
         match catch_unwind(AssertUnwindSafe(|| scope.poll(cx, |cx| body.poll(cx)))) {
-            Ok(poll) if run_options.minds_a_late_loss() => {
+            Ok(poll) if run_options.on_lost != OnLost::Finish => {
                 poll.map(|it| Ok(guard.check().map(|()| it)))
             }
             Ok(poll) => poll.map(|value| Ok(Ok(value))),
@@ -103,10 +84,10 @@ pub(crate) async fn release_then<T>(
         guard.verify().await;
     }
     match guard.release().await {
-        Err(lost) if lost.kind() == ErrorKind::Lost && run_options.minds_a_late_loss() => {
+        Err(lost) if lost.kind() == ErrorKind::Lost && run_options.on_lost != OnLost::Finish => {
             deliver(ending).and(Err(lost))
         }
-        // The body has ended, so its value stands. The engine has already logged any failure.
+        // A release that was not confirmed shows no loss, and the engine has already logged it.
         _ => deliver(ending),
     }
 }

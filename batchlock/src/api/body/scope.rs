@@ -2,21 +2,22 @@
 
 use std::cell::RefCell;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tokio::task;
 
 use super::relay::{Probe, Relay};
 use crate::api::shared_locker::SharedLocker;
+use crate::driver::Grant;
 use crate::manager::Nesting;
-use crate::protocol::{Key, RequestId};
+use crate::protocol::RequestId;
 
 /// A body, or a future that a guard lends its keys to.
 pub(crate) struct Scope<'a> {
     locker: &'a SharedLocker,
     request: RequestId,
-    /// If its guard was split, the one key that it lends.
-    only: Option<Key>,
+    grant: &'a Arc<Grant>,
     is_blocking: bool,
     /// Its own relay. It needs none while it is polled with the relay of the body around it.
     relay: Option<Relay>,
@@ -36,7 +37,7 @@ struct Probed {
 struct Frame {
     locker: *const SharedLocker,
     request: RequestId,
-    only: Option<Key>,
+    grant: Arc<Grant>,
     /// The task that polls it. A body can poll other tasks through a `LocalSet`, and those inherit
     /// nothing.
     task: Option<task::Id>,
@@ -58,11 +59,11 @@ impl<'a> Scope<'a> {
     pub(crate) fn new(
         locker: &'a SharedLocker,
         request: RequestId,
-        only: Option<Key>,
+        grant: &'a Arc<Grant>,
         is_blocking: bool,
     ) -> Self {
         let (relay, probe, probed) = Default::default();
-        Self { locker, request, only, is_blocking, relay, probe, probed }
+        Self { locker, request, grant, is_blocking, relay, probe, probed }
     }
 
     /// Runs `poll` inside this scope. It may first have to yield.
@@ -92,7 +93,7 @@ impl<'a> Scope<'a> {
         let frame = Frame {
             locker: self.locker,
             request: self.request,
-            only: self.only.clone(),
+            grant: self.grant.clone(),
             task: task::try_id(),
             is_blocking: self.is_blocking,
             relay: relay.clone(),
@@ -136,6 +137,23 @@ pub(crate) fn is_in_a_body(locker: &SharedLocker) -> bool {
     !enclosing(locker).ancestors.is_empty()
 }
 
+/// The grant of the innermost body of `locker` that encloses the calling code and has `key`.
+pub(crate) fn innermost_grant(locker: &SharedLocker, key: &str) -> Option<Arc<Grant>> {
+    let search = |frames: &RefCell<Vec<Frame>>| {
+        for frame in frames.borrow().iter().rev().take_while(|it| it.task == task::try_id()) {
+            if std::ptr::eq(frame.locker, locker) && frame.grant.fence(key).is_some() {
+                return Some(frame.grant.clone());
+            }
+            // An async body knows whether the body beneath it awaits it. A blocking one cannot.
+            if !frame.is_awaited && !frame.is_blocking {
+                break;
+            }
+        }
+        None
+    };
+    FRAMES.try_with(search).ok().flatten()
+}
+
 /// The relay of the innermost body, of any locker, if that body is in this task.
 fn innermost_relay() -> Option<Relay> {
     let relay = |frames: &RefCell<Vec<Frame>>| {
@@ -165,7 +183,7 @@ fn enclosing(locker: &SharedLocker) -> Nesting {
 }
 
 fn within(outer: Nesting, frame: &Frame) -> Nesting {
-    let ancestors = outer.ancestors.with(frame.request, frame.only.clone());
+    let ancestors = outer.ancestors.with(frame.request, frame.grant.part());
     let nesting = Nesting { ancestors, ..outer };
     if frame.is_blocking { sealed(nesting) } else { nesting }
 }

@@ -46,6 +46,11 @@ pub(crate) fn check_keep(keep: Duration, lease: Duration) -> Result<()> {
     )))
 }
 
+/// A `max_hold` of over 10 years is taken as 10 years.
+pub(crate) fn check_max_hold(max_hold: Duration) -> Result<()> {
+    check_span("max_hold", max_hold.min(MAX_SPAN))
+}
+
 pub(crate) fn check_span(name: &str, span: Duration) -> Result<()> {
     check_between(name, span, Duration::from_millis(1))
 }

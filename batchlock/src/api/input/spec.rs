@@ -7,7 +7,7 @@ use std::fmt::Display;
 use super::batch::Batch;
 use super::{limits, ticket};
 use crate::manager::Goal;
-use crate::protocol::{Error, ErrorKind, Key, Keys, RequestedMode, RequestedModes, Result};
+use crate::protocol::{Error, ErrorKind, Key, Keys, Mode, RequestedMode, RequestedModes, Result};
 
 #[derive(Debug)]
 pub(crate) struct Spec {
@@ -42,31 +42,38 @@ impl Spec {
     pub(crate) fn finish(self) -> Result<(Keys, RequestedModes, Goal)> {
         let Self { exclusive, others, at_most, ticket } = self;
         let (max_keys, keys) = (exclusive.max_keys(), exclusive.finish()?);
-        match (at_most, ticket, others.is_empty()) {
-            (None, None, true) => Ok((keys, RequestedModes::EMPTY, Goal::All)),
-            (None, None, false) => mix(keys, others, max_keys),
-            (Some(at_most), None, true) => {
+        let has_permit = others.iter().any(|(wanted, _)| wanted.mode() == Mode::Permit);
+        match (at_most, ticket) {
+            (None, None) => {
+                mix(keys, others, max_keys).map(|(keys, modes)| (keys, modes, Goal::All))
+            }
+            (Some(at_most), None) if others.is_empty() => {
                 let mut sorted = if at_most == 0 { Vec::new() } else { keys.to_vec() };
                 sorted.sort_unstable();
                 Ok((sorted.into(), RequestedModes::EMPTY, Goal::Any { candidates: keys, at_most }))
             }
-            (None, Some(ticket), true) => {
-                let ticket = ticket::read(&ticket, &keys)?;
-                Ok((keys, RequestedModes::EMPTY, Goal::Resume(ticket.into())))
+            (None, Some(ticket)) if !has_permit => {
+                let (keys, modes) = mix(keys, others, max_keys)?;
+                let ticket = ticket::read(&ticket, &keys, &modes)?;
+                Ok((keys, modes, Goal::Resume(ticket.into())))
             }
             _ => Err(Error::invalid(
-                "lock_any and resume do not combine with each other, shared or permit; \
-                 make a request for each",
+                "lock_any and resume do not combine with each other or with permit, nor lock_any \
+                 with shared; make a request for each",
             )),
         }
     }
 }
 
+/// Merges the keys of every mode into one sorted batch.
 fn mix(
     exclusive: Keys,
     others: Vec<(RequestedMode, Batch)>,
     max_keys: usize,
-) -> Result<(Keys, RequestedModes, Goal)> {
+) -> Result<(Keys, RequestedModes)> {
+    if others.is_empty() {
+        return Ok((exclusive, RequestedModes::EMPTY));
+    }
     let mut modes = BTreeMap::<Key, RequestedMode>::new();
     for (wanted, batch) in others {
         if let RequestedMode::Permit(limit) = wanted {
@@ -92,5 +99,5 @@ fn mix(
     }
     let mut keys = Vec::from_iter(exclusive.iter().chain(modes.keys()).cloned());
     keys.sort();
-    Ok((keys.into(), RequestedModes::new(modes.into_iter().collect()), Goal::All))
+    Ok((keys.into(), RequestedModes::new(modes.into_iter().collect())))
 }

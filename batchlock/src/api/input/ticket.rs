@@ -3,7 +3,9 @@
 
 use sha1_smol::Sha1;
 
-use crate::protocol::{Error, ErrorKind, Issuer, Key, Result, SLOT_COUNT, Ticket, Token};
+use crate::protocol::{
+    Error, ErrorKind, Issuer, Key, RequestedModes, Result, SLOT_COUNT, Ticket, Token,
+};
 
 /// This bit is set in a detached token and in no other, so a ticket can never name a lease that is
 /// in use.
@@ -19,16 +21,16 @@ pub(crate) fn new_token() -> Result<Token> {
     getrandom::u64().map(|random| Token(random | DETACHED)).map_err(Error::no_randomness)
 }
 
-pub(crate) fn write(owner: &str, keys: &[Key], issuer: &Issuer) -> String {
+pub(crate) fn write(owner: &str, keys: &[Key], modes: &RequestedModes, issuer: &Issuer) -> String {
     let numbers = std::iter::once(&issuer.seconds).chain(&issuer.incarnations);
     let numbers = numbers.filter(|_| !issuer.incarnations.is_empty());
     let issuer = String::from_iter(numbers.map(|number| format!("{number:08x}")));
-    format!("{owner}-{}{issuer}", hash(keys, &issuer))
+    format!("{owner}-{}{issuer}", hash(keys, modes, &issuer))
 }
 
 /// `keys` must be exactly the detached ones, because resuming only some would leave the ticket good
 /// for a second use.
-pub(crate) fn read(ticket: &str, keys: &[Key]) -> Result<Ticket> {
+pub(crate) fn read(ticket: &str, keys: &[Key], modes: &RequestedModes) -> Result<Ticket> {
     let is_hex = |text: &str, digits| {
         text.len() == digits && text.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))
     };
@@ -48,12 +50,12 @@ pub(crate) fn read(ticket: &str, keys: &[Key]) -> Result<Ticket> {
         {
             let (seen, issuer) = ending.split_at(HASH_DIGITS);
             let cause = "the ticket is for other keys, or was cut short; \
-                         name exactly the keys that were detached";
+                         name exactly the keys that were detached, and name the shared ones with `shared`";
             let ticket = || Ticket {
                 owner: format!("{locker}-{token}").into(),
                 issuer: read_issuer(issuer),
             };
-            (seen == hash(keys, issuer))
+            (seen == hash(keys, modes, issuer))
                 .then(ticket)
                 .ok_or_else(|| Error::new(ErrorKind::Lost, cause))
         }
@@ -68,11 +70,11 @@ fn read_issuer(digits: &str) -> Issuer {
 }
 
 /// It covers the issuer too, or a ticket with its end cut off could never be revoked.
-fn hash(keys: &[Key], issuer: &str) -> String {
+fn hash(keys: &[Key], modes: &RequestedModes, issuer: &str) -> String {
     let mut hash = Sha1::new();
     for key in keys {
         hash.update(key.as_bytes());
-        hash.update(b"\xff");
+        hash.update(if modes.get(key).is_some() { b"\xfe" } else { b"\xff" });
     }
     hash.update(issuer.as_bytes());
     hash.digest().to_string()[..HASH_DIGITS].to_owned()

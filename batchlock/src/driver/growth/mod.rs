@@ -11,9 +11,9 @@ use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use self::model::{Deployment, LEASE, World};
-use crate::api::body::run::OnLost;
 use crate::api::guard::Guard;
 use crate::api::locker::Locker;
+use crate::api::on_lost::OnLost;
 use crate::api::request::Request;
 use crate::protocol::{Mode, Result};
 use crate::steps::STEPS;
@@ -47,7 +47,7 @@ const IN_EVERY_MODE: &[(&str, Run)] = named![
 ];
 const NOT_ON_A_QUORUM: &[(&str, Run)] = named![kept_keys];
 const EXCLUSIVE_ON_ONE_MEMBER: &[(&str, Run)] =
-    named![pickers_of_the_same_keys, a_picker_of_many_keys, tickets_and_markers];
+    named![pickers_of_the_same_keys, a_picker_of_many_keys, tickets_and_markers, detached_shares];
 
 #[test]
 fn ten_times_the_size_costs_at_most_twenty_times_the_steps() {
@@ -263,6 +263,19 @@ async fn tickets_and_markers(world: &World, _: Mode, size: usize) {
     try_join_all(keys(size).map(|key| world.locker.try_set(key, "", LEASE))).await.unwrap();
     try_join_all((0..size).map(|_| world.locker.try_set("one", "", LEASE))).await.unwrap();
     try_join_all((0..size).map(|_| world.locker.ping())).await.unwrap();
+}
+
+async fn detached_shares(world: &World, _: Mode, size: usize) {
+    let read = |locker: &Locker| locker.lock_shared(keys(size));
+    let _company = read(&world.locker).await.unwrap();
+    let ticket = read(&world.locker).await.unwrap().detach(LEASE).await.unwrap();
+    let ticket = read(&world.other).resume(ticket).await.unwrap().detach(LEASE).await.unwrap();
+    drop(read(&world.locker).resume(ticket).await.unwrap());
+
+    let seat = |key| world.locker.lock([format!("seat {key}")]).shared(["venue"]);
+    let detach = async |key| seat(key).await?.detach(LEASE).await;
+    let tickets = try_join_all(keys(size).map(detach)).await.unwrap();
+    run_all(keys(size).zip(tickets).map(|(key, ticket)| seat(key).resume(ticket))).await;
 }
 
 /// The memory store does a blocking call's work on the caller's thread.

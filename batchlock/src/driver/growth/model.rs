@@ -103,8 +103,14 @@ fn connect(shared: &Arc<Mutex<Servers>>, deployment: Deployment) -> Locker {
     tokio::spawn(timers::run(engine.clone()));
     tokio::spawn(carry_calls(engine.clone(), shared.clone(), number));
     let options = Options { lease: LEASE, wait: Duration::MAX, label: "".into(), ..options() };
-    let defaults = Defaults { options, max_keys: 10_000 };
-    Locker::new(engine, identity, defaults, quorum.capabilities(Capabilities::FULL, Duration::MAX))
+    let defaults = Defaults { options, on_lost: Default::default(), max_keys: 10_000 };
+    Locker::new(
+        engine,
+        identity,
+        "".into(),
+        defaults,
+        quorum.capabilities(Capabilities::FULL, Duration::MAX),
+    )
 }
 
 async fn carry_calls(engine: Arc<SharedEngine>, servers: Arc<Mutex<Servers>>, number: usize) {

@@ -1,12 +1,13 @@
 //! The callers: they hear the engines' outputs, run bodies, and end, split or detach their guards.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::checker::{Grant, Id, Request};
 use super::workload::{DETACHED_TTL, LEASE, Occasion};
 use super::{MS, NEVER, NODES, Run, Sabotage, Step, World};
 use crate::manager::{Disposal, Ending, Goal, Output, Report};
-use crate::protocol::{Error, ErrorKind, Key, Keys, Ticket, Token};
+use crate::protocol::{Error, ErrorKind, Key, Ticket, Token};
 
 impl World {
     /// A body waits for its nested requests. A cancelled one does not, so they outlive it.
@@ -34,11 +35,8 @@ impl World {
             grant.fences.is_empty()
         });
         if let Some(grant) = &request.grant {
-            let keys: Keys = part
-                .iter()
-                .chain(grant.fences.keys().filter(|_| part.is_none()))
-                .cloned()
-                .collect();
+            let keys = part.iter().chain(grant.fences.keys().filter(|_| part.is_none()));
+            let wants = BTreeMap::from_iter(keys.map(|key| (key.clone(), request.wants[key])));
             ending.part = part.map(|key| (key, self.new_id()));
             let result = ending.result_id(id.1);
             let (token, ttl) =
@@ -46,7 +44,7 @@ impl World {
             let detaches = self.is_mixed(3);
             ending.disposal =
                 if detaches { Disposal::Detach(token, ttl) } else { Disposal::Release };
-            let resume = (keys, self.identities[id.0].owner(token));
+            let resume = (wants, self.identities[id.0].owner(token));
             self.releasing.insert((id.0, result), detaches.then_some(resume));
         }
         if is_over {
@@ -101,10 +99,10 @@ impl World {
                 self.requests.count("a loss");
             }
             Output::Released(result) => match (self.releasing.remove(&id).unwrap(), result) {
-                (Some((keys, owner)), Ok(issuer)) => {
+                (Some((wants, owner)), Ok(issuer)) => {
                     let issuer = issuer.filter(|_| self.sabotage != Some(Sabotage::NoIssuers));
                     let ticket = Ticket { owner: owner.into(), issuer: issuer.unwrap_or_default() };
-                    let resume = Occasion::Resume(keys, ticket);
+                    let resume = Occasion::Resume(wants, ticket);
                     self.note_ticket(&resume);
                     for _ in 0..self.rng.u8(u8::from(!self.has_faults)..3) {
                         let node = self.rng.usize(..NODES);
@@ -123,9 +121,8 @@ impl World {
                 self.requests.check_deadlock_warning(id, self.now);
                 self.requests.count("a deadlock warning");
             }
-            Output::Blocked { obstacle, .. } => {
+            Output::Blocked { .. } => {
                 let request = request.unwrap();
-                request.has_met_a_holder |= obstacle.holder.is_some();
                 assert!(request.grant.is_none() && matches!(request.goal, Goal::All));
             }
             Output::ReleaseFailed { .. } => assert!(self.run == Run::Faults),
@@ -179,7 +176,9 @@ impl World {
         }
         let Some(key) = self.streams.remove(&id) else { return };
         let is_to_come = |step: &Step| matches!(step, Step::Start(_, Occasion::Once));
-        let is_anyone_left = self.requests.live.keys().any(|id| !self.streams.contains_key(id));
+        let is_awaited =
+            |(id, it): (&Id, &Request)| !self.streams.contains_key(id) && !it.is_resumed_reader();
+        let is_anyone_left = self.requests.live.iter().any(is_awaited);
         if is_anyone_left || self.steps.values().any(is_to_come) {
             self.plan_within(MS, Step::Start(id.0, Occasion::Stream(key)));
         }
@@ -194,13 +193,17 @@ impl World {
         let (depth, grant) = (request.ancestors.len(), request.grant.as_mut().unwrap());
         let keys = Vec::from_iter(grant.fences.keys().cloned().map(Some));
         grant.began = Some(self.now);
+        let is_resumed_reader = request.is_resumed_reader();
         let what = match request.goal {
             Goal::All => "a grant",
             Goal::Any { .. } => "a pick",
+            Goal::Resume(_) if is_resumed_reader => "a resumed reader",
             Goal::Resume(_) => "a resume",
         };
         self.requests.count(what);
-        if self.streams.contains_key(&id) {
+        // Most resumed readers come from a stream, which must not become an endless supply of nested
+        // requests: those may keep a wide batch out, as the manual says.
+        if self.streams.contains_key(&id) || self.run == Run::Streams && is_resumed_reader {
             return self.plan_within(30 * MS, Step::Finish(id, None));
         }
         let is_split = !keys.is_empty() && self.is_varied(3);

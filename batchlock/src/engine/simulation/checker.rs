@@ -44,7 +44,6 @@ pub(super) struct Request {
     pub(super) max_hold: Option<Duration>,
     pub(super) caller: Caller,
     pub(super) relation: Relation,
-    pub(super) has_met_a_holder: bool,
     pub(super) grant: Option<Grant>,
 }
 
@@ -81,10 +80,15 @@ impl Request {
         assert!(self.grant.is_none());
         let is_outage = error.kind() == ErrorKind::Unavailable
             && !error.to_string().contains("raise the lease");
-        assert!(!(is_outage && self.waits_for_ever && self.has_met_a_holder), "it lost its place");
+        assert!(!(is_outage && self.waits_for_ever), "it lost its place");
         let may_be_busy =
             matches!(self.goal, Goal::All) && (!self.waits_for_ever || error.is_deadlock());
         assert!(may_be_busy || error.kind() != ErrorKind::Busy);
+    }
+
+    pub(super) fn is_resumed_reader(&self) -> bool {
+        matches!(self.goal, Goal::Resume(_))
+            && self.wants.values().any(|it| *it == RequestedMode::Shared)
     }
 
     pub(super) fn is_inside(&self, other: Id, key: &Key) -> bool {

@@ -21,12 +21,11 @@ use self::cycles::Cycles;
 use self::interference::Interference;
 use self::recovery::{Aftermath, Upset};
 use self::servers::{Server, Trouble};
-use self::workload::{DETACHED_TTL, HOT_KEY, LEASE, Occasion};
+use self::workload::{DETACHED_TTL, HOT_KEY, LEASE, Occasion, Wants};
 use super::{Engine, Settings};
 use crate::manager::{Backoff, ManagerSettings};
 use crate::protocol::{
-    Call, Fault, HEARTBEAT_INTERVAL, Identity, Key, Keys, Reply, Result, Route, ServerId, Signal,
-    StoreId,
+    Call, Fault, HEARTBEAT_INTERVAL, Identity, Key, Reply, Result, Route, ServerId, Signal, StoreId,
 };
 use crate::replication::{DispatchSettings, Quorum};
 use crate::stores::{Generations, Lifetimes};
@@ -136,7 +135,7 @@ struct World {
     streams: BTreeMap<Id, u8>,
     /// Guards that have ended and are yet to hear the result, with the keys and their new owner if
     /// they detached.
-    releasing: BTreeMap<Id, Option<(Keys, String)>>,
+    releasing: BTreeMap<Id, Option<(Wants, String)>>,
 }
 
 impl Run {

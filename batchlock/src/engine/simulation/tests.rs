@@ -25,7 +25,8 @@ const SEVERAL: &[usize] = &[3, 5, 3, 4, 3, 5];
 
 const COMPANY: &[&str] =
     &["a borrower", "a second reader here", "a reader elsewhere", "a second permit"];
-const WORKERS: &[&str] = &["a pick", "a split key", "a resume", "a stale ticket"];
+const WORKERS: &[&str] =
+    &["a pick", "a split key", "a resume", "a resumed reader", "a stale ticket"];
 const KEEPING: &[&str] = &["a kept key", "a kept read"];
 const QUORUM: &[&str] = &["a borrower", "a split key"];
 const INTERFERENCE: &[&str] =

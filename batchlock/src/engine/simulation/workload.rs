@@ -17,6 +17,9 @@ pub(super) const LONGEST_KEEP: Duration = Duration::from_millis(60);
 /// of permit holders.
 pub(super) const HOT_KEY: u8 = 2;
 
+/// The keys of a batch, with their modes.
+pub(super) type Wants = BTreeMap<Key, RequestedMode>;
+
 /// What a request is made for.
 #[derive(Clone)]
 pub(super) enum Occasion {
@@ -25,9 +28,9 @@ pub(super) enum Occasion {
     Stream(u8),
     /// In the body of a hold, which lends one key if it was split.
     Inside(Id, Option<Key>),
-    Resume(Keys, Ticket),
+    Resume(Wants, Ticket),
     /// The same batch as one that has just ended, which may find its keys kept.
-    Again(BTreeMap<Key, RequestedMode>),
+    Again(Wants),
 }
 
 impl World {
@@ -42,10 +45,7 @@ impl World {
                     if *key == HOT_KEY { RequestedMode::Exclusive } else { self.usual_mode(*key) };
                 (BTreeMap::from([(self.key(*key), wanted)]), Goal::All)
             }
-            Occasion::Resume(keys, ticket) => {
-                let wants = keys.iter().map(|key| (key.clone(), RequestedMode::Exclusive));
-                (wants.collect(), Goal::Resume(ticket.clone().into()))
-            }
+            Occasion::Resume(wants, ticket) => (wants.clone(), Goal::Resume(ticket.clone().into())),
             Occasion::Inside(id, only) => {
                 let Some(parent) = self.requests.live.get(id) else { return };
                 ancestors = [&parent.ancestors[..], &[(*id, only.clone())]].concat();
@@ -109,7 +109,6 @@ impl World {
             max_hold,
             caller,
             relation,
-            has_met_a_holder: false,
             grant: None,
         };
         self.requests.live.insert(id, request);
@@ -122,11 +121,7 @@ impl World {
 
     /// A batch from the keys that are `lent` and those from `floor` on, so that nesting cannot
     /// deadlock.
-    fn random_batch(
-        &mut self,
-        lent: &BTreeMap<Key, RequestedMode>,
-        floor: Option<u8>,
-    ) -> (BTreeMap<Key, RequestedMode>, Goal) {
+    fn random_batch(&mut self, lent: &Wants, floor: Option<u8>) -> (Wants, Goal) {
         let is_single = self.run == Run::NoSteppingBack && floor.is_some();
         let size =
             if is_single { 1 } else { [1, 1, 1, 2, 2, 3, self.keys.into()][self.rng.usize(..7)] };

@@ -79,7 +79,7 @@ impl Lease {
     }
 
     /// What lets the store restore the lease. One that is lost must stay lost.
-    fn provenance(&self) -> Option<Provenance> {
+    pub(super) fn provenance(&self) -> Option<Provenance> {
         let held = self.renewals.iter().filter(|it| self.loss.is_none() && !it.keys.is_empty());
         let confirmed_in = held.map(|renewal| renewal.confirmed_in).min()?;
         Some(Provenance { confirmed_in, fences: self.fences.clone() })

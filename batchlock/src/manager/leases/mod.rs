@@ -22,7 +22,8 @@ use self::lease::Lease;
 use self::renewal::Schedule;
 use super::request::Options;
 use crate::protocol::{
-    Action, Error, Expiry, Generation, Key, Keys, Label, LeaseSummary, Op, RequestId, Token,
+    Action, Error, Expiry, Generation, Key, Keys, Label, LeaseSummary, Op, Provenance, RequestId,
+    Token,
 };
 use crate::replication::{LeaseReport, Message, NewLease};
 use crate::support::{Timer, Timers};
@@ -154,6 +155,10 @@ impl Leases {
     pub(super) fn terms(&self, token: Token) -> (Label, Duration) {
         let lease = &self.live[&token].0;
         (lease.label().clone(), lease.length())
+    }
+
+    pub(super) fn provenance(&self, token: Token) -> Option<Provenance> {
+        self.live[&token].0.provenance()
     }
 
     pub(crate) fn loss(&self, token: Token) -> Option<&Error> {

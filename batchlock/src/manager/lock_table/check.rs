@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use super::claim_set::Claim;
 use super::table::LockTable;
+use crate::protocol::Mode;
 use crate::protocol::{Key, RequestId, Token};
 
 impl LockTable {
@@ -26,7 +28,10 @@ impl LockTable {
         }
         for (key, token) in self.kept.check() {
             let mut live = self.entries.get(key).into_iter().flat_map(|entry| entry.claims.live());
-            assert!(live.all(|claim| claim.token == token), "a kept key has two leases");
+            let is_allowed = |it: &Claim| {
+                it.token == token || it.stored == Mode::Shared && !self.kept.is_exclusive(key)
+            };
+            assert!(live.all(is_allowed), "a kept key has a rival lease");
             uses.insert((token, RequestId::LOCKER, key.clone()));
         }
         let entered = self.queued.iter().flat_map(|(id, keys)| keys.iter().map(|key| (*id, key)));

@@ -7,14 +7,15 @@ use smallvec::SmallVec;
 use super::claim_set::{Claim, ClaimSource};
 use super::table::LockTable;
 use crate::manager::request::LockRequest;
-use crate::protocol::{Key, KeyMap, Keys, Mode, RequestId, Share, Take, Token, keys};
+use crate::protocol::{Key, KeyMap, Keys, Mode, RequestId, Share, Token, keys};
 use crate::replication::Origin;
 
 /// What an attempt has claimed, and what it still needs from the store.
 pub(crate) struct AttemptPlan {
     /// The keys that the store must grant. The locker already has the rest of the batch.
     pub(crate) keys: Keys,
-    pub(crate) take: Take,
+    /// Those of them that are not exclusive.
+    pub(crate) shares: KeyMap<Share>,
     /// The existing leases that it uses.
     pub(crate) leases: Uses,
     /// Those of them that it does not borrow, but uses in its own right.
@@ -34,7 +35,7 @@ pub(crate) struct DroppedClaims {
 pub(crate) enum Tie {
     Borrowed,
     Lent,
-    NotExclusive,
+    Permit,
 }
 
 pub(crate) type Tokens = SmallVec<[Token; 1]>;
@@ -71,7 +72,9 @@ impl LockTable {
             } else if let Some((token, fence)) = self.kept.take(key, request) {
                 (ClaimSource::Locker, Some((token, fence, mode)))
             } else {
-                let joinable = if mode.is_joinable() { entry.claims.leased() } else { None };
+                // A resume turns the ticket's share into a lease of its own, which is safe to repeat.
+                let may_join = mode.is_joinable() && request.is_ordinary();
+                let joinable = if may_join { entry.claims.leased() } else { None };
                 (ClaimSource::Store, joinable.map(lease_of))
             };
             let own = request.modes.position(key).map_or(token, |it| token.reserved(it));
@@ -106,7 +109,7 @@ impl LockTable {
             }
             source == ClaimSource::Store
         });
-        AttemptPlan { keys, take: Take::All(KeyMap::new(shares)), leases, joined }
+        AttemptPlan { keys, shares: KeyMap::new(shares), leases, joined }
     }
 
     /// Marks a request's claims as granted. `fences` has the fences of the keys that the store
@@ -179,6 +182,12 @@ impl LockTable {
         self.entries.get(key).expect(CLAIMED).claims.get(id).token
     }
 
+    /// The lease under which a request has `key`, if another request has the key under it too.
+    pub(crate) fn lease_with_company(&self, id: RequestId, key: &Key) -> Option<Token> {
+        let claims = &self.entries.get(key).expect(CLAIMED).claims;
+        claims.has_company(id).then(|| claims.get(id).token)
+    }
+
     /// Whether `key` may stay leased after the hold ends, so that no release would reach the store.
     pub(crate) fn may_outlast(&self, id: RequestId, key: &Key) -> bool {
         let claims = &self.entries.get(key).expect(CLAIMED).claims;
@@ -186,13 +195,14 @@ impl LockTable {
         mode.is_joinable() || claims.has_company(id) || self.kept.has(key, token)
     }
 
-    /// What keeps a hold from being the only, exclusive user of `key` in this locker.
+    /// What keeps a hold from handing `key` on. Other readers do not, since they lose nothing by it.
     pub(crate) fn tie(&self, id: RequestId, key: &Key) -> Option<Tie> {
         let claims = &self.entries.get(key).expect(CLAIMED).claims;
         match claims.get(id) {
+            Claim { stored: Mode::Shared, .. } => None,
             Claim { source: ClaimSource::Lender, .. } => Some(Tie::Borrowed),
             Claim { mode: Mode::Exclusive, .. } => claims.has_company(id).then_some(Tie::Lent),
-            _ => Some(Tie::NotExclusive),
+            _ => Some(Tie::Permit),
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Taken oldest first, the claims under one token are a chain in which each has borrowed from the
 //! one before. Any number of readers may follow that chain, and a shared key has only readers. Only
-//! a permit key has live claims under several tokens.
+//! a permit key, or a shared key that was resumed, has live claims under several tokens.
 
 use std::ops::Bound::{Excluded, Unbounded};
 
@@ -34,6 +34,11 @@ impl Claims {
     /// The live claims, oldest first.
     pub(super) fn live(&self) -> impl Iterator<Item = &Claim> {
         self.live.iter()
+    }
+
+    /// Whether any live claim is under `token`.
+    pub(super) fn uses(&self, token: Token) -> bool {
+        self.live.under(token, (Unbounded, Unbounded)).next().is_some()
     }
 
     pub(super) fn has_attempts(&self) -> bool {
@@ -189,7 +194,7 @@ impl Claims {
         for claim in self.live() {
             let (first, before) = (self.live().next().unwrap(), self.before(claim.request));
             assert_eq!(claim.stored, first.stored, "the key has two modes");
-            assert!(claim.token == first.token || claim.stored == Mode::Permit, "two leases");
+            assert!(claim.token == first.token || claim.stored != Mode::Exclusive, "two leases");
             let is_compatible = |before: &Claim| match before.mode {
                 Mode::Shared => claim.mode == Mode::Shared,
                 _ => before.is_granted && claim.source == ClaimSource::Lender,

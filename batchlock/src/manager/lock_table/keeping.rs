@@ -29,7 +29,9 @@ impl LockTable {
         for (key, &last_fence) in request.keys.iter().zip(last_fences) {
             let entry = &self.entries[key];
             let Claim { token, fence, mode, .. } = *entry.claims.get(id);
-            if last_fence == 0 || mode == Mode::Permit {
+            let is_kept_by_another_lease =
+                self.kept.by_key.get(key).is_some_and(|it| it.token != token);
+            if last_fence == 0 || mode == Mode::Permit || is_kept_by_another_lease {
                 continue;
             }
             let kept = Kept { token, mode, lease_length, until, fence, last_fence };
@@ -68,7 +70,7 @@ impl LockTable {
         let were_kept = keys::filter(keys, |key| {
             let Some(Kept { token, .. }) = self.kept.by_key.remove(key) else { return false };
             let entry = self.entries.get(key);
-            dropped.push((token, entry.is_none_or(|entry| entry.claims.live().next().is_none())));
+            dropped.push((token, entry.is_none_or(|entry| !entry.claims.uses(token))));
             if entry.is_some_and(|entry| entry.queue.is_some()) {
                 self.touched.insert(key.clone());
             }

@@ -241,7 +241,7 @@ impl LockTable {
         let applicant = Applicant { order, request, patience: None, needs_refusal_since: None };
         self.blocker(&key("a"), &applicant).map_or(Ok(()), Err)?;
         let plan = self.claim(order.id, request, Token(10 * number), |_| false);
-        let share = plan.take.shares().next().unwrap();
+        let share = plan.shares.pairs()[0].1;
         self.check();
         Ok((share.token, share.is_join))
     }

@@ -27,7 +27,7 @@ impl Manager {
         self.pickers.remove(id);
         self.release_unsuitable_keys(&waiter.request);
         let is_too_short = |lease| self.leases.is_too_short_for(lease, waiter.request.ttl(), now);
-        let AttemptPlan { keys, take, leases, joined } =
+        let AttemptPlan { keys, shares, leases, joined } =
             self.table.claim(id, &waiter.request, waiter.token, is_too_short);
         leases.iter().for_each(|(token, claims)| self.leases.join(*token, id, *claims));
         if keys.is_empty() {
@@ -43,7 +43,7 @@ impl Manager {
             self.table.dequeue(waiter.order);
         }
         let ((op, sequence), since) =
-            (waiter.acquire(keys, take, now), waiter.outage.patient_since());
+            (waiter.acquire(keys, shares, now), waiter.outage.patient_since());
         let attempt = self.store.begin_attempt(Purpose::Attempt(id), op, sequence, since, now);
         waiter.enter(Phase::Attempting(attempt, joined));
         self.park(waiter);

@@ -129,14 +129,21 @@ impl Manager {
     }
 
     /// The store has been useless for the response timeout. That fails a request, unless the
-    /// request was waiting for a holder anyway.
+    /// request was waiting for a holder anyway, or waits for ever.
     pub(super) fn wait_out(&mut self, mut waiter: Box<LocalWaiter>, outage: Error) {
-        let goes_on =
-            waiter.outage.note_timeout(&waiter.deadline, self.store.response_timeout(), self.now);
-        match waiter.queueing.blocked_by().filter(|_| goes_on).cloned() {
-            Some(key) => self.pause(waiter, &key, (outage, Origin::ANY), OUTAGE_PAUSE),
-            None => self.abort(waiter, Some(outage)),
+        if !waiter.outage.note_timeout(&waiter.deadline, self.store.response_timeout(), self.now) {
+            return self.abort(waiter, Some(outage));
         }
+        // One that has met no holder waits for a key of the server that is down, and asks for that
+        // key first. So it keeps no other locker from its other keys.
+        let key = match waiter.queueing.blocked_by() {
+            Some(key) if waiter.outage.has_met_a_holder() => key.clone(),
+            _ => {
+                waiter.staging.note_setback();
+                self.store.least_reachable(&waiter.request.keys).clone()
+            }
+        };
+        self.pause(waiter, &key, (outage, Origin::ANY), OUTAGE_PAUSE);
     }
 
     /// The store has not refused the request, so it will send no wake-up, and the request must

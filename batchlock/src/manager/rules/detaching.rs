@@ -1,10 +1,11 @@
 //! `detach` ends a guard and leaves its keys locked, and `resume` takes them over in any process.
 //!
-//! Detached keys get a new token. Under the old one, a late renewal could shorten their TTL.
+//! Detached keys get a new token. Under the old one, a late renewal could shorten their TTL. A
+//! detached shared key is one more share of that key, under the same new token.
 
 use std::time::Duration;
 
-use super::purpose::{Detachment, GuardId, Purpose};
+use super::purpose::{Detachment, GuardId, Purpose, Releases};
 use super::state::Manager;
 use super::waiting::Move;
 use crate::manager::holds::HeldKeys;
@@ -13,9 +14,30 @@ use crate::manager::output::Output;
 use crate::manager::request::Goal;
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{
-    Acquire, Action, Error, Key, Keys, Mode, Op, Priority, RequestId, Source, Take, Token,
+    Acquire, Action, Error, Key, KeyMap, Keys, Label, Mode, Op, Priority, RequestId, RequestedMode,
+    Share, Source, Take, Token,
 };
 use crate::replication::{Message, OpResult, ResendPolicy};
+
+/// The operations that detach a guard's keys, and the releases that undo them.
+struct DetachPlan {
+    label: Label,
+    moves: Vec<Op>,
+    undoing: Releases,
+}
+
+impl DetachPlan {
+    /// Moves `keys`, which are one lease's, to `token` for `ttl`.
+    fn add(&mut self, keys: &Keys, mode: Mode, source: Source, (token, ttl): (Token, Duration)) {
+        let share = Share { wanted: RequestedMode::Shared, token, is_join: false, extends: false };
+        let shared = keys.iter().filter(|_| mode == Mode::Shared);
+        let shares = KeyMap::new(shared.map(|key| (key.clone(), share)).collect());
+        let (label, take) = (self.label.clone(), Take::Move(source.into(), shares));
+        let acquire = Acquire { token, ttl, label, priority: Priority::LAST, enqueue: false, take };
+        self.moves.push(Op { keys: keys.clone(), action: Action::Acquire(acquire) });
+        self.undoing.push(Op::release(keys.clone(), token, mode).into());
+    }
+}
 
 impl Manager {
     /// Moves a guard's keys to `token` for `ttl`. If the guard is lost, or its keys are not its own
@@ -29,26 +51,53 @@ impl Manager {
     ) {
         let error = loss.or_else(|| self.why_not_detach(guard.hold, &keys.keys));
         self.stop_keeping(&keys.keys);
-        let releases = self.unclaim(guard.hold, &keys.keys);
         if error.is_some() {
+            let releases = self.unclaim(guard.hold, &keys.keys);
             return self.release(guard, keys, releases, error);
         }
-        let take_over = |Message { op, .. }: &Message| {
-            let Action::Release(old) = &op.action else { unreachable!("they are releases") };
-            let owner = self.store.identity().owner(old.token).into();
-            let take = Take::Move(Source { owner, provenance: old.provenance.clone() }.into());
-            let (label, priority) = (keys.label.clone(), Priority::LAST);
-            let acquire = Acquire { token, ttl, label, priority, enqueue: false, take };
-            Op { keys: op.keys.clone(), action: Action::Acquire(acquire) }
-        };
-        let ops = Vec::from_iter(releases.iter().map(take_over));
-        let purpose = Purpose::Detach(Detachment { guard, keys, releases, token }.into());
-        self.store.submit(purpose, ops, ResendPolicy::Since(self.now), self.now);
+        let (label, (moves, undoing)) = (keys.label.clone(), Default::default());
+        let mut plan = DetachPlan { label, moves, undoing };
+        for key in keys.keys.iter() {
+            if let Some(lease) = self.table.lease_with_company(guard.hold, key) {
+                self.plan_copy(&mut plan, key, lease, (token, ttl));
+            }
+        }
+        for release in self.unclaim(guard.hold, &keys.keys) {
+            let Message { op: Op { keys, action: Action::Release(old) }, .. } = &release else {
+                unreachable!("they are releases")
+            };
+            let source = Source { provenance: old.provenance.clone(), ..self.source(old.token) };
+            plan.add(keys, old.mode, source, (token, ttl));
+            plan.undoing.push(release);
+        }
+        let purpose = Purpose::Detach(Detachment { guard, keys, releases: plan.undoing }.into());
+        self.store.submit(purpose, plan.moves, ResendPolicy::Since(self.now), self.now);
     }
 
-    /// After a failure nobody gets a ticket, so the keys are released under both tokens.
+    /// Plans to detach a shared key whose `lease` other readers go on using. The share is copied to
+    /// a spare token, and that copy is moved. If it were copied straight to the ticket, a repeat of
+    /// that call could run late, and bring back a ticket that had been used.
+    fn plan_copy(
+        &mut self,
+        plan: &mut DetachPlan,
+        key: &Key,
+        lease: Token,
+        ticket: (Token, Duration),
+    ) {
+        let (keys, spare) = (Keys::from([key.clone()]), self.leases.new_token(0));
+        let provenance = self.leases.provenance(lease);
+        let source = Source { provenance, keeps_shares: true, ..self.source(lease) };
+        plan.add(&keys, Mode::Shared, source, (spare, self.leases.terms(lease).1));
+        plan.add(&keys, Mode::Shared, self.source(spare), ticket);
+    }
+
+    fn source(&self, token: Token) -> Source {
+        Source::of(self.store.identity().owner(token).into())
+    }
+
+    /// After a failure nobody gets a ticket, so the keys are released under every token that they may have.
     pub(super) fn finish_detach(&mut self, detachment: Detachment, result: OpResult) {
-        let Detachment { guard, keys, mut releases, token } = detachment;
+        let Detachment { guard, keys, releases } = detachment;
         let result = result.map_err(|failure| failure.error).and_then(|outcome| {
             match outcome.missing_key() {
                 Some(key) => Err(self.note_late_loss(guard.hold, keys.label.clone(), key)),
@@ -58,11 +107,10 @@ impl Manager {
         if let Ok(issuer) = result {
             return self.output(guard.result, Output::Released(Ok(Some(issuer))));
         }
-        releases.push(Op::release(keys.keys.clone(), token, Mode::Exclusive).into());
         self.release(guard, keys, releases, result.err());
     }
 
-    /// The rule for a blocked resume. If a hold of this locker has the key, the ticket is stale.
+    /// The rule for a blocked resume. If a hold of this locker is in its way, the ticket is stale.
     /// The only waiter that can be ahead is another resume, which will soon be decided.
     pub(super) fn if_resuming(waiter: &LocalWaiter, key: &Key, blocker: Blocker) -> Option<Move> {
         match (&waiter.request.goal, blocker) {
@@ -77,7 +125,7 @@ impl Manager {
         let reason = match tie {
             Tie::Borrowed => "is borrowed; detach its lender instead",
             Tie::Lent => "is lent; end its borrowers first",
-            Tie::NotExclusive => "is not exclusive; take it with a guard of its own",
+            Tie::Permit => "is a permit; take it with a guard of its own",
         };
         Some(Error::invalid(format_args!("the guard was released, since key {key:?} {reason}")))
     }

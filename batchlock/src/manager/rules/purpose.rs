@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::manager::holds::HeldKeys;
 use crate::manager::leases::RenewalId;
-use crate::protocol::{Error, Label, RequestId, Token};
+use crate::protocol::{Error, Label, RequestId};
 use crate::replication::Message;
 
 pub(crate) enum Purpose {
@@ -51,9 +51,8 @@ pub(crate) struct GuardId {
 pub(crate) struct Detachment {
     pub(super) guard: GuardId,
     pub(super) keys: HeldKeys,
-    /// The releases under the old tokens. They are sent only if the move fails.
+    /// The releases under the old tokens and the new. They are sent only if the move fails.
     pub(super) releases: Releases,
-    pub(super) token: Token,
 }
 
 /// A hold's last renewal, which checks for a loss.

@@ -27,6 +27,11 @@ impl Deadline {
         self.overtime.map_or(self.wait_ends, |until| until.max(self.wait_ends))
     }
 
+    /// Whether the request waits for ever.
+    pub(super) fn is_endless(&self) -> bool {
+        self.wait_ends == self.started + MAX_SPAN
+    }
+
     pub(crate) fn has_passed(&self, now: Instant) -> bool {
         self.at() <= now
     }

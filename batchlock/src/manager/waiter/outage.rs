@@ -22,6 +22,10 @@ impl OutageTolerance {
         self.patient_since
     }
 
+    pub(crate) fn has_met_a_holder(&self) -> bool {
+        self.has_met_a_holder
+    }
+
     pub(crate) fn note_holder(&mut self) {
         self.has_met_a_holder = true;
     }
@@ -47,6 +51,6 @@ impl OutageTolerance {
     ) -> bool {
         let latest = deadline.at().checked_sub(timeout).unwrap_or(deadline.started());
         self.patient_since = now.min(latest).max(deadline.started());
-        self.has_met_a_holder && !deadline.has_passed(now)
+        (self.has_met_a_holder || deadline.is_endless()) && !deadline.has_passed(now)
     }
 }

@@ -9,7 +9,7 @@ use super::reports::Reports;
 use crate::manager::lock_table::{Applicant, Tokens};
 use crate::manager::priority::{HEAD_START, QueueOrder};
 use crate::manager::request::LockRequest;
-use crate::protocol::{Acquire, Keys, Op, RequestId, Take, Token};
+use crate::protocol::{Acquire, KeyMap, Keys, Op, RequestId, Share, Token};
 use crate::replication::Attempt;
 use crate::support::earliest;
 use crate::transport::{BacklogPlace, Sequence, Staging};
@@ -132,9 +132,14 @@ impl LocalWaiter {
     }
 
     /// The acquire for the keys that only the store can grant, and the sequence in which to ask.
-    pub(crate) fn acquire(&self, keys: Keys, take: Take, now: Instant) -> (Op<Acquire>, Sequence) {
+    pub(crate) fn acquire(
+        &self,
+        keys: Keys,
+        shares: KeyMap<Share>,
+        now: Instant,
+    ) -> (Op<Acquire>, Sequence) {
         assert!(matches!(self.phase, Phase::Idle), "a waiter makes one attempt at a time");
-        let (keys, take, priority) = self.request.acquire_terms(keys, take, self.order.priority);
+        let (keys, take, priority) = self.request.acquire_terms(keys, shares, self.order.priority);
         let (ttl, label) = (self.request.ttl(), self.request.options.label.clone());
         let is_last = self.deadline.has_passed(now);
         let action = Acquire { token: self.token, ttl, label, priority, enqueue: !is_last, take };

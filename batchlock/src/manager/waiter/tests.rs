@@ -9,7 +9,7 @@ use super::retry::Retry;
 use super::state::{LocalWaiter, Phase};
 use crate::manager::backoff::Backoff;
 use crate::manager::output::Report;
-use crate::protocol::{Acquire, Holder, NEAR_EXPIRY, Op, Take, Token};
+use crate::protocol::{Acquire, Holder, KeyMap, NEAR_EXPIRY, Op, Token};
 use crate::testing::{LEASE, MS, foreign_holder, key, keys, order, request};
 use crate::transport::Sequence;
 
@@ -20,7 +20,7 @@ fn waiter(wait: Duration, now: Instant) -> Box<LocalWaiter> {
 }
 
 fn ask(waiter: &LocalWaiter, now: Instant) -> (Op<Acquire>, Sequence) {
-    waiter.acquire(keys("abc"), Take::EXCLUSIVE, now)
+    waiter.acquire(keys("abc"), KeyMap::EMPTY, now)
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::model::CallRun;
 use super::value::{StoredShare, Value};
-use crate::protocol::{Acquire, Key, RequestedMode, Share, Take, Verdict};
+use crate::protocol::{Acquire, Key, RequestedMode, Share, Take, Usage, Verdict};
 use crate::stores::record;
 
 /// The most fences that one grant owns. A fence is about a µs, so after a failover the new server's
@@ -17,16 +17,38 @@ impl CallRun<'_> {
         match &acquire.take {
             Take::All(_) => self.take_all(keys, acquire, &own),
             Take::Any(count) => self.take_any(keys, acquire, &own, *count),
-            Take::From(ticket) => self.take_from(keys, acquire, &own, &ticket.owner),
-            Take::Move(source) => self.take_from(keys, acquire, &own, &source.owner),
+            Take::From(ticket, _) => self.take_from(keys, acquire, &own, (&ticket.owner, false)),
+            Take::Move(source, _) => {
+                self.take_from(keys, acquire, &own, (&source.owner, source.keeps_shares))
+            }
         }
     }
 
-    fn take_from(&mut self, keys: &[Key], acquire: &Acquire, own: &str, old: &str) -> Verdict {
-        match keys.iter().position(|key| !self.owns(key, old) && !self.owns(key, own)) {
-            Some(index) => Verdict::Missing(vec![index]),
-            None => self.grant(keys, acquire),
+    fn take_from(
+        &mut self,
+        keys: &[Key],
+        acquire: &Acquire,
+        own: &str,
+        (old, keeps_shares): (&str, bool),
+    ) -> Verdict {
+        let new_owner =
+            |key: &Key| acquire.take.share(key).map(|share| self.locker.owner(share.token));
+        let can_take = |key| {
+            let (usage, new) =
+                new_owner(key).map_or((Usage::Exclusive, own.into()), |new| (Usage::Shared, new));
+            self.usage(key) == usage && (self.owns(key, old) || self.owns(key, &new))
+        };
+        if let Some(index) = keys.iter().position(|key| !can_take(key)) {
+            return Verdict::Missing(vec![index]);
         }
+        let is_given_up =
+            |key: &&Key| !keeps_shares && new_owner(key).is_some_and(|new| new != old);
+        let given_up = Vec::from_iter(keys.iter().filter(is_given_up));
+        self.grant(keys, acquire);
+        for key in given_up {
+            self.values.entry(key.clone()).and_modify(|value| _ = value.remove_share(old));
+        }
+        Verdict::Done
     }
 
     fn take_all(&mut self, keys: &[Key], acquire: &Acquire, own: &str) -> Verdict {

@@ -55,13 +55,12 @@ impl Standing {
             restore(keys, action.token, action.mode, action.provenance.as_ref()?)
         };
         let detached = |Op { keys, action }: &'a Op<Acquire>| {
-            let Take::Move(source) = &action.take else { return None };
-            restore(
-                keys,
-                locker.token_in(&source.owner)?,
-                Mode::Exclusive,
-                source.provenance.as_ref()?,
-            )
+            let Take::Move(source, _) = &action.take else { return None };
+            // A move is of one lease, which is either exclusive or one share.
+            let mode = action.take.shares().next().map_or(Mode::Exclusive, |it| it.wanted.mode());
+            let restore =
+                restore(keys, locker.token_in(&source.owner)?, mode, source.provenance.as_ref()?)?;
+            Some(Restore { label: &action.label, ..restore })
         };
         let leases: Vec<_> = match call {
             Call::Renew(ops) => ops.iter().filter_map(renewed).collect(),

@@ -92,9 +92,8 @@ impl Standing {
         }
         let screened = |op: &Op<Acquire>| match (self.fate(&op.action), &op.action.take) {
             (Fate::Withheld, _) => None,
-            (Fate::Revoked, Take::From(ticket)) => {
-                let take =
-                    Take::Move(Source { owner: ticket.owner.clone(), provenance: None }.into());
+            (Fate::Revoked, Take::From(ticket, shares)) => {
+                let take = Take::Move(Source::of(ticket.owner.clone()).into(), shares.clone());
                 Some(Op { keys: op.keys.clone(), action: Acquire { take, ..op.action.clone() } })
             }
             _ => Some(op.clone()),
@@ -171,7 +170,7 @@ impl Standing {
 
     fn fate(&self, acquire: &Acquire) -> Fate {
         match &acquire.take {
-            Take::From(ticket) if !self.honors(&ticket.issuer) => Fate::Revoked,
+            Take::From(ticket, _) if !self.honors(&ticket.issuer) => Fate::Revoked,
             take if take.is_grant() && self.grace.is_some() && !self.is_quorum_member => {
                 Fate::Withheld
             }

@@ -121,10 +121,10 @@ fn acquired(op: &Op<Acquire>, notes: &[Note], fence: u64) -> Option<Verdict> {
             is_sound.then(|| Verdict::Picked(positions(notes)))
         }
         (_, []) => (fence != 0 || !take.is_grant()).then_some(Verdict::Done),
-        (Take::From(_) | Take::Move(_), [(_, [])]) => Some(missing(notes)),
+        (Take::From(..) | Take::Move(..), [(_, [])]) => Some(missing(notes)),
         (Take::All(_), [(_, [])]) => take.has_shares().then(|| missing(notes)),
         (Take::All(_), _) => refusal(&op.keys, notes),
-        (Take::From(_) | Take::Move(_), _) => None,
+        (Take::From(..) | Take::Move(..), _) => None,
     }
 }
 

@@ -148,8 +148,9 @@ impl Scripts {
     fn write_take(&self, text: &mut String, keys: &[Key], take: &Take) {
         match take {
             Take::Any(count) => _ = write!(text, " any {count}"),
-            Take::From(ticket) => text.extend([" from ", &ticket.owner]),
-            Take::Move(source) => text.extend([" move ", &source.owner]),
+            Take::From(ticket, _) => text.extend([" from ", &ticket.owner]),
+            Take::Move(source, _) if source.keeps_shares => text.extend([" copy ", &source.owner]),
+            Take::Move(source, _) => text.extend([" move ", &source.owner]),
             Take::All(_) => text.push_str(" all"),
         }
         for (position, key) in keys.iter().enumerate().take_while(|_| take.has_shares()) {

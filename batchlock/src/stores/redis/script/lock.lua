@@ -7,9 +7,9 @@
 --          row      "post", "withdraw" or "last" (which also ends the heartbeat), and a priority
 --          acquire  a key count, the record, and a TTL in ms
 --        The last argument has a line for each acquire: "<priority> <whether to enqueue> <take>".
---        A take is "any <count>", "from <owner>", "move <owner>" or "all". After "all" comes, for
---        each key that is not exclusive, " <position in the batch> <mode> <owner> <kind>". The kind
---        is "new" to add a share, "join" to confirm one that exists, or "extend" to renew it too.
+--        A take is "any <count>", "from <owner>", "move <owner>", "copy <owner>" or "all". Then comes,
+--        for each key that is not exclusive, " <position in the batch> <mode> <owner> <kind>". The
+--        kind is "new" to add a share, "join" to confirm one that exists, or "extend" to renew it too.
 -- Reply  { lowest fence, fence, clock, notes }. A note is { position } for a key that was missing,
 --        or that "any" took. For a refusal it is { position, { ttl, value } or nil, the number of
 --        keys already owned, whether nobody is ahead, usage }.
@@ -177,21 +177,53 @@ shares.save()
 ---@alias Batch { first: integer, last: integer, record: string, ttl: string, priority: string,
 ---  enqueue: boolean }
 
--- Gives KEYS[from..to] the batch's record. With no keys, it only takes the fences.
----@param batch Batch
----@param from integer
----@param to integer
-local function grant(batch, from, to)
+---@alias WantedShare { wanted: number, owner: string, is_join: boolean, is_written: boolean }
+
+-- Takes the call's fences, unless an earlier grant has.
+local function ensure_fences()
   if fence == 0 then
     lowest, fence = take_fences(fence_key, clock)
   end
-  write(from, to, batch.record, batch.ttl)
+end
+
+-- Reads the shares that a batch asks for, by position in KEYS.
+---@param batch Batch
+---@param terms string
+---@return table<integer, WantedShare>
+local function read_wanted_shares(batch, terms)
+  local wanted_shares = {}
+  for position, wanted, owner, kind in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
+    wanted_shares[batch.first + position] = {
+      wanted = wanted + 0, owner = owner, is_join = kind ~= 'new', is_written = kind ~= 'join',
+    }
+  end
+  return wanted_shares
+end
+
+-- Writes the batch's shares, and gives its other keys its record.
+---@param batch Batch
+---@param wanted_shares table<integer, WantedShare>
+local function write_batch(batch, wanted_shares)
+  local from = batch.first
+  for index = batch.first, next(wanted_shares) and batch.last or 0 do
+    local share = wanted_shares[index]
+    if share then
+      write(from, index - 1, batch.record, batch.ttl)
+      from = index + 1
+    end
+    if share and share.is_written then
+      local mode = share.wanted > 0 and 'permit' or 'shared'
+      local details = batch.record:match('^%S+ %S+ (.*)')
+      shares.add(KEYS[index], mode, share.owner, details, batch.ttl, clock)
+    end
+  end
+  write(from, batch.last, batch.record, batch.ttl)
 end
 
 -- Returns the owner of each key of the batch that exists, by position, or true for a foreign key.
 -- It skips the keys in `wanted_shares` that already have a list, whose values may be large.
 ---@param batch Batch
----@param wanted_shares table<integer, table>
+---@param wanted_shares table<integer, WantedShare>
 ---@return table<integer, string|true>
 local function read_owners(batch, wanted_shares)
   local owners = {}
@@ -236,12 +268,7 @@ end
 ---@param own string
 ---@param terms string
 local function take_all(batch, own, terms)
-  local wanted_shares = {}
-  for position, wanted, owner, kind in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
-    wanted_shares[batch.first + position] = {
-      wanted = wanted + 0, owner = owner, is_join = kind ~= 'new', is_written = kind ~= 'join',
-    }
-  end
+  local wanted_shares = read_wanted_shares(batch, terms)
   local owners, refusals, owned = read_owners(batch, wanted_shares), {}, 0
   for index = batch.first, batch.last do
     local key, share = KEYS[index], wanted_shares[index]
@@ -266,20 +293,8 @@ local function take_all(batch, own, terms)
     notes[#notes + 1], must_write = { refusal, holder, owned, is_first, usage }, true
     return batch.enqueue and queues.post(key, batch.priority, false)
   end
-  local from = batch.first
-  for index = batch.first, next(wanted_shares) and batch.last or 0 do
-    local share = wanted_shares[index]
-    if share then
-      grant(batch, from, index - 1)
-      from = index + 1
-    end
-    if share and share.is_written then
-      local mode = share.wanted > 0 and 'permit' or 'shared'
-      local details = batch.record:match('^%S+ %S+ (.*)')
-      shares.add(KEYS[index], mode, share.owner, details, batch.ttl, clock)
-    end
-  end
-  grant(batch, from, batch.last)
+  ensure_fences()
+  write_batch(batch, wanted_shares)
 end
 
 -- Takes the first `room` keys that the rule allows, and frees none.
@@ -295,32 +310,47 @@ local function take_any(batch, own, room)
     local is_new = room > 0 and not owners[index]
       and not queues.has_someone_ahead(KEYS[index], batch.priority)
     if is_new or owners[index] == own then
-      grant(batch, index, index)
+      ensure_fences()
+      write(index, index, batch.record, batch.ttl)
       notes[#notes + 1], room = { index }, room - (is_new and 1 or 0)
     end
   end
   must_write = must_write or fence == 0
 end
 
--- Takes over keys that all bear the `old` owner's token. A key that is free is not accepted,
--- because it may have had another holder meanwhile. A move takes no fence.
+-- Takes over keys that all bear another owner's token. A key that is free is not accepted, because
+-- it may have had another holder meanwhile. Only "from" takes a fence, and only "copy" leaves the old
+-- owner its shares.
 ---@param batch Batch
 ---@param own string
----@param old string
----@param is_move boolean
-local function take_from(batch, own, old, is_move)
-  local owners = read_owners(batch, {})
+---@param take 'from'|'move'|'copy'
+---@param terms string
+local function take_over(batch, own, take, terms)
+  local old, share_terms = terms:match('(%S+)(.*)')
+  local wanted_shares = read_wanted_shares(batch, share_terms)
+  local owners = read_owners(batch, wanted_shares)
   for index = batch.first, batch.last do
-    if owners[index] ~= old and owners[index] ~= own then
+    local share, can_take = wanted_shares[index], owners[index] == old or owners[index] == own
+    if share then
+      local list = shares.read(KEYS[index])
+      can_take = list and list.mode == 'shared'
+        and (shares.find(list, old) or shares.find(list, share.owner))
+    end
+    if not can_take then
       notes[#notes + 1], must_write = { index }, true
       return
     end
   end
-  if is_move then
-    write(batch.first, batch.last, batch.record, batch.ttl)
-  else
-    grant(batch, batch.first, batch.last)
+  if take == 'from' then
+    ensure_fences()
   end
+  write_batch(batch, wanted_shares)
+  for index, share in pairs(take == 'copy' and {} or wanted_shares) do
+    if share.owner ~= old then
+      shares.remove(shares.read(KEYS[index]), old)
+    end
+  end
+  shares.save()
 end
 
 for priority, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*)') do
@@ -334,7 +364,7 @@ for priority, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^
   elseif take == 'any' then
     take_any(batch, own, terms + 0)
   else
-    take_from(batch, own, terms, take == 'move')
+    take_over(batch, own, take, terms)
   end
   first, at = batch.last + 1, at + 3
 end

@@ -42,10 +42,20 @@ fn random_take(rng: &mut Rng, keys: &[Key]) -> Take {
         0 => Take::Any(rng.usize(1..3)),
         1 => {
             let locker = Identity::new([rng.u8(..LOCKERS); 12]);
-            let owner = locker.owner(random_token(rng, Mode::Exclusive)).into();
+            let mode = if rng.bool() { Mode::Exclusive } else { Mode::Shared };
+            let owner = locker.owner(random_token(rng, mode)).into();
+            let (wanted, token) = (RequestedMode::Shared, random_token(rng, Mode::Shared));
+            let share = Share { wanted, token, is_join: false, extends: false };
+            let shared = keys.iter().filter(|_| (mode == Mode::Shared) != (rng.u8(..8) == 0));
+            let mut shares = Vec::from_iter(shared.map(|key| (key.clone(), share)));
+            shares.sort_by(|a, b| a.0.cmp(&b.0));
+            let shares = KeyMap::new(shares);
             match rng.bool() {
-                true => Take::From(Ticket { owner, issuer: Issuer::default() }.into()),
-                false => Take::Move(Source { owner, provenance: None }.into()),
+                true => Take::From(Ticket { owner, issuer: Issuer::default() }.into(), shares),
+                false => Take::Move(
+                    Source { keeps_shares: rng.bool(), ..Source::of(owner) }.into(),
+                    shares,
+                ),
             }
         }
         2 | 3 => Take::EXCLUSIVE,

@@ -6,8 +6,9 @@ mod readme {}
 #[doc = include_str!("testing.md")]
 mod testing {}
 
-#[doc = include_str!("guarantees.md")]
-mod guarantees {}
-
 #[doc = include_str!("deployment.md")]
 mod deployment {}
+
+#[cfg(feature = "sql")]
+#[doc = include_str!("protecting-your-data.md")]
+mod protecting_your_data {}

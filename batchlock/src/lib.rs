@@ -32,8 +32,9 @@
 //!
 //! No lease on a key overlaps an exclusive one, as long as clocks run at about the same rate. After
 //! a restart, a failover or an eviction, new locks pause for a [grace](Builder::grace) to keep it so.
-//! But a frozen process can act after its lease has ended. Where a second writer would do harm, pass
-//! a [fence](Held::fence) with each write.
+//! But a frozen process can act after its lease has ended, and a dropped body's `COMMIT` can land late.
+//! Where a second writer would do harm, add [the SQL fence](sql), or pass a [fence](Held::fence) with
+//! each read and write.
 //!
 //! # Cargo features
 //!

@@ -11,6 +11,7 @@ on_both_databases! {
     a_writer_that_rolled_back_keeps_out_nobody,
     one_stale_key_refuses_the_whole_batch,
     readers_share_a_row_and_a_writer_waits_for_them_all,
+    the_first_reader_of_a_key_keeps_out_its_writer_and_no_other,
     a_stale_holder_that_has_waited_is_refused,
     permits_are_ignored,
     borrowed_split_kept_and_resumed_keys_keep_their_order,
@@ -50,16 +51,21 @@ async fn readers_share_a_row_and_a_writer_waits_for_them_all(it: Fenced) {
     let (first, second) = (it.reader("a").await, it.reader("a").await);
     it.visit(&second).await.unwrap();
     let readers = [it.enter(&second).await.unwrap(), it.enter(&first).await.unwrap()];
-    // An open reader keeps no other key's row from being made.
-    for number in 0..20 {
-        it.visit(&it.reader(&format!("other:{number}")).await).await.unwrap();
-    }
     let writer = it.fence(it.begin().await, &it.writer("a").await);
     for reader in readers {
         it.until_waiting(1).await;
         assert!(!writer.is_finished());
         reader.commit().await.unwrap();
     }
+    assert!(writer.await.unwrap().is_ok());
+}
+
+async fn the_first_reader_of_a_key_keeps_out_its_writer_and_no_other(it: Fenced) {
+    let reader = it.enter(&it.reader("a").await).await.unwrap();
+    it.visit(&token(it.locker.lock(0..10).shared(10..20)).await).await.unwrap();
+    let writer = it.fence(it.begin().await, &it.writer("a").await);
+    it.until_waiting(1).await;
+    reader.commit().await.unwrap();
     assert!(writer.await.unwrap().is_ok());
 }
 

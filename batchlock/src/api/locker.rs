@@ -138,9 +138,9 @@ impl Locker {
     ///
     /// Waiting and new requests fail with `Closed`, except those made inside a running body. It
     /// returns when every holder has ended and the releases are sent. That includes a body which has
-    /// [outlived its caller](Request::spawn). So never call it while
-    /// holding a guard, or from a locked body. It stops no holder: end a loop that holds a key,
-    /// such as a leader's, first. After 5 s, a `slow_close` warning names those that it waits for.
+    /// [outlived its caller](Request::spawn). So never call it while holding a guard, or from a locked
+    /// body. It stops no holder: end a loop that holds a key, such as a leader's, first. After 5 s, a
+    /// `slow_close` warning names those that it waits for.
     ///
     /// If this future is dropped after its first poll, the locker still closes.
     pub async fn close(&self) {

@@ -95,7 +95,7 @@ impl Manager {
         Source::of(self.store.identity().owner(token).into())
     }
 
-    /// After a failure nobody gets a ticket, so the keys are released under every token that they may have.
+    /// After a failure nobody gets a ticket, so the keys are released under all their tokens.
     pub(super) fn finish_detach(&mut self, detachment: Detachment, result: OpResult) {
         let Detachment { guard, keys, releases } = detachment;
         let result = result.map_err(|failure| failure.error).and_then(|outcome| {

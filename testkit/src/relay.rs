@@ -26,6 +26,9 @@ struct State {
     holds_replies: bool,
     /// The reply to the next request with this text is lost.
     doomed: Option<&'static str>,
+    /// The next request with this text is kept in `recorded`.
+    to_record: Option<&'static str>,
+    recorded: Vec<u8>,
     /// A request with the first text gets the second as its reply, and goes no further.
     answers: Vec<(&'static str, &'static str)>,
     /// In replies, the first text becomes the second.
@@ -111,6 +114,17 @@ impl Relay {
         self.change(|state| state.doomed = Some(text));
     }
 
+    /// Keeps a copy of the next request that contains `text`, for [`repeat_to`](Self::repeat_to).
+    pub fn record(&self, text: &'static str) {
+        self.change(|state| state.to_record = Some(text));
+    }
+
+    /// Runs the recorded request again, as if an earlier copy of it had been delayed until now.
+    pub fn repeat_to(&self, server: &Server) {
+        let mut recorded = std::mem::take(&mut self.shared.state.lock().unwrap().recorded);
+        server.run(take_command(&mut recorded).expect("a request was recorded"));
+    }
+
     /// Answers in the server's place, with `reply`, each command that contains `text`, and to those
     /// sent with it.
     pub fn answer(&self, text: &'static str, reply: &'static str) {
@@ -193,6 +207,9 @@ impl Pipe {
             let state = shared.state.lock().unwrap();
             let mut state = shared.changed.wait_while(state, |it| it.holds_requests).unwrap();
             self.is_doomed.fetch_or(state.doomed.take_if(|text| has(text)).is_some(), SeqCst);
+            if state.to_record.take_if(|text| has(text)).is_some() {
+                state.recorded = chunk.to_vec();
+            }
             let answer = state.answers.iter().find(|(text, _)| has(text)).map(|(_, reply)| *reply);
             drop(state);
             let _ = match unfinished.take().or(answer.map(|reply| (reply, Vec::new()))) {
@@ -244,10 +261,10 @@ fn each_chunk(mut stream: &TcpStream, mut handle: impl FnMut(&[u8])) {
     }
 }
 
-/// Removes the first command from `bytes`, if it is whole.
-fn take_command(bytes: &mut Vec<u8>) -> Option<()> {
+/// Removes the first command from `bytes` if it is whole, and returns its words.
+fn take_command(bytes: &mut Vec<u8>) -> Option<Vec<Vec<u8>>> {
     let words: Vec<Vec<u8>> =
         redis::from_redis_value(redis::parse_redis_value(bytes).ok()?).ok()?;
-    bytes.drain(..redis::Cmd::new().arg(words).get_packed_command().len());
-    Some(())
+    bytes.drain(..redis::Cmd::new().arg(&words).get_packed_command().len());
+    Some(words)
 }

@@ -1,6 +1,6 @@
 //! Calls whose replies are lost or late, and which therefore run twice.
 
-use batchlock::ErrorKind::{Busy, Unavailable};
+use batchlock::ErrorKind::{Busy, Lost, Unavailable};
 use testkit::{Relay, Server, eventually};
 
 use crate::support::*;
@@ -68,6 +68,20 @@ async fn each_call_that_detaches_or_resumes_a_share_takes_effect_once() {
         assert_eq!(shares().await, 1 + usize::from(has_company));
         drop((company, resumed));
         assert_eq!((shares().await, server.keys()), (0, vec![]));
+    }
+}
+
+#[tokio::test]
+async fn a_late_repeat_of_a_detach_does_not_bring_a_used_ticket_back() {
+    for step in [" copy ", " move "] {
+        let (server, relay, locker) = relayed().await;
+        let read = || locker.lock_shared(["a"]);
+        let (_company, guard) = (read().await.unwrap(), read().await.unwrap());
+        relay.record(step);
+        let ticket = guard.detach(3600 * SECOND).await.unwrap();
+        read().resume(&ticket).await.unwrap().release().await.unwrap();
+        relay.repeat_to(&server);
+        assert_eq!(kind(read().resume(&ticket).await), Lost, "{step}");
     }
 }
 

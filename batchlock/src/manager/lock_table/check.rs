@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use super::claim_set::Claim;
 use super::table::LockTable;
-use crate::protocol::Mode;
-use crate::protocol::{Key, RequestId, Token};
+use crate::protocol::{Key, Mode, RequestId, Token};
 
 impl LockTable {
     /// Checks the invariant, and returns each claim under a lease as (lease, user, key).

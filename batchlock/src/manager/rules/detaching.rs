@@ -55,8 +55,8 @@ impl Manager {
             let releases = self.unclaim(guard.hold, &keys.keys);
             return self.release(guard, keys, releases, error);
         }
-        let (label, (moves, undoing)) = (keys.label.clone(), Default::default());
-        let mut plan = DetachPlan { label, moves, undoing };
+        let mut plan =
+            DetachPlan { label: keys.label.clone(), moves: Vec::new(), undoing: Releases::new() };
         for key in keys.keys.iter() {
             if let Some(lease) = self.table.lease_with_company(guard.hold, key) {
                 self.plan_copy(&mut plan, key, lease, (token, ttl));

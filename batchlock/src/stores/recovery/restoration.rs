@@ -60,7 +60,9 @@ impl Standing {
             let mode = action.take.shares().next().map_or(Mode::Exclusive, |it| it.wanted.mode());
             let restore =
                 restore(keys, locker.token_in(&source.owner)?, mode, source.provenance.as_ref()?)?;
-            Some(Restore { label: &action.label, ..restore })
+            // A share that is only copied goes on, so it must last until its next renewal.
+            let ttl = if source.keeps_shares { action.ttl } else { restore.ttl };
+            Some(Restore { ttl, label: &action.label, ..restore })
         };
         let leases: Vec<_> = match call {
             Call::Renew(ops) => ops.iter().filter_map(renewed).collect(),

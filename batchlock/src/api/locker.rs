@@ -1,4 +1,4 @@
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -124,9 +124,8 @@ impl Locker {
     /// While a body waits for rayon, its thread may run other jobs, and those can find that body
     /// too. So under rayon, pass the [`Held`] down instead.
     pub fn enclosing(&self, key: impl Display) -> Option<Held> {
-        let mut text = String::new();
-        write!(text, "{key}").ok()?;
-        scope::innermost_grant(&self.0, &text).map(|grant| Held::new(grant, &self.0))
+        let keys = Batch::of(1, [key]).finish().ok()?;
+        scope::innermost_grant(&self.0, &keys[0]).map(|grant| Held::new(grant, &self.0))
     }
 
     /// This locker's counts, shared with its clones.

@@ -1,8 +1,14 @@
-//! How long a grace lasts in each case. The simulation checks that those lengths are safe.
+//! How long a grace, and what is restored in it, lasts in each case. The simulation checks that those
+//! lengths are safe.
 
 use std::time::{Duration, Instant};
 
 use super::*;
+use crate::protocol::{
+    Acquire, Call, Generation, KeyMap, LeaseFences, Op, Priority, Provenance, RequestedMode, Share,
+    Source, Take, Token,
+};
+use crate::testing::{identity, key, keys};
 
 const SECOND: Duration = Duration::from_secs(1);
 const TIME: Duration = Duration::from_secs(1_800_000_000);
@@ -104,4 +110,24 @@ fn a_marker_is_read_as_it_has_always_been_written() {
     assert_eq!(Marker::parse(text.as_bytes()).unwrap().to_string(), text);
     assert_eq!(Marker::parse(&text.as_bytes()[..text.len() - 2]), None);
     assert_eq!(fingerprint(b"abc"), 0xa999_3e36_4706_816a);
+}
+
+#[test]
+fn a_detach_restores_a_share_for_its_whole_lease_only_if_other_readers_keep_it() {
+    let (mut lookout, locker, now) = (lookout(10), identity(), Instant::now());
+    look(&mut lookout, &mut None, up_for(1, 0), now);
+    let standing = lookout.standing(now).unwrap();
+    let restored_for = |keeps_shares| {
+        let provenance =
+            Some(Provenance { confirmed_in: Generation(0), fences: LeaseFences::Same(1) });
+        let source = Source { owner: locker.owner(Token(1)).into(), provenance, keeps_shares };
+        let (token, ttl, priority) = (Token(2), 60 * SECOND, Priority::LAST);
+        let share = Share { wanted: RequestedMode::Shared, token, is_join: false, extends: false };
+        let take = Take::Move(source.into(), KeyMap::new(vec![(key("a"), share)]));
+        let action = Acquire { token, ttl, label: "".into(), priority, enqueue: false, take };
+        let acquires = vec![Op { keys: keys("a"), action }];
+        let call = Call::Lock { releases: Vec::new(), rows: Vec::new(), acquires };
+        standing.restoration(&call, &locker, now).unwrap().leases[0].ttl
+    };
+    assert_eq!([true, false].map(restored_for), [60 * SECOND, 3 * SECOND]);
 }

@@ -167,7 +167,8 @@ impl Builder {
     /// which hangs cannot keep its keys for ever. By default there is no limit.
     ///
     /// A holder that is meant to last, such as a leader, then needs `max_hold = "forever"`, or
-    /// [`Duration::MAX`]. So does a request that is to [`keep`](Self::keep) its keys.
+    /// [`Duration::MAX`]. Any limit also turns [`keep`](Self::keep) off, so a request that is to keep
+    /// its keys needs the same.
     pub fn max_hold(mut self, max_hold: Duration) -> Self {
         self.defaults.options.set_max_hold(max_hold);
         self
@@ -187,7 +188,8 @@ impl Builder {
     ///
     /// The locker reconnects and resends meanwhile. Time spent behind other work does not count.
     /// A request that already waits for a holder, or that waits for ever, keeps its place. It fails
-    /// only if its [`wait`](Self::wait) ends first, and so do the requests behind it.
+    /// only if its [`wait`](Self::wait) ends first. The same is true of this locker's requests that
+    /// are queued behind it for the same key.
     pub fn response_timeout(mut self, timeout: Duration) -> Self {
         self.response_timeout = timeout;
         self

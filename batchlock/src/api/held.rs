@@ -14,7 +14,7 @@ use crate::protocol::Result;
 pub struct Held {
     pub(crate) grant: Arc<Grant>,
     pub(crate) clock: Clock,
-    /// An `Arc<str>` is twice the size, and every locked function's future has room for two of these.
+    /// An `Arc<str>` would be twice the size, and every locked function's future contains two `Held`s.
     prefix: Arc<String>,
 }
 

@@ -100,7 +100,7 @@ impl LeaseFences {
 }
 
 impl Source {
-    /// An owner that gives its keys up, and cannot restore them first.
+    /// A source whose keys are moved, not copied, and are not restored if the store has lost them.
     pub(crate) fn of(owner: Owner) -> Self {
         Self { owner, provenance: None, keeps_shares: false }
     }

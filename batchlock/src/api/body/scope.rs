@@ -144,7 +144,8 @@ pub(crate) fn innermost_grant(locker: &SharedLocker, key: &str) -> Option<Arc<Gr
             if std::ptr::eq(frame.locker, locker) && frame.grant.fence(key).is_some() {
                 return Some(frame.grant.clone());
             }
-            // An async body knows whether the body beneath it awaits it. A blocking one cannot.
+            // An async body that the next outer body does not await is unrelated to it. For a blocking
+            // body that cannot be known, so the search goes on.
             if !frame.is_awaited && !frame.is_blocking {
                 break;
             }

@@ -133,8 +133,8 @@ struct World {
     /// The lowest key that each request's descendants may take.
     floors: BTreeMap<Id, u8>,
     streams: BTreeMap<Id, u8>,
-    /// Guards that have ended and are yet to hear the result, with the keys and their new owner if
-    /// they detached.
+    /// Guards that have ended and are yet to hear the result, with the keys, their modes and their
+    /// new owner if they detached.
     releasing: BTreeMap<Id, Option<(Wants, String)>>,
 }
 

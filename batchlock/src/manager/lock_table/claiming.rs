@@ -72,7 +72,7 @@ impl LockTable {
             } else if let Some((token, fence)) = self.kept.take(key, request) {
                 (ClaimSource::Locker, Some((token, fence, mode)))
             } else {
-                // A resume turns the ticket's share into a lease of its own, which is safe to repeat.
+                // A resume never joins a lease, because its call could then not be repeated safely.
                 let may_join = mode.is_joinable() && request.is_ordinary();
                 let joinable = if may_join { entry.claims.leased() } else { None };
                 (ClaimSource::Store, joinable.map(lease_of))
@@ -195,7 +195,8 @@ impl LockTable {
         mode.is_joinable() || claims.has_company(id) || self.kept.has(key, token)
     }
 
-    /// What keeps a hold from handing `key` on. Other readers do not, since they lose nothing by it.
+    /// Why a hold cannot detach `key`, if it cannot. A shared key can always be detached, because its
+    /// other readers keep their own share.
     pub(crate) fn tie(&self, id: RequestId, key: &Key) -> Option<Tie> {
         let claims = &self.entries.get(key).expect(CLAIMED).claims;
         match claims.get(id) {

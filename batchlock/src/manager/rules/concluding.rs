@@ -134,8 +134,8 @@ impl Manager {
         if !waiter.outage.note_timeout(&waiter.deadline, self.store.response_timeout(), self.now) {
             return self.abort(waiter, Some(outage));
         }
-        // One that has met no holder waits for a key of the server that is down, and asks for that
-        // key first. So it keeps no other locker from its other keys.
+        // A request that has met no holder waits for a key on the silent server, and asks for that
+        // key first. Otherwise each attempt would hold its other keys for a whole response timeout.
         let key = match waiter.queueing.blocked_by() {
             Some(key) if waiter.outage.has_met_a_holder() => key.clone(),
             _ => {

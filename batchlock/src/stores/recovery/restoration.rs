@@ -60,7 +60,7 @@ impl Standing {
             let mode = action.take.shares().next().map_or(Mode::Exclusive, |it| it.wanted.mode());
             let restore =
                 restore(keys, locker.token_in(&source.owner)?, mode, source.provenance.as_ref()?)?;
-            // A share that is only copied goes on, so it must last until its next renewal.
+            // Other readers go on using a share that is copied, so it must last until their next renewal.
             let ttl = if source.keeps_shares { action.ttl } else { restore.ttl };
             Some(Restore { ttl, label: &action.label, ..restore })
         };

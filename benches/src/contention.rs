@@ -9,12 +9,14 @@ use tokio::task::JoinSet;
 
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
-use crate::sample::{Sample, turns};
+use crate::rows;
+use crate::sample::{Sample, cpu_micros, turns};
+use crate::usage::client_cpu;
 use crate::waiting::{Mode, pause};
 
 const ROUNDS: usize = 9;
-const SLICE: Duration = Duration::from_secs(2);
-const HEADER: &str = "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Longest of all, ms | Script calls a grant | Real hold, ms |\n|---|---|---|---|---|---|---|---|";
+const SLICE: Duration = Duration::from_secs(1);
+const HEADER: &str = "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Longest of all, ms | Script calls a grant | Redis µs a grant | Client µs a grant | Real hold, ms |\n|---|---|---|---|---|---|---|---|---|---|";
 
 const OURS: Kind = Batchlock;
 const KEEPING: Kind = Keeping;
@@ -46,6 +48,8 @@ const HOT: Workload = Workload {
 };
 const PAIRS: Workload = Workload { name: "2 keys of 16", batch: 2, keys: 16, ..HOT };
 const EMPTY: Workload = Workload { name: "One hot key, empty bodies", body: Duration::ZERO, ..HOT };
+const EMPTY_PAIRS: Workload =
+    Workload { name: "2 keys of 16, empty bodies", body: Duration::ZERO, ..PAIRS };
 
 #[derive(Default)]
 struct Figures {
@@ -53,6 +57,8 @@ struct Figures {
     p99_ms: Sample,
     worst_ms: Sample,
     calls_per_grant: Sample,
+    redis_cpu: Sample,
+    client_cpu: Sample,
     hold_ms: Sample,
 }
 
@@ -66,6 +72,11 @@ pub async fn hand_overs() -> Result<()> {
     let server = [Server::start()];
     let url = server[0].url();
     compare(alone, &[OURS, PEER], &url, &server).await?;
+    compare(EMPTY, &[OURS, PEER], &url, &server).await?;
+    compare(EMPTY_PAIRS, &[OURS, PEER], &url, &server).await?;
+    let (relay, name) = (Relay::to(&server[0]), "2 keys of 16, empty bodies, 0.5 ms delay");
+    relay.delay(Duration::from_micros(500));
+    compare(Workload { name, ..EMPTY_PAIRS }, &[OURS, PEER], &relay.url(), &server).await?;
     compare(HOT, &[OURS, PEER, OTHER_PEER], &url, &server).await?;
     compare(PAIRS, &[OURS, PEER], &url, &server).await?;
     compare(permits, &[OURS, OTHER_PEER], &url, &server).await?;
@@ -99,6 +110,9 @@ async fn compare(
     url: &str,
     servers: &[Server],
 ) -> Result<()> {
+    if !rows::is_chosen(workload.name) {
+        return Ok(());
+    }
     let mut all = Vec::new();
     for &kind in entrants {
         let mut lockers = Vec::new();
@@ -140,6 +154,8 @@ impl Figures {
     ) -> Result<()> {
         let Workload { callers, mode, body, has_wide_caller, .. } = workload;
         let calls = || servers.iter().map(Server::script_calls).sum::<u64>();
+        let redis_cpu = || servers.iter().map(cpu_micros).sum::<f64>();
+        let (redis_before, client_before) = (redis_cpu(), client_cpu()?);
         let (calls_before, start) = (calls(), Instant::now());
         let caller = |number: usize| {
             let locker = lockers[number % lockers.len()].clone();
@@ -163,6 +179,8 @@ impl Figures {
         let (grants, millis) = (waits.len() as f64, |span: &Duration| span.as_secs_f64() * 1e3);
         self.grants_per_second.push(grants / elapsed.as_secs_f64());
         self.calls_per_grant.push((calls() - calls_before) as f64 / grants);
+        self.redis_cpu.push((redis_cpu() - redis_before) / grants);
+        self.client_cpu.push(millis(&client_cpu()?.saturating_sub(client_before)) * 1e3 / grants);
         self.hold_ms.push(waits.iter().map(|(_, [_, held])| millis(held)).sum::<f64>() / grants);
         let counted = waits.iter().filter(|(number, _)| !has_wide_caller || *number == callers);
         let waits: Sample = counted.map(|(_, [wait, _])| millis(wait)).collect();
@@ -174,16 +192,18 @@ impl Figures {
     fn print_ratio(&self, workload: Workload, other: &Self, name: &str) {
         let rate = self.grants_per_second.over(&other.grants_per_second);
         let (p99, worst) = (self.p99_ms.over(&other.p99_ms), self.worst_ms.over(&other.worst_ms));
-        println!("| {} | {name} | {rate:.2} | {p99:.2} | {worst:.2} | | | |", workload.name);
+        println!("| {} | {name} | {rate:.2} | {p99:.2} | {worst:.2} | | | | | |", workload.name);
     }
 
     fn print(&self, workload: Workload, lock: &str) {
-        let Self { grants_per_second, p99_ms, worst_ms, calls_per_grant, hold_ms } = self;
+        let Self { grants_per_second, p99_ms, worst_ms, calls_per_grant, hold_ms, .. } = self;
         println!(
-            "| {} | {lock} | {grants_per_second} | {p99_ms:.1} | {worst_ms} | {:.0} | {:.3} | {:.2} |",
+            "| {} | {lock} | {grants_per_second} | {p99_ms:.1} | {worst_ms} | {:.0} | {:.3} | {:.0} | {:.0} | {:.2} |",
             workload.name,
             worst_ms.quantile(1.0),
             calls_per_grant.median(),
+            self.redis_cpu.median(),
+            self.client_cpu.median(),
             hold_ms.median()
         );
     }

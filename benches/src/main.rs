@@ -9,6 +9,7 @@ mod load;
 mod local;
 mod ours;
 mod quorum;
+mod rows;
 mod sample;
 mod sharing;
 mod sizes;

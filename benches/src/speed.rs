@@ -7,11 +7,11 @@ use anyhow::Result;
 use testkit::{Relay, Server};
 use tokio::task::JoinSet;
 
-use crate::chart;
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
 use crate::sample::{Sample, cpu_micros, turns};
 use crate::usage::client_cpu;
+use crate::{chart, rows};
 
 pub const ROUNDS: usize = 31;
 const SLICE: Duration = Duration::from_millis(100);
@@ -65,6 +65,7 @@ pub async fn run(server_name: &str) -> Result<()> {
     relay.delay(Duration::from_millis(1));
     let direct = Workload::direct;
     let workloads = [
+        direct(1, 1),
         direct(1, 10),
         direct(1, 100),
         direct(64, 1),
@@ -80,8 +81,12 @@ pub async fn run(server_name: &str) -> Result<()> {
         "| Workload | Contender | Cycles/s | Redis µs/cycle | Client µs/cycle | × async-redis-lock | × key by key |\n|---|---|---|---|---|---|---|"
     );
     let mut bars = Vec::new();
-    for workload in workloads {
-        let kinds = if workload.is_delayed || workload.repeats { FEW } else { EVERYONE };
+    for workload in workloads.into_iter().filter(|it| rows::is_chosen(&it.name())) {
+        let kinds = match workload.is_delayed || workload.repeats {
+            _ if rows::are_narrowed() => &[Batchlock, AsyncRedisLock, KeyByKey],
+            true => FEW,
+            false => EVERYONE,
+        };
         let url = if workload.is_delayed { relay.url() } else { server.url() };
         let results = compare(workload, kinds, &url, &server).await?;
         let figures = |kind| &results[kinds.iter().position(|it| *it == kind).unwrap()];
@@ -107,6 +112,9 @@ pub async fn run(server_name: &str) -> Result<()> {
                     .collect(),
             ));
         }
+    }
+    if rows::are_narrowed() {
+        return Ok(());
     }
     Ok(std::fs::write(
         concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/performance.svg"),

@@ -16,6 +16,7 @@ use crate::waiting::{Mode, pause};
 
 const ROUNDS: usize = 9;
 const SLICE: Duration = Duration::from_secs(1);
+const NARROWED_SLICE: Duration = Duration::from_millis(300);
 const HEADER: &str = "| Workload | Lock | Grants/s | p99 wait, ms | Worst wait, ms | Longest of all, ms | Script calls a grant | Redis µs a grant | Client µs a grant | Real hold, ms |\n|---|---|---|---|---|---|---|---|---|---|";
 
 const OURS: Kind = Batchlock;
@@ -157,6 +158,7 @@ impl Figures {
         let redis_cpu = || servers.iter().map(cpu_micros).sum::<f64>();
         let (redis_before, client_before) = (redis_cpu(), client_cpu()?);
         let (calls_before, start) = (calls(), Instant::now());
+        let slice = if rows::are_narrowed() { NARROWED_SLICE } else { SLICE };
         let caller = |number: usize| {
             let locker = lockers[number % lockers.len()].clone();
             let mut rng = fastrand::Rng::with_seed(100 * round + number as u64);
@@ -165,7 +167,7 @@ impl Figures {
             async move {
                 let mut waits = Vec::new();
                 // A wait that is still open when time is up is seen to its end, and counted.
-                while start.elapsed() < SLICE {
+                while start.elapsed() < slice {
                     rng.shuffle(&mut keys);
                     waits.push((number, locker.hold(&keys[..size], mode, body).await?));
                     pause(body).await;

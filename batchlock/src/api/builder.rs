@@ -18,7 +18,7 @@ use crate::replication::Quorum;
 use crate::stores::{
     ConnectOptions, Login, MemoryConnection, Provider, RecoveryOptions, StoreSettings, open_redis,
 };
-use crate::support::{Reporter, metrics};
+use crate::support::{Reporter, Roaming, metrics};
 
 const MEMORY_URL: &str = "memory://";
 
@@ -429,6 +429,7 @@ impl Builder {
         let (channel, signals) = mpsc::unbounded_channel();
         let sender =
             |position| SignalSender { store: StoreId(position as u8), channel: channel.clone() };
+        let roaming = Roaming::new(clock.0.is_none());
         let settings = StoreSettings {
             prefix: prefix.clone(),
             lease: defaults.options.lease,
@@ -436,6 +437,7 @@ impl Builder {
             response_timeout,
             identity: identity.clone(),
             reporter: reporter.clone(),
+            roaming: roaming.clone(),
         };
         let stores = Stores::new(open(settings, &redis, &sender)?, defaults.options.lease);
         let (capabilities, now) = (stores.capabilities(), clock.now());
@@ -446,7 +448,8 @@ impl Builder {
         settings.dispatch.prefix = prefix.clone();
         (settings.manager.backoff, settings.manager.seed) = (backoff, fastrand::u64(..));
         metrics::describe();
-        let engine = driver::start(Engine::new(settings, now), stores, signals, clock, reporter)?;
+        let engine = Engine::new(settings, now);
+        let engine = driver::start(engine, stores, signals, clock, reporter, roaming)?;
         Ok(Locker::new(engine, identity, prefix, defaults, capabilities))
     }
 

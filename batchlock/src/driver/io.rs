@@ -3,18 +3,17 @@
 //! Whatever is ready when it wakes is sent at once. It never waits to collect more.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::task::coop::unconstrained;
 
 use super::shared::SharedEngine;
 use super::stores::Stores;
 use crate::protocol::{Fault, Reply, Result, Signal, StoreId};
+use crate::support::Roaming;
 use crate::transport::SentCall;
 
 /// Runs until the engine has stopped.
@@ -22,6 +21,7 @@ pub(super) async fn run(
     shared: Arc<SharedEngine>,
     stores: Arc<Stores>,
     mut incoming: UnboundedReceiver<(StoreId, Signal)>,
+    roaming: Roaming,
 ) {
     let (mut calls, mut jobs) = (FuturesUnordered::new(), FuturesUnordered::new());
     let (mut replies, mut signals) = (Vec::new(), Vec::new());
@@ -44,25 +44,21 @@ pub(super) async fn run(
         // while this task does. Meanwhile mail gathers for the next call, and its senders need not
         // wake this task. For a lone call, the extra turn would cost more than it saves.
         if is_busy || !replies.is_empty() || !shared.wait_for_mail(cx.waker()) {
-            // Unlike a plain wake-up, this makes tokio look at the sockets first. Otherwise a
-            // stream of mail would leave replies unread for dozens of turns.
-            let _ = pin!(tokio::task::yield_now()).poll(cx);
+            roaming.yield_now(cx.waker());
         }
         Poll::Pending
     })
     .await;
 }
 
-/// Polls every future that has been woken. tokio's budget would stop at 128 and delay the rest in
-/// no fair order, so a renewal could wait behind thousands of calls. The windows bound the work
-/// instead.
+/// Polls every future that has been woken. The windows bound that work.
 fn collect_ready<F: Future>(
     futures: &mut FuturesUnordered<F>,
     outputs: &mut Vec<F::Output>,
     cx: &mut Context<'_>,
 ) {
     while !futures.is_empty()
-        && let Poll::Ready(Some(output)) = pin!(unconstrained(futures.next())).poll(cx)
+        && let Poll::Ready(Some(output)) = futures.poll_next_unpin(cx)
     {
         outputs.push(output);
     }

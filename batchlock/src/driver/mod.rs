@@ -37,7 +37,7 @@ pub use self::stats::Stats;
 pub(crate) use self::stores::Stores;
 use crate::engine::Engine;
 use crate::protocol::{Error, Result, Signal, StoreId};
-use crate::support::{Reporter, thread};
+use crate::support::{Reporter, Roaming, thread};
 
 /// Starts the driver. It stops once the engine is closed and its work is done.
 pub(crate) fn start(
@@ -46,6 +46,7 @@ pub(crate) fn start(
     mut signals: UnboundedReceiver<(StoreId, Signal)>,
     clock: Clock,
     reporter: Reporter,
+    roaming: Roaming,
 ) -> Result<Arc<SharedEngine>> {
     let stores = Arc::new(stores);
     let in_process = stores.capabilities().is_in_process.then(|| stores.clone());
@@ -58,7 +59,9 @@ pub(crate) fn start(
         let (shared, mut tasks) = (&running.0, JoinSet::new());
         tasks.spawn(timers::run(shared.clone()));
         if needs_io {
-            tasks.spawn(io::run(shared.clone(), stores.clone(), signals));
+            let io = io::run(shared.clone(), stores.clone(), signals, roaming.clone());
+            tasks.spawn(roaming.spawn(io));
+            tasks.spawn(roaming.run());
             tasks.spawn(async move { stores.maintain().await });
         } else {
             let shared = shared.clone();

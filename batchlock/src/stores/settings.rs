@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::Identity;
-use crate::support::Reporter;
+use crate::support::{Reporter, Roaming};
 
 pub(crate) struct StoreSettings {
     pub(crate) prefix: String,
@@ -14,6 +14,7 @@ pub(crate) struct StoreSettings {
     pub(crate) recovery: RecoveryOptions,
     pub(crate) identity: Arc<Identity>,
     pub(crate) reporter: Reporter,
+    pub(crate) roaming: Roaming,
 }
 
 /// What the builder or a URL says about recovery.

@@ -1,5 +1,6 @@
 //! The state of one Redis store. The files beside this one add its behaviour.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
@@ -26,7 +27,7 @@ use crate::stores::settings::StoreSettings;
 pub(super) struct Redis {
     pub(super) scripts: Scripts,
     pub(super) links: Links,
-    pub(super) topology: Box<dyn Topology>,
+    pub(super) topology: Arc<dyn Topology>,
     pub(super) recovery: Recovery,
     pub(super) url_grace: Option<Duration>,
     pub(super) clock_spread: ClockSpread,
@@ -61,7 +62,8 @@ pub(super) struct Common<'a> {
 
 impl Redis {
     pub(super) fn new(signals: SignalSender, mut target: Target, common: &Common) -> Result<Self> {
-        let StoreSettings { prefix, response_timeout, identity, reporter, .. } = common.settings;
+        let StoreSettings { prefix, response_timeout, identity, reporter, roaming, .. } =
+            common.settings;
         let mut options = common.options.clone();
         options.tls.is_insecure |= target.is_insecure;
         let transport = Transport::new(target.tls, &options.tls)?;
@@ -76,6 +78,7 @@ impl Redis {
             greeting,
             response_timeout: *response_timeout,
             roster: common.roster.clone(),
+            roaming: roaming.clone(),
         };
         Ok(Self {
             scripts: Scripts::new(prefix, identity.clone()),
@@ -99,15 +102,15 @@ impl Redis {
     }
 }
 
-fn topology_for(target: Target, dialer: &Dialer) -> Result<Box<dyn Topology>> {
+fn topology_for(target: Target, dialer: &Dialer) -> Result<Arc<dyn Topology>> {
     match target.layout {
-        Layout::Plain if dialer.roster.is_some() => Ok(Box::new(target.addresses[0].clone())),
+        Layout::Plain if dialer.roster.is_some() => Ok(Arc::new(target.addresses[0].clone())),
         #[cfg(feature = "cluster")]
         Layout::Plain | Layout::Cluster => {
-            Ok(Box::new(super::topology::cluster::Cluster::new(dialer.clone(), target.addresses)))
+            Ok(Arc::new(super::topology::cluster::Cluster::new(dialer.clone(), target.addresses)))
         }
         #[cfg(not(feature = "cluster"))]
-        Layout::Plain => Ok(Box::new(target.addresses[0].clone())),
+        Layout::Plain => Ok(Arc::new(target.addresses[0].clone())),
         #[cfg(not(feature = "cluster"))]
         Layout::Cluster => Err(super::connect::options::needs_feature("cluster")),
         #[cfg(feature = "sentinel")]
@@ -115,7 +118,7 @@ fn topology_for(target: Target, dialer: &Dialer) -> Result<Box<dyn Topology>> {
             let credentials = Credentials::Fixed(target.sentinel_login);
             let greeting = Greeting { credentials, database: 0, is_for_sentinels: true };
             let dialer = Dialer { greeting, ..dialer.clone() };
-            Ok(Box::new(super::topology::sentinel::Sentinels::new(
+            Ok(Arc::new(super::topology::sentinel::Sentinels::new(
                 dialer,
                 target.addresses,
                 master,

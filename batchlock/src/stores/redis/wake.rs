@@ -4,18 +4,32 @@
 //! or more, because Redis leaves Nagle's algorithm on there. So the locker listens to every
 //! primary, and accepts a wake-up only from the key's own.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use redis::aio::PubSubStream;
+use futures_util::stream::BoxStream;
+use redis::Value;
+use tokio::sync::watch;
 
 use super::client::Redis;
 use super::connect::address::Address;
-use crate::protocol::{Key, Priority, ServerId, Signal, slot_of};
+use super::names::Names;
+use super::topology::interface::Topology;
+use crate::protocol::{Key, Priority, ServerId, Signal, SignalSender, slot_of};
 
 /// This is also how often a denied subscription is tried again.
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);
+
+/// Passes one primary's wake-ups on to the engine.
+struct Listener {
+    address: Address,
+    names: Names,
+    topology: Arc<dyn Topology>,
+    primaries: watch::Receiver<Vec<(ServerId, Address)>>,
+    signals: SignalSender,
+}
 
 impl Redis {
     pub(super) async fn listen(&self) {
@@ -34,14 +48,16 @@ impl Redis {
 
     /// Listens to one primary. If it is down, only the waiters for its keys have to poll.
     async fn listen_to(&self, id: ServerId, address: &Address) {
-        let channels = [&*self.scripts.names.channel(&self.scripts.identity.id)];
+        let (channel, dialer) =
+            (self.scripts.names.channel(&self.scripts.identity.id), &self.links.dialer);
         let mut waits = self.has_waited.subscribe();
         loop {
             let mut endings = self.links.endings(address);
-            if let Ok(pubsub) = self.links.dialer.subscribe(address, &channels).await {
+            if let Ok(messages) = dialer.listen(address, &channel).await {
                 self.signals.send(Signal::Listening(id, true));
+                let listening = self.listener(address).pass_on(messages);
                 tokio::select! {
-                    () = self.pass_on_wakes(address, pubsub.into_on_message()) => {}
+                    () = dialer.roaming.spawn(dialer.roaming.with_its_socket(listening)) => {}
                     // Whatever ended a link to this server has probably ended the subscription too.
                     _ = endings.changed() => {}
                 }
@@ -52,20 +68,37 @@ impl Redis {
         }
     }
 
-    async fn pass_on_wakes(&self, address: &Address, mut messages: PubSubStream) {
+    fn listener(&self, address: &Address) -> Listener {
+        Listener {
+            address: address.clone(),
+            names: Names::new(&self.scripts.names.prefix),
+            topology: self.topology.clone(),
+            primaries: self.primaries.subscribe(),
+            signals: self.signals.clone(),
+        }
+    }
+}
+
+impl Listener {
+    async fn pass_on(self, mut messages: BoxStream<'static, Value>) {
         while let Some(message) = messages.next().await {
-            let Some((key, priority)) = self.read_wake(message.get_payload_bytes()) else {
-                continue;
-            };
-            let owner = self.topology.route(&|| slot_of(&self.scripts.names.prefix, &key));
-            if owner == *address || self.id_of(&owner).is_none() {
+            if let Some((key, priority)) =
+                self.read(&message).filter(|it| self.is_from_owner(&it.0))
+            {
                 self.signals.send(Signal::Wake(key, priority));
             }
         }
     }
 
-    fn read_wake(&self, payload: &[u8]) -> Option<(Key, Priority)> {
+    fn read(&self, message: &Value) -> Option<(Key, Priority)> {
+        let [_, _, Value::BulkString(payload)] = message.as_sequence()? else { return None };
         let (priority, name) = str::from_utf8(payload).ok()?.split_once(' ')?;
-        Some((self.scripts.names.key(name.as_bytes())?, Priority(priority.parse().ok()?)))
+        Some((self.names.key(name.as_bytes())?, Priority(priority.parse().ok()?)))
+    }
+
+    /// Whether this primary has the key, or else the key's primary has no listener.
+    fn is_from_owner(&self, key: &Key) -> bool {
+        let owner = self.topology.route(&|| slot_of(&self.names.prefix, key));
+        owner == self.address || self.primaries.borrow().iter().all(|(_, other)| *other != owner)
     }
 }

@@ -2,8 +2,12 @@
 
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
-use redis::aio::{MultiplexedConnection, PubSub};
+use futures_util::stream::BoxStream;
+use redis::aio::MultiplexedConnection;
+#[cfg(feature = "sentinel")]
+use redis::aio::PubSub;
 use redis::{AsyncConnectionConfig, Cmd, RedisConnectionInfo, Value};
 use tokio::time::Instant;
 
@@ -12,6 +16,7 @@ use super::greeting::Greeting;
 use super::roster::Roster;
 use super::socket::{Socket, Transport, failed, pipeline};
 use crate::protocol::{Error, Fault, Result};
+use crate::support::Roaming;
 
 #[derive(Clone)]
 pub(crate) struct Dialer {
@@ -20,6 +25,7 @@ pub(crate) struct Dialer {
     pub(crate) response_timeout: Duration,
     /// Set if the server is a member of a quorum.
     pub(crate) roster: Option<Roster>,
+    pub(crate) roaming: Roaming,
 }
 
 impl Dialer {
@@ -71,6 +77,24 @@ impl Dialer {
         .await
     }
 
+    /// Subscribes to one channel, and returns its messages. Unlike `subscribe`,
+    /// this spawns no task, so whoever polls the messages reads the socket.
+    pub(crate) async fn listen(
+        &self,
+        address: &Address,
+        channel: &str,
+    ) -> Result<BoxStream<'static, Value>, Fault> {
+        self.dial(address, |socket| async move {
+            let mut replies = socket.into_replies(redis::cmd("SUBSCRIBE").arg(channel)).await;
+            match replies.next().await {
+                Some(Value::Array(_)) => Ok(replies),
+                _ => Err(failed(address, &"it refused the subscription")),
+            }
+        })
+        .await
+    }
+
+    #[cfg(feature = "sentinel")]
     pub(crate) async fn subscribe(
         &self,
         address: &Address,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use futures_util::future::RemoteHandle;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Pipeline, RedisError, Value};
@@ -21,13 +22,13 @@ use crate::protocol::{Error, Fault, Result};
 const MAX_PATIENCE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Link {
+    /// The future that runs the connection. It is dropped first, so that it reports no end.
+    _task: RemoteHandle<()>,
     pub(crate) address: Address,
     pub(crate) visits: Visits,
     connection: MultiplexedConnection,
     health: Arc<Health>,
     pub(super) waits: Waits,
-    /// The task that runs the connection. It ends when the link is dropped.
-    _task: JoinSet<()>,
 }
 
 #[derive(Default)]
@@ -60,22 +61,30 @@ pub(super) struct Waits {
 struct CallInFlight<'a>(&'a Health, Duration);
 
 impl Link {
+    /// If callers wait on the link, its socket `roams` to their runtime.
     pub(crate) async fn open(
         dialer: Arc<Dialer>,
         address: Address,
+        roams: bool,
         on_end: impl FnOnce(String) + Send + 'static,
     ) -> Result<Self, Fault> {
         let (connection, mut run) = dialer.connect(&address).await?;
-        let health = Arc::new(Health::default());
-        let mut task = JoinSet::new();
-        task.spawn({
+        if roams {
+            run = Box::pin(dialer.roaming.with_its_socket(run));
+        }
+        let (health, mut silence) = (Arc::new(Health::default()), JoinSet::new());
+        silence.spawn({
+            let (health, dialer, address) = (health.clone(), dialer.clone(), address.clone());
+            async move { health.silence(&dialer, &address).await }
+        });
+        let task = dialer.roaming.spawn({
             let (health, address) = (health.clone(), address.clone());
             async move {
                 let reason = tokio::select! {
                     biased;
                     () = &mut run => format!("the connection to {address} closed"),
                     () = health.close.notified() => format!("{address} can no longer be used"),
-                    () = health.silence(&dialer, &address) => format!("no answer from {address}"),
+                    _ = silence.join_next() => format!("no answer from {address}"),
                 };
                 health.ended.lock().replace(reason.clone());
                 on_end(reason);

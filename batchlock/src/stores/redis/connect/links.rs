@@ -146,7 +146,8 @@ impl ServerLinks {
                 server.note_end(reason);
             }
         };
-        let opening = Link::open(self.dialer.clone(), self.address.clone(), on_end);
+        let roams = purpose == Use::Work;
+        let opening = Link::open(self.dialer.clone(), self.address.clone(), roams, on_end);
         let result = opening.await.map(Arc::new);
         if result.is_ok() && state.link.is_some() {
             let address = self.address.clone();

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
+use futures_util::stream::{BoxStream, FuturesUnordered, unfold};
 use redis::{Cmd, Pipeline, Value};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, lookup_host};
@@ -15,6 +15,7 @@ use tokio::net::{TcpStream, lookup_host};
 use super::address::Address;
 use super::options::TlsOptions;
 use crate::protocol::{Error, Fault, Result};
+use crate::support::RoamingSocket;
 
 /// Keepalive finds a dead subscription, which sends nothing and so would never notice by itself.
 const KEEPALIVE: socket2::TcpKeepalive =
@@ -76,7 +77,8 @@ impl Transport {
             #[cfg(unix)]
             Address::Unix(path) => {
                 let stream = tokio::net::UnixStream::connect(path).await.map_err(unreachable)?;
-                return greet(Socket { address, stream: Box::new(stream) }).await;
+                let stream = Box::new(RoamingSocket::new(stream));
+                return greet(Socket { address, stream }).await;
             }
             #[cfg(not(unix))]
             Address::Unix(_) => return Err(unreachable(io::ErrorKind::Unsupported.into())),
@@ -106,6 +108,7 @@ impl Transport {
 
     #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
     async fn secure(&self, host: &str, stream: TcpStream) -> io::Result<Box<dyn Stream>> {
+        let stream = RoamingSocket::new(stream);
         #[cfg(feature = "tls")]
         if let Some(tls) = &self.tls {
             return Ok(Box::new(tls.wrap(host, stream).await?));
@@ -139,6 +142,17 @@ impl Socket<'_> {
             replies.push(reply.map_err(|error| failed(address, &error))?);
         }
         Ok(())
+    }
+
+    /// Sends `command`, and returns all that the server says until the connection ends.
+    pub(super) async fn into_replies(self, command: &Cmd) -> BoxStream<'static, Value> {
+        let mut stream = self.stream;
+        let _ = stream.write_all(&command.get_packed_command()).await.and(stream.flush().await);
+        let read = |(mut stream, mut decoder)| async move {
+            let reply = redis::parse_redis_value_async(&mut decoder, &mut stream).await.ok()?;
+            Some((reply, (stream, decoder)))
+        };
+        unfold((stream, Default::default()), read).boxed()
     }
 }
 

@@ -16,6 +16,7 @@ use super::address::Address;
 use super::options::TlsOptions;
 use super::trust::{Roots, Trust};
 use crate::protocol::{Error, Result};
+use crate::support::RoamingSocket;
 
 const OLD_VERSION: &str = "the certificate is X.509 version 1, and only version 3 can be verified; \
                            issue it again with a subjectAltName";
@@ -60,8 +61,8 @@ impl Tls {
     pub(crate) async fn wrap(
         &self,
         host: &str,
-        stream: TcpStream,
-    ) -> io::Result<TlsStream<TcpStream>> {
+        stream: RoamingSocket<TcpStream>,
+    ) -> io::Result<TlsStream<RoamingSocket<TcpStream>>> {
         let name = self.server_name.clone().map_or_else(|| host.to_owned().try_into(), Ok);
         self.connector.connect(name.map_err(io::Error::other)?, stream).await
     }

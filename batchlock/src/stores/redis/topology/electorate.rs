@@ -134,7 +134,8 @@ impl Electorate {
         if let Some(link) = self.links.lock().get(sentinel).filter(|link| link.is_open()) {
             return Some(link.clone());
         }
-        let link = Arc::new(Link::open(self.dialer.clone(), sentinel.clone(), drop).await.ok()?);
+        let opening = Link::open(self.dialer.clone(), sentinel.clone(), false, drop);
+        let link = Arc::new(opening.await.ok()?);
         self.links.lock().insert(sentinel.clone(), link.clone());
         Some(link)
     }

@@ -1,0 +1,126 @@
+//! Decides where the I/O runs. Each stay on the callers' runtime is a numbered *trip*.
+
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use tokio::runtime::{Handle, Id};
+
+/// A trip ends after a whole tick in which nothing was read. So a runtime that blocks delays the I/O
+/// for at most two ticks.
+pub(super) const TICK: Duration = Duration::from_millis(5);
+/// A trip costs a few system calls, and a timer at home. So it takes this many wake-ups in a row from
+/// one runtime, each within a tick of the last.
+const STREAK: u32 = 16;
+/// How long the I/O stays at home after a trip that has held it up.
+const REST: Duration = Duration::from_secs(1);
+
+pub(super) struct Itinerary {
+    place: Place,
+    /// The number of the latest trip.
+    trip: u64,
+    /// When the next trip may begin, if there may be one.
+    rests_until: Option<Instant>,
+}
+
+enum Place {
+    Home(Option<Streak>),
+    /// The I/O is still at home. A task has been spawned on this runtime, and has not yet run.
+    Invited(Id),
+    Away(Handle, Waker),
+}
+
+struct Streak {
+    runtime: Id,
+    length: u32,
+    latest: Instant,
+}
+
+/// Who must poll the I/O after a wake-up.
+pub(super) enum Poller {
+    Home,
+    /// The task at home, and a task for this trip must be spawned on the waker's runtime.
+    Inviting(u64),
+    Away(Waker),
+    /// The task at home, and the trip must end. No caller should wait for another's runtime.
+    Recalled,
+}
+
+/// Why a trip ends.
+#[derive(Clone, Copy)]
+pub(super) enum Homecoming {
+    Idle,
+    /// The callers' runtime is blocked, or there are callers elsewhere.
+    Disturbed,
+    ForGood,
+}
+
+impl Itinerary {
+    pub(super) fn new(may_leave: bool) -> Self {
+        Self { place: Place::Home(None), trip: 0, rests_until: may_leave.then(Instant::now) }
+    }
+
+    /// Notes a wake-up from a caller, which is on this `runtime` or on none.
+    pub(super) fn note_wake_up(&mut self, runtime: Option<Id>, now: fn() -> Instant) -> Poller {
+        let earlier = match &mut self.place {
+            Place::Away(there, task) if runtime == Some(there.id()) => {
+                return Poller::Away(task.clone());
+            }
+            Place::Away(..) => return Poller::Recalled,
+            Place::Invited(there) if runtime == Some(*there) => return Poller::Home,
+            Place::Invited(_) => None,
+            Place::Home(streak) => streak.take(),
+        };
+        let now = now();
+        let Some(runtime) = runtime.filter(|_| self.rests_until.is_some_and(|at| at <= now)) else {
+            self.place = Place::Home(None);
+            return Poller::Home;
+        };
+        let unbroken = earlier.filter(|it| it.runtime == runtime && now < it.latest + TICK);
+        let length = unbroken.map_or(1, |it| it.length + 1);
+        if length < STREAK {
+            self.place = Place::Home(Some(Streak { runtime, length, latest: now }));
+            return Poller::Home;
+        }
+        (self.place, self.trip) = (Place::Invited(runtime), self.trip + 1);
+        Poller::Inviting(self.trip)
+    }
+
+    /// Begins a trip, unless its invitation has been withdrawn.
+    pub(super) fn leave(&mut self, trip: u64, runtime: Handle, task: Waker) -> bool {
+        let is_invited = self.trip == trip && matches!(self.place, Place::Invited(_));
+        if is_invited {
+            self.place = Place::Away(runtime, task);
+        }
+        is_invited
+    }
+
+    pub(super) fn is_on(&self, trip: u64) -> bool {
+        self.destination().is_some_and(|(current, _)| current == trip)
+    }
+
+    /// The current trip and its runtime, if the I/O is away.
+    pub(super) fn destination(&self) -> Option<(u64, &Handle)> {
+        if let Place::Away(runtime, _) = &self.place { Some((self.trip, runtime)) } else { None }
+    }
+
+    /// Ends this `trip`, or with `None`, any trip. Returns its task, which must be woken to end.
+    pub(super) fn come_home(
+        &mut self,
+        trip: Option<u64>,
+        why: Homecoming,
+        now: Instant,
+    ) -> Option<Waker> {
+        if trip.is_some_and(|trip| trip != self.trip || matches!(self.place, Place::Home(_))) {
+            return None;
+        }
+        self.rests_until = match why {
+            Homecoming::Idle => self.rests_until,
+            Homecoming::Disturbed => self.rests_until.map(|_| now + REST),
+            Homecoming::ForGood => None,
+        };
+        match std::mem::replace(&mut self.place, Place::Home(None)) {
+            Place::Away(_, task) => Some(task),
+            _ => None,
+        }
+    }
+}

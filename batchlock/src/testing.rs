@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use crate::manager::{Ancestors, Caller, Goal, Leases, LockRequest, Nesting, Options, QueueOrder};
 use crate::protocol::{
-    Acquire, Action, Generation, Holder, HolderId, Identity, Key, Keys, LeaseFences, Mode, Op,
-    Priority, Renew, RequestId, RequestedMode, RequestedModes, ServerId, StoreId, Take, Token,
-    Usage, Verdict,
+    Acquire, Action, Generation, Holder, HolderId, Identity, IfRefused, Key, Keys, LeaseFences,
+    Mode, Op, Priority, Renew, RequestId, RequestedMode, RequestedModes, ServerId, StoreId, Take,
+    Token, Usage, Verdict,
 };
 use crate::replication::{Answer, Copies, LeaseReport, NewLease, Notice, Quorum, note_leases};
 use crate::transport::Slots;
@@ -65,8 +65,14 @@ pub(crate) fn wanting(wanted: RequestedMode) -> LockRequest {
 
 pub(crate) fn acquire(letters: &str, number: u64) -> Op {
     let (token, priority, take) = (Token(number), order(number).priority, Take::EXCLUSIVE);
-    let acquire =
-        Acquire { token, ttl: LEASE, label: "test".into(), priority, enqueue: true, take };
+    let acquire = Acquire {
+        token,
+        ttl: LEASE,
+        label: "test".into(),
+        priority,
+        if_refused: IfRefused::Enqueue,
+        take,
+    };
     Op { keys: keys(letters), action: Action::Acquire(acquire) }
 }
 
@@ -84,7 +90,14 @@ pub(crate) fn renew(letters: &str, token: Token) -> Op {
 }
 
 pub(crate) fn refused(index: usize) -> Verdict {
-    Verdict::Refused { index, holder: None, usage: Usage::Free, owns_some: false, is_first: true }
+    Verdict::Refused {
+        index,
+        holder: None,
+        usage: Usage::Free,
+        owns_some: false,
+        is_first: true,
+        has_bid: false,
+    }
 }
 
 pub(crate) fn answer(op: Op, verdict: Verdict, sent: Instant) -> Answer {

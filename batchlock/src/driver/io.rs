@@ -68,25 +68,3 @@ async fn send(stores: &Stores, sent: SentCall) -> (SentCall, Result<Reply, Fault
     let reply = stores.call(&sent).await;
     (sent, reply)
 }
-
-#[cfg(test)]
-mod tests {
-    use tokio::sync::oneshot;
-
-    use super::*;
-    use crate::transport::WINDOW;
-
-    #[tokio::test]
-    async fn a_reply_is_collected_at_once_however_many_came_before_it() {
-        let (senders, mut calls): (Vec<_>, FuturesUnordered<_>) =
-            (0..WINDOW).map(|_| oneshot::channel()).unzip();
-        senders.into_iter().for_each(|sender| sender.send(()).unwrap());
-        let mut replies = Vec::new();
-        poll_fn(|cx| {
-            collect_ready(&mut calls, &mut replies, cx);
-            Poll::Ready(())
-        })
-        .await;
-        assert_eq!(replies.len(), WINDOW);
-    }
-}

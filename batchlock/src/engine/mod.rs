@@ -78,14 +78,12 @@ impl Engine {
     }
 
     pub(crate) fn handle_reply(&mut self, sent: SentCall, mut reply: Result<Reply, Fault>) {
-        let (id, wake_ups) = (
+        let (id, signals) = (
             sent.store(),
-            reply.as_mut().map(|reply| std::mem::take(&mut reply.wake_ups)).unwrap_or_default(),
+            reply.as_mut().map(|reply| std::mem::take(&mut reply.signals)).unwrap_or_default(),
         );
         self.manager.with_store(|store, now| store.handle_reply(sent, reply, now));
-        for (key, priority) in wake_ups {
-            self.handle_signal(id, Signal::Wake(key, priority));
-        }
+        signals.into_iter().for_each(|signal| self.handle_signal(id, signal));
     }
 
     pub(crate) fn handle_signal(&mut self, id: StoreId, signal: Signal) {

@@ -8,9 +8,9 @@ use crate::manager::{
     AdminRequest, Ancestors, Disposal, Ending, LockRequest, Nesting, Options, Output,
 };
 use crate::protocol::{
-    Acquire, Action, Admin, Call, CallKind, HEARTBEAT_INTERVAL, Heartbeat, Identity, Keys, Op,
-    Priority, RequestId, RequestedMode, Route, ServerId, SetRow, Signal, StoreId, Take, Token,
-    Verdict,
+    Acquire, Action, Admin, Call, CallKind, HEARTBEAT_INTERVAL, Heartbeat, Identity, IfRefused,
+    Keys, Op, Priority, RequestId, RequestedMode, Route, ServerId, SetRow, Signal, StoreId, Take,
+    Token, Verdict,
 };
 use crate::replication::Quorum;
 use crate::steps::STEPS;
@@ -195,7 +195,7 @@ fn whoever_is_first_by_then_notices_an_expiry_at_once() {
                 ttl,
                 label: "".into(),
                 priority,
-                enqueue: false,
+                if_refused: IfRefused::Leave,
                 take: Take::EXCLUSIVE,
             }),
         );

@@ -139,6 +139,13 @@ impl LockRequest {
         self.keys.len() > 1 || self.goes_first()
     }
 
+    /// Whether its refused attempt may stay open as a bid. A `keep` counts from when the attempt was
+    /// sent, so a bid would use that time up.
+    pub(super) fn may_bid(&self) -> bool {
+        let is_one_exclusive_key = self.keys.len() == 1 && self.modes.len() == 0;
+        self.is_ordinary() && is_one_exclusive_key && self.options.keep.is_zero()
+    }
+
     /// The ancestors from which it may borrow keys.
     pub(super) fn lenders(&self) -> &Ancestors {
         static NOBODY: Ancestors = Ancestors(None);

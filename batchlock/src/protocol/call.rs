@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::error::{Error, Result};
 use super::keys::{Key, Keys};
 use super::mode::Mode;
-use super::op::{Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow};
+use super::op::{Acquire, Action, Admin, Heartbeat, Op, Release, Renew, SetRow};
 use super::recovery::Incarnation;
+use super::signal::Signal;
 use super::slot::Slot;
 use super::verdict::Verdict;
 
@@ -39,6 +40,9 @@ pub(crate) struct Route {
     pub(crate) slot: Option<Slot>,
     /// Whether the call may use the helper keys: the queues and the fence counter.
     pub(crate) has_helpers: bool,
+    /// Whether the call may place and accept bids. The store sets this, and only while a grant needs
+    /// no check after it, because nobody could make that check for a bid.
+    pub(crate) allows_bids: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -57,7 +61,7 @@ pub(crate) struct Reply {
     /// Which incarnation of the server answered, if the call depends on that.
     pub(crate) incarnation: Option<Incarnation>,
     /// This locker's own wake-ups, from a store that delivers them with the reply.
-    pub(crate) wake_ups: Vec<(Key, Priority)>,
+    pub(crate) signals: Vec<Signal>,
 }
 
 /// Why a call has no reply.
@@ -225,7 +229,7 @@ impl Call {
 impl Reply {
     /// A reply with no fence and no clock, whose writes need no confirmation.
     pub(crate) fn new(verdicts: Vec<Verdict>) -> Self {
-        let (fence, lowest_fence, clock, incarnation, wake_ups) = Default::default();
+        let (fence, lowest_fence, clock, incarnation, signals) = Default::default();
         Self {
             verdicts,
             fence,
@@ -233,7 +237,7 @@ impl Reply {
             clock,
             confirmation: Ok(Duration::ZERO),
             incarnation,
-            wake_ups,
+            signals,
         }
     }
 }

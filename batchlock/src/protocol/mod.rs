@@ -10,6 +10,7 @@ pub(crate) mod keys;
 mod mode;
 mod op;
 mod recovery;
+mod signal;
 mod slot;
 mod store;
 mod timing;
@@ -26,18 +27,17 @@ pub(crate) use self::keys::{Key, KeyMap, Keys};
 pub use self::mode::Mode;
 pub(crate) use self::mode::{RequestedMode, RequestedModes, Usage};
 pub(crate) use self::op::{
-    Acquire, Action, Admin, Heartbeat, Op, Priority, Release, Renew, SetRow, Share, Take,
+    Acquire, Action, Admin, Heartbeat, IfRefused, Op, Priority, Release, Renew, SetRow, Share, Take,
 };
 pub(crate) use self::recovery::{
     Generation, Incarnation, Issuer, LeaseFences, LeaseRecord, Provenance, Source, Ticket,
     VoterTrust,
 };
+pub(crate) use self::signal::Signal;
 pub(crate) use self::slot::{SLOT_COUNT, ServerId, Slot, hash_tag, slot, slot_of};
-pub(crate) use self::store::{
-    Capabilities, Feature, Signal, SignalSender, Store, StoreId, since_1970,
-};
+pub(crate) use self::store::{Capabilities, Feature, SignalSender, Store, StoreId, since_1970};
 pub(crate) use self::timing::{
-    HEARTBEAT_INTERVAL, HEARTBEAT_TTL, NEAR_EXPIRY, REPOST_INTERVAL, ROW_TTL,
+    BID_TTL, HEARTBEAT_INTERVAL, HEARTBEAT_TTL, NEAR_EXPIRY, REPOST_INTERVAL, ROW_TTL,
 };
 pub(crate) use self::ttl::{Expiry, MAX_SPAN, safe_until, ttl_for};
 pub(crate) use self::verdict::{Observation, QueueEntry, Verdict};

@@ -44,6 +44,9 @@ pub(crate) struct Release {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum SetRow {
     Post(Priority),
+    /// Withdraws the row, and posts it after the call's acquires unless one of them has taken the key
+    /// or posted a row for it. So a waiter behind an attempt costs no row unless that attempt fails.
+    PostUnlessTaken(Priority),
     /// Removes the row, unless it has a later priority: a withdrawal that runs late must not remove
     /// a newer row. The last withdrawal in a slot also removes the locker's heartbeat there.
     Withdraw {
@@ -59,9 +62,21 @@ pub(crate) struct Acquire {
     pub(crate) ttl: Duration,
     pub(crate) label: Label,
     pub(crate) priority: Priority,
-    /// Whether a refusal also posts this locker's row in the queue of the key that was busy.
-    pub(crate) enqueue: bool,
+    pub(crate) if_refused: IfRefused,
     pub(crate) take: Take,
+}
+
+/// What a refused acquire leaves in the store.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum IfRefused {
+    Leave,
+    /// It posts this locker's row in the queue of the key that was busy.
+    Enqueue,
+    /// It enqueues, and is for one exclusive key. If its call has just freed that key, and the route
+    /// [allows bids](super::call::Route::allows_bids), it also stays open for a moment as a *bid*.
+    /// It gives the key to the bid of the locker that is first in the queue, and a later acquire may
+    /// do the same for it. A release that misses the key withdraws the bid.
+    Bid,
 }
 
 /// Which of its keys an acquire takes.
@@ -152,7 +167,20 @@ impl Op {
     }
 }
 
+impl SetRow {
+    pub(crate) fn priority(self) -> Priority {
+        let (Self::Post(priority)
+        | Self::PostUnlessTaken(priority)
+        | Self::Withdraw { priority, .. }) = self;
+        priority
+    }
+}
+
 impl Acquire {
+    pub(crate) fn enqueues(&self) -> bool {
+        self.if_refused != IfRefused::Leave
+    }
+
     /// How long replicas have to confirm a grant with this TTL. The other half is left for the
     /// first renewal.
     pub(crate) fn time_to_replicate(ttl: Duration) -> Duration {

@@ -1,6 +1,5 @@
 //! The interface that every store implements.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::BoxFuture;
@@ -10,8 +9,7 @@ use super::call::{Call, Fault, Reply, Route};
 use super::diagnosis::Diagnosis;
 use super::error::{Error, Result};
 use super::keys::Key;
-use super::op::Priority;
-use super::slot::ServerId;
+use super::signal::Signal;
 
 /// A place where locks are kept. Its only clock is its own, and it decides nothing about resending.
 pub(crate) trait Store: Send + Sync {
@@ -86,22 +84,6 @@ pub(crate) enum Feature {
 /// A store's position among those of a locker. Most lockers have only one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct StoreId(pub(crate) u8);
-
-/// What a store reports without being asked.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Signal {
-    /// The key may have room, and this locker heads its queue with this priority.
-    Wake(Key, Priority),
-    /// Wake-ups have started or stopped arriving from a server.
-    Listening(ServerId, bool),
-    /// A connection has ended or a grace has begun, so the server may have lost keys. It is `None`
-    /// if it is no longer a primary.
-    Disconnected(Option<ServerId>),
-    /// The store is a cluster, and these are the owners of its slots.
-    Owners(Arc<[ServerId]>),
-    /// One of a cluster's primaries has just read its clock, which showed `micros` since 1970.
-    Clock { server: ServerId, micros: u64, round_trip: Duration },
-}
 
 /// The channel on which one store sends its signals to a locker.
 #[derive(Clone)]

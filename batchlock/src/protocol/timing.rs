@@ -1,5 +1,5 @@
 //! The times on which lockers and stores must agree for queues to work. `queues.lua` repeats the
-//! two TTLs, and the test that replays calls against it fails if they differ.
+//! three TTLs, and the test that replays calls against it fails if they differ.
 
 use std::time::Duration;
 
@@ -13,6 +13,9 @@ pub(crate) const NEAR_EXPIRY: Duration = Duration::from_millis(700);
 pub(crate) const REPOST_INTERVAL: Duration = Duration::from_secs(8);
 /// How long a row lasts after it is posted, even if heartbeats continue.
 pub(crate) const ROW_TTL: Duration = Duration::from_millis(9500);
+/// How long a bid stays open. One that wins gets its whole lease, as if its acquire had been delayed
+/// on the way. So this must be no longer than a network might delay that.
+pub(crate) const BID_TTL: Duration = Duration::from_millis(10);
 
 const _: () = {
     let interval = HEARTBEAT_INTERVAL.as_millis();

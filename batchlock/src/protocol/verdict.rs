@@ -29,7 +29,11 @@ pub(crate) enum Verdict {
         owns_some: bool,
         /// No other locker is ahead in the key's queue.
         is_first: bool,
+        /// The acquire stays open as a bid.
+        has_bid: bool,
     },
+    /// A row that was to be posted unless its key was taken has been posted.
+    Posted,
     /// An acquire met a grace, which the error describes. If it `has_run` all the same, it may have
     /// taken keys.
     Paused {

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::message::Incarnations;
 use super::quorum::{Members, Quorum};
 use crate::protocol::{
-    Action, Error, Generation, Incarnation, Issuer, Key, Op, Release, Result, StoreId, Token,
-    Verdict,
+    Action, Error, Generation, IfRefused, Incarnation, Issuer, Key, Op, Release, Result, StoreId,
+    Token, Verdict,
 };
 
 /// One member's verdict on one fragment of an operation.
@@ -72,6 +72,13 @@ impl Answer {
             }
             _ => matches!(self.verdict, Verdict::Refused { .. } | Verdict::Paused { .. }),
         }
+    }
+
+    /// Whether the acquire, or an earlier copy of it, may have left a bid.
+    pub(crate) fn may_have_bid(&self) -> bool {
+        let is_bid =
+            matches!(&self.op.action, Action::Acquire(it) if it.if_refused == IfRefused::Bid);
+        is_bid && (self.is_repeat || matches!(self.verdict, Verdict::Refused { has_bid: true, .. }))
     }
 
     pub(crate) fn missing_keys(&self) -> impl Iterator<Item = &Key> {

@@ -188,7 +188,7 @@ impl EndedAttempt {
         let mut releases = Vec::from_iter(terms.releases(&terms.keys, reached - answered));
         for answer in answers {
             let taken = match answer.verdict {
-                Verdict::Refused { owns_some: false, .. } => continue,
+                Verdict::Refused { owns_some: false, .. } if !answer.may_have_bid() => continue,
                 Verdict::Paused { has_run: false, .. } if !answer.is_repeat => continue,
                 // If it was resent, the first copy may still run, and pick other keys.
                 Verdict::Picked(_) if !answer.is_repeat => answer.taken_keys().cloned().collect(),
@@ -365,6 +365,7 @@ mod tests {
             usage: Usage::Free,
             owns_some: true,
             is_first: true,
+            has_bid: false,
         };
         let fragments = [("a", Verdict::Done), ("b", refused(0)), ("c", after_a_copy)];
         let tried = ended(

@@ -12,8 +12,8 @@ use super::answer::{Answer, Outcome};
 use super::message::Message;
 use super::quorum::{Members, Quorum};
 use crate::protocol::{
-    Acquire, Action, Error, Key, Keys, Label, Op, Priority, StoreId, Take, Token, VoterTrust,
-    safe_until,
+    Acquire, Action, Error, IfRefused, Key, Keys, Label, Op, Priority, StoreId, Take, Token,
+    VoterTrust, safe_until,
 };
 
 /// How soon a lease that only some members granted is renewed, which restores it on the others.
@@ -206,7 +206,7 @@ impl Copies {
             ttl,
             label,
             priority: Priority::FIRST,
-            enqueue: false,
+            if_refused: IfRefused::Leave,
             take: Take::EXCLUSIVE,
         };
         Some(Message::to(

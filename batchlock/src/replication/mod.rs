@@ -6,6 +6,7 @@
 
 mod answer;
 mod attempt;
+mod bid;
 mod clock;
 mod copies;
 mod dispatch;
@@ -25,6 +26,7 @@ pub(crate) use self::answer::{Failure, OpResult};
 pub(crate) use self::attempt::{
     Attempt, Conclusion, EndedAttempt, Fences, NewLease, NewLeases, Receipt,
 };
+pub(crate) use self::bid::Bid;
 pub(crate) use self::clock::StoreClock;
 pub(crate) use self::copies::{Copies, LeaseReport};
 pub(crate) use self::dispatch::DispatchSettings;

@@ -16,6 +16,12 @@ use crate::transport::Partition;
 pub(crate) enum Notice {
     /// The key may have room now, and this locker is first in its queue.
     WakeUp(Key, Origin),
+    /// The store has granted the key to a bid, which may have been withdrawn meanwhile.
+    BidWon {
+        key: Key,
+        token: Token,
+        fence: u64,
+    },
     /// Wake-ups for these keys may have been missed.
     WakeUpAll(Partition, Origin),
     /// A heartbeat has found that a key still has no room for this locker.

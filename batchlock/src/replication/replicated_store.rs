@@ -14,6 +14,7 @@ use foldhash::HashMap;
 
 use super::answer::{Answer, OpResult, Outcome};
 use super::attempt::{Attempt, Conclusion, EndedAttempt, Terms};
+use super::bid::Bid;
 use super::clock::StoreClock;
 use super::dispatch::{Dispatch, DispatchSettings};
 use super::message::Message;
@@ -91,6 +92,11 @@ impl<P> ReplicatedStore<P> {
     /// Whether a key becomes free, or is granted, at one moment. Copies on several members do not.
     pub(crate) fn changes_atomically(&self) -> bool {
         !self.dispatch.quorum().has_several()
+    }
+
+    /// Whether every attempt is granted or refused by one call.
+    pub(crate) fn decides_in_one_call(&self) -> bool {
+        self.changes_atomically() && !self.dispatch.slots().is_split()
     }
 
     /// The key whose server has been silent for longest, or else the first. There must be a key.
@@ -244,6 +250,12 @@ impl<P> ReplicatedStore<P> {
         attempt.conclude(self.dispatch.quorum(), self.dispatch.slots().is_split(), now)
     }
 
+    /// Turns a bid into the attempt that the store has granted with this `fence`.
+    pub(crate) fn win(&mut self, bid: Bid, fence: u64, now: Instant) -> EndedAttempt {
+        self.rows.note_won_bid(bid.key(), self.dispatch.slots(), now);
+        bid.won(fence)
+    }
+
     /// Ends an attempt with no result. Returns the releases for whatever it may have taken.
     pub(crate) fn abandon(&mut self, attempt: Attempt) -> Vec<Message> {
         self.rows.unpin_rows(attempt.pending);
@@ -382,6 +394,9 @@ impl<P> ReplicatedStore<P> {
             Signal::Wake(key, priority) => {
                 self.rows.note_wake(&key, priority);
                 self.notices.push_back(Notice::WakeUp(key, origin));
+            }
+            Signal::BidWon { key, token, fence } => {
+                self.notices.push_back(Notice::BidWon { key, token, fence });
             }
             Signal::Listening(server, is_listening) => {
                 let members = self.listening.entry(server).or_default();

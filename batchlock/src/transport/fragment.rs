@@ -129,7 +129,7 @@ impl SentCall {
     /// An empty call that can take `fragment`.
     pub(crate) fn new(fragment: &Fragment, store: StoreId, sent_at: Instant) -> Self {
         let (call, Tag { slot, server, .. }) = (Call::empty(fragment.kind()), fragment.tag);
-        let route = Route { slot, has_helpers: false };
+        let route = Route { slot, has_helpers: false, allows_bids: false };
         Self { call, store, route, server, sent_at, tags: Vec::new(), key_count: 0 }
     }
 

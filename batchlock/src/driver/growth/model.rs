@@ -129,7 +129,7 @@ async fn carry_calls(engine: Arc<SharedEngine>, servers: Arc<Mutex<Servers>>, nu
                 members[member.index()].run(&identity, sent.call(), sent.route(), time);
             for wake in wakes {
                 let client = clients.iter_mut().find(|it| it.identity.id == wake.locker).unwrap();
-                client.signals.push((member, Signal::Wake(wake.key, wake.priority)));
+                client.signals.push((member, wake.signal));
                 client.task.wake_by_ref();
             }
             replies.push((sent, Ok(reply)));

@@ -25,7 +25,8 @@ use self::workload::{DETACHED_TTL, HOT_KEY, LEASE, Occasion, Wants};
 use super::{Engine, Settings};
 use crate::manager::{Backoff, ManagerSettings};
 use crate::protocol::{
-    Call, Fault, HEARTBEAT_INTERVAL, Identity, Key, Reply, Result, Route, ServerId, Signal, StoreId,
+    BID_TTL, Call, Fault, HEARTBEAT_INTERVAL, Identity, Key, Reply, Result, Route, ServerId,
+    Signal, StoreId,
 };
 use crate::replication::{DispatchSettings, Quorum};
 use crate::stores::{Generations, Lifetimes};
@@ -147,8 +148,9 @@ impl Run {
 impl World {
     fn new(seed: u64, run: Run, size: usize, sabotage: Option<Sabotage>) -> Self {
         let has_faults = run.has_faults();
-        let lasting = Lifetimes { row: NEVER, heartbeat: NEVER };
-        let lifetimes = if run == Run::NoHeartbeats { lasting } else { Lifetimes::REAL };
+        let real = Lifetimes { bid: BID_TTL * [1, 10][seed as usize / 4 % 2], ..Lifetimes::REAL };
+        let lasting = Lifetimes { row: NEVER, heartbeat: NEVER, ..real };
+        let lifetimes = if run == Run::NoHeartbeats { lasting } else { real };
         let (mut rng, up_since) = (fastrand::Rng::with_seed(seed), Instant::now());
         // Some runs begin with every server too young to be trusted.
         let now = up_since
@@ -164,7 +166,8 @@ impl World {
         let mut world = Self {
             quorum: Quorum::new(size, LEASE),
             servers: Vec::new(),
-            has_failovers: run == Run::Faults && size == 1,
+            // No locker bids where there are Sentinels, so some runs have none.
+            has_failovers: run == Run::Faults && size == 1 && seed % 3 != 2,
             aftermath: Aftermath::default(),
             generations: Default::default(),
             sabotage,
@@ -214,11 +217,14 @@ impl World {
             let node = world.rng.usize(..if run == Run::Deadlocks { 2 } else { NODES });
             world.plan_within(spread, Step::Start(node, Occasion::Once));
         }
+        for _ in (0..3).take_while(|_| seed % 3 == 2 && size == 1 && run != Run::Deadlocks) {
+            world.plan_rush(spread);
+        }
         world.plan_interference(spread);
         if matches!(run, Run::Faults | Run::Minority) {
             world.plan_troubles(spread);
         }
-        if run == Run::Restarts || world.has_failovers && !seed.is_multiple_of(4) {
+        if run == Run::Restarts || run == Run::Faults && size == 1 && !seed.is_multiple_of(4) {
             world.plan_upsets(spread);
         }
         if run == Run::Faults && world.rng.bool() {

@@ -126,11 +126,13 @@ impl World {
         for wake in wakes {
             let target =
                 self.identities.iter().position(|identity| identity.id == wake.locker).unwrap();
+            if matches!(wake.signal, Signal::BidWon { .. }) {
+                self.requests.count("a won bid");
+            }
             let copies = if self.strikes(5) { self.rng.usize(..3) } else { 1 };
             for _ in 0..copies * usize::from(!self.is_cut_off(target, member)) {
-                let (latency, wake) =
-                    (self.latency(), Signal::Wake(wake.key.clone(), wake.priority));
-                self.plan_within(latency, Step::Signal(target, member, wake));
+                let latency = self.latency();
+                self.plan_within(latency, Step::Signal(target, member, wake.signal.clone()));
             }
         }
         Some(reply)

@@ -8,8 +8,8 @@ use super::servers::Server;
 use super::workload::{LEASE, Occasion};
 use super::{MS, NODES, Run, Sabotage, Step, World};
 use crate::protocol::{
-    Acquire, Admin, Call, Error, ErrorKind, Identity, Key, Mode, Op, Priority, Release, Route,
-    StoreId, Take, Token, slot_of,
+    Acquire, Admin, Call, Error, ErrorKind, Identity, IfRefused, Key, Mode, Op, Priority, Release,
+    Route, StoreId, Take, Token, slot_of,
 };
 use crate::stores::{Endorsement, HANDOVER, Lifetimes, Memory, ServerFacts, oldest_endorsement};
 
@@ -56,8 +56,10 @@ impl World {
         while at < spread {
             let is_empty = self.rng.bool();
             let kinds =
-                [Upset::Restart { is_empty }, Upset::Failover, Upset::FailBack, Upset::Eviction];
-            let upset = kinds[self.rng.usize(..if self.run == Run::Faults { 4 } else { 1 })];
+                [Upset::Restart { is_empty }, Upset::Eviction, Upset::FailBack, Upset::Failover];
+            let choices =
+                if self.run == Run::Faults { 3 + usize::from(self.has_failovers) } else { 1 };
+            let upset = kinds[self.rng.usize(..choices)];
             self.plan_at(at, Step::Upset(Upset::Snapshot));
             at += self.rng.u32(..400) * MS;
             if upset == Upset::Failover && self.rng.bool() {
@@ -251,7 +253,8 @@ impl World {
         }
         let (keys, token) = ([key.clone()], Token(1));
         let (label, priority, take) = ("".into(), Priority::LAST, Take::EXCLUSIVE);
-        let acquire = Acquire { token, ttl: LEASE, label, priority, enqueue: false, take };
+        let acquire =
+            Acquire { token, ttl: LEASE, label, priority, if_refused: IfRefused::Leave, take };
         let acquires = vec![Op { keys: keys.clone().into(), action: acquire }];
         self.run_as_a_stranger(key, Call::Lock { releases: vec![], rows: vec![], acquires });
         let release = Release { token, mode: Mode::Exclusive, provenance: None };
@@ -269,7 +272,11 @@ impl World {
     }
 
     fn run_as_a_stranger(&mut self, key: &Key, call: Call) {
-        let route = Route { slot: (self.slots > 1).then(|| slot_of("", key)), has_helpers: true };
+        let route = Route {
+            slot: (self.slots > 1).then(|| slot_of("", key)),
+            has_helpers: true,
+            allows_bids: false,
+        };
         let time = self.server_time(PRIMARY);
         self.servers[0].store.run(&Identity::new([u8::MAX; 12]), &call, route, time);
     }

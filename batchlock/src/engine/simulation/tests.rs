@@ -28,6 +28,7 @@ const COMPANY: &[&str] =
 const WORKERS: &[&str] =
     &["a pick", "a split key", "a resume", "a resumed reader", "a stale ticket"];
 const KEEPING: &[&str] = &["a kept key", "a kept read"];
+const BIDS: &[&str] = &["a won bid"];
 const QUORUM: &[&str] = &["a borrower", "a split key"];
 const INTERFERENCE: &[&str] =
     &["an eviction", "a loss", "a close", "an answer to a look", "a call that stopped its holder"];
@@ -36,19 +37,19 @@ const UPSETS: &[&str] = &["a restart", "a failover", "a fail-back", "an evicted 
 
 #[test]
 fn locks_are_safe_and_every_request_ends_under_faults() {
-    let total = simulate(Run::Faults, ONE, 300, &[COMPANY, WORKERS, KEEPING, UPSETS]);
+    let total = simulate(Run::Faults, ONE, 300, &[COMPANY, WORKERS, KEEPING, BIDS, UPSETS]);
     assert!(total.get("a grant") > total.get("a failure"), "{total:?} tests too little");
 }
 
 #[test]
 fn a_brief_restart_loses_no_hold_unless_its_key_was_deleted_or_taken() {
     let restarts = &["a restart", "a restore", "a deletion in a grace", "an intruder"];
-    simulate(Run::Restarts, ONE, 150, &[COMPANY, WORKERS, KEEPING, restarts]);
+    simulate(Run::Restarts, ONE, 150, &[COMPANY, WORKERS, KEEPING, BIDS, restarts]);
 }
 
 #[test]
 fn every_loss_has_a_cause_and_no_blocking_call_waits_for_its_own_executor() {
-    simulate(Run::Interference, ONE, 150, &[COMPANY, WORKERS, KEEPING, INTERFERENCE]);
+    simulate(Run::Interference, ONE, 150, &[COMPANY, WORKERS, KEEPING, BIDS, INTERFERENCE]);
 }
 
 #[test]
@@ -58,12 +59,12 @@ fn nor_does_a_quorum_lose_a_lock_without_a_cause() {
 
 #[test]
 fn without_faults_no_heartbeat_or_poll_is_needed_to_grant_everything() {
-    simulate(Run::NoHeartbeats, ONE, 300, &[COMPANY, WORKERS, KEEPING]);
+    simulate(Run::NoHeartbeats, ONE, 300, &[COMPANY, WORKERS, KEEPING, BIDS]);
 }
 
 #[test]
 fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
-    simulate(Run::NoSteppingBack, ONE, 100, &[COMPANY, WORKERS, KEEPING]);
+    simulate(Run::NoSteppingBack, ONE, 160, &[COMPANY, WORKERS, KEEPING]);
 }
 
 #[test]

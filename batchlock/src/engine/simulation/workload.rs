@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::checker::{Id, Request};
 use super::executors::Relation;
-use super::{MS, NEVER, Run, Step, World};
+use super::{MS, NEVER, NODES, Run, Step, World};
 use crate::manager::{Ancestors, Caller, Goal, LockRequest, Nesting, Options};
 use crate::protocol::{Key, Keys, RequestId, RequestedMode, RequestedModes, Ticket};
 
@@ -29,7 +29,7 @@ pub(super) enum Occasion {
     /// In the body of a hold, which lends one key if it was split.
     Inside(Id, Option<Key>),
     Resume(Wants, Ticket),
-    /// The same batch as one that has just ended, which may find its keys kept.
+    /// A given batch. If the same one has just ended, it may find its keys kept.
     Again(Wants),
 }
 
@@ -112,6 +112,16 @@ impl World {
             grant: None,
         };
         self.requests.live.insert(id, request);
+    }
+
+    /// Several requests on each node want one key at about the same time, so they bid for it.
+    pub(super) fn plan_rush(&mut self, spread: Duration) {
+        let (number, begins) = (self.rng.u8(..self.keys), spread.mul_f64(self.rng.f64()));
+        let wants = Wants::from([(self.key(number), RequestedMode::Exclusive)]);
+        for index in 0..4 * NODES {
+            let delay = begins + self.rng.u32(..5000) * Duration::from_micros(1);
+            self.plan_at(delay, Step::Start(index % NODES, Occasion::Again(wants.clone())));
+        }
     }
 
     pub(super) fn new_id(&mut self) -> RequestId {

@@ -104,7 +104,7 @@ impl LockTable {
                 is_granted: false,
             });
             if let Some(queue) = &mut entry.queue {
-                queue.has_lapsed = false;
+                (queue.has_lapsed, queue.has_new_attempt) = (false, true);
                 self.touch(key);
             }
             source == ClaimSource::Store

@@ -27,22 +27,30 @@ impl Entry {
         self.claims.rival(lender, wanted).is_none().then_some(order)
     }
 
-    pub(super) fn head(&self) -> Option<Head> {
+    /// `is_one_call` says whether the store decides each attempt in one call.
+    pub(super) fn head(&self, is_one_call: bool) -> Option<Head> {
         let queue = self.queue.as_ref()?;
         let (order @ QueueOrder { priority, .. }, wanted) = queue.first(None)?;
         // Behind an exclusive holder here no row is needed, because its release and the next
         // attempt share a call. But other lockers can keep entering a key that is not exclusive,
-        // and some attempts can fail and leave the key free.
+        // and some attempts can fail and leave the key free. If one call decides that, the same
+        // call can post the row, and a waiter that comes too late for it has passed nobody yet.
         let rival = self.claims.rival(None, wanted);
+        let follows_one_call = rival.is_some_and(|it| {
+            is_one_call && !it.is_granted && it.stored == Mode::Exclusive && it.request != order.id
+        });
         let could_be_passed = rival.is_none_or(|it| match it.is_granted {
             true => it.stored != Mode::Exclusive,
-            false => it.can_fail_on_a_free_key,
+            false => it.can_fail_on_a_free_key && (queue.has_new_attempt || !follows_one_call),
         });
+        let is_shown = Some(order) <= queue.shown;
         // A row for requests that never wait would keep other lockers from a free key.
-        let needs_row = queue.may_wait() && (could_be_passed || Some(order) <= queue.shown);
+        let needs_row = queue.may_wait() && (could_be_passed || is_shown);
+        let is_provisional = follows_one_call && queue.has_new_attempt && !is_shown;
         let wants_usage = wanted != RequestedMode::Exclusive
             || queue.may_pass().any(|it| it.0 != RequestedMode::Exclusive);
-        Some(Head { priority, wanted, needs_row, is_refused: queue.refusal.is_some(), wants_usage })
+        let is_refused = queue.refusal.is_some();
+        Some(Head { priority, wanted, needs_row, is_provisional, is_refused, wants_usage })
     }
 
     /// The waiters that may pass, and for which the key has room as far as this locker knows. There

@@ -29,6 +29,8 @@ pub(super) struct Queue {
     pub(super) refusal: Option<StandingRefusal>,
     /// The last refusal ended with no wake-up, so the next attempt is only a poll.
     pub(super) has_lapsed: bool,
+    /// An attempt has claimed the key since the store was last told who heads the queue.
+    pub(super) has_new_attempt: bool,
     /// The youngest waiter that has been slow. While the head is no younger, it has a row, so that
     /// other processes can see it.
     pub(super) shown: Option<QueueOrder>,

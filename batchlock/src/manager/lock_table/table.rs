@@ -175,10 +175,11 @@ impl LockTable {
 
     /// The next key whose head may have changed. An empty queue is removed only now, so that its
     /// refusal still serves a waiter that leaves and comes straight back.
-    pub(crate) fn pop_touched(&mut self) -> Option<(Key, Option<Head>)> {
+    pub(crate) fn pop_touched(&mut self, is_one_call: bool) -> Option<(Key, Option<Head>)> {
         let key = self.touched.pop_first()?;
         let entry = self.entries.get_mut(&key).expect(QUEUED);
-        let head = entry.head().filter(|_| !self.kept.is_exclusive(&key));
+        let head = entry.head(is_one_call).filter(|_| !self.kept.is_exclusive(&key));
+        entry.queue.iter_mut().for_each(|queue| queue.has_new_attempt = false);
         if let Some(mut empty) = entry.queue.take_if(|queue| queue.is_empty()) {
             self.retries.set(&key, &mut empty.retry, None);
             self.idle.set(&key, &mut empty.idle, None);

@@ -193,13 +193,17 @@ fn each_new_head_is_reported_and_an_empty_queue_is_forgotten() {
         priority: Priority(5),
         wanted: RequestedMode::Exclusive,
         needs_row: true,
+        is_provisional: false,
         is_refused: false,
         wants_usage: false,
     };
-    assert_eq!([table.pop_touched(), table.pop_touched()], [Some((key("a"), Some(head))), None]);
+    assert_eq!(
+        [table.pop_touched(false), table.pop_touched(false)],
+        [Some((key("a"), Some(head))), None]
+    );
     table.dequeue(order(5));
     table.all_ready(Instant::now());
-    assert_eq!(table.pop_touched(), Some((key("a"), None)));
+    assert_eq!(table.pop_touched(false), Some((key("a"), None)));
     assert!(table.is_empty());
 }
 
@@ -284,7 +288,7 @@ fn a_writer_needs_a_row_behind_readers_but_not_behind_a_writer() {
         table.claim(RequestId(1), &wanting(wanted), Token(1), |_| false);
         table.grant(RequestId(1), &wanting(wanted), &mut [9]);
         table.wait(order(2), "a", &[]);
-        assert_eq!(table.pop_touched().unwrap().1.unwrap().needs_row, needs_row, "{wanted:?}");
+        assert_eq!(table.pop_touched(false).unwrap().1.unwrap().needs_row, needs_row, "{wanted:?}");
     }
 }
 
@@ -297,7 +301,7 @@ fn a_waiter_needs_a_row_behind_an_attempt_only_if_that_can_fail_on_a_free_key() 
             (LockTable::default(), LockRequest { goal, ..request(letters, &[]) });
         table.claim(RequestId(1), &request, Token(1), |_| false);
         table.wait(order(2), "a", &[]);
-        assert_eq!(table.pop_touched().unwrap().1.unwrap().needs_row, needs_row, "{letters}");
+        assert_eq!(table.pop_touched(false).unwrap().1.unwrap().needs_row, needs_row, "{letters}");
     }
 }
 
@@ -310,7 +314,7 @@ fn requests_that_never_wait_need_no_row() {
     let applicant =
         Applicant { order: order_of_try, request, patience: None, needs_refusal_since: None };
     table.enqueue(&applicant, &keys("a"));
-    assert!(!table.pop_touched().unwrap().1.unwrap().needs_row);
+    assert!(!table.pop_touched(false).unwrap().1.unwrap().needs_row);
     table.wait(order(3), "a", &[]);
-    assert!(table.pop_touched().unwrap().1.unwrap().needs_row);
+    assert!(table.pop_touched(false).unwrap().1.unwrap().needs_row);
 }

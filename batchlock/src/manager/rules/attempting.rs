@@ -24,6 +24,7 @@ impl Manager {
             return self.await_room(waiter, is_poll);
         }
         self.stop_asking(&mut waiter, false);
+        self.withdraw_bid(&mut waiter);
         self.pickers.remove(id);
         self.release_unsuitable_keys(&waiter.request);
         let is_too_short = |lease| self.leases.is_too_short_for(lease, waiter.request.ttl(), now);

@@ -24,11 +24,17 @@ impl Manager {
                 waiter.enter(Phase::Attempting(attempt, joined));
                 self.park(waiter);
             }
-            ControlFlow::Break(attempt) => self.conclude(waiter, &attempt, joined),
+            ControlFlow::Break(attempt) => self.conclude(waiter, attempt, joined),
         }
     }
 
-    fn conclude(&mut self, mut waiter: Box<LocalWaiter>, attempt: &EndedAttempt, joined: Tokens) {
+    pub(super) fn conclude(
+        &mut self,
+        mut waiter: Box<LocalWaiter>,
+        ended: EndedAttempt,
+        joined: Tokens,
+    ) {
+        let attempt = &ended;
         match self.store.conclude(attempt, self.now) {
             Conclusion::Granted(leases)
                 if joined.iter().all(|it| self.leases.loss(*it).is_none()) =>
@@ -40,7 +46,7 @@ impl Manager {
                 }
                 self.grant(waiter, leases, joined, attempt.receipt());
             }
-            Conclusion::Refused(refusal) => self.take_refusal(waiter, attempt, refusal),
+            Conclusion::Refused(refusal) => self.take_refusal(waiter, ended, refusal),
             Conclusion::Missing(key) if waiter.request.goes_first() => {
                 self.roll_back_and_fail(waiter, attempt, Error::stale_ticket(&key));
             }
@@ -84,7 +90,7 @@ impl Manager {
     fn take_refusal(
         &mut self,
         mut waiter: Box<LocalWaiter>,
-        attempt: &EndedAttempt,
+        attempt: EndedAttempt,
         refusal: Refusal,
     ) {
         let (now, wanted) = (self.now, waiter.request.modes.of(&refusal.key));
@@ -112,9 +118,9 @@ impl Manager {
         self.report_blocked(&mut waiter, &key, Blocker::Store, true);
         if is_overdue {
             let busy = self.busy(&waiter, &key, Blocker::Store);
-            return self.roll_back_and_fail(waiter, attempt, busy);
+            return self.roll_back_and_fail(waiter, &attempt, busy);
         }
-        self.roll_back(&mut waiter, attempt.rollback(&[]), AfterRollback::Nothing);
+        self.roll_back_to_bid(&mut waiter, attempt);
         self.wait_for(waiter, &key);
     }
 

@@ -14,8 +14,8 @@ use crate::manager::output::Output;
 use crate::manager::request::Goal;
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{
-    Acquire, Action, Error, Key, KeyMap, Keys, Label, Mode, Op, Priority, RequestId, RequestedMode,
-    Share, Source, Take, Token,
+    Acquire, Action, Error, IfRefused, Key, KeyMap, Keys, Label, Mode, Op, Priority, RequestId,
+    RequestedMode, Share, Source, Take, Token,
 };
 use crate::replication::{Message, OpResult, ResendPolicy};
 
@@ -33,7 +33,14 @@ impl DetachPlan {
         let shared = keys.iter().filter(|_| mode == Mode::Shared);
         let shares = KeyMap::new(shared.map(|key| (key.clone(), share)).collect());
         let (label, take) = (self.label.clone(), Take::Move(source.into(), shares));
-        let acquire = Acquire { token, ttl, label, priority: Priority::LAST, enqueue: false, take };
+        let acquire = Acquire {
+            token,
+            ttl,
+            label,
+            priority: Priority::LAST,
+            if_refused: IfRefused::Leave,
+            take,
+        };
         self.moves.push(Op { keys: keys.clone(), action: Action::Acquire(acquire) });
         self.undoing.push(Op::release(keys.clone(), token, mode).into());
     }

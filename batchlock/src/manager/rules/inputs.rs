@@ -90,7 +90,7 @@ impl Manager {
 
     /// Tells the store who now heads each local queue that has changed.
     pub(crate) fn post_rows(&mut self) {
-        while let Some((key, head)) = self.table.pop_touched() {
+        while let Some((key, head)) = self.table.pop_touched(self.store.decides_in_one_call()) {
             self.store.set_head(&key, head);
         }
         self.store.post_rows(self.now);

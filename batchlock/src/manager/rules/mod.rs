@@ -2,6 +2,7 @@
 //! one feature.
 
 mod attempting;
+mod bidding;
 mod blocking;
 mod concluding;
 mod detaching;

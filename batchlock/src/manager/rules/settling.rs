@@ -49,6 +49,7 @@ impl Manager {
     fn handle_notice(&mut self, notice: Notice) {
         match notice {
             Notice::WakeUp(key, origin) => self.table.wake(&key, origin),
+            Notice::BidWon { key, token, fence } => self.win_bid(&key, token, fence),
             Notice::WakeUpAll(partition, origin) => self.table.wake_all(origin, &partition),
             Notice::StillBusy { key, origin, usage, expires_in } => {
                 let retry_at = Retry::until_expiry(expires_in).map(|pause| self.now + pause);

@@ -15,7 +15,7 @@ use crate::manager::pickers::Pickers;
 use crate::manager::priority::Priorities;
 use crate::manager::request::Executor;
 use crate::manager::waiter::{Retry, Waiters};
-use crate::protocol::RequestId;
+use crate::protocol::{RequestId, Token};
 use crate::replication::ReplicatedStore;
 
 pub(crate) struct ManagerSettings {
@@ -36,6 +36,8 @@ pub(crate) struct Manager {
     pub(super) pickers: Pickers,
     /// For each executor that a blocking request has stopped, that request.
     pub(super) blocked_executors: HashMap<Executor, RequestId>,
+    /// The waiter of each bid.
+    pub(super) bidders: HashMap<Token, RequestId>,
     pub(super) holds: Holds,
     pub(super) leases: Leases,
     pub(super) deadlocks: Deadlocks,
@@ -60,6 +62,7 @@ impl Manager {
             waiters: Waiters::default(),
             pickers: Pickers::default(),
             blocked_executors: HashMap::default(),
+            bidders: HashMap::default(),
             holds: Holds::default(),
             leases: Leases::new(now),
             deadlocks: Deadlocks::default(),
@@ -86,6 +89,7 @@ impl Manager {
         self.leases.check(&self.table.check(), self.now);
         self.holds.check(&self.leases, self.now);
         assert_eq!(self.waiters.check(&self.table), self.store.check());
+        assert_eq!(self.bidders, self.waiters.bidders().collect(), "a bid was forgotten");
         self.pickers.check(&self.waiters);
         self.deadlocks.check(&self.waiters);
         assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");

@@ -152,6 +152,9 @@ impl Manager {
         if matches!(waiter.phase(), Phase::Paused(_)) {
             waiter.enter(Phase::Idle);
         }
+        if waiter.bid.as_ref().is_some_and(|(_, until)| *until <= self.now) {
+            self.withdraw_bid(&mut waiter);
+        }
         if waiter.queueing.step_back_if_due(self.now) {
             self.table.dequeue(waiter.order);
         }
@@ -161,6 +164,7 @@ impl Manager {
     /// Ends a waiter without its keys. There is no error if its caller has gone.
     pub(super) fn abort(&mut self, mut waiter: Box<LocalWaiter>, error: Option<Error>) {
         self.stop_asking(&mut waiter, error.is_none());
+        self.withdraw_bid(&mut waiter);
         self.forget_waiter(&waiter);
         self.outputs.extend(error.map(|error| (waiter.id(), Output::Failed(error))));
     }

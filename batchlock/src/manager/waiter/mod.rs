@@ -93,6 +93,11 @@ impl Waiters {
         matches!(self.parked[&id].0.phase(), Phase::Attempting(..))
     }
 
+    pub(super) fn bidders(&self) -> impl Iterator<Item = (crate::protocol::Token, RequestId)> {
+        let waiters = self.parked.values().map(|(waiter, _)| waiter);
+        waiters.filter(|it| it.bid.is_some()).map(|it| (it.token, it.id()))
+    }
+
     pub(super) fn behind_pickers(&self) -> impl Iterator<Item = RequestId> {
         let waiters = self.parked.values().map(|(waiter, _)| waiter);
         waiters.filter(|it| matches!(it.phase(), Phase::BehindPickers)).map(|it| it.id())

@@ -9,8 +9,8 @@ use super::reports::Reports;
 use crate::manager::lock_table::{Applicant, Tokens};
 use crate::manager::priority::{HEAD_START, QueueOrder};
 use crate::manager::request::LockRequest;
-use crate::protocol::{Acquire, KeyMap, Keys, Op, RequestId, Share, Token};
-use crate::replication::Attempt;
+use crate::protocol::{Acquire, IfRefused, KeyMap, Keys, Op, RequestId, Share, Token};
+use crate::replication::{Attempt, Bid};
 use crate::support::earliest;
 use crate::transport::{BacklogPlace, Sequence, Staging};
 
@@ -28,6 +28,8 @@ pub(crate) struct LocalWaiter {
     /// request has no head start, or has already passed.
     patience: Option<Duration>,
     phase: Phase,
+    /// The bid that its latest attempt has left, and when to give up on hearing of it.
+    pub(crate) bid: Option<(Bid, Instant)>,
     pub(crate) deadline: Deadline,
     pub(crate) queueing: Queueing,
     pub(crate) outage: OutageTolerance,
@@ -61,6 +63,7 @@ impl LocalWaiter {
             token,
             patience: request.has_head_start().then(|| HEAD_START.min(request.wait() / 2)),
             phase: Phase::Idle,
+            bid: None,
             deadline: Deadline::new(request.wait(), now),
             queueing: Queueing::default(),
             outage: OutageTolerance::new(now),
@@ -142,7 +145,12 @@ impl LocalWaiter {
         let (keys, take, priority) = self.request.acquire_terms(keys, shares, self.order.priority);
         let (ttl, label) = (self.request.ttl(), self.request.options.label.clone());
         let is_last = self.deadline.has_passed(now);
-        let action = Acquire { token: self.token, ttl, label, priority, enqueue: !is_last, take };
+        let if_refused = match is_last {
+            true => IfRefused::Leave,
+            false if self.request.may_bid() => IfRefused::Bid,
+            false => IfRefused::Enqueue,
+        };
+        let action = Acquire { token: self.token, ttl, label, priority, if_refused, take };
         (Op { keys, action }, self.staging.sequence(self.queueing.blocked_by(), is_last))
     }
 
@@ -152,6 +160,7 @@ impl LocalWaiter {
         earliest([
             if let Phase::Paused(until) = self.phase { Some(until) } else { None },
             self.queueing.all_queues_until(),
+            self.bid.as_ref().map(|(_, until)| *until),
             Some(self.deadline.at()).filter(is_ahead),
             Some(self.deadline.started() + SLOW).filter(is_ahead),
             self.reports.warn_at().filter(is_ahead),

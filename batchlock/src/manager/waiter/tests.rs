@@ -53,7 +53,7 @@ fn a_batch_that_keeps_moving_joins_all_its_queues_for_a_while() {
 fn an_attempt_asks_for_a_row_only_while_there_is_time_to_wait() {
     let now = Instant::now();
     for (wait, wants_row) in [(Duration::ZERO, false), (MS, true), (Duration::MAX, true)] {
-        assert_eq!(ask(&waiter(wait, now), now).0.action.enqueue, wants_row);
+        assert_eq!(ask(&waiter(wait, now), now).0.action.enqueues(), wants_row);
     }
 }
 

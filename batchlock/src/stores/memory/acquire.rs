@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use super::model::CallRun;
+use super::model::{CallRun, Touch};
+use super::queues::{StoredBid, Wake};
 use super::value::{StoredShare, Value};
-use crate::protocol::{Acquire, Key, RequestedMode, Share, Take, Usage, Verdict};
+use crate::protocol::{
+    Acquire, IfRefused, Key, RequestedMode, Share, Signal, Take, Usage, Verdict,
+};
 use crate::stores::record;
 
 /// The most fences that one grant owns. A fence is about a µs, so after a failover the new server's
@@ -69,12 +72,34 @@ impl CallRun<'_> {
             return self.grant(keys, acquire);
         };
         let key = &keys[index];
+        let has_bid = acquire.if_refused == IfRefused::Bid
+            && self.route.allows_bids
+            && self.touched.get(key) == Some(&Touch::Freed);
+        if has_bid {
+            self.trade_bids(key, acquire);
+        }
         let is_first = !self.queues.has_someone_ahead(key, Some(acquire.priority));
-        if acquire.enqueue {
+        if acquire.enqueues() {
             self.queues.post(key, acquire.priority, false);
+            self.touched.insert(key.clone(), Touch::Decided);
         }
         let (holder, usage) = (self.one_holder(key), self.usage(key));
-        Verdict::Refused { index, holder, usage, owns_some, is_first }
+        Verdict::Refused { index, holder, usage, owns_some, is_first, has_bid }
+    }
+
+    /// Gives a key that the call has just freed to the first locker's bid, and places the caller's.
+    fn trade_bids(&mut self, key: &Key, acquire: &Acquire) {
+        if let Some((locker, StoredBid { token, ttl, record, .. })) =
+            self.queues.take_first_bid(key)
+        {
+            self.ensure_fences();
+            self.values.insert(key.clone(), Value::plain(record, self.now + ttl));
+            let signal = Signal::BidWon { key: key.clone(), token, fence: self.fence };
+            self.won_bids.push(Wake { locker, signal });
+        }
+        let Acquire { priority, token, ttl, .. } = *acquire;
+        let record = self.record(acquire);
+        self.queues.place_bid(key, StoredBid { priority, token, ttl, record });
     }
 
     fn take_any(&mut self, keys: &[Key], acquire: &Acquire, own: &str, count: usize) -> Verdict {
@@ -98,23 +123,33 @@ impl CallRun<'_> {
             && !self.queues.has_someone_ahead(key, Some(acquire.priority))
     }
 
-    fn grant(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
-        if self.fence == 0 && acquire.take.is_grant() {
+    fn ensure_fences(&mut self) {
+        if self.fence == 0 {
             self.fence = (*self.counter + 1).max(self.now.as_micros() as u64);
             self.lowest_fence = match std::mem::replace(self.counter, self.fence) {
                 0 => self.fence,
                 latest => (latest + 1).max(self.fence.saturating_sub(FENCES_PER_GRANT - 1)),
             };
         }
+    }
+
+    fn record(&self, Acquire { token, label, .. }: &Acquire) -> Arc<[u8]> {
+        record::exclusive(self.locker, *token, self.now.as_millis() as u64, label)
+            .into_bytes()
+            .into()
+    }
+
+    fn grant(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
+        if acquire.take.is_grant() {
+            self.ensure_fences();
+        }
         let (now_ms, expires) = (self.now.as_millis() as u64, self.now + acquire.ttl);
-        let record: Arc<[u8]> =
-            record::exclusive(self.locker, acquire.token, now_ms, &acquire.label)
-                .into_bytes()
-                .into();
+        let record = self.record(acquire);
         for key in keys {
             match acquire.take.share(key) {
                 None => {
-                    drop(self.values.insert(key.clone(), Value::plain(record.clone(), expires)))
+                    self.values.insert(key.clone(), Value::plain(record.clone(), expires));
+                    self.touched.insert(key.clone(), Touch::Decided);
                 }
                 Some(Share { is_join: true, extends: false, .. }) => {}
                 Some(Share { wanted, token, .. }) => {

@@ -158,11 +158,11 @@ impl Store for MemoryConnection {
             if restored_keys > 0 {
                 self.reporter.report(move || events::restored(&NAME, restored_keys));
             }
-            for Wake { locker, key, priority } in wakes {
+            for Wake { locker, signal } in wakes {
                 if locker == self.identity.id {
-                    reply.wake_ups.push((key, priority));
+                    reply.signals.push(signal);
                 } else if let Some(other) = state.lockers.get(&locker) {
-                    other.send(Signal::Wake(key, priority));
+                    other.send(signal);
                 }
             }
             Ok(reply)

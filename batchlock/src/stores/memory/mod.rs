@@ -13,6 +13,6 @@ pub(crate) use self::connection::{MemoryConnection, MemoryServer};
 #[cfg(test)]
 pub(crate) use self::model::Memory;
 #[cfg(test)]
-pub(crate) use self::queues::Lifetimes;
+pub(crate) use self::queues::{Lifetimes, Wake};
 #[cfg(test)]
 pub(crate) use self::session::{RecoveryNews, ServerFacts, Session};

@@ -7,8 +7,8 @@ use super::queues::{Lifetimes, QueueEdit, Queues, Wake};
 use super::restore::Ledger;
 use super::value::Value;
 use crate::protocol::{
-    Admin, Call, Heartbeat, Holder, Identity, Key, Observation, Op, Renew, Reply, RequestedMode,
-    Route, SetRow, Slot, Token, Usage, Verdict,
+    Admin, Call, Heartbeat, Holder, Identity, Key, Mode, Observation, Op, Release, Renew, Reply,
+    RequestedMode, Route, SetRow, Signal, Slot, Token, Usage, Verdict,
 };
 use crate::stores::recovery::{Marker, Restoration};
 
@@ -58,17 +58,21 @@ impl Memory {
             values: &mut self.values,
             queues,
             counter,
-            has_helpers: route.has_helpers,
+            route,
             locker,
             now,
             fence: 0,
             lowest_fence: 0,
+            touched: BTreeMap::new(),
+            won_bids: Vec::new(),
         };
         let verdicts = run.run(call);
         let (fence, lowest_fence, mut wakes) = (run.fence, run.lowest_fence, run.queues.save());
-        wakes.retain(|it| {
-            self.values.get(&it.key).is_none_or(|it| it.usage(now) != Usage::Exclusive)
-        });
+        let won_bids = run.won_bids;
+        let is_exclusive =
+            |key: &Key| self.values.get(key).is_some_and(|it| it.usage(now) == Usage::Exclusive);
+        wakes.retain(|it| !matches!(&it.signal, Signal::Wake(key, _) if is_exclusive(key)));
+        wakes.extend(won_bids);
         let clock = Some(now.as_micros() as u64);
         (Reply { fence, lowest_fence, clock, ..Reply::new(verdicts) }, wakes)
     }
@@ -125,11 +129,22 @@ pub(super) struct CallRun<'a> {
     pub(super) values: &'a mut BTreeMap<Key, Value>,
     pub(super) queues: QueueEdit<'a>,
     pub(super) counter: &'a mut u64,
-    pub(super) has_helpers: bool,
+    pub(super) route: Route,
     pub(super) locker: &'a Identity,
     pub(super) now: Duration,
     pub(super) fence: u64,
     pub(super) lowest_fence: u64,
+    /// The latest thing that the call has done to each key.
+    pub(super) touched: BTreeMap<Key, Touch>,
+    pub(super) won_bids: Vec<Wake>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Touch {
+    /// An exclusive lease has released it.
+    Freed,
+    /// It was taken exclusively, or a refusal has posted a row for it.
+    Decided,
 }
 
 impl CallRun<'_> {
@@ -137,14 +152,22 @@ impl CallRun<'_> {
         let mut verdicts = Vec::new();
         match call {
             Call::Lock { releases, rows, acquires } => {
-                for Op { keys, action } in releases {
-                    verdicts.push(self.each_owned(keys, action.token, Self::release));
-                }
+                verdicts.extend(releases.iter().map(|op| self.release(&op.keys, &op.action)));
                 for Op { keys, action } in rows {
                     self.set_row(&keys[0], *action);
                     verdicts.push(Verdict::Done);
                 }
                 verdicts.extend(acquires.iter().map(|op| self.acquire(&op.keys, &op.action)));
+                for (Op { keys, action }, verdict) in
+                    rows.iter().zip(&mut verdicts[releases.len()..])
+                {
+                    if let SetRow::PostUnlessTaken(priority) = *action
+                        && self.touched.get(&keys[0]) != Some(&Touch::Decided)
+                    {
+                        self.queues.post(&keys[0], priority, true);
+                        *verdict = Verdict::Posted;
+                    }
+                }
             }
             Call::Renew(ops) => {
                 verdicts.extend(ops.iter().map(|op| self.renew(&op.keys, &op.action)))
@@ -170,6 +193,7 @@ impl CallRun<'_> {
     fn set_row(&mut self, key: &Key, change: SetRow) {
         match change {
             SetRow::Post(priority) => self.queues.post(key, priority, true),
+            SetRow::PostUnlessTaken(priority) => self.queues.withdraw(key, priority),
             SetRow::Withdraw { priority, is_last } => {
                 self.queues.withdraw(key, priority);
                 if is_last {
@@ -199,11 +223,20 @@ impl CallRun<'_> {
         Some(Observation { index, usage, ttl, is_next })
     }
 
-    fn release(&mut self, key: &Key, owner: &str) {
-        if self.values.get_mut(key).is_some_and(|value| !value.remove_share(owner)) {
-            self.values.remove(key);
+    fn release(&mut self, keys: &[Key], Release { token, mode, .. }: &Release) -> Verdict {
+        let verdict = self.each_owned(keys, *token, |run, key, owner| {
+            if run.values.get_mut(key).is_some_and(|value| !value.remove_share(owner)) {
+                run.values.remove(key);
+            }
+            run.touched.extend((*mode == Mode::Exclusive).then(|| (key.clone(), Touch::Freed)));
+            run.note_freed(key);
+        });
+        if let (Verdict::Missing(missed), Mode::Exclusive, true) =
+            (&verdict, mode, self.route.has_helpers)
+        {
+            missed.iter().for_each(|position| self.queues.withdraw_bid(&keys[*position]));
         }
-        self.note_freed(key);
+        verdict
     }
 
     fn renew(&mut self, keys: &[Key], Renew { token, ttl, fence, .. }: &Renew) -> Verdict {
@@ -237,7 +270,14 @@ impl CallRun<'_> {
                 }
                 holder => {
                     let usage = self.usage(key);
-                    Verdict::Refused { index: 0, holder, usage, owns_some: false, is_first: false }
+                    Verdict::Refused {
+                        index: 0,
+                        holder,
+                        usage,
+                        owns_some: false,
+                        is_first: false,
+                        has_bid: false,
+                    }
                 }
             },
         }
@@ -260,7 +300,7 @@ impl CallRun<'_> {
     }
 
     fn note_freed(&mut self, key: &Key) {
-        if self.has_helpers {
+        if self.route.has_helpers {
             self.queues.note_freed(key);
         }
     }

@@ -1,20 +1,24 @@
 //! The model of `queues.lua`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::{HEARTBEAT_TTL, Key, Priority, Process, QueueEntry, ROW_TTL, Slot};
+use crate::protocol::{
+    BID_TTL, HEARTBEAT_TTL, Key, Priority, Process, QueueEntry, ROW_TTL, Signal, Slot, Token,
+};
 
-/// How long rows and heartbeats last. The simulation can change these.
+/// How long rows, heartbeats and bids last. The simulation can change these.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lifetimes {
     pub(crate) row: Duration,
     /// This is also how long a new row lasts without a heartbeat.
     pub(crate) heartbeat: Duration,
+    pub(crate) bid: Duration,
 }
 
 impl Lifetimes {
-    pub(crate) const REAL: Self = Self { row: ROW_TTL, heartbeat: HEARTBEAT_TTL };
+    pub(crate) const REAL: Self = Self { row: ROW_TTL, heartbeat: HEARTBEAT_TTL, bid: BID_TTL };
 }
 
 #[derive(Clone, Debug)]
@@ -22,7 +26,18 @@ pub(super) struct Queues {
     rows: BTreeMap<Key, Vec<StoredRow>>,
     /// For each slot and locker, when its heartbeat was last set, and by which process.
     heartbeats: BTreeMap<(Option<Slot>, String), (Duration, Process)>,
+    /// For each key and locker, its bid and when that was placed.
+    bids: BTreeMap<(Key, String), (StoredBid, Duration)>,
     lifetimes: Lifetimes,
+}
+
+/// What the store needs in order to grant a refused acquire later.
+#[derive(Clone, Debug)]
+pub(super) struct StoredBid {
+    pub(super) priority: Priority,
+    pub(super) token: Token,
+    pub(super) ttl: Duration,
+    pub(super) record: Arc<[u8]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,12 +47,11 @@ struct StoredRow {
     written: Duration,
 }
 
-/// A wake-up for the locker at the head of a key's queue.
+/// A wake-up or a won bid, for the locker at the head of a key's queue.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Wake {
     pub(crate) locker: String,
-    pub(crate) key: Key,
-    pub(crate) priority: Priority,
+    pub(crate) signal: Signal,
 }
 
 /// The changes that one call makes to the queues of its slot.
@@ -53,7 +67,12 @@ pub(super) struct QueueEdit<'a> {
 
 impl Queues {
     pub(super) fn new(lifetimes: Lifetimes) -> Self {
-        Self { rows: BTreeMap::new(), heartbeats: BTreeMap::new(), lifetimes }
+        Self {
+            rows: BTreeMap::new(),
+            heartbeats: BTreeMap::new(),
+            bids: BTreeMap::new(),
+            lifetimes,
+        }
     }
 
     pub(super) fn clear(&mut self) {
@@ -113,6 +132,29 @@ impl QueueEdit<'_> {
         self.queue(key).retain(|row| row.locker != me || priority < row.priority);
     }
 
+    pub(super) fn place_bid(&mut self, key: &Key, bid: StoredBid) {
+        let (now, lifetime) = (self.now, self.queues.lifetimes.bid);
+        self.queues.bids.retain(|_, (_, placed)| now < *placed + lifetime);
+        self.queues.bids.insert((key.clone(), self.me.to_owned()), (bid, now));
+    }
+
+    pub(super) fn withdraw_bid(&mut self, key: &Key) {
+        self.queues.bids.remove(&(key.clone(), self.me.to_owned()));
+    }
+
+    /// If the head of the key's queue has an open bid, removes that bid and its row. Returns the
+    /// locker and the bid.
+    pub(super) fn take_first_bid(&mut self, key: &Key) -> Option<(String, StoredBid)> {
+        let (priority, locker) = self.head(key)?;
+        let id = (key.clone(), locker);
+        let (bid, placed) = self.queues.bids.get(&id)?;
+        if bid.priority != priority || *placed + self.queues.lifetimes.bid <= self.now {
+            return None;
+        }
+        self.queue(key).remove(0);
+        self.queues.bids.remove_entry(&id).map(|((_, locker), (bid, _))| (locker, bid))
+    }
+
     pub(super) fn note_freed(&mut self, key: &Key) {
         if self.queues.rows.contains_key(key) {
             self.settled.insert(key.clone(), None);
@@ -139,7 +181,9 @@ impl QueueEdit<'_> {
             match self.head(&key) {
                 None => drop(self.queues.rows.remove(&key)),
                 Some(head) if Some(&head) == settled.as_ref() => {}
-                Some((priority, locker)) => wakes.push(Wake { locker, key, priority }),
+                Some((priority, locker)) => {
+                    wakes.push(Wake { locker, signal: Signal::Wake(key, priority) })
+                }
             }
         }
         wakes
@@ -161,7 +205,7 @@ impl QueueEdit<'_> {
     }
 
     fn is_alive(&self, StoredRow { locker, written, .. }: &StoredRow) -> bool {
-        let Lifetimes { row, heartbeat } = self.queues.lifetimes;
+        let Lifetimes { row, heartbeat, .. } = self.queues.lifetimes;
         let is_vouched_for = || locker == self.me || self.has_heartbeat(locker);
         self.now < *written + row && (self.now < *written + heartbeat || is_vouched_for())
     }

@@ -67,7 +67,8 @@ impl Session {
         if let Some(restoration) = standing.restoration(call, locker, now) {
             news.restored_keys = memory.restore(locker, &restoration, route.slot, time);
         }
-        let screened = standing.screen(call);
+        let (screened, route) =
+            (standing.screen(call), Route { allows_bids: standing.allows_bids(now), ..route });
         let mut ran = memory.run(locker, screened.as_deref().unwrap_or(call), route, time);
         if screened.is_some() {
             standing.complete(call, &mut ran.0, &NAME, now);

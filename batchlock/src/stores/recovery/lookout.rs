@@ -61,6 +61,10 @@ impl RecoverySettings {
         Self { grace, allows_eviction: false, handover, is_quorum_member: false }
     }
 
+    pub(crate) fn needs_endorsement(&self) -> bool {
+        !self.handover.is_zero() && !self.grace.is_zero()
+    }
+
     pub(crate) fn minds_eviction(&self) -> bool {
         !self.allows_eviction && !self.grace.is_zero()
     }
@@ -177,6 +181,7 @@ impl Lookout {
             grace: opens.filter(|opens| seen.time < *opens).map(|_| cause),
             opens_at: opens.map(local),
             is_quorum_member: self.settings.is_quorum_member,
+            needs_endorsement: self.settings.needs_endorsement(),
             restores_until: (seen.time < marker.grace_ends).then(|| local(marker.grace_ends)),
             own_fences_from: if has_inherited { marker.began.as_micros() as u64 } else { 1 },
             takes_tickets_from: match has_inherited || marker.promotion.is_some() {

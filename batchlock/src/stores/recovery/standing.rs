@@ -4,17 +4,23 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use crate::protocol::{
-    Acquire, Call, Error, Generation, Incarnation, Issuer, Op, Reply, Source, Take, Verdict,
-    VoterTrust,
+    Acquire, BID_TTL, Call, Error, Generation, Incarnation, Issuer, Op, Reply, Source, Take,
+    Verdict, VoterTrust,
 };
 use crate::support::{Reporter, events};
 
 /// How long a look at a primary is relied on. A failover normally ends every connection, but a
 /// cluster's node keeps its clients, and can be the primary again later.
 const LOOK_LASTS: Duration = Duration::from_secs(1);
+/// When the next look is taken, so that no grant has to wait for it.
 pub(super) const LOOK_AGES: Duration = Duration::from_millis(800);
 /// How far a promoted replica's clock may be behind the clock that dated a ticket.
 const TICKET_CLOCK_SLACK: Duration = Duration::from_secs(60);
+
+const _: () = assert!(
+    LOOK_AGES.as_millis() + BID_TTL.as_millis() < LOOK_LASTS.as_millis(),
+    "a bid must end before the look that allowed it"
+);
 
 /// What a locker may do on one incarnation, as of its latest look.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +38,7 @@ pub(crate) struct Standing {
     /// When the latest grace ends or ended, unless the locker ignores graces.
     pub(super) opens_at: Option<Instant>,
     pub(super) is_quorum_member: bool,
+    pub(super) needs_endorsement: bool,
     pub(super) restores_until: Option<Instant>,
     /// A fence from this one up to the server's clock was given out by this incarnation.
     pub(super) own_fences_from: u64,
@@ -77,6 +84,13 @@ impl Standing {
     /// Whether it is time for that look, if no grant is to wait for it.
     pub(crate) fn is_aging(&self, now: Instant) -> bool {
         self.ages_at <= now
+    }
+
+    /// Whether a grant counts with no check, vote or endorsement after it, and will for as long as a
+    /// bid lasts.
+    pub(crate) fn allows_bids(&self, now: Instant) -> bool {
+        let is_alone = !self.is_quorum_member && !self.needs_endorsement;
+        is_alone && self.grace.is_none() && !self.is_aging(now)
     }
 
     /// The cause of the running grace, and what is left of it.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::protocol::{
-    Acquire, Call, Generation, KeyMap, LeaseFences, Op, Priority, Provenance, RequestedMode, Share,
-    Source, Take, Token,
+    Acquire, Call, Generation, IfRefused, KeyMap, LeaseFences, Op, Priority, Provenance,
+    RequestedMode, Share, Source, Take, Token,
 };
 use crate::testing::{identity, key, keys};
 
@@ -124,7 +124,8 @@ fn a_detach_restores_a_share_for_its_whole_lease_only_if_other_readers_keep_it()
         let (token, ttl, priority) = (Token(2), 60 * SECOND, Priority::LAST);
         let share = Share { wanted: RequestedMode::Shared, token, is_join: false, extends: false };
         let take = Take::Move(source.into(), KeyMap::new(vec![(key("a"), share)]));
-        let action = Acquire { token, ttl, label: "".into(), priority, enqueue: false, take };
+        let action =
+            Acquire { token, ttl, label: "".into(), priority, if_refused: IfRefused::Leave, take };
         let acquires = vec![Op { keys: keys("a"), action }];
         let call = Call::Lock { releases: Vec::new(), rows: Vec::new(), acquires };
         standing.restoration(&call, &locker, now).unwrap().leases[0].ttl

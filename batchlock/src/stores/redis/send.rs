@@ -114,5 +114,6 @@ fn sets_a_row(call: &Call, reply: &Reply) -> bool {
     let Call::Lock { rows, acquires, .. } = call else { return false };
     let mut acquired = acquires.iter().rev().zip(reply.verdicts.iter().rev());
     rows.iter().any(|op| matches!(op.action, SetRow::Post(_)))
-        || acquired.any(|(op, it)| op.action.enqueue && matches!(it, Verdict::Refused { .. }))
+        || reply.verdicts.iter().any(|it| matches!(it, Verdict::Posted))
+        || acquired.any(|(op, it)| op.action.enqueues() && matches!(it, Verdict::Refused { .. }))
 }

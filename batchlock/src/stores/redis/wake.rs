@@ -15,9 +15,9 @@ use tokio::sync::watch;
 
 use super::client::Redis;
 use super::connect::address::Address;
-use super::names::Names;
+use super::script::Scripts;
 use super::topology::interface::Topology;
-use crate::protocol::{Key, Priority, ServerId, Signal, SignalSender, slot_of};
+use crate::protocol::{Key, ServerId, Signal, SignalSender, slot_of};
 
 /// This is also how often a denied subscription is tried again.
 const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);
@@ -25,7 +25,7 @@ const RESUBSCRIBE_PAUSE: Duration = Duration::from_millis(500);
 /// Passes one primary's wake-ups on to the engine.
 struct Listener {
     address: Address,
-    names: Names,
+    scripts: Scripts,
     topology: Arc<dyn Topology>,
     primaries: watch::Receiver<Vec<(ServerId, Address)>>,
     signals: SignalSender,
@@ -71,7 +71,7 @@ impl Redis {
     fn listener(&self, address: &Address) -> Listener {
         Listener {
             address: address.clone(),
-            names: Names::new(&self.scripts.names.prefix),
+            scripts: Scripts::new(&self.scripts.names.prefix, self.scripts.identity.clone()),
             topology: self.topology.clone(),
             primaries: self.primaries.subscribe(),
             signals: self.signals.clone(),
@@ -82,23 +82,20 @@ impl Redis {
 impl Listener {
     async fn pass_on(self, mut messages: BoxStream<'static, Value>) {
         while let Some(message) = messages.next().await {
-            if let Some((key, priority)) =
-                self.read(&message).filter(|it| self.is_from_owner(&it.0))
-            {
-                self.signals.send(Signal::Wake(key, priority));
+            if let Some((_, signal)) = self.read(&message).filter(|it| self.is_from_owner(&it.0)) {
+                self.signals.send(signal);
             }
         }
     }
 
-    fn read(&self, message: &Value) -> Option<(Key, Priority)> {
+    fn read(&self, message: &Value) -> Option<(Key, Signal)> {
         let [_, _, Value::BulkString(payload)] = message.as_sequence()? else { return None };
-        let (priority, name) = str::from_utf8(payload).ok()?.split_once(' ')?;
-        Some((self.names.key(name.as_bytes())?, Priority(priority.parse().ok()?)))
+        self.scripts.decode_message(str::from_utf8(payload).ok()?)
     }
 
     /// Whether this primary has the key, or else the key's primary has no listener.
     fn is_from_owner(&self, key: &Key) -> bool {
-        let owner = self.topology.route(&|| slot_of(&self.names.prefix, key));
+        let owner = self.topology.route(&|| slot_of(&self.scripts.names.prefix, key));
         owner == self.address || self.primaries.borrow().iter().all(|(_, other)| *other != owner)
     }
 }

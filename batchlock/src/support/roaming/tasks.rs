@@ -124,3 +124,29 @@ impl Wake for MemberAlarm {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    /// tokio's budget would stop at 128, and a renewal's reply could wait behind thousands of others.
+    #[tokio::test]
+    async fn one_poll_collects_every_reply_however_many_there_are() {
+        let (senders, replies): (Vec<_>, Vec<_>) = (0..5000).map(|_| oneshot::channel()).unzip();
+        senders.into_iter().for_each(|sender| sender.send(()).unwrap());
+        let (set, collected) = (TaskSet::default(), Arc::new(AtomicUsize::new(0)));
+        let count = collected.clone();
+        let collect = async move {
+            for reply in replies {
+                reply.await.unwrap();
+                count.fetch_add(1, SeqCst);
+            }
+        };
+        set.add(Box::pin(collect), Waker::noop().clone());
+        assert_eq!((set.poll(), collected.load(SeqCst)), (false, 5000));
+    }
+}

@@ -20,8 +20,8 @@ use super::fragment::PendingId;
 use super::outbox::KEYS_PER_CALL;
 use super::slots::{Partition, Slots};
 use crate::protocol::{
-    Acquire, Action, Call, Heartbeat, Key, NEAR_EXPIRY, Op, Priority, REPOST_INTERVAL,
-    RequestedMode, SetRow, Slot, Verdict,
+    Action, Call, Heartbeat, Key, NEAR_EXPIRY, Op, Priority, REPOST_INTERVAL, RequestedMode,
+    SetRow, Slot, Verdict,
 };
 
 /// All lockers send their heartbeats on these steps of the store's clock. Most of what a lone small
@@ -35,6 +35,8 @@ pub(crate) struct Head {
     pub(crate) wanted: RequestedMode,
     /// Without a row, it could be passed by other lockers' later requests, or wait for long unseen.
     pub(crate) needs_row: bool,
+    /// It is behind an attempt that is about to be sent, and needs a row only if that fails.
+    pub(crate) is_provisional: bool,
     pub(crate) is_refused: bool,
     /// A request here could be granted while the key exists, so a heartbeat must read the key's
     /// usage.
@@ -83,6 +85,12 @@ impl Row {
         head.map(|head| head.priority).or(self.posted_priority().filter(|_| self.pins > 0))
     }
 
+    /// Returns whether the head is provisional. From now on it needs no row, but keeps one that it gets.
+    fn take_provisional(&mut self) -> bool {
+        let head = self.head.as_mut().filter(|head| head.is_provisional);
+        head.map(|head| (head.needs_row, head.is_provisional) = (false, false)).is_some()
+    }
+
     fn posted_priority(&self) -> Option<Priority> {
         self.posted.map(|posted| posted.priority)
     }
@@ -123,11 +131,11 @@ impl Rows {
     /// Records what an answered operation did to a row, or saw of its key's holder.
     pub(crate) fn note(&mut self, op: &Op, verdict: &Verdict, slots: &Slots, now: Instant) {
         match (&op.action, verdict) {
-            (Action::SetRow(change), _) => {
-                let priority =
-                    if let SetRow::Post(priority) = change { Some(*priority) } else { None };
-                self.note_posted(&op.keys[0], priority, slots, now);
+            (Action::SetRow(change @ SetRow::Post(_)), _)
+            | (Action::SetRow(change), Verdict::Posted) => {
+                self.note_posted(&op.keys[0], Some(change.priority()), slots, now);
             }
+            (Action::SetRow(_), _) => self.note_posted(&op.keys[0], None, slots, now),
             (_, Verdict::Refused { holder, .. }) => {
                 let Some((key, priority)) = posted_row(op, verdict) else { return };
                 let ttl = holder.as_ref().and_then(|holder| holder.ttl);
@@ -139,6 +147,11 @@ impl Rows {
             }
             _ => {}
         }
+    }
+
+    /// The store has granted the key to this locker's bid, which removed its row.
+    pub(crate) fn note_won_bid(&mut self, key: &Key, slots: &Slots, now: Instant) {
+        self.note_posted(key, None, slots, now);
     }
 
     /// Pins the row that one server's refusal has posted, while other servers have yet to answer.
@@ -159,10 +172,8 @@ impl Rows {
     /// heartbeat.
     pub(crate) fn note_unanswered(&mut self, call: &Call, now: Instant) {
         let Call::Lock { rows, acquires, .. } = call else { return };
-        let changes = rows.iter().map(|Op { keys, action }| match *action {
-            SetRow::Post(priority) | SetRow::Withdraw { priority, .. } => (keys, priority),
-        });
-        let enqueues = acquires.iter().filter(|op| op.action.enqueue);
+        let changes = rows.iter().map(|op| (&op.keys, op.action.priority()));
+        let enqueues = acquires.iter().filter(|op| op.action.enqueues());
         for (keys, priority) in changes.chain(enqueues.map(|op| (&op.keys, op.action.priority))) {
             for key in keys.iter() {
                 let row = self.rows.entry(key.clone()).or_default();
@@ -189,7 +200,13 @@ impl Rows {
         while let Some(key) = self.unsettled.pop_first() {
             let row = self.rows.get_mut(&key).expect(KNOWN);
             let (wanted, is_due) = (row.wanted(), std::mem::take(&mut row.is_due));
-            if wanted != row.posted_priority() || is_due {
+            let is_provisional = row.take_provisional() && !is_due;
+            if let Some(priority) =
+                wanted.filter(|_| is_provisional && wanted != row.posted_priority())
+            {
+                self.set_posted(&key, None, slots, now);
+                ops.push(Op::on(key.clone(), Action::SetRow(SetRow::PostUnlessTaken(priority))));
+            } else if wanted != row.posted_priority() || is_due {
                 let doubt = row.doubt.take_if(|_| is_due);
                 let latest = row.posted_priority().max(doubt);
                 let is_last = self.set_posted(&key, wanted, slots, now);
@@ -319,10 +336,9 @@ impl Rows {
 /// The key in whose queue a refused acquire has posted a row, and that row's priority.
 pub(crate) fn posted_row<'a>(op: &'a Op, verdict: &Verdict) -> Option<(&'a Key, Priority)> {
     match (&op.action, verdict) {
-        (
-            Action::Acquire(Acquire { priority, enqueue: true, .. }),
-            Verdict::Refused { index, .. },
-        ) => Some((&op.keys[*index], *priority)),
+        (Action::Acquire(acquire), Verdict::Refused { index, .. }) if acquire.enqueues() => {
+            Some((&op.keys[*index], acquire.priority))
+        }
         _ => None,
     }
 }

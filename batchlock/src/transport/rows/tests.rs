@@ -32,6 +32,7 @@ impl Rig {
             priority: Priority(priority),
             wanted: RequestedMode::Exclusive,
             needs_row: !is_key_claimed,
+            is_provisional: false,
             is_refused: !is_key_claimed,
             wants_usage: false,
         };
@@ -51,6 +52,7 @@ impl Rig {
             usage: Usage::Exclusive,
             owns_some: false,
             is_first: true,
+            has_bid: false,
         };
         self.rows.note(&acquire("Xa", 4), &verdict, &self.slots, self.now);
         self.lead("a", 4, false);

@@ -34,9 +34,8 @@ pub(super) struct Endorser {
 
 impl Recovery {
     pub(crate) fn new(settings: RecoverySettings, generations: Generations) -> Self {
-        let needs_endorsement = !settings.handover.is_zero() && !settings.grace.is_zero();
         let (primaries, link_ended) = Default::default();
-        let endorser = needs_endorsement.then(Endorser::default);
+        let endorser = settings.needs_endorsement().then(Endorser::default);
         Self { settings, generations, primaries, link_ended, endorser }
     }
 

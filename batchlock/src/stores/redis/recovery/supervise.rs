@@ -81,12 +81,12 @@ impl Redis {
         // One call carries the full check for all, and does so before any has to wait for it.
         let is_due = rest.has_acquires() && standing.is_aging(now);
         let turn = is_due.then(|| link.visits.turn.try_lock().ok()).flatten();
+        let check = self.check_for(rest, visit, turn.is_some());
+        let allows_bids = standing.allows_bids(now) && check.is_empty() && self.min_replicas == 0;
+        let how = Sending { route: Route { allows_bids, ..how.route }, ..how };
         let (mut reply, found) = match &screened {
             Some(rest) if rest.keys().next().is_none() => (Reply::new(Vec::new()), Vec::new()),
-            _ => match self
-                .exchange(link, rest, how, self.check_for(rest, visit, turn.is_some()))
-                .await?
-            {
+            _ => match self.exchange(link, rest, how, check).await? {
                 (Ok(reply), found) => (reply, found),
                 (redirect, _) => return Ok(redirect),
             },

@@ -8,10 +8,10 @@
 --                     "value" and a foreign string; or "other" and "", for a key of another type
 --          "mark"     the value, and a TTL in ms
 -- Reply  a list of notes, each of which starts with a position in KEYS
---          inspect  { position, { ttl, value } } for each key that exists
+--          inspect  { position, ttl, value } for each key that exists
 --          queue    { position, the time in µs, { { priority, heartbeat }, ... } }
 --          evict    { position } if the key did not have that holder
---          mark     { position, { ttl, value }, 0, 0, usage } if the key was not free
+--          mark     { position, 0, 0, 0, usage, ttl, value } if the key was not free
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 
@@ -64,7 +64,7 @@ while first <= last_key do
     local last = first + ARGV[at + 1] - 1
     for index = first, last do
       local found = read_key(KEYS[index])
-      notes[#notes + 1] = found and { index, found } or nil
+      notes[#notes + 1] = found and { index, found[1], found[2] } or nil
     end
     first, at = last + 1, at + 2
   elseif name == 'queue' then
@@ -79,14 +79,13 @@ while first <= last_key do
     first, at = first + 1, at + 3
   else
     if not call('SET', key, ARGV[at + 1], 'NX', 'PX', ARGV[at + 2]) then
-      local found, usage = shares.one_holder(key)
-      notes[#notes + 1] = { first, found, 0, 0, usage }
+      notes[#notes + 1] = { first, 0, 0, 0, shares.one_holder(key) }
     end
     first, at = first + 1, at + 3
   end
 end
 
 if queues then
-  queues.save(false, shares)
+  queues.save(false, {})
 end
 return notes

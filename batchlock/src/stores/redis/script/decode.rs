@@ -6,8 +6,8 @@ use redis::{Value, from_redis_value_ref};
 
 use super::scripts::Scripts;
 use crate::protocol::{
-    Acquire, Admin, Call, Key, Observation, Op, Priority, Process, QueueEntry, Reply, Result, Take,
-    Usage, Verdict,
+    Acquire, Admin, Call, Key, Observation, Op, Priority, Process, QueueEntry, Reply, Result,
+    SetRow, Signal, Take, Usage, Verdict,
 };
 use crate::stores::record;
 
@@ -21,8 +21,8 @@ impl Scripts {
     ) -> Option<Reply> {
         let mut was_alive = false;
         let (lowest_fence, fence, clock, rest) = match (call, list(value)) {
-            (Call::Lock { .. }, Some([lowest, fence, clock, notes])) => {
-                (number(lowest)?, number(fence)?, number(clock)?, list(notes)?)
+            (Call::Lock { .. }, Some([lowest, fence, clock, notes @ ..])) => {
+                (number(lowest)?, number(fence)?, number(clock)?, notes)
             }
             (Call::Lock { .. }, _) if *value == Value::Int(0) => (0, 0, 0, &[][..]),
             (Call::Lock { .. }, _) => {
@@ -41,7 +41,11 @@ impl Scripts {
                 verdicts.reserve_exact(releases.len() + rows.len() + acquires.len());
                 verdicts.extend(releases.iter().map(|op| missing(&notes.on(op))));
                 for op in rows {
-                    verdicts.push(notes.on(op).is_empty().then_some(Verdict::Done)?);
+                    verdicts.push(match (op.action, &notes.on(op)[..]) {
+                        (_, []) => Verdict::Done,
+                        (SetRow::PostUnlessTaken(_), [(_, [])]) => Verdict::Posted,
+                        _ => return None,
+                    });
                 }
                 for op in acquires {
                     verdicts.push(acquired(op, &notes.on(op), fence)?);
@@ -69,6 +73,21 @@ impl Scripts {
         let clock = Some(clock).filter(|clock| *clock != 0);
         let is_sound = notes.rest.is_empty() && (fence.min(1)..=fence).contains(&lowest_fence);
         is_sound.then(|| Reply { fence, lowest_fence, clock, confirmation, ..Reply::new(verdicts) })
+    }
+
+    /// Reads a message that a script has published to this locker. Also returns its key.
+    pub(crate) fn decode_message(&self, text: &str) -> Option<(Key, Signal)> {
+        let (news, name) = text.split_once(' ')?;
+        let key = self.names.key(name.as_bytes())?;
+        let signal = match news.split_once(':') {
+            None => Signal::Wake(key.clone(), Priority(news.parse().ok()?)),
+            Some((owner, fence)) => Signal::BidWon {
+                key: key.clone(),
+                token: self.identity.token_in(owner)?,
+                fence: fence.parse().ok().filter(|fence| *fence > 0)?,
+            },
+        };
+        Some((key, signal))
     }
 }
 
@@ -99,8 +118,9 @@ impl<'a> Notes<'a> {
 
 fn fences(reply: &Value) -> Option<(u64, u64)> {
     let Value::BulkString(text) = reply else { return None };
-    let (lowest, highest) = str::from_utf8(text).ok()?.split_once(' ')?;
-    Some((lowest.parse().ok()?, highest.parse().ok()?))
+    let (highest, spare) = str::from_utf8(text).ok()?.split_once(' ')?;
+    let highest: u64 = highest.parse().ok()?;
+    Some((highest.checked_sub(spare.parse().ok()?)?, highest))
 }
 
 fn positions(notes: &[Note]) -> Vec<usize> {
@@ -131,9 +151,10 @@ fn acquired(op: &Op<Acquire>, notes: &[Note], fence: u64) -> Option<Verdict> {
 fn refusal(keys: &[Key], notes: &[Note]) -> Option<Verdict> {
     match notes {
         [] => Some(Verdict::Done),
-        [(index, [found, owned, is_first, used])] => Some(Verdict::Refused {
+        [(index, [owned, is_first, has_bid, used, found @ ..])] => Some(Verdict::Refused {
             index: *index,
             holder: stored(found).map(|(value, ttl)| record::one_holder(&keys[*index], value, ttl)),
+            has_bid: number::<u8>(has_bid)? == 1,
             usage: usage(used)?,
             owns_some: number::<u64>(owned)? > 0,
             is_first: number::<u8>(is_first)? == 1,
@@ -161,7 +182,7 @@ fn usage(value: &Value) -> Option<Usage> {
 fn found(keys: &[Key], notes: &[Note]) -> Option<Verdict> {
     let mut holders = vec![Vec::new(); keys.len()];
     for (index, details) in notes {
-        if let Some((value, ttl)) = stored(details.first()?) {
+        if let Some((value, ttl)) = stored(details) {
             holders[*index] = record::holders(&keys[*index], value, ttl);
         }
     }
@@ -182,8 +203,8 @@ fn queued(notes: &[Note]) -> Option<Verdict> {
 }
 
 /// The value and the TTL of a key, if it exists. A key that is not a string has no value.
-fn stored(found: &Value) -> Option<(Option<&[u8]>, Option<Duration>)> {
-    let [ttl, value] = list(found)? else { return None };
+fn stored(found: &[Value]) -> Option<(Option<&[u8]>, Option<Duration>)> {
+    let [ttl, value] = found else { return None };
     let value = if let Value::BulkString(bytes) = value { Some(&bytes[..]) } else { None };
     Some((value, number(ttl).map(Duration::from_millis)))
 }
@@ -202,7 +223,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::protocol::{Action, CallKind, Identity, Mode, Renew, Token};
+    use crate::protocol::{Action, CallKind, Identity, IfRefused, Mode, Renew, Token};
 
     fn decode(action: &Action, reply: &str) -> Option<Vec<Verdict>> {
         let mut call = Call::empty(CallKind::of(action));
@@ -219,23 +240,23 @@ mod tests {
             ttl: Duration::MAX,
             label: "".into(),
             priority: Priority(1),
-            enqueue: true,
+            if_refused: IfRefused::Enqueue,
             take: Take::EXCLUSIVE,
         });
-        let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n*1\r\n{note}");
-        assert_eq!(decode(acquire, "$3\r\n5 7\r\n").unwrap(), [Verdict::Done]);
-        assert!(decode(acquire, &with_note("*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:0\r\n")).is_some());
+        let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n{note}");
+        assert_eq!(decode(acquire, "$3\r\n7 2\r\n").unwrap(), [Verdict::Done]);
+        assert!(decode(acquire, &with_note("*5\r\n:1\r\n:0\r\n:0\r\n:0\r\n:0\r\n")).is_some());
         let notes = [
             "*0\r\n",
             "*1\r\n:1\r\n",
-            "*5\r\n:0\r\n$-1\r\n:0\r\n:0\r\n:0\r\n",
-            "*5\r\n:2\r\n$-1\r\n:0\r\n:0\r\n:0\r\n",
-            "*5\r\n:1\r\n$-1\r\n:0\r\n:0\r\n:-3\r\n",
+            "*5\r\n:0\r\n:0\r\n:0\r\n:0\r\n:0\r\n",
+            "*5\r\n:2\r\n:0\r\n:0\r\n:0\r\n:0\r\n",
+            "*5\r\n:1\r\n:0\r\n:0\r\n:0\r\n:-3\r\n",
         ]
         .map(with_note);
         for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":7\r\n", ":-1\r\n"]
             .into_iter()
-            .chain(["$3\r\n0 7\r\n", "$3\r\n8 7\r\n", "$1\r\n7\r\n"])
+            .chain(["$3\r\n7 7\r\n", "$3\r\n7 8\r\n", "$1\r\n7\r\n"])
             .chain(notes.iter().map(String::as_str))
         {
             assert_eq!(decode(acquire, reply), None, "{reply:?}");

@@ -3,13 +3,14 @@
 use std::fmt::Write;
 use std::time::Duration;
 
+use foldhash::HashSet;
 use once_cell::sync::Lazy;
 use redis::{Cmd, Script};
 
 use super::scripts::{Form, RESTORE, Scripts, source};
 use crate::protocol::{
-    Acquire, Admin, Call, CallKind, HolderId, Key, Mode, Op, Renew, RequestedMode, Route, SetRow,
-    Slot, Take, since_1970,
+    Acquire, Admin, Call, CallKind, HolderId, IfRefused, Key, Mode, Op, Renew, RequestedMode,
+    Route, SetRow, Slot, Take, since_1970,
 };
 use crate::stores::record;
 use crate::stores::recovery::Restoration;
@@ -40,10 +41,9 @@ impl Scripts {
                 let (releases, shares) = releases
                     .split_at(releases.partition_point(|op| op.action.mode == Mode::Exclusive));
                 let last_released: usize = releases.iter().map(|op| op.keys.len()).sum();
-                let is_plain = |take: &Take| matches!(take, Take::All(_)) && !take.has_shares();
                 cmd.arg(&self.identity.id);
                 cmd.arg((last_released, last_released + shares.len() + rows.len(), key_count));
-                cmd.arg(acquires.iter().all(|op| is_plain(&op.action.take)));
+                cmd.arg(shares.is_empty() && is_plain(rows, acquires));
                 for Op { keys, action } in releases {
                     cmd.arg((
                         keys.len(),
@@ -56,6 +56,7 @@ impl Scripts {
                 for Op { action, .. } in rows {
                     match *action {
                         SetRow::Post(priority) => cmd.arg(("post", priority.0)),
+                        SetRow::PostUnlessTaken(priority) => cmd.arg(("unless", priority.0)),
                         SetRow::Withdraw { priority, is_last: false } => {
                             cmd.arg(("withdraw", priority.0))
                         }
@@ -68,11 +69,15 @@ impl Scripts {
                     (itoa::Buffer::new(), String::with_capacity(32 * acquires.len()));
                 let now_ms = digits.format(millis(since_1970()));
                 for Op { keys, action } in acquires {
-                    let Acquire { token, ttl, label, priority, enqueue, take } = action;
+                    let Acquire { token, ttl, label, priority, if_refused, take } = action;
                     record::write_exclusive(&self.identity, *token, now_ms, label, &mut text);
                     cmd.arg((keys.len(), &text, millis(*ttl)));
                     terms.push_str(itoa::Buffer::new().format(priority.0));
-                    terms.push_str(if *enqueue { " true" } else { " false" });
+                    terms.push_str(match if_refused {
+                        IfRefused::Leave => " leave",
+                        IfRefused::Bid if route.allows_bids => " bid",
+                        IfRefused::Bid | IfRefused::Enqueue => " enqueue",
+                    });
                     self.write_take(&mut terms, keys, take);
                     terms.push('\n');
                 }
@@ -165,6 +170,19 @@ impl Scripts {
             }
         }
     }
+}
+
+/// Whether the acquires take all their keys exclusively, and no row is posted if they are granted.
+fn is_plain(rows: &[Op<SetRow>], acquires: &[Op<Acquire>]) -> bool {
+    let takes_all = |take: &Take| matches!(take, Take::All(_)) && !take.has_shares();
+    let is_provisional = |op: &Op<SetRow>| matches!(op.action, SetRow::PostUnlessTaken(_));
+    let are_all_taken = || {
+        let taken = HashSet::from_iter(acquires.iter().flat_map(|op| op.keys.iter()));
+        rows.iter().all(|op| taken.contains(&op.keys[0]))
+    };
+    acquires.iter().all(|op| takes_all(&op.action.take))
+        && rows.iter().all(is_provisional)
+        && (rows.is_empty() || are_all_taken())
 }
 
 /// The two arguments that tell `admin.lua` whom to evict.

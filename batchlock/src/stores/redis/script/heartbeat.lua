@@ -57,5 +57,6 @@ local was_alive = queues.set_heartbeat(ARGV[2])
 for index, key in ipairs(near_keys) do
   near_notes[index][4] = queues.has_someone_ahead(key) and 0 or 1
 end
-queues.save(true, shares)
+queues.save(true, {})
+queues.sweep()
 return { was_alive and 1 or 0, notes }

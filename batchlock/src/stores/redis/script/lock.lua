@@ -4,24 +4,26 @@
 -- ARGV   the five values that are read below; then for each
 --          release  a key count, and the stamp: the lease's record up to the end of its owner
 --          share    "leave", and its owner
---          row      "post", "withdraw" or "last" (which also ends the heartbeat), and a priority
+--          row      "post", "unless" (taken), "withdraw" or "last" (which also ends the heartbeat),
+--                   and a priority
 --          acquire  a key count, the record, and a TTL in ms
---        The last argument has a line for each acquire: "<priority> <whether to enqueue> <take>".
---        A take is "any <count>", "from <owner>", "move <owner>", "copy <owner>" or "all". Then comes,
---        for each key that is not exclusive, " <position in the batch> <mode> <owner> <kind>". The
---        kind is "new" to add a share, "join" to confirm one that exists, or "extend" to renew it too.
--- Reply  { lowest fence, fence, clock, notes }. A note is { position } for a key that was missing,
---        or that "any" took. For a refusal it is { position, { ttl, value } or nil, the number of
---        keys already owned, whether nobody is ahead, usage }.
---        With no notes, the reply may be shorter: "<lowest fence> <fence>" if the fence is also the
---        clock, or 0 if the call only released keys.
+--        The last argument has a line for each acquire: "<priority> <if refused> <take>". If it is
+--        refused, it may "leave", "enqueue" or "bid". A take is "any <count>", "from <owner>",
+--        "move <owner>", "copy <owner>" or "all". Then comes, for each key that is not exclusive,
+--        " <position in the batch> <mode> <owner> <kind>". The kind is "new" to add a share, "join" to
+--        confirm one that exists, or "extend" to renew it too.
+-- Reply  { lowest fence, fence, clock, notes... }. A note is { position } for a key that was missing,
+--        or that "any" took, or for a row that "unless" posted. For a refusal it is { position, the
+--        number of keys already owned, whether nobody is ahead, whether it has left a bid, usage },
+--        with the key's TTL and value at the end if the key exists.
+--        With no notes, the reply may be shorter: "<fence> <how far below it the lowest is>" if the
+--        fence is also the clock, or 0 if the call only released keys.
 --
 -- Redis does not roll a script back, so each operation checks everything before it writes.
 --
--- Most calls end with step 2. Their cost is mostly what Lua allocates: each string and table, and
--- each local that a function captures. So the next three functions capture no local.
---
--- The scripts print numbers with "%.0f", because "%d" takes a C long, which may have only 32 bits.
+-- Most calls end with step 2. A call's cost is mostly its commands and what Lua allocates: each
+-- string, table and function, and each local that a function captures. So the next three functions
+-- capture next to nothing, and the code for shares and for queues is opened only if it is needed.
 
 -- Runs DEL or EXISTS on KEYS[first..last], 1,000 keys at a time: `unpack` fails at 8,000 values.
 ---@param command 'DEL'|'EXISTS'
@@ -36,25 +38,27 @@ local function count(command, first, last)
   return total
 end
 
--- Takes the call's fences, and returns the lowest and the highest. A call owns the fences since the
--- previous call's, up to 1 ms' worth. All its grants share them, because a call never grants an
--- exclusive key twice.
+-- Takes the call's fences, and returns the lowest and the highest, which it also prints. A call owns
+-- the fences since the previous call's, up to 1 ms' worth. All its grants share them, because a call
+-- never grants an exclusive key twice.
 ---@param counter string
 ---@param clock integer
----@return integer, integer
+---@return integer, integer, string
 local function take_fences(counter, clock)
-  local stored = redis.call('SET', counter, string.format('%.0f', clock), 'GET')
+  local printed = print_micros(clock)
+  local stored = redis.call('SET', counter, printed, 'GET')
   local latest = tonumber(stored) or clock - 1
   if latest < clock then
-    return latest < clock - 1000 and clock - 999 or latest + 1, clock
+    return latest < clock - 1000 and clock - 999 or latest + 1, clock, printed
   end
   -- From 2^53 on, adding 1 no longer changes a Lua number.
   local can_grow = latest + 1 < 2 ^ 53
-  redis.call('SET', counter, can_grow and string.format('%.0f', latest + 1) or stored)
+  printed = can_grow and print_micros(latest + 1) or stored
+  redis.call('SET', counter, printed)
   if not can_grow then
     error('the fence counter is full')
   end
-  return latest + 1, latest + 1
+  return latest + 1, latest + 1, printed
 end
 
 -- Gives KEYS[first..last] the record. Each command sets the TTL with the value, so no failure can
@@ -78,16 +82,17 @@ local CHUNK = 1000
 local me = ARGV[1]
 -- Where the keys of the releases, of the shares and rows, and of the acquires end in KEYS.
 local last_released, last_row, last_key = ARGV[2] + 0, ARGV[3] + 0, ARGV[4] + 0
--- Whether each acquire takes all its keys, exclusively.
+-- Whether the call has only exclusive keys, and writes no row if each acquire gets all of its keys.
 local is_plain = ARGV[5] == '1'
 local queues_key, fence_key = KEYS[last_key + 1], KEYS[last_key + 2]
 -- The next argument to read.
 local at = 6
-local notes = {}
+-- The reply. Its first three values are filled in last.
+local notes = { 0, 0, 0 }
 
 -- 1. Release the keys that still bear their operation's stamp.
 
-local is_missing = {}
+local is_missing = nil
 local op_end, stamp, known_record = 0, nil, nil
 for from = 1, last_released, CHUNK do
   local to = last_released - from < CHUNK and last_released or from + CHUNK - 1
@@ -100,17 +105,20 @@ for from = 1, last_released, CHUNK do
     if value == known_record or value and find(value, stamp, 1, true) == 1 then
       known_record = value
     else
+      is_missing = is_missing or {}
       is_missing[index], notes[#notes + 1] = true, { index }
     end
   end
 end
-if notes[1] then
-  for index = 1, last_released do
-    if not is_missing[index] then
-      call('DEL', KEYS[index])
-    end
+for index = 1, is_missing and last_released or 0 do
+  if not is_missing[index] then
+    call('DEL', KEYS[index])
+  elseif queues_key then
+    -- This withdraws the caller's bid for the key.
+    call('HDEL', queues_key, '\255' .. me .. ' ' .. KEYS[index])
   end
-else
+end
+if not is_missing then
   count('DEL', 1, last_released)
 end
 
@@ -118,219 +126,245 @@ end
 --    the acquires' keys in KEYS, so one EXISTS covers both. A waiter for some other key costs one
 --    more read.
 
-local found, texts = queues_key and count('EXISTS', last_row + 1, last_key + 1) or 0, nil
-if found > 0 and (last_key == last_row or call('EXISTS', queues_key) == 1) then
-  found, texts = found - 1, read_queues(queues_key, KEYS, last_key)
+-- This is false only if none of the acquires' keys exists.
+local may_be_held, texts = true, nil
+if is_plain then
+  local found = queues_key and count('EXISTS', last_row + 1, last_key + 1) or 0
+  texts = found > 0 and read_queues(queues_key, KEYS, last_key)
+  may_be_held = found > 1 or found == 1 and not texts and last_key > last_row and call('EXISTS', queues_key) == 0
+elseif queues_key then
+  texts = read_queues(queues_key, KEYS, last_key)
 end
-local is_flat = is_plain and last_row == last_released and found == 0 and not texts
-if is_flat and last_key == last_row and not notes[1] then
+local is_flat = not may_be_held and not texts
+if is_flat and last_key == last_row and not is_missing then
   return 0
 end
 
 local time = call('TIME')
-local clock, lowest, fence, first = time[1] * 1000000 + time[2], 0, 0, last_row + 1
+local clock, first = time[1] * 1000000 + time[2], last_row + 1
+local lowest, fence, printed_fence = 0, 0, nil
 if is_flat then
   if first <= last_key then
-    lowest, fence = take_fences(fence_key, clock)
+    lowest, fence, printed_fence = take_fences(fence_key, clock)
   end
+  at = at + 2 * (last_row - last_released)
   while first <= last_key do
     local last = first + ARGV[at] - 1
     write(first, last, ARGV[at + 1], ARGV[at + 2])
     first, at = last + 1, at + 3
   end
-  if not notes[1] and fence == clock then
-    return string.format('%.0f %.0f', lowest, fence)
+  if not is_missing and fence == clock then
+    return string.format('%s %d', printed_fence, fence - lowest)
   end
-  return { lowest, fence, clock, notes }
+  notes[1], notes[2], notes[3] = lowest, fence, clock
+  return notes
 end
 
 -- 3. Leave the shares, and set the rows.
 
-local queues, shares = open_queues(queues_key, texts or {}, clock, me), open_shares()
+local queues, shares = open_queues(queues_key, texts or {}, clock, me), nil
 -- A refusal or a ping must write something. Otherwise a demoted primary would go on answering them.
 local must_write = false
+-- The keys that this call has freed, and as false, those that it knows to be held exclusively.
+local is_free = {}
+-- The rows to post unless their keys are taken, each by its key's position in KEYS.
+local rows_unless = {}
 for index = 1, last_released do
-  if not is_missing[index] then
+  if not (is_missing and is_missing[index]) then
+    is_free[KEYS[index]] = true
     queues.note_freed(KEYS[index])
   end
 end
 for index = last_released + 1, last_row do
   local key, change, value = KEYS[index], ARGV[at], ARGV[at + 1]
-  if change == 'leave' and shares.remove(shares.read(key), value) then
-    queues.note_freed(key)
-  elseif change == 'leave' then
-    notes[#notes + 1] = { index }
+  if change == 'leave' then
+    shares = shares or open_shares()
+    if shares.remove(shares.read(key), value) then
+      queues.note_freed(key)
+    else
+      notes[#notes + 1] = { index }
+    end
   elseif change == 'post' then
     queues.post(key, value, true)
   else
     queues.withdraw(key, value)
+    rows_unless[index] = change == 'unless' and value or nil
   end
   if change == 'last' then
     queues.remove_heartbeat()
   end
   must_write, at = must_write or change ~= 'leave', at + 2
 end
-shares.save()
+if shares then
+  shares.save()
+end
+local row_notes_end = #notes
 
 -- 4. Acquire. The keys and shares that an earlier copy of the same acquire took count as free.
 
 ---@alias Batch { first: integer, last: integer, record: string, ttl: string, priority: string,
----  enqueue: boolean }
+---  if_refused: 'leave'|'enqueue'|'bid' }
 
 ---@alias WantedShare { wanted: number, owner: string, is_join: boolean, is_written: boolean }
+
+---@type table<integer, WantedShare> the shares that the current batch asks for, by position in KEYS
+local wanted_shares = {}
+-- The keys that an acquire has taken exclusively, or has posted a row for.
+local is_decided = {}
 
 -- Takes the call's fences, unless an earlier grant has.
 local function ensure_fences()
   if fence == 0 then
-    lowest, fence = take_fences(fence_key, clock)
+    lowest, fence, printed_fence = take_fences(fence_key, clock)
   end
 end
 
--- Reads the shares that a batch asks for, by position in KEYS.
+-- Writes the batch's shares among KEYS[from..to], and gives its other keys there its record.
 ---@param batch Batch
----@param terms string
----@return table<integer, WantedShare>
-local function read_wanted_shares(batch, terms)
-  local wanted_shares = {}
-  for position, wanted, owner, kind in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
-    wanted_shares[batch.first + position] = {
-      wanted = wanted + 0, owner = owner, is_join = kind ~= 'new', is_written = kind ~= 'join',
-    }
-  end
-  return wanted_shares
-end
-
--- Writes the batch's shares, and gives its other keys its record.
----@param batch Batch
----@param wanted_shares table<integer, WantedShare>
-local function write_batch(batch, wanted_shares)
-  local from = batch.first
-  for index = batch.first, next(wanted_shares) and batch.last or 0 do
-    local share = wanted_shares[index]
-    if share then
-      write(from, index - 1, batch.record, batch.ttl)
-      from = index + 1
-    end
-    if share and share.is_written then
-      local mode = share.wanted > 0 and 'permit' or 'shared'
+---@param from integer
+---@param to integer
+local function write_batch(batch, from, to)
+  for index = from, to do
+    local key, share = KEYS[index], wanted_shares[index]
+    if not share then
+      write(index, index, batch.record, batch.ttl)
+      is_free[key], is_decided[key] = false, true
+    elseif share.is_written then
       local details = batch.record:match('^%S+ %S+ (.*)')
-      shares.add(KEYS[index], mode, share.owner, details, batch.ttl, clock)
+      shares.add(key, share.wanted > 0 and 'permit' or 'shared', share.owner, details, batch.ttl, clock)
     end
   end
-  write(from, batch.last, batch.record, batch.ttl)
 end
 
--- Returns the owner of each key of the batch that exists, by position, or true for a foreign key.
--- It skips the keys in `wanted_shares` that already have a list, whose values may be large.
+-- Returns the value of each key of the batch that exists, by position, or "" if it is no string. It
+-- skips the wanted shares' keys that already have a list, whose values may be large.
 ---@param batch Batch
----@param wanted_shares table<integer, WantedShare>
----@return table<integer, string|true>
-local function read_owners(batch, wanted_shares)
-  local owners = {}
-  local unread = (found > 0 or not is_plain) and count('EXISTS', batch.first, batch.last) or 0
+---@return table<integer, string>
+local function read_values(batch)
+  local values, unread = {}, may_be_held and count('EXISTS', batch.first, batch.last) or 0
   for index in pairs(wanted_shares) do
     unread = unread - (unread > 0 and shares.read(KEYS[index]) and 1 or 0)
   end
   for from = batch.first, unread > 0 and batch.last or 0, CHUNK do
-    local to = math.min(from + CHUNK - 1, batch.last)
-    for offset, value in ipairs(call('MGET', unpack(KEYS, from, to))) do
-      local index = from + offset - 1
+    local found = call('MGET', unpack(KEYS, from, math.min(from + CHUNK - 1, batch.last)))
+    for offset = 1, #found do
+      local index, value = from + offset - 1, found[offset]
       if value and not (wanted_shares[index] and shares.read(KEYS[index], value)) then
-        owners[index], unread = value:match('^batchlock/1 (%S+) ') or true, unread - 1
+        values[index], unread = value, unread - 1
       end
     end
   end
   -- MGET does not see a key of another type.
   for index = batch.first, unread > 0 and batch.last or 0 do
-    if not owners[index] and not (wanted_shares[index] and shares.read(KEYS[index])) then
-      owners[index] = call('EXISTS', KEYS[index]) == 1 or nil
+    if not values[index] and not (wanted_shares[index] and shares.read(KEYS[index])) then
+      values[index] = call('EXISTS', KEYS[index]) == 1 and '' or nil
     end
   end
-  return owners
+  return values
 end
 
--- Chooses which of the busy keys a batch should wait for. If it always chose the first of many, and
--- they were freed one by one in order, it would try again after each. So it waits for its own first
--- key, then for its last, and then for the middle one of those that are left.
+---@param value string?
+---@return string?
+local function owner_in(value)
+  return value and value:match('^batchlock/1 (%S+) ')
+end
+
+-- Notes that a batch is refused, and leaves its row and its bid. It waits for one of the busy keys.
+-- If it always chose the first of many, and they were freed one by one in order, it would try again
+-- after each. So it waits for its own first key, then for its last, and then for the middle one of
+-- those that are left.
 ---@param batch Batch
----@param refusals integer[]
----@return integer?
-local function choose_refusal(batch, refusals)
-  if #refusals <= 8 or refusals[1] == batch.first then
-    return refusals[1]
+---@param busy integer[]
+---@param values table<integer, string>
+---@param owned integer
+local function refuse(batch, busy, values, owned)
+  local index = busy[1]
+  if #busy > 8 and index ~= batch.first then
+    index = busy[#busy] == batch.last and batch.last or busy[math.ceil(#busy / 2)]
   end
-  return refusals[#refusals] == batch.last and batch.last or refusals[math.ceil(#refusals / 2)]
+  local key, value = KEYS[index], values[index]
+  local has_bid = batch.if_refused == 'bid' and is_free[key] and not value
+  if has_bid then
+    value = queues.accept_bid(key, function(record, ttl)
+      ensure_fences()
+      call('SET', key, record, 'PX', ttl, 'GET')
+      return printed_fence
+    end)
+    queues.place_bid(key, batch)
+  end
+  local is_first = queues.has_someone_ahead(key, batch.priority) and 0 or 1
+  local note = { index, owned, is_first, has_bid and 1 or 0, 0 }
+  if owner_in(value) then
+    is_free[key], note[5], note[6], note[7] = false, -1, call('PTTL', key), value
+  elseif value or wanted_shares[index] then
+    shares = shares or open_shares()
+    note[5], note[6], note[7] = shares.one_holder(key)
+  end
+  notes[#notes + 1], must_write = note, true
+  if batch.if_refused ~= 'leave' then
+    queues.post(key, batch.priority, false)
+    is_decided[key] = true
+  end
 end
 
 -- Takes every key or none. The rule for granting is that a key must have room for the mode that is
 -- wanted, and nobody may be ahead in its queue.
 ---@param batch Batch
----@param own string
----@param terms string
-local function take_all(batch, own, terms)
-  local wanted_shares = read_wanted_shares(batch, terms)
-  local owners, refusals, owned = read_owners(batch, wanted_shares), {}, 0
+local function take_all(batch)
+  local values, busy, owned = read_values(batch), {}, 0
   for index = batch.first, batch.last do
-    local key, share = KEYS[index], wanted_shares[index]
-    local existing = share and not owners[index] and shares.find(shares.read(key), share.owner)
+    local key, share, value = KEYS[index], wanted_shares[index], values[index]
+    local existing = share and not value and shares.find(shares.read(key), share.owner)
     if share and share.is_join and not existing then
       notes[#notes + 1] = { index }
       return
-    elseif not share and owners[index] == own or existing and not share.is_join then
+    elseif value and not share and owner_in(value) == owner_in(batch.record)
+      or existing and not share.is_join then
       owned = owned + 1
     else
-      local has_room = not owners[index] and (not share or select(2, shares.look(key, share.wanted)))
+      local has_room = not value and (not share or select(2, shares.look(key, share.wanted)))
       local is_busy = not has_room or queues.has_someone_ahead(key, batch.priority)
-      refusals[#refusals + 1] = is_busy and index or nil
+      busy[#busy + 1] = is_busy and index or nil
     end
   end
-
-  local refusal = choose_refusal(batch, refusals)
-  if refusal then
-    local key = KEYS[refusal]
-    local is_first = queues.has_someone_ahead(key, batch.priority) and 0 or 1
-    local holder, usage = shares.one_holder(key)
-    notes[#notes + 1], must_write = { refusal, holder, owned, is_first, usage }, true
-    return batch.enqueue and queues.post(key, batch.priority, false)
+  if busy[1] then
+    return refuse(batch, busy, values, owned)
   end
   ensure_fences()
-  write_batch(batch, wanted_shares)
+  write_batch(batch, batch.first, batch.last)
 end
 
 -- Takes the first `room` keys that the rule allows, and frees none.
 ---@param batch Batch
----@param own string
 ---@param room number
-local function take_any(batch, own, room)
-  local owners = read_owners(batch, {})
-  for _, owner in pairs(owners) do
-    room = room - (owner == own and 1 or 0)
+local function take_any(batch, room)
+  local values, own = read_values(batch), owner_in(batch.record)
+  for _, value in pairs(values) do
+    room = room - (owner_in(value) == own and 1 or 0)
   end
   for index = batch.first, batch.last do
-    local is_new = room > 0 and not owners[index]
+    local is_new = room > 0 and not values[index]
       and not queues.has_someone_ahead(KEYS[index], batch.priority)
-    if is_new or owners[index] == own then
+    if is_new or owner_in(values[index]) == own then
       ensure_fences()
-      write(index, index, batch.record, batch.ttl)
+      write_batch(batch, index, index)
       notes[#notes + 1], room = { index }, room - (is_new and 1 or 0)
     end
   end
   must_write = must_write or fence == 0
 end
 
--- Takes over keys that all bear another owner's token. A key that is free is not accepted, because
--- it may have had another holder meanwhile. Only "from" takes a fence, and only "copy" leaves the old
--- owner its shares.
+-- Takes over keys that all bear the token of the `old` owner. A key that is free is not accepted,
+-- because it may have had another holder meanwhile. Only "from" takes a fence, and only "copy" leaves
+-- the old owner its shares.
 ---@param batch Batch
----@param own string
 ---@param take 'from'|'move'|'copy'
----@param terms string
-local function take_over(batch, own, take, terms)
-  local old, share_terms = terms:match('(%S+)(.*)')
-  local wanted_shares = read_wanted_shares(batch, share_terms)
-  local owners = read_owners(batch, wanted_shares)
+---@param old string
+local function take_over(batch, take, old)
+  local values, own = read_values(batch), owner_in(batch.record)
   for index = batch.first, batch.last do
-    local share, can_take = wanted_shares[index], owners[index] == old or owners[index] == own
+    local share, owner = wanted_shares[index], owner_in(values[index])
+    local can_take = owner == old or owner == own
     if share then
       local list = shares.read(KEYS[index])
       can_take = list and list.mode == 'shared'
@@ -344,30 +378,52 @@ local function take_over(batch, own, take, terms)
   if take == 'from' then
     ensure_fences()
   end
-  write_batch(batch, wanted_shares)
+  write_batch(batch, batch.first, batch.last)
   for index, share in pairs(take == 'copy' and {} or wanted_shares) do
     if share.owner ~= old then
       shares.remove(shares.read(KEYS[index]), old)
+      shares.save()
     end
   end
-  shares.save()
 end
 
-for priority, enqueue, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*)') do
+for priority, if_refused, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*)') do
   local batch = {
     first = first, last = first + ARGV[at] - 1, record = ARGV[at + 1], ttl = ARGV[at + 2],
-    priority = priority, enqueue = enqueue == 'true',
+    priority = priority, if_refused = if_refused,
   }
-  local own = batch.record:match(' (%S+)')
+  local operand = nil
+  if take ~= 'all' then
+    operand, terms = terms:match('(%S+)(.*)')
+  end
+  wanted_shares = next(wanted_shares) and {} or wanted_shares
+  if terms ~= '' then
+    shares = shares or open_shares()
+    for position, wanted, owner, kind in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
+      wanted_shares[first + position] = {
+        wanted = wanted + 0, owner = owner, is_join = kind ~= 'new', is_written = kind ~= 'join',
+      }
+    end
+  end
   if take == 'all' then
-    take_all(batch, own, terms)
+    take_all(batch)
   elseif take == 'any' then
-    take_any(batch, own, terms + 0)
+    take_any(batch, operand + 0)
   else
-    take_over(batch, own, take, terms)
+    take_over(batch, take, operand)
   end
   first, at = batch.last + 1, at + 3
 end
 
-queues.save(must_write, shares)
-return { lowest, fence, clock, notes }
+-- 5. Post the rows of the waiters behind attempts that have failed, and wake whoever is next.
+
+for index = last_released + 1, next(rows_unless) and last_row or 0 do
+  if rows_unless[index] and not is_decided[KEYS[index]] then
+    queues.post(KEYS[index], rows_unless[index], true)
+    row_notes_end = row_notes_end + 1
+    table.insert(notes, row_notes_end, { index })
+  end
+end
+queues.save(must_write, is_free)
+notes[1], notes[2], notes[3] = lowest, fence, clock
+return notes

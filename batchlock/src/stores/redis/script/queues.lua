@@ -5,9 +5,20 @@
 -- waiting locker, in order: "<priority> <locker> +<expiry in µs>\n". A locker's heartbeat is the
 -- field "\255<locker>". A row counts while it is new, or while its locker has a heartbeat.
 --
+-- A locker's bid for a key is the field "\255<locker> <key>": "<priority> <ttl> <record> <expiry>\n".
+--
 -- A queue may have a thousand rows, so it is never parsed whole. It is searched, cut and joined.
 
----@alias Queue { key: string, text: string, stored: string, settled: string? }
+---@alias Queue { key: string, text: string, stored: string, is_freed: boolean, parsed: string|false,
+---  last: integer?, priority: string?, locker: string? } The last three describe the head of `parsed`.
+
+-- Prints a time in µs. "%d" takes a C long, which may have only 32 bits, and "%.0f" is slow.
+---@param micros integer
+---@return string
+local function print_micros(micros)
+  local low = micros % 1e8
+  return string.format('%d%08d', (micros - low) / 1e8, low)
+end
 
 -- Reads the queues of keys[1..count]. Returns each queue's text by its key, or nil if there are
 -- none.
@@ -19,7 +30,7 @@ local function read_queues(hash, keys, count)
   local texts = nil
   -- `unpack` fails at 8,000 values.
   for from = 1, count, 1000 do
-    local found = redis.call('HMGET', hash, unpack(keys, from, math.min(from + 999, count)))
+    local found = redis.call('HMGET', hash, unpack(keys, from, count - from < 1000 and count or from + 999))
     for offset = 1, #found do
       if found[offset] then
         texts = texts or {}
@@ -36,16 +47,14 @@ end
 ---@param now integer the server's time in µs
 ---@param me string the caller's id
 local function open_queues(hash, texts, now, me)
-  local ROW_TTL, HEARTBEAT_TTL, HASH_TTL_MS = 9500000, 1300000, '1300'
-  -- The bytes at the end of a row: its "+", 16 digits, and a newline.
-  local EXPIRY_SIZE = 18
+  local ROW_TTL, HEARTBEAT_TTL, BID_TTL = 9500000, 1300000, 10000
   local call, find, match, sub = redis.call, string.find, string.match, string.sub
-  local row_end = string.format(' %s +%.0f\n', me, now + ROW_TTL)
+  local row_end = nil
 
-  ---@param heartbeat string|false
+  ---@param field string|false a heartbeat or a bid
   ---@return boolean
-  local function is_unexpired(heartbeat)
-    return (heartbeat and tonumber(match(heartbeat, ' (%d+)\n$')) or 0) > now
+  local function is_unexpired(field)
+    return (field and tonumber(match(field, ' (%d+)\n$', -18)) or 0) > now
   end
 
   -- Finds the first live row at or after `at`. Returns where it starts and ends, its priority, and
@@ -71,42 +80,51 @@ local function open_queues(hash, texts, now, me)
   ---@param queue Queue
   ---@return integer?, string?, string?
   local function head(queue)
-    local at, last, priority, locker = first_alive(queue.text, 1)
-    if at > 1 then
-      queue.text = sub(queue.text, at)
+    if queue.parsed ~= queue.text then
+      local at, last, priority, locker = first_alive(queue.text, 1)
+      if at > 1 then
+        queue.text = sub(queue.text, at)
+      end
+      queue.parsed, queue.last = queue.text, last and last - at + 1
+      queue.priority, queue.locker = priority, locker
     end
-    return last and last - at + 1, priority, locker
+    return queue.last, queue.priority, queue.locker
   end
 
   -- Whether a row goes before a row of the caller's that has the priority `mine`.
   ---@param priority string?
   ---@param locker string?
-  ---@param mine string
+  ---@param mine number
   ---@return boolean
   local function is_ahead(priority, locker, mine)
-    return priority ~= nil and (priority + 0 < mine + 0 or priority + 0 == mine + 0 and locker < me)
+    local lead = priority and mine - priority or -1
+    return lead > 0 or lead == 0 and locker < me
   end
 
   -- Finds the caller's row. Returns where it starts and ends, its priority, and its expiry.
   ---@param text string
-  ---@return integer?, integer?, string?, number?
+  ---@return integer?, integer?, string?, string?
   local function own_row(text)
     local space, before_expiry = find(text, ' ' .. me .. ' +', 1, true)
     if space then
-      local priority = match(sub(text, math.max(space - 20, 1), space - 1), '[^\n]*$')
+      -- Nearly every priority has 16 digits, which saves a search backwards.
+      local priority = space == 17 and match(text, '^%d+') or space > 17 and match(text, '^\n(%d+)', space - 17)
+      if not priority or #priority ~= 16 then
+        priority = match(sub(text, math.max(space - 20, 1), space - 1), '[^\n]*$')
+      end
       local expiry, after = match(text, '^(%d*)\n?()', before_expiry + 1)
-      return space - #priority, after - 1, priority, tonumber(expiry) or 0
+      return space - #priority, after - 1, priority, expiry
     end
   end
 
   -- Finds where a row of the caller's belongs, by binary search.
   ---@param text string
-  ---@param mine string
+  ---@param mine number
   ---@return integer
   local function place(text, mine)
     local low, high = 1, #text + 1
     while low < high do
-      local at = (find(text, '\n', math.floor((low + high) / 2), true) or high) + 1
+      local at = (find(text, '\n', (low + high) / 2, true) or high) + 1
       at = at < high and at or low
       local priority, locker, after = match(text, '^(%-?%d+) (%S+) %S+\n()', at)
       if is_ahead(priority, locker, mine) then
@@ -126,14 +144,24 @@ local function open_queues(hash, texts, now, me)
   ---@param needed boolean?
   ---@return Queue?
   local function open(key, needed)
-    if not by_key[key] and (texts[key] or needed) then
+    local queue = by_key[key]
+    if not queue and (texts[key] or needed) then
       local text = texts[key] or ''
-      -- `settled` is the head as it was found. It needs no wake-up, unless the key or a share is
-      -- freed.
-      by_key[key] = { key = key, text = text, stored = text, settled = match(text, '^%S+ %S+') }
-      opened[#opened + 1] = by_key[key]
+      queue = {
+        key = key, text = text, stored = text, is_freed = false,
+        parsed = false, last = false, priority = false, locker = false,
+      }
+      by_key[key], opened[#opened + 1] = queue, queue
     end
-    return by_key[key]
+    return queue
+  end
+
+  -- Without channel rights this returns an error, and the waiter polls instead.
+  ---@param locker string
+  ---@param message string
+  ---@return integer|table
+  local function publish(locker, message)
+    return redis.pcall('PUBLISH', match(hash, '^[^\255]*') .. 'wake:' .. locker, message)
   end
 
   local queues = {}
@@ -155,7 +183,7 @@ local function open_queues(hash, texts, now, me)
     elseif locker == me then
       theirs, locker = select(3, first_alive(queue.text, last + 1))
     end
-    return is_ahead(theirs, locker, priority)
+    return is_ahead(theirs, locker, priority + 0)
   end
 
   -- The other lockers' live rows, in order. Each is a priority, and the locker's heartbeat or
@@ -178,11 +206,11 @@ local function open_queues(hash, texts, now, me)
   ---@param priority string
   ---@param fresh boolean
   function queues.post(key, priority, fresh)
+    row_end = row_end or ' ' .. me .. ' +' .. print_micros(now + ROW_TTL) .. '\n'
     local row, stored = priority .. row_end, texts[key] or ''
     -- This is a shortcut. One locker may post tens of thousands of rows again, each alone in its
-    -- queue.
-    if fresh and not by_key[key] and #stored == #row
-      and sub(stored, 1, -EXPIRY_SIZE) == sub(row, 1, -EXPIRY_SIZE) then
+    -- queue. A row's last 17 bytes are its expiry and a newline.
+    if fresh and not by_key[key] and #stored == #row and sub(stored, 1, -18) == sub(row, 1, -18) then
       texts[key] = row
       call('HSET', hash, key, row)
       return
@@ -190,11 +218,11 @@ local function open_queues(hash, texts, now, me)
     local queue = open(key, true)
     local text = queue.text
     local first, last, old_priority, expiry = own_row(text)
-    if old_priority == priority and expiry > now and not fresh then
+    if old_priority == priority and not fresh and (tonumber(expiry) or 0) > now then
       return
     elseif old_priority ~= priority then
       text = first and sub(text, 1, first - 1) .. sub(text, last + 1) or text
-      first = place(text, priority)
+      first = place(text, priority + 0)
       last = first - 1
     end
     queue.text = sub(text, 1, first - 1) .. row .. sub(text, last + 1)
@@ -206,7 +234,7 @@ local function open_queues(hash, texts, now, me)
   function queues.withdraw(key, priority)
     local queue = open(key)
     local first, last, old_priority = own_row(queue and queue.text or '')
-    if first and (tonumber(old_priority) or 0) <= priority + 0 then
+    if first and (old_priority == priority or (tonumber(old_priority) or 0) <= priority + 0) then
       queue.text = sub(queue.text, 1, first - 1) .. sub(queue.text, last + 1)
     end
   end
@@ -214,8 +242,42 @@ local function open_queues(hash, texts, now, me)
   ---@param key string
   function queues.note_freed(key)
     if open(key) then
-      by_key[key].settled = nil
+      by_key[key].is_freed = true
     end
+  end
+
+  -- Gives a free key to the bid of the locker that heads its queue, if that bid is open and the locker
+  -- is listening. `grant` writes the key, and returns the fence. This returns the key's new record.
+  ---@param key string
+  ---@param grant fun(record: string, ttl: string): string
+  ---@return string?
+  function queues.accept_bid(key, grant)
+    local queue = by_key[key]
+    local last, priority, locker = head(queue)
+    local field = '\255' .. locker .. ' ' .. key
+    local bid = call('HMGET', hash, field)[1]
+    local for_priority, ttl, at, owner = match(bid or '', '^(%S+) (%d+) ()%S+ (%S+) ')
+    if for_priority ~= priority or not is_unexpired(bid) then
+      return nil
+    end
+    call('HDEL', hash, field)
+    local record = sub(bid, at, -19)
+    -- A process that has died has no connection, and must not be given a whole lease.
+    local listeners = publish(locker, owner .. ':' .. grant(record, ttl) .. ' ' .. key)
+    if type(listeners) ~= 'number' or listeners == 0 then
+      call('DEL', key)
+      return nil
+    end
+    queue.text = sub(queue.text, last + 1)
+    return record
+  end
+
+  ---@param key string
+  ---@param batch { priority: string, ttl: string, record: string }
+  function queues.place_bid(key, batch)
+    local expiry = print_micros(now + BID_TTL)
+    local bid = batch.priority .. ' ' .. batch.ttl .. ' ' .. batch.record .. ' ' .. expiry .. '\n'
+    call('HSET', hash, '\255' .. me .. ' ' .. key, bid)
   end
 
   -- Sets the caller's heartbeat. Returns whether the previous one was still alive.
@@ -223,7 +285,7 @@ local function open_queues(hash, texts, now, me)
   ---@return boolean
   function queues.set_heartbeat(process)
     local was_alive = is_unexpired(call('HMGET', hash, '\255' .. me)[1])
-    call('HSET', hash, '\255' .. me, string.format('%s %.0f\n', process, now + HEARTBEAT_TTL))
+    call('HSET', hash, '\255' .. me, process .. ' ' .. print_micros(now + HEARTBEAT_TTL) .. '\n')
     return was_alive
   end
 
@@ -231,38 +293,42 @@ local function open_queues(hash, texts, now, me)
     call('HDEL', hash, '\255' .. me)
   end
 
-  -- Writes the queues that have changed, and wakes each head whose turn may have come. If a key has
-  -- shares, only the head knows whether it has room, so the head is woken to find out.
+  -- Writes the queues that have changed. It wakes each head that is new or whose key was freed, unless
+  -- the key is held exclusively. If a key has shares, only the head knows whether it has room.
   ---@param must_write boolean write something even if no queue changed
-  ---@param shares table
-  function queues.save(must_write, shares)
-    for _, queue in ipairs(opened) do
-      local _, priority, locker = head(queue)
+  ---@param is_free table<string, boolean> which keys are known to be free, or else held exclusively
+  function queues.save(must_write, is_free)
+    for index = 1, #opened do
+      local queue = opened[index]
+      local key, _, priority, locker = queue.key, head(queue)
       if queue.text ~= queue.stored then
         must_write = true
         if priority then
-          call('HSET', hash, queue.key, queue.text)
+          call('HSET', hash, key, queue.text)
         else
-          call('HDEL', hash, queue.key)
+          call('HDEL', hash, key)
         end
       end
-      if priority and priority .. ' ' .. locker ~= queue.settled
-        and (call('EXISTS', queue.key) == 0 or shares.read(queue.key)) then
-        -- Without channel rights this fails, and the waiter polls instead.
-        local channel = match(hash, '^[^\255]*') .. 'wake:' .. locker
-        redis.pcall('PUBLISH', channel, priority .. ' ' .. queue.key)
+      if priority and is_free[key] ~= false
+        and (queue.is_freed or find(queue.stored, priority .. ' ' .. locker .. ' ', 1, true) ~= 1)
+        and (is_free[key] or call('EXISTS', key) == 0
+          or sub(call('MGET', key)[1] or '', 1, 12) == 'batchlock/2 ') then
+        publish(locker, priority .. ' ' .. key)
       end
     end
+    -- A busy hash never expires, so about one write in 17 also clears out a few dead fields.
+    if must_write and call('PEXPIRE', hash, '1300') == 1 and now % 17 < 1 then
+      queues.sweep()
+    end
+  end
 
-    if must_write and call('PEXPIRE', hash, HASH_TTL_MS) == 1 then
-      -- A busy hash never expires, so each write also clears out a few fields whose lockers died.
-      local sample = call('HRANDFIELD', hash, '2', 'WITHVALUES')
-      for index = 1, #sample, 2 do
-        local field, text = sample[index], sample[index + 1]
-        if sub(field, 1, 1) == '\255' and not is_unexpired(text)
-          or sub(field, 1, 1) ~= '\255' and first_alive(text, 1) > #text then
-          call('HDEL', hash, field)
-        end
+  function queues.sweep()
+    local sample = call('HRANDFIELD', hash, '8', 'WITHVALUES')
+    for index = 1, #sample, 2 do
+      local field, text = sample[index], sample[index + 1]
+      if sub(field, 1, 1) == '\255' and not is_unexpired(text)
+        or sub(field, 1, 1) ~= '\255' and first_alive(text, 1) > #text then
+        call('HDEL', hash, field)
       end
     end
   end

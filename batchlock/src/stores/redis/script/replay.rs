@@ -10,11 +10,11 @@ use testkit::Server;
 
 use super::scripts::{Form, RESTORE, Scripts, source};
 use crate::protocol::{
-    Acquire, Action, Admin, Call, CallKind, Heartbeat, HolderId, Identity, Issuer, Key, KeyMap,
-    Keys, Mode, Op, Priority, Renew, RequestedMode, Route, SetRow, Share, Source, Take, Ticket,
-    Token, Verdict,
+    Acquire, Action, Admin, Call, CallKind, Heartbeat, HolderId, Identity, IfRefused, Issuer, Key,
+    KeyMap, Keys, Mode, Op, Priority, Renew, RequestedMode, Route, SetRow, Share, Signal, Source,
+    Take, Ticket, Token, Verdict,
 };
-use crate::stores::memory::{Lifetimes, Memory};
+use crate::stores::memory::{Lifetimes, Memory, Wake};
 use crate::stores::recovery::{Restoration, Restore};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -102,7 +102,9 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
             let label = LABELS[rng.usize(..3)]
                 .repeat([1, 1, 4096 / LABELS[1].len()][rng.usize(..3)])
                 .into();
-            let acquire = Acquire { token, ttl, label, priority, enqueue: rng.u8(..3) == 0, take };
+            let if_refused =
+                [IfRefused::Enqueue, IfRefused::Leave, IfRefused::Leave][rng.usize(..3)];
+            let acquire = Acquire { token, ttl, label, priority, if_refused, take };
             return Op { keys, action: Action::Acquire(acquire) };
         }
         9..=13 => return Op::release(pick(rng, lease_size), token, mode),
@@ -113,7 +115,9 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
         }
         18..=20 => {
             let withdraw = SetRow::Withdraw { priority, is_last: rng.u8(..4) == 0 };
-            (Action::SetRow(if rng.bool() { SetRow::Post(priority) } else { withdraw }), 1)
+            let changes =
+                [SetRow::Post(priority), SetRow::PostUnlessTaken(priority), withdraw, withdraw];
+            (Action::SetRow(changes[rng.usize(..4)]), 1)
         }
         21 | 22 => (Action::Admin(Admin::Inspect), 5),
         30 | 31 => (Action::Admin(Admin::ReadQueue), 1),
@@ -160,6 +164,25 @@ fn random_call(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> (Call, Route) {
         call.add(op);
     }
     (call, route)
+}
+
+/// The call with which a locker passes a hot key on: it releases the key, and its next waiter bids.
+fn random_bidding_call(rng: &mut Rng, now: Duration) -> (Call, Route) {
+    let (key, token, mut call) = (Key::from("hot key"), Token(0), Call::empty(CallKind::Lock));
+    let priority = Priority(now.as_micros() as i64 - 1000 * rng.i64(0..4));
+    let (label, ttl) = (LABELS[rng.usize(..3)].into(), rng.u32(1..4) * Duration::from_millis(100));
+    let (if_refused, take) = (IfRefused::Bid, Take::EXCLUSIVE);
+    let ops = [
+        (6, Op::release([key.clone()].into(), token, Mode::Exclusive).action),
+        (2, Action::SetRow(SetRow::PostUnlessTaken(priority))),
+        (7, Action::Acquire(Acquire { token, ttl, label, priority, if_refused, take })),
+    ];
+    for (eighths, action) in ops {
+        if rng.u8(..8) < eighths || eighths == 7 && call.keys().count() == 0 {
+            call.add(Op::on(key.clone(), action));
+        }
+    }
+    (call, Route { has_helpers: true, allows_bids: rng.u8(..8) > 0, slot: None })
 }
 
 /// Restores a random lease with the script whose hash is given and in the model, and returns how
@@ -217,23 +240,26 @@ fn the_memory_store_and_the_script_agree() {
     let hashes: [String; 4] = CallKind::ALL.map(|kind| {
         let tamed = (include_str!("replay.lua").to_owned() + source(kind))
             .replace("'1300'", "'3600000'")
-            .replace("hash, '2', 'WITHVALUES'", "hash, '0', 'WITHVALUES'");
+            .replace("hash, '8', 'WITHVALUES'", "hash, '0', 'WITHVALUES'");
         server.get(("SCRIPT", "LOAD", tamed))
     });
 
     let restore: String =
         server.get(("SCRIPT", "LOAD", include_str!("replay.lua").to_owned() + RESTORE));
 
-    let (mut wakes_seen, mut most_holders, mut keys_restored) = (0, 0, 0);
-    for seed in testkit::seeds(40) {
+    let (mut wakes_seen, mut most_holders, mut keys_restored, mut bids_won) = (0, 0, 0, 0);
+    for seed in testkit::seeds(50) {
         server.run("FLUSHALL");
         let (mut rng, mut memory) = (Rng::with_seed(seed.0), Memory::new(Lifetimes::REAL));
         let (mut now, most_steps) = (Duration::from_secs(1_800_000_000), [1, 3, 8][rng.usize(..3)]);
         let mut seen = Vec::new();
+        // A bid lasts for only a few of the shorter steps.
+        let is_hot = seed.0 % 5 == 4;
+        let (step, lockers) = if is_hot { (1, 3) } else { (100, scripts.len()) };
         for _ in 0..200 {
-            now += rng.u32(..=most_steps) * Duration::from_millis(100);
+            now += rng.u32(..=most_steps) * Duration::from_millis(step);
             redis::cmd("SET").arg(("clock", now.as_micros() as u64)).exec(&mut connection).unwrap();
-            let script = &scripts[rng.usize(..scripts.len())];
+            let script = &scripts[rng.usize(..lockers)];
             while rng.u8(..5) == 0 {
                 let (real, model) = restore_in_both(
                     &mut rng,
@@ -244,7 +270,10 @@ fn the_memory_store_and_the_script_agree() {
                 assert_eq!(real, model);
                 keys_restored += real;
             }
-            let (call, route) = random_call(&mut rng, &seen);
+            let (call, route) = match is_hot && rng.u8(..8) > 0 {
+                true => random_bidding_call(&mut rng, now),
+                false => random_call(&mut rng, &seen),
+            };
             let mut command = redis::cmd("EVALSHA").arg(&hashes[call.kind() as usize]).take();
             for argument in script.encode(&call, route, Form::Hash).args_iter().skip(2) {
                 let redis::Arg::Simple(bytes) = argument else { unreachable!() };
@@ -267,19 +296,22 @@ fn the_memory_store_and_the_script_agree() {
 
             redis::cmd("PUBLISH").arg(("end", "")).exec(&mut connection).unwrap();
             let messages = std::iter::repeat_with(|| listener.get_message().unwrap());
-            let messages = messages.map(|it| {
-                format!("{} {}", it.get_channel_name(), it.get_payload::<String>().unwrap())
-            });
-            let mut published: Vec<_> = messages.take_while(|message| message != "end ").collect();
-            let mut expected: Vec<_> = wakes
-                .iter()
-                .map(|it| format!("p:wake:{} {} p:{}", it.locker, it.priority.0, it.key))
-                .collect();
+            let read = |message: redis::Msg| {
+                let locker = message.get_channel_name().strip_prefix("p:wake:")?.to_owned();
+                let script = scripts.iter().find(|it| it.identity.id == locker).unwrap();
+                let (_, signal) =
+                    script.decode_message(&message.get_payload::<String>().unwrap()).unwrap();
+                Some(format!("{:?}", Wake { locker, signal }))
+            };
+            let mut published = Vec::from_iter(messages.map_while(read));
+            let mut expected = Vec::from_iter(wakes.iter().map(|wake| format!("{wake:?}")));
             published.sort();
             expected.sort();
             assert_eq!(published, expected, "{call:?}");
             wakes_seen += wakes.len();
+            bids_won +=
+                wakes.iter().filter(|it| matches!(it.signal, Signal::BidWon { .. })).count();
         }
     }
-    assert!(wakes_seen > 0 && most_holders > 1 && keys_restored > 0);
+    assert!(wakes_seen > 0 && most_holders > 1 && keys_restored > 0 && bids_won > 0);
 }

@@ -303,14 +303,14 @@ local function open_shares()
     return count, count < wanted, soonest and share_at(list, soonest).expiry - list.now or ttl
   end
 
-  -- Returns { ttl, value } if the key exists, and its usage. The value is false unless the key is a
-  -- string. Of a list, it has only the share that expires first.
+  -- Returns the key's usage, and its TTL and value if it exists. The value is false unless the key is
+  -- a string. Of a list, it has only the share that expires first.
   ---@param key string
-  ---@return table|false, number
+  ---@return number, number?, string|false?
   function shares.one_holder(key)
     local ttl = call('PTTL', key)
     if ttl == -2 then
-      return false, 0
+      return 0
     end
     local value = by_key[key] and by_key[key].text or call('MGET', key)[1]
     local list, count, soonest = shares.read(key, value or ''), nil, nil
@@ -318,11 +318,11 @@ local function open_shares()
       count, soonest = survey(list)
     end
     if not soonest then
-      return { ttl, value }, -1
+      return -1, ttl, value
     end
     local share = share_at(list, soonest)
     local text = header(list.mode, share.expiry) .. sub(list.text, share.first, share.last)
-    return { share.expiry - list.now, text }, list.mode == 'shared' and -2 or count
+    return list.mode == 'shared' and -2 or count, share.expiry - list.now, text
   end
 
   -- Writes the keys that were edited.

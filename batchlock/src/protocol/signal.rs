@@ -1,0 +1,26 @@
+//! What a store reports without being asked.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::identity::Token;
+use super::keys::Key;
+use super::op::Priority;
+use super::slot::ServerId;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Signal {
+    /// The key may have room, and this locker heads its queue with this priority.
+    Wake(Key, Priority),
+    /// This locker's bid has been granted the key with this fence, and its row is gone.
+    BidWon { key: Key, token: Token, fence: u64 },
+    /// Wake-ups have started or stopped arriving from a server.
+    Listening(ServerId, bool),
+    /// A connection has ended or a grace has begun, so the server may have lost keys. It is `None`
+    /// if it is no longer a primary.
+    Disconnected(Option<ServerId>),
+    /// The store is a cluster, and these are the owners of its slots.
+    Owners(Arc<[ServerId]>),
+    /// One of a cluster's primaries has just read its clock, which showed `micros` since 1970.
+    Clock { server: ServerId, micros: u64, round_trip: Duration },
+}

@@ -21,7 +21,7 @@ use super::pending::{Pending, ResendPolicy};
 use super::quorum::{Members, Quorum};
 use super::vote::{Decision, Rule, Vote};
 use crate::protocol::{
-    Acquire, Action, Error, Fault, Keys, Op, Release, Reply, RequestId, Result, ServerId, StoreId,
+    Acquire, Action, Error, Fault, Key, Keys, Op, Release, Reply, RequestId, Result, ServerId, StoreId,
 };
 use crate::support::{Timers, earliest};
 use crate::transport::{
@@ -200,6 +200,12 @@ impl<P> Dispatch<P> {
             (tag.pending, answer)
         };
         sent.into_fragments().zip(verdicts).map(answer)
+    }
+
+    /// Whether the store has yet to answer a change of this locker's row for `key`. What it says
+    /// about that row is then out of date. A quorum's members may differ, so this is never so there.
+    pub(crate) fn has_row_change(&self, key: &Key) -> bool {
+        !self.quorum().has_several() && self.outboxes.iter().any(|it| it.has_row_change(key))
     }
 
     pub(crate) fn is_pending(&self, id: PendingId) -> bool {

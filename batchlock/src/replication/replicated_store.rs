@@ -392,7 +392,10 @@ impl<P> ReplicatedStore<P> {
         let (slots, origin) = (self.dispatch.slots(), Origin(member.into()));
         match signal {
             Signal::Wake(key, priority) => {
-                self.rows.note_wake(&key, priority);
+                match self.dispatch.has_row_change(&key) {
+                    true => self.rows.note_stale_wake(&key, priority, now),
+                    false => self.rows.note_wake(&key, priority),
+                }
                 self.notices.push_back(Notice::WakeUp(key, origin));
             }
             Signal::BidWon { key, token, fence } => {
@@ -426,7 +429,10 @@ impl<P> ReplicatedStore<P> {
 
     fn handle_answer(&mut self, pending: PendingId, answer: Answer, now: Instant) {
         let posted = posted_row(&answer.op, &answer.verdict).map(|(key, it)| (key.clone(), it));
-        if !self.dispatch.is_outrun(pending) {
+        let is_row = matches!(answer.op.action, Action::SetRow(_));
+        if is_row && self.dispatch.has_row_change(&answer.op.keys[0]) {
+            // Noting this would undo the later change here, and it would be sent again.
+        } else if !self.dispatch.is_outrun(pending) {
             self.rows.note(&answer.op, &answer.verdict, self.dispatch.slots(), now);
         } else if let Some((key, priority)) = &posted {
             // The other members have moved on, so this member's row may now differ from theirs.

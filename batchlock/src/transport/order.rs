@@ -61,6 +61,10 @@ impl Order {
         fragment.is_row() && self.latest_row.get(&fragment.op.keys[0]) != fragment.tag.node.as_ref()
     }
 
+    pub(crate) fn has_row_change(&self, key: &Key) -> bool {
+        self.latest_row.contains_key(key)
+    }
+
     /// Holds a fragment until the nodes before it have finished. Returns it if they already have.
     pub(crate) fn hold_back(&mut self, fragment: Fragment) -> Option<Fragment> {
         match fragment.tag.node.map(|id| self.node(id)).filter(|node| node.waits > 0) {

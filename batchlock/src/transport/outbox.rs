@@ -13,7 +13,7 @@ use super::lane::{Lane, MEMORY, Traffic};
 use super::order::Order;
 use super::resend::Resend;
 use super::slots::Slots;
-use crate::protocol::{Action, CallKind, Error, Fault, Reply, ServerId, Slot, StoreId};
+use crate::protocol::{Action, CallKind, Error, Fault, Key, Reply, ServerId, Slot, StoreId};
 use crate::support::earliest;
 
 /// The most keys in a call, which keeps the store's pauses short. A single batch may still be
@@ -91,6 +91,11 @@ impl Outbox {
             fragment.tag.node = (!fragment.kind().is_upkeep()).then(|| self.order.enter(&fragment));
             self.schedule(fragment, now);
         }
+    }
+
+    /// Whether a change of this locker's row for `key` has yet to be answered.
+    pub(crate) fn has_row_change(&self, key: &Key) -> bool {
+        self.order.has_row_change(key)
     }
 
     pub(crate) fn can_send(&self) -> bool {

@@ -123,6 +123,14 @@ impl Rows {
         }
     }
 
+    /// A wake-up has crossed a change of the row. That change nearly always corrects the row, so a
+    /// further one can wait for the next heartbeat.
+    pub(crate) fn note_stale_wake(&mut self, key: &Key, priority: Priority, now: Instant) {
+        let row = self.rows.entry(key.clone()).or_default();
+        row.doubt = row.doubt.max(Some(priority));
+        self.heartbeat_at.get_or_insert(now + self.interval);
+    }
+
     /// Posts a row again at the next poll, although a refusal has just set it.
     pub(crate) fn repost(&mut self, key: &Key) {
         self.unsettle(key).is_due = true;

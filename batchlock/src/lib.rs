@@ -82,4 +82,3 @@ pub use crate::api::waiter::Waiter;
 pub use crate::driver::Stats;
 pub use crate::manager::Backoff;
 pub use crate::protocol::{Diagnosis, Error, ErrorKind, Holder, Mode, Result};
-

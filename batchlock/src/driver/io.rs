@@ -2,11 +2,12 @@
 //!
 //! Whatever is ready when it wakes is sent at once. It never waits to collect more.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::StreamExt;
+use futures_util::future::Either;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -24,6 +25,9 @@ pub(super) async fn run(
     roaming: Roaming,
 ) {
     let (mut calls, mut jobs) = (FuturesUnordered::new(), FuturesUnordered::new());
+    // A `FuturesUnordered` wakes itself whenever it has polled all its futures, which would add a turn
+    // to each lone call. One future that is never woken prevents that.
+    calls.push(Either::Left(pending()));
     let (mut replies, mut signals) = (Vec::new(), Vec::new());
     poll_fn(|cx| {
         collect_ready(&mut calls, &mut replies, cx);
@@ -35,8 +39,8 @@ pub(super) async fn run(
         else {
             return Poll::Ready(());
         };
-        let is_busy = !new_calls.is_empty() && calls.len() + new_calls.len() > 1;
-        calls.extend(new_calls.into_iter().map(|sent| send(&stores, sent)));
+        let is_busy = !new_calls.is_empty() && calls.len() + new_calls.len() > 2;
+        calls.extend(new_calls.into_iter().map(|sent| Either::Right(send(&stores, sent))));
         jobs.extend(new_jobs.into_iter().map(|job| job.run(&stores, shared.clock().now())));
         collect_ready(&mut jobs, &mut Vec::new(), cx);
         collect_ready(&mut calls, &mut replies, cx);

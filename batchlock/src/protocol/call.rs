@@ -153,22 +153,35 @@ impl Call {
 
     /// The operations, in the order of running.
     pub(crate) fn into_ops(self) -> impl Iterator<Item = Op> {
-        fn untyped<A>(ops: Vec<Op<A>>, wrap: fn(A) -> Action) -> impl Iterator<Item = Op> {
+        fn untyped<A>(ops: Vec<Op<A>>, wrap: impl Fn(A) -> Action) -> impl Iterator<Item = Op> {
             ops.into_iter().map(move |Op { keys, action }| Op { keys, action: wrap(action) })
         }
-        let mut all = Vec::new();
+        let (mut releases, mut rows, mut acquires, mut others) = Default::default();
+        match self {
+            Self::Lock { releases: a, rows: b, acquires: c } => {
+                (releases, rows, acquires) = (a, b, c)
+            }
+            Self::Renew(ops) => others = Vec::from_iter(untyped(ops, Action::Renew)),
+            Self::Heartbeat(ops) => others = Vec::from_iter(untyped(ops, Action::Heartbeat)),
+            Self::Admin(ops) => others = Vec::from_iter(untyped(ops, Action::Admin)),
+        }
+        (untyped(releases, Action::Release).chain(untyped(rows, Action::SetRow)))
+            .chain(untyped(acquires, Action::Acquire))
+            .chain(others)
+    }
+
+    pub(crate) fn key_count(&self) -> usize {
+        fn count<A>(ops: &[Op<A>]) -> usize {
+            ops.iter().map(|op| op.keys.len()).sum()
+        }
         match self {
             Self::Lock { releases, rows, acquires } => {
-                all.reserve_exact(releases.len() + rows.len() + acquires.len());
-                all.extend(untyped(releases, Action::Release));
-                all.extend(untyped(rows, Action::SetRow));
-                all.extend(untyped(acquires, Action::Acquire));
+                count(releases) + count(rows) + count(acquires)
             }
-            Self::Renew(ops) => all.extend(untyped(ops, Action::Renew)),
-            Self::Heartbeat(ops) => all.extend(untyped(ops, Action::Heartbeat)),
-            Self::Admin(ops) => all.extend(untyped(ops, Action::Admin)),
+            Self::Renew(ops) => count(ops),
+            Self::Heartbeat(ops) => count(ops),
+            Self::Admin(ops) => count(ops),
         }
-        all.into_iter()
     }
 
     /// Every operation's keys, in the order of running.

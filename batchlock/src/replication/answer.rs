@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use smallvec::SmallVec;
-
 use super::message::Incarnations;
 use super::quorum::{Members, Quorum};
 use crate::protocol::{
@@ -37,7 +35,7 @@ pub(crate) type OpResult = Result<Outcome, Failure>;
 #[derive(Debug)]
 pub(crate) struct Outcome {
     /// The answers that count. There are several only on a cluster or a quorum.
-    pub(super) answers: SmallVec<[Answer; 1]>,
+    pub(super) answers: Vec<Answer>,
     pub(super) is_won: bool,
     /// The members on which any of the operation may have run.
     pub(super) reached: Members,

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
 
 use super::answer::{Answer, OpResult, Outcome, ReleasedLease, find_lost_key};
 use super::message::Message;
@@ -21,7 +20,8 @@ use super::pending::{Pending, ResendPolicy};
 use super::quorum::{Members, Quorum};
 use super::vote::{Decision, Rule, Vote};
 use crate::protocol::{
-    Acquire, Action, Error, Fault, Key, Keys, Op, Release, Reply, RequestId, Result, ServerId, StoreId,
+    Acquire, Action, Error, Fault, Key, Keys, Op, Release, Reply, RequestId, Result, ServerId,
+    StoreId,
 };
 use crate::support::{Timers, earliest};
 use crate::transport::{
@@ -30,7 +30,7 @@ use crate::transport::{
 
 /// Each operation has a purpose of type `P`, which is handed back with its result.
 pub(crate) struct Dispatch<P> {
-    pending: HashMap<PendingId, Pending<P>>,
+    pending: HashMap<PendingId, Box<Pending<P>>>,
     issued: u64,
     timers: Timers<PendingId>,
     results: VecDeque<(P, OpResult)>,
@@ -224,10 +224,11 @@ impl<P> Dispatch<P> {
         let Some(pending) = pending else { return };
         pending.vote.note_answer(&answer);
         pending.stages.take_if(|stages| !stages.note(&answer.verdict));
+        pending.answers.push(answer);
         if pending.vote.open().is_empty() {
             pending.send_next_stage(&mut self.outboxes, now);
         }
-        self.count(id, Some(answer), now);
+        self.count(id, now);
     }
 
     /// Resends a failed call's fragments where that is safe, and fails the rest.
@@ -239,7 +240,7 @@ impl<P> Dispatch<P> {
             let (id, plan) =
                 (fragment.tag.pending, resend::plan(&mut fragment, fault, was_with_others));
             let is_given_up = plan.is_none() && fragment.kind().is_upkeep();
-            if let Some(Pending { vote, policy, .. }) = self.pending.get_mut(&id) {
+            if let Some(Pending { vote, policy, .. }) = self.pending.get_mut(&id).map(Box::as_mut) {
                 if !fault.may_have_run() {
                     vote.note_not_run(member);
                 }
@@ -247,7 +248,7 @@ impl<P> Dispatch<P> {
                 if vote.open().has(member) && (plan.is_none() || since + timeout <= now) {
                     let keys = is_given_up.then(|| fragment.op.keys.len());
                     vote.note_failure(member, keys, (fault.error(), plan.is_some()));
-                    self.count(id, None, now);
+                    self.count(id, now);
                 }
             }
             // A fragment that must not be resent still keeps its place in the order, and is dropped
@@ -267,7 +268,7 @@ impl<P> Dispatch<P> {
             && let Some(id) = self.timers.due(now)
         {
             self.pending.get_mut(&id).expect(PENDING).check_silence(&self.outboxes, now);
-            self.count(id, None, now);
+            self.count(id, now);
         }
         self.results.pop_front()
     }
@@ -286,45 +287,54 @@ impl<P> Dispatch<P> {
         earliest([self.timers.next(), self.outboxes.deadline(), self.admission.deadline()])
     }
 
-    /// Gives an operation its result, if the `latest` answer or the time has decided its vote.
-    fn count(&mut self, id: PendingId, latest: Option<Answer>, now: Instant) {
+    /// Gives an operation its result, if its answers or the time have decided its vote.
+    fn count(&mut self, id: PendingId, now: Instant) {
         let pending = self.pending.get_mut(&id).expect(PENDING);
         let Some(decision) = pending.vote.decide(self.outboxes.lagging(), now) else {
-            pending.answers.extend(latest);
             let next = earliest([pending.check_at, pending.vote.closes_at()]);
             return self.timers.set(&id, &mut pending.timer, next);
         };
-        let Pending { purpose, vote, answers, released, .. } = self.remove(id);
+        let pending = self.remove(id);
+        let Pending { purpose, ref vote, mut answers, ref released, .. } = *pending;
         let (counted, is_won) = match decision {
             Decision::Won(members) => (members, true),
             Decision::Defeated => (Members::ALL, false),
             Decision::Failed(failure) => return self.results.push_back((purpose, Err(failure))),
         };
         self.outboxes.note_passed(vote.open(), now);
-        let answers = answers.into_iter().chain(latest).filter(|it| counted.has(it.member));
-        let answers = SmallVec::<[_; 1]>::from_iter(answers);
-        let lost_key = find_lost_key(&answers, &released, self.quorum());
+        answers.retain(|it| counted.has(it.member));
+        let lost_key = find_lost_key(&answers, released, self.quorum());
         let outcome = Outcome { answers, is_won, reached: vote.reached(), lost_key };
         self.results.push_back((purpose, Ok(outcome)));
     }
 
-    fn begin(&mut self, purpose: P, policy: ResendPolicy, rule: Rule) -> (PendingId, Pending<P>) {
+    fn begin(
+        &mut self,
+        purpose: P,
+        policy: ResendPolicy,
+        rule: Rule,
+    ) -> (PendingId, Box<Pending<P>>) {
         self.issued += 1;
         (PendingId(self.issued), Pending::new(purpose, policy, Vote::new(self.quorum(), rule)))
     }
 
-    fn insert(&mut self, id: PendingId, mut pending: Pending<P>, now: Instant) {
+    fn insert(&mut self, id: PendingId, mut pending: Box<Pending<P>>, now: Instant) {
         if pending.vote.open().is_empty() {
             let (answers, reached, lost_key) = Default::default();
             let outcome = Outcome { answers, is_won: true, reached, lost_key };
             return self.results.push_back((pending.purpose, Ok(outcome)));
         }
         pending.check_at = pending.policy.since().map(|since| since + self.response_timeout());
+        // Members that were not asked count as having answered, which may decide the vote already.
+        let may_be_decided = pending.vote.open() != self.quorum().all();
+        self.timers.set(&id, &mut pending.timer, pending.check_at);
         self.pending.insert(id, pending);
-        self.count(id, None, now);
+        if may_be_decided {
+            self.count(id, now);
+        }
     }
 
-    fn remove(&mut self, id: PendingId) -> Pending<P> {
+    fn remove(&mut self, id: PendingId) -> Box<Pending<P>> {
         let mut pending = self.pending.remove(&id).expect(PENDING);
         self.timers.set(&id, &mut pending.timer, None);
         pending

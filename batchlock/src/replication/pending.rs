@@ -22,7 +22,6 @@ pub(crate) struct Pending<P> {
     pub(crate) timer: Timer,
     pub(crate) stages: Option<Box<Stages>>,
     pub(crate) vote: Vote,
-    /// The answers that came before the deciding one. Usually there are none.
     pub(crate) answers: Vec<Answer>,
     /// The leases that it releases on a quorum, in order of token.
     pub(super) released: Vec<ReleasedLease>,
@@ -42,9 +41,10 @@ pub(crate) enum ResendPolicy {
 }
 
 impl<P> Pending<P> {
-    pub(crate) fn new(purpose: P, policy: ResendPolicy, vote: Vote) -> Self {
-        let (keys, check_at, timer, stages, answers, released) = Default::default();
-        Self { purpose, keys, policy, check_at, timer, stages, vote, answers, released }
+    pub(crate) fn new(purpose: P, policy: ResendPolicy, vote: Vote) -> Box<Self> {
+        let ((keys, check_at, timer, stages, released), answers) =
+            (Default::default(), Vec::with_capacity(1));
+        Box::new(Self { purpose, keys, policy, check_at, timer, stages, vote, answers, released })
     }
 
     /// Queues the fragment for each of `members`.

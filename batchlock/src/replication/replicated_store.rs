@@ -152,7 +152,7 @@ impl<P> ReplicatedStore<P> {
         first_waiter: impl Fn(&Key) -> Option<Priority>,
         now: Instant,
     ) -> Survey {
-        let (mut answers, time, mut own) = (outcome.answers.into_vec(), self.time(now), None);
+        let (mut answers, time, mut own) = (outcome.answers, self.time(now), None);
         for Answer { op, verdict, .. } in &mut answers {
             let Verdict::Queued(entries) = verdict else { continue };
             // Priorities follow the clock that is furthest ahead, which may not be this server's.
@@ -296,6 +296,9 @@ impl<P> ReplicatedStore<P> {
 
     /// Sends the heartbeats that are due.
     pub(crate) fn send_heartbeats(&mut self, now: Instant) {
+        if self.rows.deadline().is_none_or(|due| now < due) {
+            return;
+        }
         for (slot, ops) in self.rows.poll_heartbeats(self.clock.time(now), now) {
             self.dispatch.submit(
                 Task::Heartbeat(slot),

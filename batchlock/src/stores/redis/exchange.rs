@@ -42,7 +42,7 @@ impl Redis {
         check: Vec<Cmd>,
     ) -> Result<(ServerReply, Vec<Value>), Fault> {
         let script = self.scripts.encode(call, how.route, how.form);
-        let (wait, allowance) = (self.replica_wait(call), allowance(call.keys().count()));
+        let (wait, allowance) = (self.replica_wait(call), allowance(call.key_count()));
         let (value, found, confirmation) = if wait.is_none() && !how.is_asking && check.is_empty() {
             (link.send(&script, allowance).await?, Vec::new(), Ok(Duration::ZERO))
         } else {

@@ -28,8 +28,9 @@ impl Redis {
     }
 
     async fn deliver(&self, call: &Call, route: Route) -> Result<Reply, Fault> {
-        let first_key = call.keys().next().map_or("", |key| key);
-        let slot = || route.slot.unwrap_or_else(|| slot_of(&self.scripts.names.prefix, first_key));
+        let first_key = || call.keys().next().map_or("", |key| key);
+        let slot =
+            || route.slot.unwrap_or_else(|| slot_of(&self.scripts.names.prefix, first_key()));
         let (mut address, mut form, mut is_asking) =
             (self.topology.route(&slot), Form::Hash, false);
         let purpose = if call.kind().is_upkeep() { Use::Upkeep } else { Use::Work };

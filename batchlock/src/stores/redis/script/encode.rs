@@ -9,17 +9,22 @@ use redis::{Cmd, Script};
 
 use super::scripts::{Form, RESTORE, Scripts, source};
 use crate::protocol::{
-    Acquire, Admin, Call, CallKind, HolderId, IfRefused, Key, Mode, Op, Renew, RequestedMode,
-    Route, SetRow, Slot, Take, since_1970,
+    Acquire, Admin, Call, CallKind, HolderId, IfRefused, Key, Mode, Op, Release, Renew,
+    RequestedMode, Route, SetRow, Slot, Take, since_1970,
 };
 use crate::stores::record;
 use crate::stores::recovery::Restoration;
 
 static HASHED: Lazy<[Script; 4]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
 
+/// `single.lua` passes all its keys to one command.
+const MOST_SHORT_KEYS: usize = 1000;
+
+type LockOps<'a> = (&'a [Op<Release>], &'a [Op<SetRow>], &'a [Op<Acquire>]);
+
 impl Scripts {
     pub(crate) fn encode(&self, call: &Call, route: Route, form: Form) -> Cmd {
-        let key_count = call.keys().count();
+        let key_count = call.key_count();
         let most_args = 12 + 3 * key_count.min(64) + key_count;
         let mut cmd = Cmd::with_capacity(most_args, 32 * most_args);
         match form {
@@ -38,52 +43,7 @@ impl Scripts {
         }
         match call {
             Call::Lock { releases, rows, acquires } => {
-                let (releases, shares) = releases
-                    .split_at(releases.partition_point(|op| op.action.mode == Mode::Exclusive));
-                let last_released: usize = releases.iter().map(|op| op.keys.len()).sum();
-                cmd.arg(&self.identity.id);
-                cmd.arg((last_released, last_released + shares.len() + rows.len(), key_count));
-                cmd.arg(shares.is_empty() && is_plain(rows, acquires));
-                for Op { keys, action } in releases {
-                    cmd.arg((
-                        keys.len(),
-                        record::write_stamp(&self.identity, action.token, &mut text),
-                    ));
-                }
-                for Op { action, .. } in shares {
-                    cmd.arg(("leave", self.identity.owner(action.token)));
-                }
-                for Op { action, .. } in rows {
-                    match *action {
-                        SetRow::Post(priority) => cmd.arg(("post", priority.0)),
-                        SetRow::PostUnlessTaken(priority) => cmd.arg(("unless", priority.0)),
-                        SetRow::Withdraw { priority, is_last: false } => {
-                            cmd.arg(("withdraw", priority.0))
-                        }
-                        SetRow::Withdraw { priority, is_last: true } => {
-                            cmd.arg(("last", priority.0))
-                        }
-                    };
-                }
-                let (mut digits, mut terms) =
-                    (itoa::Buffer::new(), String::with_capacity(32 * acquires.len()));
-                let now_ms = digits.format(millis(since_1970()));
-                for Op { keys, action } in acquires {
-                    let Acquire { token, ttl, label, priority, if_refused, take } = action;
-                    record::write_exclusive(&self.identity, *token, now_ms, label, &mut text);
-                    cmd.arg((keys.len(), &text, millis(*ttl)));
-                    terms.push_str(itoa::Buffer::new().format(priority.0));
-                    terms.push_str(match if_refused {
-                        IfRefused::Leave => " leave",
-                        IfRefused::Bid if route.allows_bids => " bid",
-                        IfRefused::Bid | IfRefused::Enqueue => " enqueue",
-                    });
-                    self.write_take(&mut terms, keys, take);
-                    terms.push('\n');
-                }
-                // The terms go as one argument, because each argument costs Redis time even if the
-                // script never reads it.
-                cmd.arg(terms);
+                self.encode_lock(&mut cmd, (releases, rows, acquires), route, &mut text);
             }
             Call::Renew(ops) => {
                 cmd.arg(
@@ -123,6 +83,59 @@ impl Scripts {
             }
         }
         cmd
+    }
+
+    /// Adds the arguments of `lock.lua`, or their short form for `single.lua`.
+    fn encode_lock(&self, cmd: &mut Cmd, ops: LockOps, route: Route, text: &mut String) {
+        let (releases, rows, acquires) = ops;
+        let (releases, shares) =
+            releases.split_at(releases.partition_point(|op| op.action.mode == Mode::Exclusive));
+        let last_released: usize = releases.iter().map(|op| op.keys.len()).sum();
+        let last_row = last_released + shares.len() + rows.len();
+        let last_key = last_row + acquires.iter().map(|op| op.keys.len()).sum::<usize>();
+        let is_plain = shares.is_empty() && is_plain(rows, acquires);
+        let is_single = releases.len() + rows.len() + acquires.len() == 1;
+        let is_long = !(is_plain && is_single && route.has_helpers && last_key <= MOST_SHORT_KEYS);
+        if is_long {
+            cmd.arg((&self.identity.id, last_released, last_row, last_key, is_plain));
+        }
+        for Op { keys, action } in releases {
+            let stamp = record::write_stamp(&self.identity, action.token, text);
+            cmd.arg((is_long.then_some(keys.len()), stamp));
+        }
+        for Op { action, .. } in shares {
+            cmd.arg(("leave", self.identity.owner(action.token)));
+        }
+        for Op { action, .. } in rows {
+            let change = match action {
+                SetRow::Post(_) => "post",
+                SetRow::PostUnlessTaken(_) => "unless",
+                SetRow::Withdraw { is_last: false, .. } => "withdraw",
+                SetRow::Withdraw { is_last: true, .. } => "last",
+            };
+            cmd.arg((change, action.priority().0));
+        }
+        let (mut digits, mut terms) =
+            (itoa::Buffer::new(), String::with_capacity(32 * acquires.len()));
+        let now_ms = digits.format(millis(since_1970()));
+        for Op { keys, action } in acquires {
+            let Acquire { token, ttl, label, priority, if_refused, take } = action;
+            record::write_exclusive(&self.identity, *token, now_ms, label, text);
+            cmd.arg((is_long.then_some(keys.len()), &*text, millis(*ttl)));
+            terms.push_str(itoa::Buffer::new().format(priority.0));
+            terms.push_str(match if_refused {
+                IfRefused::Leave => " leave",
+                IfRefused::Bid if route.allows_bids => " bid",
+                IfRefused::Bid | IfRefused::Enqueue => " enqueue",
+            });
+            self.write_take(&mut terms, keys, take);
+            terms.push('\n');
+        }
+        // The terms go as one argument, because each argument costs Redis time even if the script
+        // never reads it.
+        if is_long || !acquires.is_empty() {
+            cmd.arg(terms);
+        }
     }
 
     pub(crate) fn encode_restoration(

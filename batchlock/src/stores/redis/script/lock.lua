@@ -1,4 +1,5 @@
 -- Releases keys and shares, sets this locker's rows in the queues, and acquires keys, in that order.
+-- single.lua runs first, and has the functions that write a grant.
 --
 -- KEYS   each operation's keys in turn; then, if they are declared, the queues and the fence counter
 -- ARGV   the five values that are read below; then for each
@@ -22,8 +23,8 @@
 -- Redis does not roll a script back, so each operation checks everything before it writes.
 --
 -- Most calls end with step 2. A call's cost is mostly its commands and what Lua allocates: each
--- string, table and function, and each local that a function captures. So the next three functions
--- capture next to nothing, and the code for shares and for queues is opened only if it is needed.
+-- string, table and function, and each local that a function captures. So the code for shares and
+-- for queues is opened only if it is needed.
 
 -- Runs DEL or EXISTS on KEYS[first..last], 1,000 keys at a time: `unpack` fails at 8,000 values.
 ---@param command 'DEL'|'EXISTS'
@@ -38,45 +39,7 @@ local function count(command, first, last)
   return total
 end
 
--- Takes the call's fences, and returns the lowest and the highest, which it also prints. A call owns
--- the fences since the previous call's, up to 1 ms' worth. All its grants share them, because a call
--- never grants an exclusive key twice.
----@param counter string
----@param clock integer
----@return integer, integer, string
-local function take_fences(counter, clock)
-  local printed = print_micros(clock)
-  local stored = redis.call('SET', counter, printed, 'GET')
-  local latest = tonumber(stored) or clock - 1
-  if latest < clock then
-    return latest < clock - 1000 and clock - 999 or latest + 1, clock, printed
-  end
-  -- From 2^53 on, adding 1 no longer changes a Lua number.
-  local can_grow = latest + 1 < 2 ^ 53
-  printed = can_grow and print_micros(latest + 1) or stored
-  redis.call('SET', counter, printed)
-  if not can_grow then
-    error('the fence counter is full')
-  end
-  return latest + 1, latest + 1, printed
-end
-
--- Gives KEYS[first..last] the record. Each command sets the TTL with the value, so no failure can
--- leave a lock without one. MSETEX would be faster, but an atomic slot migration loses what it
--- writes, and an older replica skips it and still confirms WAIT.
----@param first integer
----@param last integer
----@param record string
----@param ttl string
-local function write(first, last, record, ttl)
-  local call, keys = redis.call, KEYS
-  for index = first, last do
-    -- Without GET, each reply would be a table.
-    call('SET', keys[index], record, 'PX', ttl, 'GET')
-  end
-end
-
-local call, unpack, find, KEYS, ARGV = redis.call, unpack, string.find, KEYS, ARGV
+local find = string.find
 local CHUNK = 1000
 
 local me = ARGV[1]
@@ -88,7 +51,7 @@ local queues_key, fence_key = KEYS[last_key + 1], KEYS[last_key + 2]
 -- The next argument to read.
 local at = 6
 -- The reply. Its first three values are filled in last.
-local notes = { 0, 0, 0 }
+local notes = { 0, 0, 0, nil }
 
 -- 1. Release the keys that still bear their operation's stamp.
 
@@ -293,8 +256,8 @@ local function refuse(batch, busy, values, owned)
     queues.place_bid(key, batch)
   end
   local is_first = queues.has_someone_ahead(key, batch.priority) and 0 or 1
-  local note = { index, owned, is_first, has_bid and 1 or 0, 0 }
-  if owner_in(value) then
+  local note = { index, owned, is_first, has_bid and 1 or 0, 0, nil, nil }
+  if value and find(value, 'batchlock/1 ', 1, true) == 1 then
     is_free[key], note[5], note[6], note[7] = false, -1, call('PTTL', key), value
   elseif value or wanted_shares[index] then
     shares = shares or open_shares()

@@ -12,14 +12,6 @@
 ---@alias Queue { key: string, text: string, stored: string, is_freed: boolean, parsed: string|false,
 ---  last: integer?, priority: string?, locker: string? } The last three describe the head of `parsed`.
 
--- Prints a time in µs. "%d" takes a C long, which may have only 32 bits, and "%.0f" is slow.
----@param micros integer
----@return string
-local function print_micros(micros)
-  local low = micros % 1e8
-  return string.format('%d%08d', (micros - low) / 1e8, low)
-end
-
 -- Reads the queues of keys[1..count]. Returns each queue's text by its key, or nil if there are
 -- none.
 ---@param hash string
@@ -164,15 +156,13 @@ local function open_queues(hash, texts, now, me)
     return redis.pcall('PUBLISH', match(hash, '^[^\255]*') .. 'wake:' .. locker, message)
   end
 
-  local queues = {}
-
   -- Whether another locker is ahead of the caller's `priority`, or with none given, of the caller's
   -- row. The caller's own row never counts against it, because it has already ordered its own
   -- waiters.
   ---@param key string
   ---@param priority string?
   ---@return boolean
-  function queues.has_someone_ahead(key, priority)
+  local function has_someone_ahead(key, priority)
     local queue = open(key)
     if not queue then
       return false
@@ -190,7 +180,7 @@ local function open_queues(hash, texts, now, me)
   -- false.
   ---@param key string
   ---@return table[]
-  function queues.others(key)
+  local function others(key)
     local rows, text = {}, texts[key] or ''
     local _, last, priority, locker = first_alive(text, 1)
     while last do
@@ -205,7 +195,7 @@ local function open_queues(hash, texts, now, me)
   ---@param key string
   ---@param priority string
   ---@param fresh boolean
-  function queues.post(key, priority, fresh)
+  local function post(key, priority, fresh)
     row_end = row_end or ' ' .. me .. ' +' .. print_micros(now + ROW_TTL) .. '\n'
     local row, stored = priority .. row_end, texts[key] or ''
     -- This is a shortcut. One locker may post tens of thousands of rows again, each alone in its
@@ -231,7 +221,7 @@ local function open_queues(hash, texts, now, me)
   -- Removes the caller's row, unless the row's priority is later than `priority`.
   ---@param key string
   ---@param priority string
-  function queues.withdraw(key, priority)
+  local function withdraw(key, priority)
     local queue = open(key)
     local first, last, old_priority = own_row(queue and queue.text or '')
     if first and (old_priority == priority or (tonumber(old_priority) or 0) <= priority + 0) then
@@ -240,7 +230,7 @@ local function open_queues(hash, texts, now, me)
   end
 
   ---@param key string
-  function queues.note_freed(key)
+  local function note_freed(key)
     if open(key) then
       by_key[key].is_freed = true
     end
@@ -251,7 +241,7 @@ local function open_queues(hash, texts, now, me)
   ---@param key string
   ---@param grant fun(record: string, ttl: string): string
   ---@return string?
-  function queues.accept_bid(key, grant)
+  local function accept_bid(key, grant)
     local queue = by_key[key]
     local last, priority, locker = head(queue)
     local field = '\255' .. locker .. ' ' .. key
@@ -274,7 +264,7 @@ local function open_queues(hash, texts, now, me)
 
   ---@param key string
   ---@param batch { priority: string, ttl: string, record: string }
-  function queues.place_bid(key, batch)
+  local function place_bid(key, batch)
     local expiry = print_micros(now + BID_TTL)
     local bid = batch.priority .. ' ' .. batch.ttl .. ' ' .. batch.record .. ' ' .. expiry .. '\n'
     call('HSET', hash, '\255' .. me .. ' ' .. key, bid)
@@ -283,21 +273,33 @@ local function open_queues(hash, texts, now, me)
   -- Sets the caller's heartbeat. Returns whether the previous one was still alive.
   ---@param process string
   ---@return boolean
-  function queues.set_heartbeat(process)
+  local function set_heartbeat(process)
     local was_alive = is_unexpired(call('HMGET', hash, '\255' .. me)[1])
     call('HSET', hash, '\255' .. me, process .. ' ' .. print_micros(now + HEARTBEAT_TTL) .. '\n')
     return was_alive
   end
 
-  function queues.remove_heartbeat()
+  local function remove_heartbeat()
     call('HDEL', hash, '\255' .. me)
+  end
+
+  -- Clears out a few dead fields, because a busy hash never expires.
+  local function sweep()
+    local sample = call('HRANDFIELD', hash, '8', 'WITHVALUES')
+    for index = 1, #sample, 2 do
+      local field, text = sample[index], sample[index + 1]
+      if sub(field, 1, 1) == '\255' and not is_unexpired(text)
+        or sub(field, 1, 1) ~= '\255' and first_alive(text, 1) > #text then
+        call('HDEL', hash, field)
+      end
+    end
   end
 
   -- Writes the queues that have changed. It wakes each head that is new or whose key was freed, unless
   -- the key is held exclusively. If a key has shares, only the head knows whether it has room.
   ---@param must_write boolean write something even if no queue changed
   ---@param is_free table<string, boolean> which keys are known to be free, or else held exclusively
-  function queues.save(must_write, is_free)
+  local function save(must_write, is_free)
     for index = 1, #opened do
       local queue = opened[index]
       local key, _, priority, locker = queue.key, head(queue)
@@ -316,23 +318,16 @@ local function open_queues(hash, texts, now, me)
         publish(locker, priority .. ' ' .. key)
       end
     end
-    -- A busy hash never expires, so about one write in 17 also clears out a few dead fields.
+    -- About one write in 17 also sweeps.
     if must_write and call('PEXPIRE', hash, '1300') == 1 and now % 17 < 1 then
-      queues.sweep()
+      sweep()
     end
   end
 
-  function queues.sweep()
-    local sample = call('HRANDFIELD', hash, '8', 'WITHVALUES')
-    for index = 1, #sample, 2 do
-      local field, text = sample[index], sample[index + 1]
-      if sub(field, 1, 1) == '\255' and not is_unexpired(text)
-        or sub(field, 1, 1) ~= '\255' and first_alive(text, 1) > #text then
-        call('HDEL', hash, field)
-      end
-    end
-  end
-
-  return queues
+  return {
+    has_someone_ahead = has_someone_ahead, others = others, post = post, withdraw = withdraw,
+    note_freed = note_freed, accept_bid = accept_bid, place_bid = place_bid,
+    set_heartbeat = set_heartbeat, remove_heartbeat = remove_heartbeat, sweep = sweep, save = save,
+  }
 end
 

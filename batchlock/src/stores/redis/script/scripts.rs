@@ -33,9 +33,11 @@ pub(crate) fn source(kind: CallKind) -> &'static str {
         ($($file:literal),*) => { concat!($(include_str!($file)),*) };
     }
     match kind {
-        CallKind::Lock => joined!("shares.lua", "queues.lua", "lock.lua"),
+        CallKind::Lock => {
+            joined!("micros.lua", "single.lua", "shares.lua", "queues.lua", "lock.lua")
+        }
         CallKind::Renew => joined!("shares.lua", "renew.lua"),
-        CallKind::Heartbeat => joined!("shares.lua", "queues.lua", "heartbeat.lua"),
-        CallKind::Admin => joined!("shares.lua", "queues.lua", "admin.lua"),
+        CallKind::Heartbeat => joined!("micros.lua", "shares.lua", "queues.lua", "heartbeat.lua"),
+        CallKind::Admin => joined!("micros.lua", "shares.lua", "queues.lua", "admin.lua"),
     }
 }

@@ -74,6 +74,7 @@ impl Engine {
     /// The calls to send now. Each must come back through [`handle_reply`](Self::handle_reply).
     pub(crate) fn poll_calls(&mut self) -> Vec<SentCall> {
         self.manager.post_rows();
+        self.manager.send_fast_path();
         self.manager.with_store(|store, now| store.poll_calls(now))
     }
 

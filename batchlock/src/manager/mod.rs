@@ -8,6 +8,7 @@
 //! | [`pickers`] | the order in which `lock_any` requests take turns |
 //! | [`holds`] | the requests that were granted, and whether each is lost |
 //! | [`leases`] | the tokens that are in use, their keys, and their renewal |
+//! | [`fast_path`] | the plain requests that have met nothing, and so are in none of the above |
 //! | [`deadlocks`] | the search for a cycle of nested requests |
 //!
 //! Only a component changes its own state. It returns what happened, and the [`rules`] pass that on
@@ -16,6 +17,7 @@
 
 mod backoff;
 mod deadlocks;
+mod fast_path;
 mod holds;
 mod leases;
 mod lock_table;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    Capabilities, Error, Feature, Key, KeyMap, Keys, Label, Op, Priority, RequestId,
-    RequestedModes, Result, Share, Take, Ticket, Token, keys, ttl_for,
+    Acquire, Capabilities, Error, Feature, IfRefused, Key, KeyMap, Keys, Label, Op, Priority,
+    RequestId, RequestedModes, Result, Share, Take, Ticket, Token, keys, ttl_for,
 };
 
 /// The requests whose bodies enclose a request.
@@ -141,7 +141,7 @@ impl LockRequest {
 
     /// Whether its refused attempt may stay open as a bid. A `keep` counts from when the attempt was
     /// sent, so a bid would use that time up.
-    pub(super) fn may_bid(&self) -> bool {
+    fn may_bid(&self) -> bool {
         let is_one_exclusive_key = self.keys.len() == 1 && self.modes.len() == 0;
         self.is_ordinary() && is_one_exclusive_key && self.options.keep.is_zero()
     }
@@ -152,22 +152,37 @@ impl LockRequest {
         if self.is_ordinary() { &self.nesting.ancestors } else { &NOBODY }
     }
 
-    /// How to ask the store for the sorted `keys`: in which order, what to take, and at what
-    /// priority.
-    pub(super) fn acquire_terms(
+    /// Whether it needs none of the manager's features, unless it meets another request.
+    pub(super) fn is_plain(&self) -> bool {
+        let Options { max_hold, keep, .. } = self.options;
+        let is_exclusive = self.is_ordinary() && !self.keys.is_empty() && self.modes.len() == 0;
+        let is_independent = !self.is_nested() && !matches!(self.caller, Caller::Blocks(_));
+        is_exclusive && is_independent && max_hold.is_none() && keep.is_zero()
+    }
+
+    /// The acquire for the sorted `keys`. If it `is_last`, the request will not wait after a refusal.
+    pub(super) fn acquire(
         &self,
         keys: Keys,
         shares: KeyMap<Share>,
-        priority: Priority,
-    ) -> (Keys, Take, Priority) {
-        match &self.goal {
+        (token, priority): (Token, Priority),
+        is_last: bool,
+    ) -> Op<Acquire> {
+        let (keys, take, priority) = match &self.goal {
             Goal::All => (keys, Take::All(shares), priority),
             Goal::Resume(ticket) => (keys, Take::From(ticket.clone(), shares), priority),
             Goal::Any { candidates, at_most } => {
                 let in_order = keys::filter(candidates, |key| keys.binary_search(key).is_ok());
                 (in_order, Take::Any(*at_most), Priority::LAST)
             }
-        }
+        };
+        let if_refused = match is_last {
+            true => IfRefused::Leave,
+            false if self.may_bid() => IfRefused::Bid,
+            false => IfRefused::Enqueue,
+        };
+        let (ttl, label) = (self.ttl(), self.options.label.clone());
+        Op { keys, action: Acquire { token, ttl, label, priority, if_refused, take } }
     }
 
     /// Fails if the request needs something that the store cannot do.
@@ -210,6 +225,11 @@ pub(crate) enum Disposal {
 }
 
 impl Ending {
+    /// Whether a whole guard is released, and its holder knows of no loss.
+    pub(super) fn is_plain(&self) -> bool {
+        matches!(self, Self { loss: None, part: None, disposal: Disposal::Release })
+    }
+
     /// The id under which the result of this ending is reported.
     pub(crate) fn result_id(&self, hold: RequestId) -> RequestId {
         self.part.as_ref().map_or(hold, |(_, id)| *id)

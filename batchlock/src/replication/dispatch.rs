@@ -4,6 +4,7 @@
 //! **Invariant.** Each pending operation has exactly one result, unless it is cancelled: the
 //! answers that decided it, or a failure. Whatever arrives for it later is dropped.
 
+mod bypass;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::answer::{Answer, OpResult, Outcome, ReleasedLease, find_lost_key};
+use super::direct::{DirectAnswer, DirectCalls};
 use super::message::Message;
 use super::outboxes::Outboxes;
 use super::pending::{Pending, ResendPolicy};
@@ -34,6 +36,8 @@ pub(crate) struct Dispatch<P> {
     issued: u64,
     timers: Timers<PendingId>,
     results: VecDeque<(P, OpResult)>,
+    direct: DirectCalls<P>,
+    direct_results: VecDeque<(P, DirectAnswer)>,
     admission: Admission,
     outboxes: Outboxes,
 }
@@ -50,9 +54,9 @@ pub(crate) struct DispatchSettings {
 impl<P> Dispatch<P> {
     pub(crate) fn new(settings: DispatchSettings) -> Self {
         let DispatchSettings { quorum, prefix, window, response_timeout } = settings;
-        let (pending, timers, results, admission) = Default::default();
+        let (pending, timers, results, direct, direct_results, admission) = Default::default();
         let outboxes = Outboxes::new(quorum, &Slots::new(prefix), window, response_timeout);
-        Self { pending, issued: 0, timers, results, admission, outboxes }
+        Self { pending, issued: 0, timers, results, direct, direct_results, admission, outboxes }
     }
 
     pub(crate) fn quorum(&self) -> Quorum {
@@ -164,12 +168,13 @@ impl<P> Dispatch<P> {
     pub(crate) fn poll_calls(&mut self, now: Instant) -> Vec<SentCall> {
         let is_pending =
             |id, member| self.pending.get(&id).is_some_and(|it| it.vote.open().has(member));
-        let calls = self.outboxes.pack(now, is_pending);
+        let mut calls = self.outboxes.pack(now, is_pending);
         for sent in &calls {
             for tag in sent.tags() {
                 self.pending.entry(tag.pending).and_modify(|it| it.vote.note_sent(sent.store()));
             }
         }
+        calls.append(&mut self.direct.take_unsent());
         calls
     }
 
@@ -264,6 +269,11 @@ impl<P> Dispatch<P> {
 
     pub(crate) fn poll_result(&mut self, now: Instant) -> Option<(P, OpResult)> {
         self.outboxes.handle_timers(now);
+        while let Some((first, since)) = self.direct.oldest()
+            && since + self.response_timeout() <= now
+        {
+            self.adopt(first, now);
+        }
         while self.results.is_empty()
             && let Some(id) = self.timers.due(now)
         {
@@ -284,7 +294,8 @@ impl<P> Dispatch<P> {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        earliest([self.timers.next(), self.outboxes.deadline(), self.admission.deadline()])
+        let direct = self.direct.oldest().map(|(_, since)| since + self.response_timeout());
+        earliest([self.timers.next(), direct, self.outboxes.deadline(), self.admission.deadline()])
     }
 
     /// Gives an operation its result, if its answers or the time have decided its vote.
@@ -358,6 +369,7 @@ impl<P> Dispatch<P> {
     pub(crate) fn check(&self) -> std::collections::BTreeSet<BacklogPlace> {
         assert!(self.pending.values().all(|pending| !pending.vote.open().is_empty()));
         self.timers.check(self.pending.iter().map(|(id, pending)| (id, &pending.timer)));
+        assert!(self.direct_results.is_empty(), "a result is unread");
         self.outboxes.iter().for_each(|outbox| outbox.check());
         self.admission.places()
     }

@@ -9,6 +9,7 @@ mod attempt;
 mod bid;
 mod clock;
 mod copies;
+mod direct;
 mod dispatch;
 mod message;
 mod notice;
@@ -29,6 +30,7 @@ pub(crate) use self::attempt::{
 pub(crate) use self::bid::Bid;
 pub(crate) use self::clock::StoreClock;
 pub(crate) use self::copies::{Copies, LeaseReport};
+pub(crate) use self::direct::DirectAnswer;
 pub(crate) use self::dispatch::DispatchSettings;
 pub(crate) use self::message::Message;
 pub(crate) use self::notice::Notice;

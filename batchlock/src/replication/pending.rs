@@ -60,9 +60,7 @@ impl<P> Pending<P> {
         let is_release = matches!(fragment.op.action, Action::Release(_));
         let may_be_deferred =
             members == Members::ALL && !is_release && self.policy.since().is_some();
-        if let ResendPolicy::Persist(since, span) = self.policy {
-            fragment.tag.persists_until = Some(since + span);
-        }
+        fragment.tag.persists_until = self.policy.persists_until();
         let mut members = outboxes.quorum().each_of(members).peekable();
         while let Some(member) = members.next() {
             self.vote.ask(member, fragment.op.keys.len());
@@ -100,6 +98,10 @@ impl<P> Pending<P> {
 }
 
 impl ResendPolicy {
+    pub(crate) fn persists_until(self) -> Option<Instant> {
+        if let Self::Persist(since, span) = self { Some(since + span) } else { None }
+    }
+
     pub(crate) fn since(self) -> Option<Instant> {
         match self {
             Self::Since(since) | Self::Persist(since, _) => Some(since),

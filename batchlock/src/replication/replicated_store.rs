@@ -16,6 +16,7 @@ use super::answer::{Answer, OpResult, Outcome};
 use super::attempt::{Attempt, Conclusion, EndedAttempt, Terms};
 use super::bid::Bid;
 use super::clock::StoreClock;
+use super::direct::DirectAnswer;
 use super::dispatch::{Dispatch, DispatchSettings};
 use super::message::Message;
 use super::notice::{Notice, note_leases, note_observations};
@@ -54,6 +55,8 @@ enum Task<P> {
 #[expect(clippy::large_enum_variant, reason = "boxing the usual variant would cost an allocation")]
 pub(crate) enum Finished<P> {
     Operation(P, OpResult),
+    /// It has simply succeeded, in a direct call.
+    Direct(P, DirectAnswer),
     /// A heartbeat has failed, so nothing will make up for a lost wake-up of these keys.
     FailedHeartbeat(Vec<Key>),
 }
@@ -224,6 +227,50 @@ impl<P> ReplicatedStore<P> {
         Attempt { terms, pending, patient_since, unfenced: None }
     }
 
+    /// Whether operations are likely to be able to go in [direct calls](super::direct).
+    pub(crate) fn takes_direct_calls(&self) -> bool {
+        self.decides_in_one_call() && self.has_room()
+    }
+
+    /// Fixes the order of what has been submitted so far. Returns whether any of it is about to leave.
+    pub(crate) fn fix_order(&mut self, now: Instant) -> bool {
+        self.dispatch.fix_order(now);
+        self.dispatch.has_calls()
+    }
+
+    /// Whether an operation on `keys` can go in a direct call now. The order must have been fixed.
+    pub(crate) fn may_send_direct(&self, keys: &[Key]) -> bool {
+        self.decides_in_one_call() && self.dispatch.may_send_direct(keys)
+    }
+
+    /// Sends an acquire or a release in a direct call. If that is adopted, it has an ordinary result.
+    pub(crate) fn send_direct(
+        &mut self,
+        purpose: P,
+        op: Op,
+        policy: ResendPolicy,
+        now: Instant,
+    ) -> PendingId {
+        self.dispatch.send_direct(Task::Submitted(purpose), op, policy, now)
+    }
+
+    /// Makes an operation that was sent in a direct call an ordinary one.
+    pub(crate) fn adopt(&mut self, pending: PendingId, now: Instant) {
+        self.dispatch.adopt(pending, now);
+    }
+
+    /// Adopts an acquire, and returns it as an attempt that `began` then.
+    pub(crate) fn adopt_attempt(
+        &mut self,
+        pending: PendingId,
+        op: &Op<Acquire>,
+        (patient_since, began): (Instant, Instant),
+        now: Instant,
+    ) -> Attempt {
+        self.adopt(pending, now);
+        Attempt { terms: Terms::of(op, began), pending, patient_since, unfenced: None }
+    }
+
     /// Gives an attempt the result of its latest step. It either ends, or continues with another.
     pub(crate) fn advance(
         &mut self,
@@ -314,6 +361,9 @@ impl<P> ReplicatedStore<P> {
     }
 
     pub(crate) fn poll_finished(&mut self, now: Instant) -> Option<Finished<P>> {
+        if let Some((Task::Submitted(purpose), answer)) = self.dispatch.poll_direct_result() {
+            return Some(Finished::Direct(purpose, answer));
+        }
         loop {
             match self.dispatch.poll_result(now)? {
                 (Task::Submitted(purpose), result) => {
@@ -368,10 +418,18 @@ impl<P> ReplicatedStore<P> {
 
     pub(crate) fn handle_reply(
         &mut self,
-        sent: SentCall,
+        mut sent: SentCall,
         reply: Result<Reply, Fault>,
         now: Instant,
     ) {
+        // A call that was sent before the map of slots arrived may have gone to any primary.
+        let is_routed = sent.route().slot.is_some() == self.dispatch.slots().is_split();
+        if let Some(clock) = reply.as_ref().ok().and_then(|it| it.clock).filter(|_| is_routed) {
+            self.clock.correct((sent.store(), sent.server()), clock, sent.sent_at(), now);
+        }
+        if self.dispatch.finish_direct(&mut sent, reply.as_ref().ok(), now) {
+            return;
+        }
         let reply = match reply {
             Ok(reply) => reply,
             Err(fault) => {
@@ -381,11 +439,6 @@ impl<P> ReplicatedStore<P> {
                 return self.dispatch.handle_fault(sent, &fault, now);
             }
         };
-        // A call that was sent before the map of slots arrived may have gone to any primary.
-        let is_routed = sent.route().slot.is_some() == self.dispatch.slots().is_split();
-        if let Some(clock) = reply.clock.filter(|_| is_routed) {
-            self.clock.correct((sent.store(), sent.server()), clock, sent.sent_at(), now);
-        }
         for (pending, answer) in self.dispatch.handle_reply(sent, reply, now) {
             self.handle_answer(pending, answer, now);
         }

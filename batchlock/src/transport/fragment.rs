@@ -5,6 +5,15 @@ use std::time::Instant;
 use super::slots::Slots;
 use crate::protocol::{Action, Call, CallKind, Keys, Op, Route, ServerId, Slot, StoreId};
 
+/// The most keys in a call, which keeps the store's pauses short. A single batch may still be
+/// larger.
+pub(crate) const KEYS_PER_CALL: usize = 1000;
+/// Calls that lock are smaller, because callers wait for them. While the store runs one, the
+/// callers that the previous one answered can get on.
+pub(crate) const KEYS_PER_LOCK_CALL: usize = 320;
+/// ElastiCache Serverless allows 3,999 arguments in a command, and a call has up to 11 of its own.
+/// A single batch may still be larger.
+pub(crate) const ARGUMENTS_PER_CALL: usize = 3900;
 /// The most arguments that an operation adds to a command, besides its keys.
 const ARGUMENTS_PER_OP: usize = 3;
 
@@ -29,13 +38,11 @@ pub(crate) struct Tag {
     pub(crate) pending: PendingId,
     /// Its place in the order. Upkeep needs no order, and has none.
     pub(crate) node: Option<OrderId>,
-
     pub(crate) slot: Option<Slot>,
     pub(crate) server: ServerId,
     pub(crate) packing: Packing,
     /// Until this time it is sent even if nobody waits for its result any more.
     pub(crate) persists_until: Option<Instant>,
-
     pub(crate) may_have_run: bool,
 }
 
@@ -58,22 +65,21 @@ pub(crate) struct SentCall {
     /// One tag for each operation, in the order of running.
     tags: Vec<Tag>,
     key_count: usize,
+    /// Set for a direct call, to the id of its first operation.
+    direct: Option<PendingId>,
+}
+
+impl Tag {
+    pub(crate) fn new(pending: PendingId) -> Self {
+        let (node, slot, server, persists_until) = Default::default();
+        let packing = Packing::WithOthers;
+        Self { pending, node, slot, server, packing, persists_until, may_have_run: false }
+    }
 }
 
 impl Fragment {
     pub(crate) fn new(op: Op, pending: PendingId) -> Self {
-        let tag = Tag {
-            pending,
-            node: None,
-
-            slot: None,
-            server: ServerId::default(),
-            packing: Packing::WithOthers,
-            persists_until: None,
-
-            may_have_run: false,
-        };
-        Self { op, tag }
+        Self { op, tag: Tag::new(pending) }
     }
 
     pub(crate) fn kind(&self) -> CallKind {
@@ -130,7 +136,20 @@ impl SentCall {
     pub(crate) fn new(fragment: &Fragment, store: StoreId, sent_at: Instant) -> Self {
         let (call, Tag { slot, server, .. }) = (Call::empty(fragment.kind()), fragment.tag);
         let route = Route { slot, has_helpers: false, allows_bids: false };
-        Self { call, store, route, server, sent_at, tags: Vec::new(), key_count: 0 }
+        Self { call, store, route, server, sent_at, tags: Vec::new(), key_count: 0, direct: None }
+    }
+
+    pub(crate) fn into_direct(self, first: PendingId) -> Self {
+        Self { direct: Some(first), ..self }
+    }
+
+    pub(crate) fn direct(&self) -> Option<PendingId> {
+        self.direct
+    }
+
+    /// Gives a direct call the tags that its fragments got when it was adopted.
+    pub(crate) fn set_tags(&mut self, tags: Vec<Tag>) {
+        self.tags = tags;
     }
 
     pub(crate) fn server(&self) -> ServerId {
@@ -156,10 +175,22 @@ impl SentCall {
             && tags.all(|tag| tag.packing == Packing::WithOthers)
     }
 
-    pub(crate) fn add(&mut self, Fragment { op, tag }: Fragment) {
+    /// Whether the call accepts the fragment, and would not be too large with it.
+    pub(crate) fn has_room_for(&self, fragment: &Fragment) -> bool {
+        let most =
+            if fragment.kind() == CallKind::Lock { KEYS_PER_LOCK_CALL } else { KEYS_PER_CALL };
+        self.accepts(fragment)
+            && self.key_count + fragment.op.keys.len() <= most
+            && self.argument_count() + fragment.argument_count() <= ARGUMENTS_PER_CALL
+    }
+
+    /// Returns the fragment's position in the order of running.
+    pub(crate) fn add(&mut self, Fragment { op, tag }: Fragment) -> usize {
         self.route.has_helpers |= op.action.uses_helpers() && tag.packing != Packing::Bare;
         self.key_count += op.keys.len();
-        self.tags.insert(self.call.add(op), tag);
+        let position = self.call.add(op);
+        self.tags.insert(position, tag);
+        position
     }
 
     pub(crate) fn into_fragments(self) -> impl Iterator<Item = Fragment> {

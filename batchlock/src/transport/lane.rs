@@ -123,6 +123,11 @@ impl Lane {
         self.outage = Some(Outage { tries, redial_at, has_room: true });
     }
 
+    /// Whether its latest answer was usable.
+    pub(crate) fn is_healthy(&self) -> bool {
+        self.trouble.is_none()
+    }
+
     /// Whether the lane admits no new attempt, however light its load.
     pub(crate) fn is_closed(&self) -> bool {
         self.load > 0 && self.outage.as_ref().is_some_and(|outage| !outage.has_room)

@@ -35,11 +35,11 @@ struct OrderNode {
 }
 
 impl Order {
-    /// Adds a node for the fragment, behind every node that has any of its keys.
-    pub(crate) fn enter(&mut self, fragment: &Fragment) -> OrderId {
+    /// Adds a node for a fragment, behind every node that has any of its `keys`.
+    pub(crate) fn enter(&mut self, keys: &Keys, is_row: bool) -> OrderId {
         self.issued += 1;
-        let (id, keys, mut waits) = (OrderId(self.issued), &fragment.op.keys, 0);
-        if fragment.is_row() {
+        let (id, mut waits) = (OrderId(self.issued), 0);
+        if is_row {
             self.latest_row.insert(keys[0].clone(), id);
         }
         for earlier in keys.iter().filter_map(|key| self.latest.insert(key.clone(), id)) {
@@ -59,6 +59,10 @@ impl Order {
     /// Whether the fragment changes a row that a later fragment will change again.
     pub(crate) fn is_superseded(&self, fragment: &Fragment) -> bool {
         fragment.is_row() && self.latest_row.get(&fragment.op.keys[0]) != fragment.tag.node.as_ref()
+    }
+
+    pub(crate) fn has(&self, key: &Key) -> bool {
+        self.latest.contains_key(key)
     }
 
     pub(crate) fn has_row_change(&self, key: &Key) -> bool {

@@ -8,25 +8,18 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::fragment::{Fragment, SentCall, Tag};
+use super::fragment::{ARGUMENTS_PER_CALL, Fragment, PendingId, SentCall, Tag};
 use super::lane::{Lane, MEMORY, Traffic};
 use super::order::Order;
 use super::resend::Resend;
 use super::slots::Slots;
-use crate::protocol::{Action, CallKind, Error, Fault, Key, Reply, ServerId, Slot, StoreId};
+use crate::protocol::{Action, CallKind, Error, Fault, Key, Keys, Reply, ServerId, Slot, StoreId};
 use crate::support::earliest;
 
-/// The most keys in a call, which keeps the store's pauses short. A single batch may still be
-/// larger.
-pub(crate) const KEYS_PER_CALL: usize = 1000;
-/// Calls that lock are smaller, because callers wait for them. While the store runs one, the
-/// callers that the previous one answered can get on.
-pub(crate) const KEYS_PER_LOCK_CALL: usize = 320;
-/// ElastiCache Serverless allows 3,999 arguments in a command, and a call has up to 11 of its own.
-/// A single batch may still be larger.
-pub(crate) const ARGUMENTS_PER_CALL: usize = 3900;
 /// The pause between the tries of a fragment whose slot is migrating.
 const PAUSE: Duration = Duration::from_millis(50);
+
+const DIRECT_LANE: LaneId = (Traffic::Work, ServerId(0));
 
 type LaneId = (Traffic, ServerId);
 /// Since when a server has owed an answer, and the latest fault if there was one.
@@ -88,9 +81,30 @@ impl Outbox {
 
     pub(crate) fn unstage(&mut self, now: Instant) {
         while let Some(mut fragment) = self.staged.pop_front() {
-            fragment.tag.node = (!fragment.kind().is_upkeep()).then(|| self.order.enter(&fragment));
+            fragment.tag.node = (!fragment.kind().is_upkeep())
+                .then(|| self.order.enter(&fragment.op.keys, fragment.is_row()));
             self.schedule(fragment, now);
         }
+    }
+
+    /// Whether an operation on `keys` may leave at once, outside the order: nothing that is in the
+    /// order names them, and the lone server is answering and has room.
+    pub(crate) fn is_clear_for(&self, keys: &[Key]) -> bool {
+        let is_healthy = self.lanes.get(&DIRECT_LANE).is_none_or(Lane::is_healthy);
+        is_healthy && self.has_room(DIRECT_LANE.1) && !keys.iter().any(|key| self.order.has(key))
+    }
+
+    /// Counts the keys of such an operation as in flight.
+    pub(crate) fn note_direct(&mut self, key_count: usize, now: Instant) {
+        let new = || Lane::new(DIRECT_LANE.0, self.window, now);
+        let lane = self.lanes.entry(DIRECT_LANE).or_insert_with(new);
+        lane.add_load(key_count, now);
+        lane.note_sent(key_count);
+    }
+
+    /// Gives such an operation a place in the order after all, and returns its tag.
+    pub(crate) fn adopt(&mut self, pending: PendingId, keys: &Keys) -> Tag {
+        Tag { node: Some(self.order.enter(keys, false)), ..Tag::new(pending) }
     }
 
     /// Whether a change of this locker's row for `key` has yet to be answered.
@@ -128,14 +142,8 @@ impl Outbox {
                     continue;
                 }
                 let (kind, slot) = (fragment.kind(), fragment.tag.slot);
-                let most = if kind == CallKind::Lock { KEYS_PER_LOCK_CALL } else { KEYS_PER_CALL };
-                let has_room = |call: &SentCall| {
-                    call.accepts(&fragment)
-                        && call.key_count() + fragment.op.keys.len() <= most
-                        && call.argument_count() + fragment.argument_count() <= ARGUMENTS_PER_CALL
-                };
                 let index = filling.entry((kind, slot)).or_insert(calls.len());
-                if !calls.get(*index).is_some_and(has_room) {
+                if !calls.get(*index).is_some_and(|call| call.has_room_for(&fragment)) {
                     *index = calls.len();
                     calls.push(SentCall::new(&fragment, self.store, now));
                 }

@@ -2,8 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::fragment::Fragment;
-use super::outbox::KEYS_PER_CALL;
+use super::fragment::{Fragment, KEYS_PER_CALL};
 use super::slots::Slots;
 use crate::protocol::{Acquire, Action, Key, Take, Verdict};
 

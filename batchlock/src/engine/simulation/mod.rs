@@ -348,6 +348,7 @@ impl World {
             }
         }
         for engine in self.engines.iter_mut().flatten() {
+            engine.manager.promotions().for_each(|stage| self.requests.count(stage));
             engine.manager.close();
             assert!(engine.manager.is_finished() && engine.manager.poll_output().is_none());
         }

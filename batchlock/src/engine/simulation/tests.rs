@@ -28,7 +28,14 @@ const COMPANY: &[&str] =
 const WORKERS: &[&str] =
     &["a pick", "a split key", "a resume", "a resumed reader", "a stale ticket"];
 const KEEPING: &[&str] = &["a kept key", "a kept read"];
-const BIDS: &[&str] = &["a won bid"];
+const SHORTCUTS: &[&str] = &[
+    "a won bid",
+    "a promotion before the acquire",
+    "a promotion during the acquire",
+    "a promotion of a hold",
+    "a promotion before the release",
+    "a promotion during the release",
+];
 const QUORUM: &[&str] = &["a borrower", "a split key"];
 const INTERFERENCE: &[&str] =
     &["an eviction", "a loss", "a close", "an answer to a look", "a call that stopped its holder"];
@@ -37,19 +44,19 @@ const UPSETS: &[&str] = &["a restart", "a failover", "a fail-back", "an evicted 
 
 #[test]
 fn locks_are_safe_and_every_request_ends_under_faults() {
-    let total = simulate(Run::Faults, ONE, 300, &[COMPANY, WORKERS, KEEPING, BIDS, UPSETS]);
+    let total = simulate(Run::Faults, ONE, 300, &[COMPANY, WORKERS, KEEPING, SHORTCUTS, UPSETS]);
     assert!(total.get("a grant") > total.get("a failure"), "{total:?} tests too little");
 }
 
 #[test]
 fn a_brief_restart_loses_no_hold_unless_its_key_was_deleted_or_taken() {
     let restarts = &["a restart", "a restore", "a deletion in a grace", "an intruder"];
-    simulate(Run::Restarts, ONE, 150, &[COMPANY, WORKERS, KEEPING, BIDS, restarts]);
+    simulate(Run::Restarts, ONE, 150, &[COMPANY, WORKERS, KEEPING, SHORTCUTS, restarts]);
 }
 
 #[test]
 fn every_loss_has_a_cause_and_no_blocking_call_waits_for_its_own_executor() {
-    simulate(Run::Interference, ONE, 150, &[COMPANY, WORKERS, KEEPING, BIDS, INTERFERENCE]);
+    simulate(Run::Interference, ONE, 150, &[COMPANY, WORKERS, KEEPING, SHORTCUTS, INTERFERENCE]);
 }
 
 #[test]
@@ -59,7 +66,7 @@ fn nor_does_a_quorum_lose_a_lock_without_a_cause() {
 
 #[test]
 fn without_faults_no_heartbeat_or_poll_is_needed_to_grant_everything() {
-    simulate(Run::NoHeartbeats, ONE, 300, &[COMPANY, WORKERS, KEEPING, BIDS]);
+    simulate(Run::NoHeartbeats, ONE, 300, &[COMPANY, WORKERS, KEEPING, SHORTCUTS]);
 }
 
 #[test]

@@ -92,6 +92,16 @@ impl LockTable {
         keys.iter().for_each(|keys| self.enqueue(applicant, keys));
     }
 
+    /// Whether any request uses `key` or waits for it, or the locker keeps it.
+    pub(crate) fn knows(&self, key: &Key) -> bool {
+        self.entries.contains_key(key) || self.kept.by_key.contains_key(key)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_claimed(&self, key: &Key) -> bool {
+        self.entries.get(key).is_some_and(|entry| !entry.claims.is_empty())
+    }
+
     pub(crate) fn is_queued(&self, id: RequestId) -> bool {
         self.queued.contains_key(&id)
     }

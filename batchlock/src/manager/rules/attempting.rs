@@ -13,6 +13,10 @@ use crate::replication::{Failure, Message, NewLeases, OpResult, Receipt};
 impl Manager {
     /// Claims all the waiter's keys, and asks the store for those that the locker does not have.
     pub(super) fn attempt(&mut self, mut waiter: Box<LocalWaiter>, room: Room) {
+        // A request may have taken the fast path for a key that this waiter was not queued for.
+        if self.promote_users_of(&waiter.request.keys) {
+            return self.consider(waiter, room);
+        }
         let (id, now) = (waiter.id(), self.now);
         let is_poll = !waiter.deadline.has_passed(now)
             && waiter.queueing.blocked_by().is_some_and(|key| self.table.has_lapsed(key));

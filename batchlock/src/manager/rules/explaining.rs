@@ -19,6 +19,7 @@ impl Manager {
         by: Blocker,
         is_new: bool,
     ) {
+        self.promote_ancestors(&waiter.request);
         for report in waiter.reports.note_blocked(is_new, self.now) {
             let obstacle = self.obstacle(waiter, key, by).into();
             self.outputs.push_back((waiter.id(), Output::Blocked { obstacle, report }));

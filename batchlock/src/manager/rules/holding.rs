@@ -8,9 +8,9 @@ use crate::manager::holds::{EndedGuard, HeldKeys, HoldBasis, LostHold, Overdue};
 use crate::manager::leases::{LeaseEvent, LeaseLoss};
 use crate::manager::lock_table::{DroppedClaims, Tokens};
 use crate::manager::output::Output;
-use crate::manager::request::{Disposal, Ending};
+use crate::manager::request::{Disposal, Ending, LockRequest};
 use crate::manager::waiter::LocalWaiter;
-use crate::protocol::{Error, Key, Keys, Label, MAX_SPAN, RequestId, Result};
+use crate::protocol::{Error, Expiry, Key, Keys, Label, MAX_SPAN, RequestId, Result};
 use crate::replication::{Failure, Message, NewLeases, OpResult, Receipt, ResendPolicy};
 
 impl Manager {
@@ -25,17 +25,10 @@ impl Manager {
     ) {
         self.forget_waiter(&waiter);
         let (id, request) = (waiter.id(), waiter.request);
-        let cutoff = request.options.max_hold.map(|max_hold| self.now + max_hold.min(MAX_SPAN));
-        let (keys, length) = (request.keys.clone(), request.options.lease);
-        let mut fences = self.first_fences(&request, receipt);
-        let (leases, lenders) = self.table.grant(id, &request, &mut fences);
-        new.into_iter().for_each(|lease| self.leases.open(id, lease, &request.options, cutoff));
-        joined.into_iter().for_each(|token| self.leases.admit(token, id, length, self.now));
-        self.start_keeping(id, &request, receipt);
-        let executor = self.executor_of_hold(request.caller);
-        let basis = HoldBasis { cutoff, leases, lenders, executor };
-        let modes = request.modes.clone();
-        let (safe_until, loss) = self.holds.begin(id, request, basis, &self.leases);
+        let (keys, modes) = (request.keys.clone(), request.modes.clone());
+        let (executor, mut fences) =
+            (self.executor_of_hold(request.caller), self.first_fences(&request, receipt));
+        let (safe_until, loss) = self.begin_hold(id, request, (new, joined), &mut fences, receipt);
         self.output(id, Output::Granted { keys: keys.clone(), modes, fences, safe_until });
         if let Some(error) = loss {
             self.lose_hold(id, &error);
@@ -43,6 +36,26 @@ impl Manager {
         if let Some(executor) = executor {
             self.check_blocked_executor(executor, &keys);
         }
+    }
+
+    /// Records a hold whose keys are claimed, and fills in the fences that the store did not give.
+    /// Returns how long it is safe, and the error if something that it depends on is already lost.
+    pub(super) fn begin_hold(
+        &mut self,
+        id: RequestId,
+        request: LockRequest,
+        (new, joined): (NewLeases, Tokens),
+        fences: &mut [u64],
+        receipt: Receipt,
+    ) -> (Option<Expiry>, Option<Error>) {
+        let cutoff = request.options.max_hold.map(|max_hold| self.now + max_hold.min(MAX_SPAN));
+        let (leases, lenders) = self.table.grant(id, &request, fences);
+        new.into_iter().for_each(|lease| self.leases.open(id, lease, &request.options, cutoff));
+        let length = request.options.lease;
+        joined.into_iter().for_each(|token| self.leases.admit(token, id, length, self.now));
+        self.start_keeping(id, &request, receipt);
+        let executor = self.executor_of_hold(request.caller);
+        self.holds.begin(id, request, HoldBasis { cutoff, leases, lenders, executor }, &self.leases)
     }
 
     /// Ends a guard. Only the keys that nothing else in this locker is using are given up in the

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::purpose::Purpose;
 use super::state::Manager;
 use super::waiting::Room;
+use crate::manager::fast_path::{FastRecord, FastStage};
 use crate::manager::output::Output;
 use crate::manager::request::{AdminRequest, Ending, LockRequest};
 use crate::manager::waiter::LocalWaiter;
@@ -26,13 +27,20 @@ impl Manager {
         if self.is_closing && !request.is_nested() {
             return self.output(id, Output::Failed(ErrorKind::Closed.into()));
         }
+        let is_fast = self.clear_the_way(&request);
         if let Some(error) =
             self.why_not_lend(&request).or_else(|| self.begin_blocking(id, &request))
         {
-            return self.output(id, Output::Failed(error));
+            self.output(id, Output::Failed(error));
+            return self.settle();
         }
         let order = self.priorities.issue(id, &request, self.store.time(self.now));
         let token = self.leases.new_token(request.modes.len());
+        if is_fast {
+            let (started, stage) = (self.now, FastStage::ToAcquire);
+            self.fast_path.add(FastRecord { request, order, token, started, stage });
+            return;
+        }
         self.consider(LocalWaiter::new(request, order, token, self.now), Room::Unknown);
         self.settle();
     }
@@ -40,6 +48,10 @@ impl Manager {
     /// Ends a request in any state, or one of its guards. Returns whether the whole request is
     /// over.
     pub(crate) fn end(&mut self, id: RequestId, ending: Ending) -> bool {
+        if ending.is_plain() && self.fast_path.release(id) {
+            return true;
+        }
+        self.promote(id);
         if self.holds.contains(id) {
             self.end_guard(id, ending);
         } else if let Some(waiter) = self.waiters.try_take(id) {
@@ -54,6 +66,7 @@ impl Manager {
         if self.is_closing && !request.is_from_a_body {
             return self.output(id, Output::AdminDone(Err(ErrorKind::Closed.into())));
         }
+        request.ops.iter().for_each(|op| _ = self.promote_users_of(&op.keys));
         let is_mark = |op: &&Op| matches!(op.action, Action::Admin(Admin::Mark { .. }));
         request.ops.iter().filter(is_mark).for_each(|op| self.stop_keeping(&op.keys));
         // If these operations came between the withdrawal of a waiter's row and its attempt,
@@ -68,6 +81,7 @@ impl Manager {
         if !std::mem::replace(&mut self.is_closing, true) {
             self.warn_of_slow_close_at = Some(self.now + SLOW_CLOSE);
         }
+        self.promote_all();
         for id in self.waiters.outermost() {
             let waiter = self.waiters.take(id);
             self.abort(waiter, Some(ErrorKind::Closed.into()));
@@ -102,7 +116,7 @@ impl Manager {
 
     /// Whether there may be something to send to the store.
     pub(crate) fn has_work(&self) -> bool {
-        self.store.has_work() || self.table.has_touched()
+        self.fast_path.has_unsent() || self.store.has_work() || self.table.has_touched()
     }
 
     /// When the manager next needs to be [advanced](Self::advance).
@@ -110,7 +124,7 @@ impl Manager {
         let Self { table, waiters, holds, leases, store, .. } = self;
         let local = earliest([table.deadline(), waiters.deadline(), holds.deadline()]);
         let closing = earliest([self.warn_of_slow_close_at, self.lingers_until()]);
-        earliest([local, leases.deadline(), store.deadline(), closing])
+        earliest([local, leases.deadline(), store.deadline(), self.fast_path.deadline(), closing])
     }
 
     /// Whether it is closed, every request has ended, and every release is confirmed or has timed

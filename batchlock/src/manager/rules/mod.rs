@@ -12,6 +12,7 @@ mod inputs;
 mod keeping;
 mod nesting;
 mod picking;
+mod promoting;
 mod purpose;
 mod settling;
 mod state;

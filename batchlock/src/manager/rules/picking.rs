@@ -13,6 +13,7 @@ impl Manager {
     /// A picker never waits for a holder, but it does wait for this locker's attempts that are in
     /// flight. Another picker's attempt claims every candidate, and will give most of them back.
     pub(super) fn consider_picking(&mut self, mut waiter: Box<LocalWaiter>, room: Room) {
+        self.promote_users_of(&waiter.request.keys);
         let (id, applicant, keys) = (waiter.id(), waiter.applicant(self.now), &waiter.request.keys);
         if self.pickers.line_up(id, keys.iter()) {
             return self.wait_behind_pickers(waiter);

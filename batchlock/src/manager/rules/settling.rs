@@ -16,7 +16,10 @@ impl Manager {
             self.handle_notice(notice);
         }
         loop {
-            if let Some(event) = self.leases.pop_due(|keys| self.store.partition(keys), now) {
+            if let Some(holds) = self.fast_path.pop_overdue(now) {
+                holds.into_iter().for_each(|id| self.promote(id));
+            } else if let Some(event) = self.leases.pop_due(|keys| self.store.partition(keys), now)
+            {
                 self.tend_lease(event);
             } else if let Some(overdue) = self.holds.pop_overdue(now) {
                 self.enforce_max_hold(overdue);
@@ -47,6 +50,13 @@ impl Manager {
     }
 
     fn handle_notice(&mut self, notice: Notice) {
+        match &notice {
+            Notice::WakeUp(key, _) | Notice::BidWon { key, .. } => {
+                self.promote_users_of(std::slice::from_ref(key));
+            }
+            Notice::WakeUpAll(..) | Notice::MayHaveForgotten(_) => self.promote_all(),
+            Notice::StillBusy { .. } | Notice::Restored(..) | Notice::Lease(_) => {}
+        }
         match notice {
             Notice::WakeUp(key, origin) => self.table.wake(&key, origin),
             Notice::BidWon { key, token, fence } => self.win_bid(&key, token, fence),
@@ -73,15 +83,20 @@ impl Manager {
     fn handle_finished(&mut self, finished: Finished<Purpose>) {
         let (purpose, result) = match finished {
             Finished::Operation(purpose, result) => (purpose, result),
+            Finished::Direct(purpose, answer) => return self.finish_direct(purpose, answer),
             // Ending the keys' refusals makes their waiters poll.
             Finished::FailedHeartbeat(keys) => {
                 return keys.iter().for_each(|key| _ = self.table.lapse(key, self.now));
             }
         };
         match purpose {
-            Purpose::Attempt(id) => self.finish_attempt(id, result),
+            Purpose::Attempt(id) => {
+                self.promote(id);
+                self.finish_attempt(id, result);
+            }
             Purpose::Rollback { id, label, then } => self.finish_rollback(id, label, then, result),
             Purpose::Release { guard, label, error } => {
+                self.promote(guard.hold);
                 let result = self.finish_release(guard.hold, label, error, result);
                 self.output(guard.result, Output::Released(result.map(|()| None)));
             }

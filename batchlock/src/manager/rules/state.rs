@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use super::purpose::Purpose;
 use crate::manager::backoff::Backoff;
 use crate::manager::deadlocks::Deadlocks;
+use crate::manager::fast_path::FastPath;
 use crate::manager::holds::Holds;
 use crate::manager::leases::Leases;
 use crate::manager::lock_table::LockTable;
@@ -31,6 +32,7 @@ pub(crate) struct ManagerSettings {
 /// **Invariant.** Between inputs the manager is settled: no timer is due, no result is unread, and
 /// no waiter could move.
 pub(crate) struct Manager {
+    pub(super) fast_path: FastPath,
     pub(super) table: LockTable,
     pub(super) waiters: Waiters,
     pub(super) pickers: Pickers,
@@ -58,6 +60,7 @@ impl Manager {
         now: Instant,
     ) -> Self {
         Self {
+            fast_path: FastPath::default(),
             table: LockTable::default(),
             waiters: Waiters::default(),
             pickers: Pickers::default(),
@@ -87,6 +90,7 @@ impl Manager {
     /// Checks each component's invariant, and that the components agree.
     pub(crate) fn check(&self) {
         self.leases.check(&self.table.check(), self.now);
+        self.fast_path.check(|key| self.table.is_claimed(key));
         self.holds.check(&self.leases, self.now);
         assert_eq!(self.waiters.check(&self.table), self.store.check());
         assert_eq!(self.bidders, self.waiters.bidders().collect(), "a bid was forgotten");
@@ -99,6 +103,11 @@ impl Manager {
 
     pub(crate) fn components(&self) -> (&LockTable, &Holds, &Leases) {
         (&self.table, &self.holds, &self.leases)
+    }
+
+    /// The stages in which requests have left the fast path.
+    pub(crate) fn promotions(&self) -> impl Iterator<Item = &'static str> {
+        self.fast_path.promotions.iter().copied()
     }
 
     pub(crate) fn now(&self) -> Instant {

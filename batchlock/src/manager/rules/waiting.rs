@@ -142,7 +142,11 @@ impl Manager {
     /// of them for as long as it has already waited.
     pub(super) fn wait_for(&mut self, mut waiter: Box<LocalWaiter>, key: &Key) {
         let stay = (self.now - waiter.deadline.started()).max(self.least_stay);
+        let was_in_all_queues = waiter.queueing.all_queues_until().is_some();
         let keys = waiter.queueing.note_blocked(key, &waiter.request.keys, self.now + stay);
+        if !was_in_all_queues {
+            self.promote_users_of(&keys);
+        }
         waiter.outage.forget_untrusted();
         self.table.enqueue(&waiter.applicant(self.now), &keys);
         self.park(waiter);

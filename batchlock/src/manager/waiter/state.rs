@@ -9,7 +9,7 @@ use super::reports::Reports;
 use crate::manager::lock_table::{Applicant, Tokens};
 use crate::manager::priority::{HEAD_START, QueueOrder};
 use crate::manager::request::LockRequest;
-use crate::protocol::{Acquire, IfRefused, KeyMap, Keys, Op, RequestId, Share, Token};
+use crate::protocol::{Acquire, KeyMap, Keys, Op, RequestId, Share, Token};
 use crate::replication::{Attempt, Bid};
 use crate::support::earliest;
 use crate::transport::{BacklogPlace, Sequence, Staging};
@@ -142,16 +142,9 @@ impl LocalWaiter {
         now: Instant,
     ) -> (Op<Acquire>, Sequence) {
         assert!(matches!(self.phase, Phase::Idle), "a waiter makes one attempt at a time");
-        let (keys, take, priority) = self.request.acquire_terms(keys, shares, self.order.priority);
-        let (ttl, label) = (self.request.ttl(), self.request.options.label.clone());
         let is_last = self.deadline.has_passed(now);
-        let if_refused = match is_last {
-            true => IfRefused::Leave,
-            false if self.request.may_bid() => IfRefused::Bid,
-            false => IfRefused::Enqueue,
-        };
-        let action = Acquire { token: self.token, ttl, label, priority, if_refused, take };
-        (Op { keys, action }, self.staging.sequence(self.queueing.blocked_by(), is_last))
+        let op = self.request.acquire(keys, shares, (self.token, self.order.priority), is_last);
+        (op, self.staging.sequence(self.queueing.blocked_by(), is_last))
     }
 
     /// When it must next be looked at. One that awaits the store is looked at when that answers.

@@ -16,8 +16,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::fragment::PendingId;
-use super::outbox::KEYS_PER_CALL;
+use super::fragment::{KEYS_PER_CALL, PendingId};
 use super::slots::{Partition, Slots};
 use crate::protocol::{
     Action, Call, Heartbeat, Key, NEAR_EXPIRY, Op, Priority, REPOST_INTERVAL, RequestedMode,

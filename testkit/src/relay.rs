@@ -23,6 +23,7 @@ struct Shared {
 struct State {
     delay: Duration,
     holds_requests: bool,
+    has_held_a_request: bool,
     holds_replies: bool,
     /// The reply to the next request with this text is lost.
     doomed: Option<&'static str>,
@@ -103,9 +104,18 @@ impl Relay {
         self.change(|state| state.holds_requests = false);
     }
 
-    /// Requests go through, but replies wait for [`mend`](Self::mend).
+    pub fn has_held_a_request(&self) -> bool {
+        self.shared.state.lock().unwrap().has_held_a_request
+    }
+
+    /// Requests go through, but replies wait for [`pass_replies`](Self::pass_replies) or
+    /// [`mend`](Self::mend).
     pub fn hold_replies(&self) {
         self.change(|state| state.holds_replies = true);
+    }
+
+    pub fn pass_replies(&self) {
+        self.change(|state| state.holds_replies = false);
     }
 
     /// The next request that contains `text` runs, but its reply is lost, and its connection is
@@ -204,7 +214,8 @@ impl Pipe {
                 return;
             }
             let has = |text: &str| chunk.windows(text.len()).any(|it| it == text.as_bytes());
-            let state = shared.state.lock().unwrap();
+            let mut state = shared.state.lock().unwrap();
+            state.has_held_a_request |= state.holds_requests;
             let mut state = shared.changed.wait_while(state, |it| it.holds_requests).unwrap();
             self.is_doomed.fetch_or(state.doomed.take_if(|text| has(text)).is_some(), SeqCst);
             if state.to_record.take_if(|text| has(text)).is_some() {

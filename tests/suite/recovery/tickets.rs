@@ -82,3 +82,25 @@ async fn shared_keys_that_a_restart_has_lost_are_restored_and_detached() {
     batch(&other).resume(ticket.unwrap()).await.unwrap().release().await.unwrap();
     assert!(server.keys().is_empty());
 }
+
+/// A shared key that other readers use is detached in two calls: a copy, and a move of that copy.
+#[tokio::test]
+async fn a_restart_between_the_steps_of_detaching_a_shared_key_is_no_loss() {
+    let (mut server, relay, locker) = relayed().await;
+    let other = builder().grace(NO_WAIT).connect(server.url()).await.unwrap();
+    let (reader, guard) =
+        (locker.lock_shared(["a"]).await.unwrap(), locker.lock_shared(["a"]).await.unwrap());
+    let holders = |server: &Server| record(server, "a").lines().count() - 1;
+    relay.hold_replies();
+    let (ticket, ()) = tokio::join!(biased; guard.detach(LONG), async {
+        eventually("the share is copied", || holders(&server) == 2).await;
+        relay.hold_requests();
+        relay.pass_replies();
+        eventually("the move is sent", || relay.has_held_a_request()).await;
+        server.restart();
+        relay.mend();
+    });
+    reader.release().await.unwrap();
+    other.lock_shared(["a"]).resume(ticket.unwrap()).await.unwrap().release().await.unwrap();
+    assert!(server.keys().is_empty());
+}

@@ -93,9 +93,11 @@ impl Manager {
     ) {
         let (keys, spare) = (Keys::from([key.clone()]), self.leases.new_token(0));
         let provenance = self.leases.provenance(lease);
-        let source = Source { provenance, keeps_shares: true, ..self.source(lease) };
-        plan.add(&keys, Mode::Shared, source, (spare, self.leases.terms(lease).1));
-        plan.add(&keys, Mode::Shared, self.source(spare), ticket);
+        // A restart may come between the two steps, so the copy can be restored as its original is.
+        let copy = Source { provenance: provenance.clone(), ..self.source(spare) };
+        let original = Source { provenance, keeps_shares: true, ..self.source(lease) };
+        plan.add(&keys, Mode::Shared, original, (spare, self.leases.terms(lease).1));
+        plan.add(&keys, Mode::Shared, copy, ticket);
     }
 
     fn source(&self, token: Token) -> Source {

@@ -35,10 +35,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn is_ours(self) -> bool {
-        matches!(self, Self::Batchlock | Self::OnRuntime | Self::Background | Self::Keeping)
-    }
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Batchlock => "batchlock",

@@ -7,6 +7,7 @@ use anyhow::Result;
 use testkit::{Cluster, Relay, Server};
 use tokio::task::JoinSet;
 
+use crate::chart::Bar;
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
 use crate::rows;
@@ -63,7 +64,7 @@ struct Figures {
     hold_ms: Sample,
 }
 
-pub async fn hand_overs() -> Result<()> {
+pub async fn hand_overs() -> Result<Vec<Bar>> {
     let wide =
         Workload { name: "All 20 among single keys", keys: 20, has_wide_caller: true, ..HOT };
     let name = "2 keys of 16, one locker, empty bodies";
@@ -72,18 +73,24 @@ pub async fn hand_overs() -> Result<()> {
     println!("{HEADER}");
     let server = [Server::start()];
     let url = server[0].url();
-    compare(alone, &[OURS, PEER], &url, &server).await?;
-    compare(EMPTY, &[OURS, PEER], &url, &server).await?;
-    compare(EMPTY_PAIRS, &[OURS, PEER], &url, &server).await?;
     let (relay, name) = (Relay::to(&server[0]), "2 keys of 16, empty bodies, 0.5 ms delay");
     relay.delay(Duration::from_micros(500));
-    compare(Workload { name, ..EMPTY_PAIRS }, &[OURS, PEER], &relay.url(), &server).await?;
-    compare(HOT, &[OURS, PEER, OTHER_PEER], &url, &server).await?;
-    compare(PAIRS, &[OURS, PEER], &url, &server).await?;
-    compare(permits, &[OURS, OTHER_PEER], &url, &server).await?;
-    compare(wide, &[OURS, PEER], &url, &server).await?;
+    let mut bars = Vec::new();
+    for (workload, entrants, url) in [
+        (alone, &[OURS, PEER][..], &url),
+        (EMPTY, &[OURS, PEER], &url),
+        (EMPTY_PAIRS, &[OURS, PEER], &url),
+        (Workload { name, ..EMPTY_PAIRS }, &[OURS, PEER], &relay.url()),
+        (HOT, &[OURS, PEER, OTHER_PEER], &url),
+        (PAIRS, &[OURS, PEER], &url),
+        (permits, &[OURS, OTHER_PEER], &url),
+        (wide, &[OURS, PEER], &url),
+    ] {
+        bars.extend(compare(workload, entrants, url, &server).await?);
+    }
     let (cluster, name) = (Cluster::start(), "The same on a cluster");
-    compare(Workload { name, ..wide }, &[OURS], &cluster.url(), &cluster.nodes).await
+    compare(Workload { name, ..wide }, &[OURS], &cluster.url(), &cluster.nodes).await?;
+    Ok(bars)
 }
 
 pub async fn keeping() -> Result<()> {
@@ -101,18 +108,20 @@ pub async fn keeping() -> Result<()> {
     compare(delayed, &[KEEPING, OURS, PEER], &relay.url(), &server).await?;
     compare(shorter, &[KEEPING, OURS, PEER], &relay.url(), &server).await?;
     compare(readers, &[KEEPING, OURS, OTHER_PEER], &url, &server).await?;
-    compare(PAIRS, &[KEEPING, PEER], &url, &server).await
+    compare(PAIRS, &[KEEPING, PEER], &url, &server).await?;
+    Ok(())
 }
 
-/// Prints each entrant's figures, and then the ratios of batchlock to the rest.
+/// Prints each entrant's figures, and then the ratios of batchlock to the rest. Returns the bar for the
+/// chart, if async-redis-lock took part.
 async fn compare(
     workload: Workload,
     entrants: &[Kind],
     url: &str,
     servers: &[Server],
-) -> Result<()> {
+) -> Result<Option<Bar>> {
     if !rows::is_chosen(workload.name) {
-        return Ok(());
+        return Ok(None);
     }
     let mut all = Vec::new();
     for &kind in entrants {
@@ -131,6 +140,8 @@ async fn compare(
 
     let results = entrants.iter().zip(all.iter().map(|(_, figures)| figures));
     results.clone().for_each(|(entrant, figures)| figures.print(workload, entrant.name()));
+    let rate = |kind| Some(&results.clone().find(|(it, _)| **it == kind)?.1.grants_per_second);
+    let ratios = rate(OURS).zip(rate(PEER)).map(|(ours, theirs)| ours.over(theirs));
     let (ours, others): (Vec<_>, Vec<_>) =
         results.partition(|(it, _)| [OURS, KEEPING].contains(it));
     for (entrant, figures) in ours {
@@ -142,7 +153,7 @@ async fn compare(
             );
         }
     }
-    Ok(())
+    Ok(ratios.map(|ratios| (workload.name.to_owned(), ratios)))
 }
 
 impl Figures {

@@ -53,6 +53,7 @@ async fn main() -> Result<()> {
         "{server}, {} cores. Figures are medians, with the middle half of the rounds.",
         std::thread::available_parallelism()?
     );
+    let (mut alone, mut contended) = (Vec::new(), Vec::new());
     for part in
         PARTS.into_iter().filter(|part| chosen.is_empty() || chosen.iter().any(|name| name == part))
     {
@@ -61,8 +62,8 @@ async fn main() -> Result<()> {
             "guards" => guards::run().await?,
             "local" => local::run().await?,
             "sizes" => sizes::on_one_server().await?,
-            "speed" => speed::run(&server).await?,
-            "contention" => contention::hand_overs().await?,
+            "speed" => alone = speed::run().await?,
+            "contention" => contended = contention::hand_overs().await?,
             "keeping" => contention::keeping().await?,
             "quorum" => quorum::run().await?,
             "sharing" => sharing::run().await?,
@@ -70,6 +71,11 @@ async fn main() -> Result<()> {
             "load" => load::run()?,
             _ => sizes::on_a_cluster().await?,
         }
+    }
+    if !alone.is_empty() && !contended.is_empty() && !rows::are_narrowed() {
+        let groups = [("Without contention", &alone[..]), ("With contention", &contended)];
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/performance.svg");
+        std::fs::write(path, chart::draw(&server, &groups))?;
     }
     Ok(())
 }

@@ -7,11 +7,12 @@ use anyhow::Result;
 use testkit::{Relay, Server};
 use tokio::task::JoinSet;
 
+use crate::chart::Bar;
 use crate::contenders::Contender;
 use crate::contenders::Kind::{self, *};
+use crate::rows;
 use crate::sample::{Sample, cpu_micros, turns};
 use crate::usage::client_cpu;
-use crate::{chart, rows};
 
 pub const ROUNDS: usize = 31;
 const SLICE: Duration = Duration::from_millis(100);
@@ -59,7 +60,7 @@ struct Figures {
     client_cpu: Sample,
 }
 
-pub async fn run(server_name: &str) -> Result<()> {
+pub async fn run() -> Result<Vec<Bar>> {
     let server = Server::start();
     let relay = Relay::to(&server);
     relay.delay(Duration::from_millis(1));
@@ -103,23 +104,10 @@ pub async fn run(server_name: &str) -> Result<()> {
                 client_cpu.median()
             );
         }
-        if !workload.is_delayed {
-            bars.push((
-                workload.name(),
-                kinds
-                    .iter()
-                    .map(|kind| (*kind, figures(*kind).cycles_per_second.median()))
-                    .collect(),
-            ));
-        }
+        let rate = |kind| &figures(kind).cycles_per_second;
+        bars.push((workload.name(), rate(Batchlock).over(rate(AsyncRedisLock))));
     }
-    if rows::are_narrowed() {
-        return Ok(());
-    }
-    Ok(std::fs::write(
-        concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/performance.svg"),
-        chart::draw(server_name, &bars),
-    )?)
+    Ok(bars)
 }
 
 async fn compare(

@@ -16,7 +16,7 @@ use crate::check::Excuse;
 use crate::forgetting;
 use crate::history::{Time, now};
 use crate::quorum::Members;
-use crate::worker::{KEYS, LEADERS_KEYS};
+use crate::worker::{HOT_KEY, KEYS, LEADERS_KEYS};
 
 pub const WORKERS: usize = 4;
 
@@ -226,8 +226,8 @@ impl Arena {
                 let server = servers[pick % servers.len()];
                 let is_there =
                     |key: &String| server.try_run::<u8>(("EXISTS", format!("lock:{key}"))).is_ok();
-                let keys =
-                    (0..KEYS).map(|key| key.to_string()).chain(LEADERS_KEYS.map(String::from));
+                let named = LEADERS_KEYS.into_iter().chain([HOT_KEY]).map(String::from);
+                let keys = (0..KEYS).map(|key| key.to_string()).chain(named);
                 keys_struck = Some(keys.filter(is_there).collect());
                 let is_long = fault == Fault::FreezePrimary;
                 freeze(

@@ -23,6 +23,8 @@ const LEASE_UNDER_LOAD: Duration = Duration::from_secs(2);
 pub const KEYS: usize = 40;
 /// Two offices, and a shared key and a permit that their holders take too.
 pub const LEADERS_KEYS: [&str; 4] = ["leader:0", "leader:1", "council", "seats"];
+pub const HOT_KEY: &str = "hot";
+const RUSH_EVERY: Time = 100_000;
 const CROWDED_KEYS: usize = 6;
 const KEEP: Duration = Duration::from_millis(20);
 /// The most by which a kept key's fence, as a time, is before the request that gets it.
@@ -60,6 +62,7 @@ pub async fn run(seed: u64, url: &str, ledger: &str, folder: &str) -> Result<()>
     let mut first = Task { locker, is_quorum, ledger, history, rng: Rng::with_seed(seed) };
     let mut tasks = JoinSet::from_iter((0..TASKS).map(|_| first.sibling().run()));
     tasks.spawn(first.sibling().lead());
+    (0..2).for_each(|_| _ = tasks.spawn(first.sibling().rush()));
     tasks.spawn(first.obey(url.to_owned()));
     tasks.join_next().await.transpose()?.unwrap_or(Ok(()))
 }
@@ -138,6 +141,19 @@ impl Task {
                     self.hold(&guard, &modes, Grant { asked, ..Grant::default() }, 60).await?
                 }
                 Err(_) => tokio::time::sleep(LEASE / 12).await,
+            }
+        }
+    }
+
+    /// Takes one key a few times, at the moments when every other worker does. So the lockers hand it
+    /// to each other in their releases.
+    async fn rush(mut self) -> Result<()> {
+        loop {
+            tokio::time::sleep(Duration::from_micros(RUSH_EVERY - now() % RUSH_EVERY)).await;
+            for _ in 0..4 {
+                let asked = now();
+                let Ok(guard) = self.locker.lock([HOT_KEY]).await else { break };
+                self.hold(&guard, &HashMap::new(), Grant { asked, ..Grant::default() }, 0).await?;
             }
         }
     }

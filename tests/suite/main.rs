@@ -2,7 +2,9 @@
 
 mod attribute;
 mod behaviour;
+mod bids;
 mod blocking;
+mod busy_runtimes;
 mod cancellation;
 mod costs;
 mod deployments;

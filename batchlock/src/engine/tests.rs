@@ -288,7 +288,9 @@ fn a_waiter_with_no_room_keeps_its_row_when_a_wake_up_overtakes_its_refusal() {
     rig.engine.handle_signal(StoreId(0), Signal::Wake(acquires[0].keys[0].clone(), priority));
     assert!(rig.engine.poll_calls().is_empty());
 
-    rig.engine.manager.request(RequestId(2), numbered(1..1 + WINDOW));
+    // On the fast path, it would take up no room until it was sent.
+    let options = Options { max_hold: Some(LEASE), ..options() };
+    rig.engine.manager.request(RequestId(2), LockRequest { options, ..numbered(1..1 + WINDOW) });
     rig.engine.handle_reply(refused, Ok(reply));
     let next = rig.engine.poll_calls().remove(0);
     let Call::Lock { rows, acquires, .. } = next.call() else { panic!() };

@@ -15,8 +15,7 @@ use foldhash::HashMap;
 use super::priority::QueueOrder;
 use super::request::LockRequest;
 use crate::protocol::{Key, RequestId, Token};
-use crate::replication::DirectAnswer;
-use crate::transport::PendingId;
+use crate::replication::{DirectAnswer, DirectId};
 
 /// All the holds here may be promoted in one turn, so their number and size are limited.
 const MOST_RECORDS: usize = 512;
@@ -47,10 +46,10 @@ pub(super) struct FastRecord {
 pub(super) enum FastStage {
     ToAcquire,
     /// Its acquire was sent at this time.
-    Acquiring(PendingId, Instant),
+    Acquiring(DirectId, Instant),
     Held(DirectAnswer),
     ToRelease(DirectAnswer),
-    Releasing(PendingId),
+    Releasing(DirectId),
 }
 
 impl FastPath {

@@ -40,6 +40,10 @@ pub(super) struct DirectOp<P> {
     pub(super) rule: Rule,
 }
 
+/// Names an operation that was sent in a direct call.
+#[derive(Clone, Copy)]
+pub(crate) struct DirectId(pub(super) PendingId);
+
 /// What the store said to a direct call in which everything succeeded.
 #[derive(Clone, Copy)]
 pub(crate) struct DirectAnswer {

@@ -30,7 +30,7 @@ pub(crate) use self::attempt::{
 pub(crate) use self::bid::Bid;
 pub(crate) use self::clock::StoreClock;
 pub(crate) use self::copies::{Copies, LeaseReport};
-pub(crate) use self::direct::DirectAnswer;
+pub(crate) use self::direct::{DirectAnswer, DirectId};
 pub(crate) use self::dispatch::DispatchSettings;
 pub(crate) use self::message::Message;
 pub(crate) use self::notice::Notice;

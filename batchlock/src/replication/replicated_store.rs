@@ -16,7 +16,7 @@ use super::answer::{Answer, OpResult, Outcome};
 use super::attempt::{Attempt, Conclusion, EndedAttempt, Terms};
 use super::bid::Bid;
 use super::clock::StoreClock;
-use super::direct::DirectAnswer;
+use super::direct::{DirectAnswer, DirectId};
 use super::dispatch::{Dispatch, DispatchSettings};
 use super::message::Message;
 use super::notice::{Notice, note_leases, note_observations};
@@ -250,24 +250,24 @@ impl<P> ReplicatedStore<P> {
         op: Op,
         policy: ResendPolicy,
         now: Instant,
-    ) -> PendingId {
-        self.dispatch.send_direct(Task::Submitted(purpose), op, policy, now)
+    ) -> DirectId {
+        DirectId(self.dispatch.send_direct(Task::Submitted(purpose), op, policy, now))
     }
 
     /// Makes an operation that was sent in a direct call an ordinary one.
-    pub(crate) fn adopt(&mut self, pending: PendingId, now: Instant) {
+    pub(crate) fn adopt(&mut self, DirectId(pending): DirectId, now: Instant) {
         self.dispatch.adopt(pending, now);
     }
 
     /// Adopts an acquire, and returns it as an attempt that `began` then.
     pub(crate) fn adopt_attempt(
         &mut self,
-        pending: PendingId,
+        DirectId(pending): DirectId,
         op: &Op<Acquire>,
         (patient_since, began): (Instant, Instant),
         now: Instant,
     ) -> Attempt {
-        self.adopt(pending, now);
+        self.dispatch.adopt(pending, now);
         Attempt { terms: Terms::of(op, began), pending, patient_since, unfenced: None }
     }
 

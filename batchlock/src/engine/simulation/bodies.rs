@@ -166,13 +166,13 @@ impl World {
     fn forget(&mut self, id: Id) {
         let Request { keeps, ancestors, wants, grant, .. } =
             self.requests.live.remove(&id).unwrap();
-        if self.has_faults
-            && keeps
-            && ancestors.is_empty()
-            && grant.is_some()
-            && self.rng.u8(..3) == 0
-        {
+        let may_repeat = self.has_faults && ancestors.is_empty() && grant.is_some();
+        if may_repeat && keeps && self.rng.u8(..3) == 0 {
             self.plan_within(MS, Step::Start(id.0, Occasion::Again(wants)));
+        } else if may_repeat && self.rng.u8(..6) == 0 {
+            // This one comes before the release has been sent, or before it has been answered.
+            let span = self.rng.u32(..2) * MS;
+            self.plan_within(span, Step::Start(id.0, Occasion::Again(wants)));
         }
         let Some(key) = self.streams.remove(&id) else { return };
         let is_to_come = |step: &Step| matches!(step, Step::Start(_, Occasion::Once));

@@ -306,6 +306,20 @@ fn a_waiter_needs_a_row_behind_an_attempt_only_if_that_can_fail_on_a_free_key() 
 }
 
 #[test]
+fn a_row_behind_an_attempt_that_one_call_decides_is_posted_only_by_that_call() {
+    let mut table = LockTable::default();
+    let mut head_behind = |attempt: Option<&str>, waiter| {
+        table.wait(order(waiter), "a", &[]);
+        attempt
+            .map(|letters| table.claim(RequestId(1), &request(letters, &[]), Token(1), |_| false));
+        let head = table.pop_touched(true).unwrap().1.unwrap();
+        (head.needs_row, head.is_provisional)
+    };
+    assert_eq!(head_behind(Some("ab"), 3), (true, true));
+    assert_eq!(head_behind(None, 2), (false, false), "the attempt has been sent");
+}
+
+#[test]
 fn requests_that_never_wait_need_no_row() {
     let (mut table, mut try_a) = (LockTable::default(), request("a", &[]));
     table.try_for(1, "ab");

@@ -60,7 +60,11 @@ impl Itinerary {
     }
 
     /// Notes a wake-up from a caller, which is on this `runtime` or on none.
-    pub(super) fn note_wake_up(&mut self, runtime: Option<Id>, now: fn() -> Instant) -> Poller {
+    pub(super) fn note_wake_up(
+        &mut self,
+        runtime: Option<Id>,
+        now: impl Fn() -> Instant,
+    ) -> Poller {
         let earlier = match &mut self.place {
             Place::Away(there, task) if runtime == Some(there.id()) => {
                 return Poller::Away(task.clone());
@@ -122,5 +126,62 @@ impl Itinerary {
             Place::Away(_, task) => Some(task),
             _ => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::runtime::{Builder, Runtime};
+
+    use super::*;
+
+    struct Rig(Itinerary, [Runtime; 2], Instant);
+
+    impl Rig {
+        fn new() -> Self {
+            let runtime = |()| Builder::new_current_thread().build().unwrap();
+            Self(Itinerary::new(true), [(); 2].map(runtime), Instant::now())
+        }
+
+        fn wake_from(&mut self, runtime: usize, after: Duration) -> Poller {
+            self.2 += after;
+            self.0.note_wake_up(Some(self.1[runtime].handle().id()), || self.2)
+        }
+
+        /// Wakes it from these runtimes, at intervals of `gap`. Returns whether it then leaves.
+        fn leaves(&mut self, mut runtimes: impl Iterator<Item = u32>, gap: Duration) -> bool {
+            runtimes.any(|runtime| match self.wake_from(runtime as usize, gap) {
+                Poller::Inviting(trip) => {
+                    self.0.leave(trip, self.1[0].handle().clone(), Waker::noop().clone())
+                }
+                _ => false,
+            })
+        }
+
+        fn leaves_for_a_streak(&mut self) -> bool {
+            self.leaves((0..STREAK).map(|_| 0), TICK / 2)
+        }
+    }
+
+    #[test]
+    fn only_a_quick_streak_from_one_runtime_begins_a_trip() {
+        assert!(Rig::new().leaves_for_a_streak());
+        assert!(!Rig::new().leaves((1..STREAK).map(|_| 0), TICK / 2));
+        assert!(!Rig::new().leaves((0..10 * STREAK).map(|_| 0), TICK));
+        assert!(!Rig::new().leaves((0..10 * STREAK).map(|turn| turn % 2), TICK / 2));
+    }
+
+    #[test]
+    fn a_caller_elsewhere_recalls_the_io_which_then_rests() {
+        let mut rig = Rig::new();
+        assert!(rig.leaves_for_a_streak());
+        assert!(matches!(rig.wake_from(0, TICK), Poller::Away(_)));
+        assert!(matches!(rig.wake_from(1, TICK), Poller::Recalled));
+        assert!(rig.0.come_home(None, Homecoming::Disturbed, rig.2).is_some());
+        assert!(!rig.leaves_for_a_streak());
+        rig.2 += REST;
+        assert!(rig.leaves_for_a_streak());
+        assert!(rig.0.come_home(Some(1), Homecoming::Idle, rig.2).is_none(), "that trip is over");
+        assert!(rig.0.is_on(2));
     }
 }

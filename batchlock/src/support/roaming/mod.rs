@@ -14,6 +14,8 @@ mod itinerary;
 mod roamer;
 mod socket;
 mod tasks;
+#[cfg(all(test, unix))]
+mod tests;
 
 use std::sync::Arc;
 use std::task::Waker;

@@ -214,3 +214,20 @@ fn a_wake_up_that_shows_a_wrong_row_puts_it_right() {
     rig.rows.note_wake(&key("a"), Priority(9));
     assert_eq!(rig.sent(), [post(1)]);
 }
+
+#[test]
+fn a_provisional_row_is_withdrawn_only_if_the_store_has_posted_it() {
+    for (verdict, withdrawals) in
+        [(Verdict::Done, vec![]), (Verdict::Posted, vec![withdraw(1, true)])]
+    {
+        let mut rig = Rig::new();
+        rig.lead("a", 1, false);
+        rig.rows.rows.get_mut(&key("a")).unwrap().head.as_mut().unwrap().is_provisional = true;
+        let change = SetRow::PostUnlessTaken(Priority(1));
+        assert_eq!(rig.sent(), [change]);
+        rig.rows.note(&Op::on(key("a"), Action::SetRow(change)), &verdict, &rig.slots, rig.now);
+        assert_eq!(rig.sent(), []);
+        rig.leave("a");
+        assert_eq!(rig.sent(), withdrawals);
+    }
+}

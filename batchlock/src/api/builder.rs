@@ -226,8 +226,8 @@ impl Builder {
     /// Runs the locker on this runtime, which needs its I/O and time drivers, and not on a thread
     /// of its own.
     ///
-    /// That saves a thread hop for each lock. In return, blocking the runtime stops renewal, and
-    /// shutting it down closes the locker.
+    /// That saves a thread, and a hop between threads for a lock that is taken only now and then. In
+    /// return, blocking the runtime stops renewal, and shutting it down closes the locker.
     ///
     /// In a test under `start_paused`, pass `Handle::current()` to an in-memory locker, which then
     /// follows the paused clock.

@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 use crate::protocol::{Generation, Keys, safe_until};
 
 const MAX_RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// The leases that begin within one step are renewed in one burst, and each renewal in flight takes
+/// memory that the allocator then keeps.
+const MAX_STEP: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub(super) struct Renewal {
@@ -137,7 +140,7 @@ impl Schedule {
         if self.cutoff.is_some_and(|cutoff| cutoff <= safe_until(sent, ttl)) {
             return RenewalPhase::Needless;
         }
-        RenewalPhase::Due(self.align(sent + ttl / 3, ttl / 12))
+        RenewalPhase::Due(self.align(sent + ttl / 3, (ttl / 12).min(MAX_STEP)))
     }
 
     /// Rounds down to a whole number of steps.

@@ -72,10 +72,12 @@ fn a_renewal_counts_from_when_it_was_sent() {
 }
 
 #[test]
-fn leases_taken_close_together_are_renewed_together() {
+fn only_leases_taken_close_together_are_renewed_together() {
     let (mut leases, _, start) = one_lease(None);
-    open_lease(&mut leases, 2, "c", start + 300 * MS, None);
-    assert_eq!(leases.next_renewal().0, leases.next_renewal().0);
+    open_lease(&mut leases, 2, "c", start + 200 * MS, None);
+    open_lease(&mut leases, 3, "d", start + 300 * MS, None);
+    let sent = [(); 3].map(|()| leases.next_renewal().0);
+    assert_eq!([sent[1] - sent[0], sent[2] - sent[1]], [Duration::ZERO, 250 * MS]);
 }
 
 #[test]

@@ -52,7 +52,6 @@ enum Task<P> {
 }
 
 /// An operation that has ended.
-#[expect(clippy::large_enum_variant, reason = "boxing the usual variant would cost an allocation")]
 pub(crate) enum Finished<P> {
     Operation(P, OpResult),
     /// It has simply succeeded, in a direct call.

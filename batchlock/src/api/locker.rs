@@ -29,9 +29,9 @@ use crate::support::Reported;
 /// A locker has one thread of its own, which renews its locks. It has up to three connections to
 /// each primary: for requests, for renewals, and for wake-ups, each opened when first needed.
 ///
-/// While one tokio runtime keeps the locker busy, the locker does its I/O there. If that runtime blocks
-/// or ends, the locker's thread takes over within 10 ms. On a runtime that was built without I/O, tokio
-/// prints one panic message as the locker finds that out, and no call is affected.
+/// While one tokio runtime keeps the locker busy, the locker may do its I/O there. If that runtime
+/// blocks or ends, the locker's thread takes over within 10 ms. On a runtime that was built without I/O,
+/// tokio prints one panic message as the locker finds that out, and no call is affected.
 ///
 /// When its last handle and guard are dropped, it sends the releases that are still queued and
 /// stops. That drop blocks for up to 250 ms until they are confirmed, so a guard that lasts to the

@@ -34,11 +34,12 @@ pub(super) async fn run(
         while let Poll::Ready(Some(signal)) = incoming.poll_recv(cx) {
             signals.push(signal);
         }
-        let Some((new_calls, new_jobs)) =
+        let Some((new_calls, new_jobs, answered)) =
             shared.exchange(cx.waker(), replies.drain(..), signals.drain(..))
         else {
             return Poll::Ready(());
         };
+        roaming.note_callers(answered);
         let is_busy = !new_calls.is_empty() && calls.len() + new_calls.len() > 2;
         calls.extend(new_calls.into_iter().map(|sent| Either::Right(send(&stores, sent))));
         jobs.extend(new_jobs.into_iter().map(|job| job.run(&stores, shared.clock().now())));

@@ -172,17 +172,19 @@ impl SharedEngine {
     }
 
     /// The I/O task's turn: it hands in replies and signals, and takes the calls and jobs to send.
+    /// It also learns how many callers it has answered.
     pub(super) fn exchange(
         &self,
         waker: &Waker,
         replies: impl Iterator<Item = (SentCall, Result<Reply, Fault>)>,
         signals: impl Iterator<Item = (StoreId, Signal)>,
-    ) -> Option<(Vec<SentCall>, Vec<Job>)> {
-        self.turn(|Turn { state, .. }| {
+    ) -> Option<(Vec<SentCall>, Vec<Job>, usize)> {
+        self.turn(|turn| {
+            let state = &mut *turn.state;
             signals.for_each(|(store, signal)| state.engine.handle_signal(store, signal));
             replies.for_each(|(sent, reply)| state.engine.handle_reply(sent, reply));
             state.io_task.get_or_insert_with(|| waker.clone());
-            (state.engine.poll_calls(), std::mem::take(&mut state.jobs))
+            (state.engine.poll_calls(), std::mem::take(&mut state.jobs), turn.count_answers())
         })
     }
 

@@ -105,6 +105,13 @@ impl Turn<'_> {
         self.route_outputs();
     }
 
+    /// How many callers this turn has a grant, an error or a release's result for, so far.
+    pub(super) fn count_answers(&mut self) -> usize {
+        self.route_outputs();
+        let is_answer = |it: &&_| matches!(it, Delivery::Progress(..) | Delivery::Released(..));
+        self.deliveries.iter().filter(is_answer).count()
+    }
+
     fn end(&mut self, id: RequestId, ending: Ending) {
         let State { engine, callers, .. } = self.state;
         self.deliveries.extend(callers.waiting.remove(&id).map(Delivery::Dismiss));

@@ -119,7 +119,7 @@ async fn carry_calls(engine: Arc<SharedEngine>, servers: Arc<Mutex<Servers>>, nu
         let Servers { started, members, clients } = &mut *servers.lock();
         clients[number].task.clone_from(cx.waker());
         let signals = clients[number].signals.drain(..);
-        let Some((calls, jobs)) = engine.exchange(cx.waker(), replies.drain(..), signals) else {
+        let Some((calls, jobs, _)) = engine.exchange(cx.waker(), replies.drain(..), signals) else {
             return Poll::Ready(());
         };
         let (identity, time) = (clients[number].identity.clone(), SERVER_EPOCH + started.elapsed());

@@ -13,6 +13,13 @@ pub(super) const TICK: Duration = Duration::from_millis(5);
 const STREAK: u32 = 16;
 /// How long the I/O stays at home after a trip that has held it up.
 const REST: Duration = Duration::from_secs(1);
+/// If a turn wakes several callers, their runtime wakes another of its threads anyway, and the I/O
+/// is tossed between the two. So a trip begins only while the average turn wakes fewer than the first
+/// number of callers, and ends once it wakes more than the second.
+const FEW_CALLERS: f32 = 2.0;
+const MANY_CALLERS: f32 = 2.4;
+/// That average covers about this many turns.
+const AVERAGED_TURNS: f32 = 64.0;
 
 pub(super) struct Itinerary {
     place: Place,
@@ -20,6 +27,7 @@ pub(super) struct Itinerary {
     trip: u64,
     /// When the next trip may begin, if there may be one.
     rests_until: Option<Instant>,
+    callers_per_turn: f32,
 }
 
 enum Place {
@@ -48,7 +56,8 @@ pub(super) enum Poller {
 /// Why a trip ends.
 #[derive(Clone, Copy)]
 pub(super) enum Homecoming {
-    Idle,
+    /// The trip saves no time any more.
+    Needless,
     /// The callers' runtime is blocked, or there are callers elsewhere.
     Disturbed,
     ForGood,
@@ -56,7 +65,14 @@ pub(super) enum Homecoming {
 
 impl Itinerary {
     pub(super) fn new(may_leave: bool) -> Self {
-        Self { place: Place::Home(None), trip: 0, rests_until: may_leave.then(Instant::now) }
+        let rests_until = may_leave.then(Instant::now);
+        Self { place: Place::Home(None), trip: 0, rests_until, callers_per_turn: 1.0 }
+    }
+
+    /// Notes a turn that has woken this many callers. Returns whether a trip must now end.
+    pub(super) fn note_callers(&mut self, count: usize) -> bool {
+        self.callers_per_turn += (count as f32 - self.callers_per_turn) / AVERAGED_TURNS;
+        self.callers_per_turn > MANY_CALLERS && self.destination().is_some()
     }
 
     /// Notes a wake-up from a caller, which is on this `runtime` or on none.
@@ -75,7 +91,9 @@ impl Itinerary {
             Place::Home(streak) => streak.take(),
         };
         let now = now();
-        let Some(runtime) = runtime.filter(|_| self.rests_until.is_some_and(|at| at <= now)) else {
+        let may_leave =
+            self.callers_per_turn < FEW_CALLERS && self.rests_until.is_some_and(|at| at <= now);
+        let Some(runtime) = runtime.filter(|_| may_leave) else {
             self.place = Place::Home(None);
             return Poller::Home;
         };
@@ -118,7 +136,7 @@ impl Itinerary {
             return None;
         }
         self.rests_until = match why {
-            Homecoming::Idle => self.rests_until,
+            Homecoming::Needless => self.rests_until,
             Homecoming::Disturbed => self.rests_until.map(|_| now + REST),
             Homecoming::ForGood => None,
         };
@@ -172,6 +190,15 @@ mod tests {
     }
 
     #[test]
+    fn a_steady_crowd_ends_a_trip_but_one_burst_does_not() {
+        let mut rig = Rig::new();
+        assert!(rig.leaves_for_a_streak());
+        assert!(!rig.0.note_callers(32));
+        assert!(!(0..1000).any(|_| rig.0.note_callers(2)));
+        assert!((0..100).any(|_| rig.0.note_callers(3)));
+    }
+
+    #[test]
     fn a_caller_elsewhere_recalls_the_io_which_then_rests() {
         let mut rig = Rig::new();
         assert!(rig.leaves_for_a_streak());
@@ -181,7 +208,10 @@ mod tests {
         assert!(!rig.leaves_for_a_streak());
         rig.2 += REST;
         assert!(rig.leaves_for_a_streak());
-        assert!(rig.0.come_home(Some(1), Homecoming::Idle, rig.2).is_none(), "that trip is over");
+        assert!(
+            rig.0.come_home(Some(1), Homecoming::Needless, rig.2).is_none(),
+            "that trip is over"
+        );
         assert!(rig.0.is_on(2));
     }
 }

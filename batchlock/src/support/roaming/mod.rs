@@ -8,7 +8,8 @@
 //!
 //! Nothing depends on that runtime. Every timer, task and new socket belongs to the home runtime,
 //! whoever polls the future that makes it. And the I/O comes home once it has read nothing for a
-//! tick, as when the callers' runtime is idle, blocked or gone.
+//! tick, as when the callers' runtime is idle, blocked or gone. It also stays at home while it wakes
+//! many callers at a time, since they share the cost of one hop.
 
 mod itinerary;
 mod roamer;
@@ -60,6 +61,13 @@ impl Roaming {
     /// tokio's `yield_now` would leave the waker with a runtime that may be about to block.
     pub(crate) fn yield_now(&self, waker: &Waker) {
         self.0.tasks.yield_now(waker);
+    }
+
+    /// Says how many callers the I/O has just woken. It stays at home while it wakes many at a time.
+    pub(crate) fn note_callers(&self, count: usize) {
+        if count > 0 {
+            self.0.note_callers(count);
+        }
     }
 
     /// Makes the current runtime the home, and polls the set there. Dropping this drops the set.

@@ -40,6 +40,13 @@ impl Roamer {
         Some((trip, away.or(self.home.get()).filter(|_| trip != known)?.clone()))
     }
 
+    pub(super) fn note_callers(&self, count: usize) {
+        let is_crowded = self.itinerary.lock().note_callers(count);
+        if is_crowded {
+            self.come_home(None, Homecoming::Needless);
+        }
+    }
+
     /// The task at home.
     pub(super) async fn stay_at_home(self: Arc<Self>) {
         struct Stop(Arc<Roamer>);
@@ -99,7 +106,7 @@ impl Roamer {
         while self.itinerary.lock().is_on(trip) && self.has_read.swap(false, Relaxed) {
             tokio::time::sleep(TICK).await;
         }
-        let why = if self.tasks.is_woken() { Homecoming::Disturbed } else { Homecoming::Idle };
+        let why = if self.tasks.is_woken() { Homecoming::Disturbed } else { Homecoming::Needless };
         self.come_home(Some(trip), why);
     }
 
@@ -143,7 +150,7 @@ struct Trip(Arc<Roamer>, u64);
 
 impl Drop for Trip {
     fn drop(&mut self) {
-        self.0.come_home(Some(self.1), Homecoming::Idle);
+        self.0.come_home(Some(self.1), Homecoming::Needless);
     }
 }
 

@@ -14,6 +14,7 @@ struct Rig {
     /// Makes the I/O write a byte to its own socket, as a call and its reply would.
     ask: Arc<Notify>,
     answers: mpsc::UnboundedReceiver<ThreadId>,
+    roaming: Roaming,
     /// Stopping it ends the I/O.
     _home: Runtime,
 }
@@ -38,8 +39,8 @@ impl Rig {
         };
         roaming.spawn(write).forget();
         roaming.spawn(roaming.with_its_socket(read)).forget();
-        home.spawn(roaming.run());
-        Self { ask, answers, _home: home }
+        home.spawn(roaming.clone().run());
+        Self { ask, answers, roaming, _home: home }
     }
 
     async fn is_here(&mut self) -> bool {
@@ -75,6 +76,22 @@ fn it_comes_home_when_the_callers_runtime_blocks_and_leaves_again_later() {
             rig.ask.notify_one();
             rig.assert_answers_from_home();
         }
+    });
+}
+
+#[test]
+fn it_stays_at_home_only_while_it_wakes_many_callers_at_a_time() {
+    let mut rig = Rig::new(true);
+    callers_runtime().block_on(async {
+        rig.draw_here().await;
+        (0..200).for_each(|_| rig.roaming.note_callers(4));
+        // The task on this runtime polls the I/O once more as it ends.
+        tokio::task::yield_now().await;
+        for _ in 0..1000 {
+            assert!(!rig.is_here().await);
+        }
+        (0..200).for_each(|_| rig.roaming.note_callers(1));
+        rig.draw_here().await;
     });
 }
 

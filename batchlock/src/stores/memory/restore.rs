@@ -59,13 +59,15 @@ impl Ledger {
             if self.fences.insert((owner.clone(), key.clone()), fence).is_some() {
                 continue;
             }
+            if let Some(own) = values.get_mut(key).filter(|value| value.has(&owner, now)) {
+                let is_shared = matches!(own, Value::Shares(..));
+                own.extend(&owner, if is_shared { expires } else { expires.max(own.expires()) });
+                continue;
+            }
             let held = values.get(key).filter(|value| now < value.expires());
             let is_joinable = matches!(held, Some(Value::Shares(mode, _)) if *mode == lease.mode);
-            let stays = |value: &Value| {
-                value.has(&owner, now)
-                    || !is_joinable && !self.are_earlier(key, value.owners(now), fence)
-            };
-            if held.is_some_and(stays) {
+            let stays = |value: &Value| !self.are_earlier(key, value.owners(now), fence);
+            if !is_joinable && held.is_some_and(stays) {
                 continue;
             }
             let mut value = values
@@ -94,5 +96,32 @@ impl Ledger {
             *self.fences.get(&(owner.to_string(), key.clone())).unwrap_or(&self.found) < fence
         };
         !owners.is_empty() && owners.iter().all(is_earlier)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Token;
+    use crate::stores::memory::{Lifetimes, Memory};
+    use crate::testing::{LEASE, MS, identity, keys};
+
+    /// The test of the model against the scripts holds `restore.lua` to this too.
+    #[test]
+    fn a_record_from_a_snapshot_is_extended_and_never_shortened() {
+        for mode in [Mode::Exclusive, Mode::Shared, Mode::Permit] {
+            let (mut memory, keys) = (Memory::new(Lifetimes::REAL), &keys("a"));
+            let mut restore = |incarnation, ttl, now| {
+                let (token, fence, acquired_ms, label) = (Token(1), 1, 0, "");
+                let leases = vec![Restore { keys, token, mode, ttl, fence, acquired_ms, label }];
+                let (own_fences_from, ledger_ttl) = (u64::MAX, LEASE);
+                let restoration = Restoration { leases, incarnation, own_fences_from, ledger_ttl };
+                memory.restore(&identity(), &restoration, None, now)
+            };
+            assert_eq!(restore(1, LEASE, Duration::ZERO), 1);
+            assert_eq!([restore(2, LEASE, LEASE - MS), restore(3, MS, LEASE)], [0, 0]);
+            let is_held = |now| !memory.scan("", 1, now).is_empty();
+            assert_eq!([is_held(2 * LEASE - 2 * MS), is_held(2 * LEASE - MS)], [true, false]);
+        }
     }
 }

@@ -52,23 +52,39 @@ local function are_earlier(key, owners, fence)
   return true
 end
 
--- Whether the lease lacks the key and may have it. Earlier holders in its way are removed.
+-- Whether the lease still has the key, which then lasts for at least `ttl`. A record from a snapshot
+-- may have only a moment left, and would expire before the call that follows this one.
 ---@param key string
 ---@param owner string
+---@param ttl string
+---@return boolean
+local function extend_own(key, owner, ttl)
+  local value = call('MGET', key)[1] or ''
+  if value:match('^batchlock/1 (%S+) ') == owner then
+    call('PEXPIRE', key, format('%.0f', math.max(call('PTTL', key), ttl + 0)))
+    return true
+  end
+  local has_share = shares.extend(shares.read(key, value), owner, ttl)
+  shares.save()
+  return has_share
+end
+
+-- Whether a lease that lacks the key may have it. Earlier holders in its way are removed.
+---@param key string
 ---@param mode string
 ---@param fence number
 ---@return boolean
-local function make_room(key, owner, mode, fence)
+local function make_room(key, mode, fence)
   if call('EXISTS', key) == 0 then
     return true
   end
   local value = call('MGET', key)[1] or ''
   local list = shares.read(key, value)
   if list and list.mode == mode then
-    return not shares.find(list, owner)
+    return true
   end
   local others = list and shares.owners(list) or { value:match('^batchlock/1 (%S+) ') }
-  if not others[1] or others[1] == owner or not are_earlier(key, others, fence) then
+  if not others[1] or not are_earlier(key, others, fence) then
     return false
   end
   shares.delete(key)
@@ -81,13 +97,14 @@ for at = 4, #ARGV, 3 do
   local owner, details = record:match('^%S+ (%S+) (.*)')
   local mode, ttl, fence = ARGV[at + 2]:match('(%S+) (%S+) (%S+)')
   for index = first, last do
-    local is_first_try = call('HSET', ledger, owner .. ' ' .. KEYS[index], fence) == 1
-    if is_first_try and make_room(KEYS[index], owner, mode, fence + 0) then
+    local key = KEYS[index]
+    local is_first_try = call('HSET', ledger, owner .. ' ' .. key, fence) == 1
+    if is_first_try and not extend_own(key, owner, ttl) and make_room(key, mode, fence + 0) then
       restored = restored + 1
       if mode == 'exclusive' then
-        call('SET', KEYS[index], record, 'PX', ttl)
+        call('SET', key, record, 'PX', ttl)
       else
-        shares.add(KEYS[index], mode, owner, details, ttl, clock)
+        shares.add(key, mode, owner, details, ttl, clock)
       end
     end
   end

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use crate::protocol::{Generation, Keys, safe_until};
 
 const MAX_RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// The leases that begin within one step are renewed in one burst, and each renewal in flight takes
-/// memory that the allocator then keeps.
+/// The longest step of a [`Schedule`]. The renewals of one step are sent in one burst, and a larger
+/// burst would take more memory, which the allocator then keeps.
 const MAX_STEP: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]

@@ -14,9 +14,10 @@ const STREAK: u32 = 16;
 /// How long the I/O stays at home after a trip that has held it up.
 const REST: Duration = Duration::from_secs(1);
 /// If a turn wakes several callers, their runtime wakes another of its threads anyway, and the I/O
-/// is tossed between the two. So a trip begins only while the average turn wakes fewer than the first
-/// number of callers, and ends once it wakes more than the second.
+/// keeps moving between the two. So a trip begins only while the average turn wakes fewer callers
+/// than this.
 const FEW_CALLERS: f32 = 2.0;
+/// A trip ends once the average turn wakes more callers than this.
 const MANY_CALLERS: f32 = 2.4;
 /// That average covers about this many turns.
 const AVERAGED_TURNS: f32 = 64.0;

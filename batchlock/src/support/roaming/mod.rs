@@ -63,7 +63,7 @@ impl Roaming {
         self.0.tasks.yield_now(waker);
     }
 
-    /// Says how many callers the I/O has just woken. It stays at home while it wakes many at a time.
+    /// Records how many callers the I/O has just woken, which decides whether it stays at home.
     pub(crate) fn note_callers(&self, count: usize) {
         if count > 0 {
             self.0.note_callers(count);

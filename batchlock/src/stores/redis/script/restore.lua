@@ -52,38 +52,32 @@ local function are_earlier(key, owners, fence)
   return true
 end
 
--- Whether the lease still has the key, which then lasts for at least `ttl`. A record from a snapshot
+-- Whether the lease lacks the key and may have it. Earlier holders in its way are removed.
+--
+-- If the lease still has the key, the key is made to last for at least `ttl`. A record from a snapshot
 -- may have only a moment left, and would expire before the call that follows this one.
 ---@param key string
 ---@param owner string
----@param ttl string
----@return boolean
-local function extend_own(key, owner, ttl)
-  local value = call('MGET', key)[1] or ''
-  if value:match('^batchlock/1 (%S+) ') == owner then
-    call('PEXPIRE', key, format('%.0f', math.max(call('PTTL', key), ttl + 0)))
-    return true
-  end
-  local has_share = shares.extend(shares.read(key, value), owner, ttl)
-  shares.save()
-  return has_share
-end
-
--- Whether a lease that lacks the key may have it. Earlier holders in its way are removed.
----@param key string
 ---@param mode string
+---@param ttl string
 ---@param fence number
 ---@return boolean
-local function make_room(key, mode, fence)
+local function extend_or_make_room(key, owner, mode, ttl, fence)
   if call('EXISTS', key) == 0 then
     return true
   end
   local value = call('MGET', key)[1] or ''
-  local list = shares.read(key, value)
-  if list and list.mode == mode then
+  local list, sole_owner = shares.read(key, value), value:match('^batchlock/1 (%S+) ')
+  if sole_owner == owner then
+    call('PEXPIRE', key, format('%.0f', math.max(call('PTTL', key), ttl + 0)))
+    return false
+  elseif shares.extend(list, owner, ttl) then
+    shares.save()
+    return false
+  elseif list and list.mode == mode then
     return true
   end
-  local others = list and shares.owners(list) or { value:match('^batchlock/1 (%S+) ') }
+  local others = list and shares.owners(list) or { sole_owner }
   if not others[1] or not are_earlier(key, others, fence) then
     return false
   end
@@ -99,7 +93,7 @@ for at = 4, #ARGV, 3 do
   for index = first, last do
     local key = KEYS[index]
     local is_first_try = call('HSET', ledger, owner .. ' ' .. key, fence) == 1
-    if is_first_try and not extend_own(key, owner, ttl) and make_room(key, mode, fence + 0) then
+    if is_first_try and extend_or_make_room(key, owner, mode, ttl, fence + 0) then
       restored = restored + 1
       if mode == 'exclusive' then
         call('SET', key, record, 'PX', ttl)

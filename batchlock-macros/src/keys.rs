@@ -11,6 +11,7 @@ use syn::{
 };
 
 use crate::options::Options;
+use crate::permit;
 use crate::template::{self, Template};
 
 pub(crate) struct Context<'a> {
@@ -37,8 +38,8 @@ impl Context<'_> {
                     `permit = \"partner:{name}\"`, or call `Request::permit` for each";
                 return Err(Error::new_spanned(key, message));
             }
-            let key = self.one_key(key)?;
-            statements.extend(quote!(#private::add_permit(&mut #request, #key, #limit);));
+            let permit = permit::expand(&self.one_key(key)?, limit, options, private)?;
+            statements.extend(quote!(#private::add_permit(&mut #request, #permit);));
         }
         if let Some(label) = &options.label {
             if is_list_template(label) {

@@ -8,6 +8,7 @@ mod expand;
 mod finish;
 mod keys;
 mod options;
+mod permit;
 mod shape;
 mod template;
 

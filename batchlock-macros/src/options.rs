@@ -5,7 +5,7 @@ use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::{Error, Expr, Ident, Path, Result, Token};
 
-const NAMES: &str = "keys, shared, permit, limit, wait, lease, max_hold, keep, on_lost, \
+const NAMES: &str = "keys, shared, permit, limit, weight, per, wait, lease, max_hold, keep, on_lost, \
                      on_cancel, on_error, locker, held, label, release, blocking, crate";
 
 pub(crate) struct Options {
@@ -14,6 +14,9 @@ pub(crate) struct Options {
     /// `permit` and `limit` are given together or not at all.
     pub(crate) permit: Option<Expr>,
     pub(crate) limit: Option<Expr>,
+    pub(crate) weight: Option<Expr>,
+    /// The option's name, and the window.
+    pub(crate) per: Option<(Ident, Expr)>,
     /// `wait`, `lease`, `max_hold` and `keep`, each under the name of the request's method that
     /// sets it.
     pub(crate) durations: Vec<(Ident, Expr)>,
@@ -37,6 +40,8 @@ impl Parse for Options {
             shared: None,
             permit: None,
             limit: None,
+            weight: None,
+            per: None,
             durations: Vec::new(),
             on_lost: None,
             finishes_on_cancel: None,
@@ -81,14 +86,18 @@ impl Parse for Options {
 
 fn check_what_is_locked(seen: &[Ident]) -> Result<()> {
     let find = |wanted: &str| seen.iter().find(|name| *name == wanted).map(Ident::span);
-    let (span, message) = match (find("permit"), find("limit")) {
-        (Some(permit), None) => {
+    let (span, message) = match (find("permit"), find("limit"), find("weight").or(find("per"))) {
+        (Some(permit), None, _) => {
             (permit, "`permit` needs to know how many may be held at once: add `limit = 5`")
         }
-        (None, Some(limit)) => {
+        (None, Some(limit), _) => {
             (limit, "`limit` counts the permits of a key: add `permit = \"partner:{name}\"`")
         }
-        (None, None) if find("keys").or(find("shared")).is_none() => (
+        (None, None, Some(option)) => (
+            option,
+            "`weight` and `per` describe a permit: add `permit = \"partner:{name}\", limit = 5`",
+        ),
+        (None, None, None) if find("keys").or(find("shared")).is_none() => (
             Span::call_site(),
             "say what to lock with `keys`, `shared` or `permit`, as in \
              `#[locked(keys = \"user:{id}\")]`",
@@ -109,6 +118,8 @@ impl Options {
             "shared" => self.shared = Some(value()?.parse()?),
             "permit" => self.permit = Some(value()?.parse()?),
             "limit" => self.limit = Some(value()?.parse()?),
+            "weight" => self.weight = Some(value()?.parse()?),
+            "per" => self.per = Some((name.clone(), value()?.parse()?)),
             "wait" | "lease" | "max_hold" | "keep" => {
                 self.durations.push((name.clone(), value()?.parse()?))
             }

@@ -23,7 +23,7 @@
 //!
 //! - [`macro@locked`] is the attribute, with all its options.
 //! - [`Locker`] takes locks without it, and inspects or frees them.
-//! - A batch can also have [shared keys](Request::shared) and [permits](Request::permit). Workers
+//! - A batch can also have [shared keys](Request::shared), and [permits and rate limits](Permit). Workers
 //!   can take [whichever keys are free](Locker::lock_any), and [hand them on](Guard::detach).
 //! - Code that is not async can [block](Request::blocking), and tests can use a [`MemoryStore`].
 //! - [`Builder`] has the settings, and [`Error`] the ways to fail.
@@ -76,6 +76,7 @@ pub use crate::api::held::Held;
 pub use crate::api::locker::Locker;
 pub use crate::api::memory_store::MemoryStore;
 pub use crate::api::on_lost::OnLost;
+pub use crate::api::permit::Permit;
 pub use crate::api::request::Request;
 pub use crate::api::sql;
 pub use crate::api::waiter::Waiter;

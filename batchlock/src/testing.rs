@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use crate::manager::{Ancestors, Caller, Goal, Leases, LockRequest, Nesting, Options, QueueOrder};
 use crate::protocol::{
     Acquire, Action, Generation, Holder, HolderId, Identity, IfRefused, Key, Keys, LeaseFences,
-    Mode, Op, Priority, Renew, RequestId, RequestedMode, RequestedModes, ServerId, StoreId, Take,
-    Token, Usage, Verdict,
+    Mode, Op, Portion, Priority, Renew, RequestId, RequestedMode, RequestedModes, ServerId,
+    StoreId, Take, Token, Usage, Verdict,
 };
 use crate::replication::{Answer, Copies, LeaseReport, NewLease, Notice, Quorum, note_leases};
 use crate::transport::Slots;
@@ -63,6 +63,10 @@ pub(crate) fn wanting(wanted: RequestedMode) -> LockRequest {
     LockRequest { modes: RequestedModes::new(modes), ..request("a", &[]) }
 }
 
+pub(crate) fn permit(limit: u32, weight: u32) -> RequestedMode {
+    RequestedMode::Permit(Portion { limit, weight })
+}
+
 pub(crate) fn acquire(letters: &str, number: u64) -> Op {
     let (token, priority, take) = (Token(number), order(number).priority, Take::EXCLUSIVE);
     let acquire = Acquire {
@@ -96,6 +100,7 @@ pub(crate) fn refused(index: usize) -> Verdict {
         usage: Usage::Free,
         owns_some: false,
         is_first: true,
+        has_row: true,
         has_bid: false,
     }
 }
@@ -148,6 +153,7 @@ pub(crate) fn open_lease(
         token,
         keys: keys(letters),
         mode: Mode::Exclusive,
+        weight: 1,
         sent: now,
         ttl: LEASE,
         acquired_ms: 0,
@@ -191,6 +197,7 @@ pub(crate) fn foreign_holder(ttl: Duration) -> Holder {
         key: key("a"),
         id,
         mode,
+        weight: 1,
         value: None,
         ttl: Some(ttl),
         details: None,

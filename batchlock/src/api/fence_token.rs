@@ -13,7 +13,7 @@ pub(super) fn write<'a>(prefix: &str, keys: impl Iterator<Item = (&'a str, Mode,
         let letter = match mode {
             Mode::Exclusive => 'x',
             Mode::Shared => 's',
-            Mode::Permit => return None,
+            Mode::Permit | Mode::Rate => return None,
         };
         let mut hash = Sha1::from(prefix);
         hash.update(key.as_bytes());

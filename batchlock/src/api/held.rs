@@ -23,7 +23,8 @@ impl Held {
         Self { grant, clock: locker.engine.clock().clone(), prefix: locker.prefix.clone() }
     }
 
-    /// The distinct keys, sorted, without the locker's prefix.
+    /// The distinct keys, sorted, without the locker's prefix. A [rate](crate::Permit::per) is spent and
+    /// not held, so it is not among them, and nor is a permit with no weight.
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> + Clone + fmt::Debug {
         self.grant.keys.iter().map(|key| &**key)
     }
@@ -36,7 +37,7 @@ impl Held {
     /// only writes carried it, a stale holder could still write between this holder's read and its
     /// write. For data in PostgreSQL or MySQL, [`fence_token`](Self::fence_token) does all that.
     ///
-    /// A borrowed key has its lender's fence. The fence of a shared or permit key is above every
+    /// A borrowed key has its lender's fence, until it is [downgraded](crate::Request::shared). The fence of a shared or permit key is above every
     /// earlier exclusive holder's and below every later one's, but does not order those who hold it
     /// together.
     pub fn fence(&self, key: impl AsRef<str>) -> Option<u64> {
@@ -45,7 +46,7 @@ impl Held {
 
     /// Each key with its [fence](Self::fence).
     pub fn fences(&self) -> impl ExactSizeIterator<Item = (&str, u64)> + Clone + fmt::Debug {
-        self.keys().zip(self.grant.fences.iter().copied())
+        self.keys().enumerate().map(|(position, key)| (key, self.grant.fence_at(position)))
     }
 
     /// One text for the whole batch, to pass to `batchlock_fence` at the start of each SQL
@@ -54,9 +55,9 @@ impl Held {
     /// It has a hash of each exclusive or shared key with its prefix, the key's mode and its fence,
     /// in 50 bytes for each key. It has only ASCII letters, digits and colons, so it needs no escaping.
     pub fn fence_token(&self) -> String {
-        let Grant { keys, modes, fences, .. } = &*self.grant;
+        let Grant { keys, modes, .. } = &*self.grant;
         let entries =
-            keys.iter().zip(fences).map(|(key, fence)| (&**key, modes.of(key).mode(), *fence));
+            keys.iter().zip(self.fences()).map(|(key, it)| (it.0, modes.of(key).mode(), it.1));
         fence_token::write(&self.prefix, entries)
     }
 

@@ -6,6 +6,7 @@ use super::body::scope;
 use super::held::Held;
 use super::input::batch::Batch;
 use super::input::spec::Spec;
+use super::permit::Permit;
 use super::request::Request;
 use super::shared_locker::{Defaults, SharedLocker};
 use crate::driver::{SharedEngine, Stats};
@@ -77,6 +78,11 @@ impl Locker {
     /// A request for one of `limit` permits of `key`. See [`Request::permit`].
     pub fn lock_permit(&self, key: impl Display, limit: u32) -> Request {
         self.lock([""; 0]).permit(key, limit)
+    }
+
+    /// A request for a [`Permit`], which may have a weight or be a rate limit.
+    pub fn lock_permits(&self, permit: Permit) -> Request {
+        self.lock([""; 0]).permits(permit)
     }
 
     /// A request for up to `at_most` of `keys`, like SQL's `SKIP LOCKED`. It takes the first free

@@ -14,6 +14,7 @@ pub(crate) mod input;
 pub(crate) mod locker;
 pub(crate) mod memory_store;
 pub(crate) mod on_lost;
+pub(crate) mod permit;
 pub(crate) mod request;
 pub(crate) mod shared_locker;
 pub mod sql;

@@ -10,9 +10,10 @@ use super::held::Held;
 use super::input::limits;
 use super::input::spec::Spec;
 use super::on_lost::OnLost;
+use super::permit::Permit;
 use super::shared_locker::SharedLocker;
 use crate::manager::{LockRequest, Nesting, Options};
-use crate::protocol::{RequestedMode, Result};
+use crate::protocol::Result;
 use crate::support::{Function, events};
 
 /// A request for a batch of keys, which has not been sent yet. Made by
@@ -26,17 +27,19 @@ use crate::support::{Function, events};
 /// |---|---|---|---|
 /// | exclusive | borrows, alone | `InvalidInput` | `InvalidInput` |
 /// | [shared](Self::shared) | borrows, beside other readers | borrows, even past a waiting writer | `InvalidInput` |
-/// | [permit](Self::permit) | borrows, alone | `InvalidInput` | borrows that one permit, alone |
+/// | [permit](Self::permit) | borrows, alone | `InvalidInput` | borrows that permit, alone, unless it wants more weight |
 ///
 /// The column is the mode of the innermost body that has the key. Asking for a stronger mode fails
-/// at once, because two readers that both went on to write would wait for each other.
+/// at once, because two readers that both went on to write would wait for each other. A
+/// [rate](Permit::per) is never borrowed.
 ///
 /// # Errors
 ///
-/// - `Busy`: a key was still taken when the wait ended.
+/// - `Busy`: a key was still taken when the wait ended, or the request was the youngest in a
+///   [deadlock](crate::Error::is_deadlock).
 /// - `InvalidInput`: more than `max_keys` keys, an empty key, a key or label over 4 KiB, a lease
-///   under 100 ms, a `max_hold` of zero, a `keep` over a third of the lease, or a mode, limit or
-///   ticket that cannot be used. A [quorum](crate::Builder::connect_quorum) refuses more.
+///   under 100 ms, a `max_hold` of zero, a `keep` over a third of the lease, or a mode,
+///   [permit](Permit) or ticket that cannot be used. A [quorum](crate::Builder::connect_quorum) refuses more.
 /// - `Unavailable` or `Rejected`: Redis did not answer, or said no. A request that waits for a
 ///   holder is `Unavailable` only if its wait ends during the outage. So is any request whose wait
 ///   ends during a [grace](crate::Builder::grace).
@@ -106,14 +109,33 @@ impl Request {
     /// A locker's readers of a key share one lease and one fence, and are lost together. That lease
     /// is the longest that any of them asked for. Each keeps its own `max_hold`. Only a
     /// [`resume`](Self::resume) starts a second lease on the key.
+    ///
+    /// # Downgrading
+    ///
+    /// If an exclusive hold ends while only readers borrow its key, the key becomes shared in one step.
+    /// Other readers can then enter, and no writer gets in between.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let writer = locker.lock(["index"]).await?;
+    /// let reader = writer.lend(locker.lock_shared(["index"])).await?;
+    /// writer.release().await?;
+    /// let _other = locker.lock_shared(["index"]).await?;
+    /// assert!(locker.try_lock(["index"]).await.is_err());
+    /// # drop(reader); Ok(()) }
+    /// ```
+    ///
+    /// The readers get a new fence, except during a [grace](crate::Builder::grace). They keep the writer's
+    /// lease length, but are no longer bound by its `max_hold`.
     pub fn shared(mut self, keys: impl IntoIterator<Item: Display>) -> Self {
-        self.spec.turn_to(RequestedMode::Shared);
+        self.spec.turn_to_shared();
         self.spec.extend(keys);
         self
     }
 
     /// Adds one permit of `key` to the batch. It is granted while fewer than `limit` are held, in
-    /// all processes together. The limit is from 1 to 1,000.
+    /// all processes together. This is short for [`permits`](Self::permits) with [`Permit::new`].
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
@@ -123,15 +145,17 @@ impl Request {
     /// assert!(call().await.is_err());
     /// # Ok(()) }
     /// ```
+    pub fn permit(self, key: impl Display, limit: u32) -> Self {
+        self.permits(Permit::new(key, limit))
+    }
+
+    /// Adds a [`Permit`], which may have a weight or be a rate limit. A batch may have several.
     ///
-    /// Each request is checked against its own limit, so a limit can change in a rolling deploy.
-    /// Each permit has its own lease. An exclusive request for the key waits until all are back.
-    ///
-    /// A key that is also named as exclusive is exclusive. One that is also shared, or has another
-    /// limit, is `InvalidInput`.
-    pub fn permit(mut self, key: impl Display, limit: u32) -> Self {
-        self.spec.turn_to(RequestedMode::Permit(limit));
-        self.spec.extend([key]);
+    /// A key that is named twice takes the sum of the weights, and must have the same limit and window
+    /// both times. A key that is also named as exclusive is exclusive, unless it is a rate. That, and a
+    /// permit's key that is also shared, are `InvalidInput`.
+    pub fn permits(mut self, permit: Permit) -> Self {
+        self.spec.add_permit(permit);
         self
     }
 

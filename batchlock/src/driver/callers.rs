@@ -81,6 +81,10 @@ impl Callers {
                 self.holding.get(&id).expect(LISTENING).extend(safe_until);
                 return None;
             }
+            Output::Refenced { key, fence } => {
+                self.holding.get(&id).expect(LISTENING).set_fence(&key, fence);
+                return None;
+            }
             Output::Lost { label, error } => {
                 stats.lock().lost += 1;
                 let grant = self.holding.get(&id);

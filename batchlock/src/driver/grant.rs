@@ -6,11 +6,12 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_util::future::select;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use tokio::sync::Notify;
 
 use super::stats::Holding;
@@ -20,7 +21,8 @@ use crate::replication::Fences;
 pub(crate) struct Grant {
     pub(crate) keys: Keys,
     pub(crate) modes: RequestedModes,
-    pub(crate) fences: Fences,
+    /// A fence changes if its key is downgraded. The parts of a split grant read those of the whole.
+    fences: SmallVec<[AtomicU64; 2]>,
     validity: Mutex<Validity>,
     over: Notify,
     /// Counts the hold in the stats. It is dropped before anyone can see that the grant is over.
@@ -49,6 +51,7 @@ impl Grant {
     ) -> Self {
         let (validity, (over, counted, whole, is_split, parts_left)) =
             (Mutex::new(Validity::Valid { until }), Default::default());
+        let fences = fences.into_iter().map(AtomicU64::new).collect();
         Self { keys, modes, fences, validity, over, counted, whole, is_split, parts_left }
     }
 
@@ -66,12 +69,11 @@ impl Grant {
             .fetch_add(self.keys.len() - usize::from(self.whole.is_some()), Ordering::SeqCst);
         self.is_split.store(true, Ordering::SeqCst);
         self.wake_watchers();
-        let part = |(key, fence): (&Key, &u64)| {
-            let fences = Fences::from_elem(*fence, 1);
-            let part = Self::new([key.clone()].into(), self.modes.clone(), fences, None);
+        let part = |key: &Key| {
+            let part = Self::new([key.clone()].into(), self.modes.clone(), Fences::new(), None);
             Arc::new(Self { whole: Some(whole.clone()), ..part })
         };
-        self.keys.iter().zip(&self.fences).map(part).collect()
+        self.keys.iter().map(part).collect()
     }
 
     /// The grant's one key, if it was split from another.
@@ -80,8 +82,26 @@ impl Grant {
     }
 
     pub(crate) fn fence(&self, key: &str) -> Option<u64> {
-        let index = self.keys.binary_search_by(|held| (**held).cmp(key)).ok()?;
-        Some(self.fences[index])
+        self.position(key).map(|position| self.fence_at(position))
+    }
+
+    /// The fence of the key that has this position in `keys`.
+    pub(crate) fn fence_at(&self, position: usize) -> u64 {
+        match &self.whole {
+            Some(whole) => {
+                whole.fence(&self.keys[position]).expect("a part has a key of its whole")
+            }
+            None => self.fences[position].load(Ordering::SeqCst),
+        }
+    }
+
+    pub(super) fn set_fence(&self, key: &str, fence: u64) {
+        self.fences[self.position(key).expect("the hold has the key")]
+            .store(fence, Ordering::SeqCst);
+    }
+
+    fn position(&self, key: &str) -> Option<usize> {
+        self.keys.binary_search_by(|held| (**held).cmp(key)).ok()
     }
 
     /// Fails if the grant is lost or has ended. The holder reads the clock itself, because the

@@ -9,9 +9,9 @@ use crate::api::locker::Locker;
 use crate::protocol::ErrorKind;
 
 /// Counts its wake-ups, and checks that each could use the locker.
-struct Probe(Locker, AtomicUsize);
+struct Witness(Locker, AtomicUsize);
 
-impl Wake for Probe {
+impl Wake for Witness {
     fn wake(self: Arc<Self>) {
         assert!(self.0.engine().is_unlocked(), "woken under the mutex");
         self.1.fetch_add(1, Ordering::Relaxed);
@@ -26,7 +26,7 @@ async fn connect(url: &str) -> Locker {
 #[tokio::test]
 async fn callers_are_woken_after_the_mutex_is_unlocked() {
     let locker = connect("memory://").await;
-    let woken = Arc::new(Probe(locker.clone(), AtomicUsize::new(0)));
+    let woken = Arc::new(Witness(locker.clone(), AtomicUsize::new(0)));
     let waker = Waker::from(woken.clone());
     let cx = &mut Context::from_waker(&waker);
     let (released, evicted) =

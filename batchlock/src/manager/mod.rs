@@ -9,7 +9,7 @@
 //! | [`holds`] | the requests that were granted, and whether each is lost |
 //! | [`leases`] | the tokens that are in use, their keys, and their renewal |
 //! | [`fast_path`] | the plain requests that have met nothing, and so are in none of the above |
-//! | [`deadlocks`] | the search for a cycle of nested requests |
+//! | [`deadlocks`] | the search for a cycle of nested requests, here and in other lockers |
 //!
 //! Only a component changes its own state. It returns what happened, and the [`rules`] pass that on
 //! to the others. An id that comes from outside may be stale. A stale id inside is a bug, and

@@ -1,7 +1,7 @@
 //! What the manager has to tell callers.
 
 use super::obstacle::Obstacle;
-use crate::protocol::{Error, Expiry, Issuer, Keys, Label, RequestId, RequestedModes, Result};
+use crate::protocol::{Error, Expiry, Issuer, Key, Keys, Label, RequestId, RequestedModes, Result};
 use crate::replication::{Fences, Survey};
 
 /// News about one request. Only a failure, a loss or a release can come after the request has
@@ -22,6 +22,11 @@ pub(crate) enum Output {
     /// A renewal, or the end of a lender, has changed the time until which the hold is safe.
     Extended {
         safe_until: Option<Expiry>,
+    },
+    /// A key that the hold had borrowed has been downgraded, and has this new fence.
+    Refenced {
+        key: Key,
+        fence: u64,
     },
     Lost {
         label: Label,

@@ -35,6 +35,11 @@ impl QueueOrder {
     }
 }
 
+/// The priority of a nested request that begins at `now`, the store's time since 1970.
+pub(super) fn of_nested(now: Duration) -> Priority {
+    Priority(now.saturating_sub(HEAD_START).as_micros() as i64)
+}
+
 impl Priorities {
     /// The order of a request that begins at `now`, the store's time since 1970.
     pub(super) fn issue(

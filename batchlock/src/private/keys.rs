@@ -5,8 +5,8 @@ use std::fmt::{self, Display, Formatter};
 use std::ops::Deref;
 use std::{option, result};
 
+use crate::api::permit::Permit;
 use crate::api::request::Request;
-use crate::protocol::RequestedMode;
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a key, because it does not implement `Display`",
@@ -31,7 +31,7 @@ pub fn add_key<K: Key + ?Sized>(request: &mut Request, key: &K) {
 
 /// What is added from now on is shared.
 pub fn turn_to_shared(request: &mut Request) {
-    request.spec.turn_to(RequestedMode::Shared);
+    request.spec.turn_to_shared();
 }
 
 #[diagnostic::on_unimplemented(
@@ -51,9 +51,12 @@ impl<T: Display + ?Sized> PermitKey for T {
     }
 }
 
-pub fn add_permit<K: PermitKey + ?Sized>(request: &mut Request, key: &K, limit: u32) {
-    request.spec.turn_to(RequestedMode::Permit(limit));
-    request.spec.extend([key.text()]);
+pub fn permit<K: PermitKey + ?Sized>(key: &K, limit: u32) -> Permit {
+    Permit::new(key.text(), limit)
+}
+
+pub fn add_permit(request: &mut Request, permit: Permit) {
+    request.spec.add_permit(permit);
 }
 
 #[diagnostic::on_unimplemented(

@@ -17,7 +17,7 @@ pub use pollster::block_on;
 pub use self::finish::{check_movable, finish_on_cancel};
 pub use self::gate::gate;
 pub use self::keys::{
-    Allowed, Borrowing, Listed, Named, add_each, add_key, add_keys, add_permit, iterate,
+    Allowed, Borrowing, Listed, Named, add_each, add_key, add_keys, add_permit, iterate, permit,
     turn_to_shared,
 };
 pub use self::returns::{FromLockError, on_error};

@@ -6,6 +6,7 @@ use super::error::{Error, Result};
 use super::keys::{Key, Keys};
 use super::mode::Mode;
 use super::op::{Acquire, Action, Admin, Heartbeat, Op, Release, Renew, SetRow};
+use super::probe::SendProbe;
 use super::recovery::Incarnation;
 use super::signal::Signal;
 use super::slot::Slot;
@@ -22,6 +23,7 @@ pub(crate) enum Call {
     },
     Renew(Vec<Op<Renew>>),
     Heartbeat(Vec<Op<Heartbeat>>),
+    Probe(Vec<Op<SendProbe>>),
     Admin(Vec<Op<Admin>>),
 }
 
@@ -30,6 +32,7 @@ pub(crate) enum CallKind {
     Lock,
     Renew,
     Heartbeat,
+    Probe,
     Admin,
 }
 
@@ -82,21 +85,23 @@ pub(crate) enum Fault {
 }
 
 impl CallKind {
-    pub(crate) const ALL: [Self; 4] = [Self::Lock, Self::Renew, Self::Heartbeat, Self::Admin];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Lock, Self::Renew, Self::Heartbeat, Self::Probe, Self::Admin];
 
     pub(crate) fn of(action: &Action) -> Self {
         match action {
             Action::Release(_) | Action::SetRow(_) | Action::Acquire(_) => Self::Lock,
             Action::Renew(_) => Self::Renew,
             Action::Heartbeat(_) => Self::Heartbeat,
+            Action::Probe(_) => Self::Probe,
             Action::Admin(_) => Self::Admin,
         }
     }
 
-    /// Whether such a call only keeps alive what already exists. Upkeep is correct in any order,
+    /// Whether such a call only keeps alive or looks at what already exists. Upkeep is correct in any order,
     /// must not wait behind other calls, and is replaced by a new call rather than resent.
     pub(crate) fn is_upkeep(self) -> bool {
-        matches!(self, Self::Renew | Self::Heartbeat)
+        matches!(self, Self::Renew | Self::Heartbeat | Self::Probe)
     }
 }
 
@@ -106,6 +111,7 @@ impl Call {
             CallKind::Lock => Self::Lock { releases: vec![], rows: vec![], acquires: vec![] },
             CallKind::Renew => Self::Renew(vec![]),
             CallKind::Heartbeat => Self::Heartbeat(vec![]),
+            CallKind::Probe => Self::Probe(vec![]),
             CallKind::Admin => Self::Admin(vec![]),
         }
     }
@@ -115,6 +121,7 @@ impl Call {
             Self::Lock { .. } => CallKind::Lock,
             Self::Renew(_) => CallKind::Renew,
             Self::Heartbeat(_) => CallKind::Heartbeat,
+            Self::Probe(_) => CallKind::Probe,
             Self::Admin(_) => CallKind::Admin,
         }
     }
@@ -146,6 +153,7 @@ impl Call {
                 insert(ops, Op { keys, action }, |renew| renew.mode)
             }
             (Self::Heartbeat(ops), Action::Heartbeat(action)) => push(ops, keys, action),
+            (Self::Probe(ops), Action::Probe(action)) => push(ops, keys, action),
             (Self::Admin(ops), Action::Admin(action)) => push(ops, keys, action),
             (call, action) => unreachable!("{action:?} is not for a {:?} call", call.kind()),
         }
@@ -163,6 +171,7 @@ impl Call {
             }
             Self::Renew(ops) => others = Vec::from_iter(untyped(ops, Action::Renew)),
             Self::Heartbeat(ops) => others = Vec::from_iter(untyped(ops, Action::Heartbeat)),
+            Self::Probe(ops) => others = Vec::from_iter(untyped(ops, Action::Probe)),
             Self::Admin(ops) => others = Vec::from_iter(untyped(ops, Action::Admin)),
         }
         (untyped(releases, Action::Release).chain(untyped(rows, Action::SetRow)))
@@ -180,6 +189,7 @@ impl Call {
             }
             Self::Renew(ops) => count(ops),
             Self::Heartbeat(ops) => count(ops),
+            Self::Probe(ops) => count(ops),
             Self::Admin(ops) => count(ops),
         }
     }
@@ -189,18 +199,21 @@ impl Call {
         fn keys<A>(ops: &[Op<A>]) -> impl Iterator<Item = &Keys> {
             ops.iter().map(|op| &op.keys)
         }
-        let (mut lock, mut renewals, mut heartbeats, mut admin) = (None, None, None, None);
+        let (mut lock, mut renewals, mut heartbeats, mut probes, mut admin) =
+            (None, None, None, None, None);
         match self {
             Self::Lock { releases, rows, acquires } => {
                 lock = Some(keys(releases).chain(keys(rows)).chain(keys(acquires)));
             }
             Self::Renew(ops) => renewals = Some(keys(ops)),
             Self::Heartbeat(ops) => heartbeats = Some(keys(ops)),
+            Self::Probe(ops) => probes = Some(keys(ops)),
             Self::Admin(ops) => admin = Some(keys(ops)),
         }
         (lock.into_iter().flatten())
             .chain(renewals.into_iter().flatten())
             .chain(heartbeats.into_iter().flatten())
+            .chain(probes.into_iter().flatten())
             .chain(admin.into_iter().flatten())
             .flat_map(|keys| keys.iter())
     }
@@ -213,9 +226,21 @@ impl Call {
                 acquires.iter_mut().for_each(|op| op.action.ttl += extra)
             }
             Self::Renew(ops) => ops.iter_mut().for_each(|op| op.action.ttl += extra),
-            Self::Heartbeat(_) | Self::Admin(_) => {}
+            Self::Heartbeat(_) | Self::Probe(_) | Self::Admin(_) => {}
         }
         call
+    }
+
+    /// Whether it takes, renews or releases a share.
+    pub(crate) fn has_shares(&self) -> bool {
+        match self {
+            Self::Lock { releases, acquires, .. } => {
+                releases.iter().any(|op| op.action.mode != Mode::Exclusive)
+                    || acquires.iter().any(|op| op.action.take.has_shares())
+            }
+            Self::Renew(ops) => ops.iter().any(|op| op.action.mode != Mode::Exclusive),
+            _ => false,
+        }
     }
 
     pub(crate) fn has_acquires(&self) -> bool {
@@ -228,7 +253,7 @@ impl Call {
         match self {
             Self::Lock { acquires, .. } => acquires.iter().map(|op| op.action.ttl).max(),
             Self::Renew(ops) => ops.iter().map(|op| op.action.ttl).max(),
-            Self::Heartbeat(_) => None,
+            Self::Heartbeat(_) | Self::Probe(_) => None,
             Self::Admin(ops) => (ops.iter())
                 .filter_map(|op| match op.action {
                     Admin::Mark { ttl, .. } => Some(ttl),

@@ -1,9 +1,10 @@
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use super::holder::Holder;
 use super::keys::Key;
-use super::mode::Mode;
+use super::mode::{Mode, Portion};
 
 /// The result of a batchlock call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -18,13 +19,15 @@ struct Details {
     key: Option<Key>,
     holder: Option<Holder>,
     is_deadlock: bool,
+    retry_after: Option<Duration>,
 }
 
 /// The kinds of [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A key was still taken when the wait ended.
+    /// A key was still taken, or a rate was used up, when the wait ended. Or the request was failed
+    /// to break a [deadlock](Error::is_deadlock).
     Busy,
     /// The lock ended early, so someone else may hold its keys. The outcome is unknown: a body may
     /// have done all, some or none of its work. Look before you repeat it.
@@ -56,11 +59,12 @@ impl Error {
     }
 
     /// Whether a [`Busy`](ErrorKind::Busy) request was waiting for itself, so that no longer wait
-    /// would have helped.
+    /// would have helped. End the bodies around it, so that the others can go on, and then try again.
     ///
-    /// Either its wait ended in a cycle of this locker's nested requests, which the message gives
-    /// in full, or it was [blocking](crate::Request::blocking) the thread or task of a body that
-    /// holds its key, as `block_on` also does.
+    /// Usually it was the youngest in a cycle of nested requests, in any number of processes. The message
+    /// then names each key, label, host and pid in the cycle. Or its wait ended in such a cycle within one
+    /// locker. Or it was [blocking](crate::Request::blocking) the thread or task of a body that holds its
+    /// key, as `block_on` also does.
     pub fn is_deadlock(&self) -> bool {
         self.0.is_deadlock
     }
@@ -68,9 +72,17 @@ impl Error {
     /// Who holds the key, for [`ErrorKind::Busy`].
     ///
     /// It is one of them if there are several, and `None` when the key had room but was promised
-    /// to an earlier waiter.
+    /// to an earlier waiter. A deadlock's error may also have none.
     pub fn holder(&self) -> Option<&Holder> {
         self.0.holder.as_ref()
+    }
+
+    /// If a [rate](crate::Permit::per) refused the request, how long until it has room for the
+    /// request's weight. It suits an HTTP `Retry-After` header.
+    ///
+    /// Nothing is reserved, so waiters and other callers may take that room first.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
     }
 
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
@@ -155,10 +167,43 @@ impl Error {
         Self(Arc::new(Details { key: Some(key.into()), ..details }))
     }
 
+    /// A nested request wants more of a permit than its lender has.
+    pub(crate) fn outweighs(key: &str, held: u32, wanted: u32) -> Self {
+        let what = format_args!(
+            "is held by an enclosing body with weight {held}, which cannot lend weight {wanted}; \
+             raise the outer weight, or make this request after that body has ended"
+        );
+        Self::on_key(ErrorKind::InvalidInput, key, what)
+    }
+
+    /// One key is asked for as a rate and in another mode. `place` says where the other request is.
+    pub(crate) fn clash(key: &str, place: impl fmt::Display) -> Self {
+        let what = format_args!(
+            "is asked for both with and without `per`, {place}; give the rate a key of its own"
+        );
+        Self::on_key(ErrorKind::InvalidInput, key, what)
+    }
+
+    /// The `Busy` error of a rate. `more` is added to the end of its message.
+    pub(crate) fn over_rate(
+        key: &str,
+        (Portion { limit, .. }, window): (Portion, Duration),
+        (holder, retry_after): (Option<Holder>, Duration),
+        more: &str,
+    ) -> Self {
+        let millis = retry_after.as_micros().div_ceil(1000) as u64;
+        let pause = Duration::from_millis(millis);
+        let what =
+            format_args!("is at its rate of {limit} per {window:?}; try again in {pause:?}{more}");
+        let details = Details::on_key(ErrorKind::Busy, key, what);
+        Self(Arc::new(Details { holder, retry_after: Some(pause), ..details }))
+    }
+
     /// A `Busy` error. `more` is added to the end of its message.
     pub(crate) fn busy(key: &str, holder: Option<Holder>, more: &str, is_deadlock: bool) -> Self {
         let what = match &holder {
             Some(holder) => format!("is held by {holder}{more}"),
+            None if is_deadlock => format!("is held by another locker{more}"),
             None => format!("is promised to an earlier waiter{more}"),
         };
         Self(Arc::new(Details {
@@ -180,7 +225,7 @@ impl Details {
     }
 
     fn with_message(kind: ErrorKind, message: String) -> Self {
-        Self { kind, message, key: None, holder: None, is_deadlock: false }
+        Self { kind, message, key: None, holder: None, is_deadlock: false, retry_after: None }
     }
 }
 

@@ -9,7 +9,8 @@ use super::mode::Mode;
 /// Who holds a key, as seen at one moment.
 ///
 /// A permit key has one holder for each permit, and a shared key one for each locker that reads it.
-/// That one is named after the locker's first reader.
+/// That one is named after the locker's first reader. A rate has one for each grant that is still
+/// within its window. If it has over 640, the older ones are merged, and name no process.
 ///
 /// A key set by another client or by [`try_set`](crate::Locker::try_set) is *foreign*: it has a
 /// [`value`](Self::value) but no host, process, label or start time.
@@ -19,6 +20,7 @@ pub struct Holder {
     pub(crate) key: Key,
     pub(crate) id: HolderId,
     pub(crate) mode: Mode,
+    pub(crate) weight: u32,
     pub(crate) value: Option<String>,
     pub(crate) ttl: Option<Duration>,
     pub(crate) details: Option<Box<HolderDetails>>,
@@ -60,8 +62,13 @@ impl Holder {
         self.mode
     }
 
-    /// The stored value, or `None` if the key is not a Redis string. That of a shared or permit key
-    /// is given without its other holders.
+    /// How much of a limit it uses. It is 1 unless this is a [`Permit`](crate::Permit) with a weight.
+    pub fn weight(&self) -> u32 {
+        self.weight
+    }
+
+    /// The stored value, or `None` for a foreign key that is not a Redis string. For a key that can
+    /// have several holders, it is this holder's part.
     pub fn value(&self) -> Option<&str> {
         self.value.as_deref()
     }
@@ -103,6 +110,7 @@ impl fmt::Display for Holder {
             (Some(Process { pid, host }), Some(label), _) => {
                 write!(f, "{label:?} (pid {pid} on {})", host.escape_debug())
             }
+            (None, ..) if self.mode == Mode::Rate => f.write_str("earlier grants"),
             (None, _, Some(value)) => {
                 let start: String = value.chars().take(80).collect();
                 write!(f, "the foreign value {start:?}")
@@ -116,6 +124,7 @@ impl fmt::Display for Holder {
 pub(crate) struct LeaseSummary<'a> {
     pub(crate) token: Token,
     pub(crate) mode: Mode,
+    pub(crate) weight: u32,
     pub(crate) label: &'a str,
     pub(crate) acquired_ms: u64,
     pub(crate) ttl: Option<Duration>,

@@ -9,6 +9,8 @@ mod identity;
 pub(crate) mod keys;
 mod mode;
 mod op;
+mod priority;
+mod probe;
 mod recovery;
 mod signal;
 mod slot;
@@ -22,16 +24,18 @@ pub use self::diagnosis::Diagnosis;
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::holder::Holder;
 pub(crate) use self::holder::{HolderDetails, HolderId, LeaseSummary};
-pub(crate) use self::identity::{Identity, Label, Process, RequestId, Token};
+pub(crate) use self::identity::{Identity, Label, Owner, Process, RequestId, Token};
 pub(crate) use self::keys::{Key, KeyMap, Keys};
 pub use self::mode::Mode;
-pub(crate) use self::mode::{RequestedMode, RequestedModes, Usage};
+pub(crate) use self::mode::{Portion, RequestedMode, RequestedModes, Usage};
 pub(crate) use self::op::{
-    Acquire, Action, Admin, Heartbeat, IfRefused, Op, Priority, Release, Renew, SetRow, Share, Take,
+    Acquire, Action, Admin, Heartbeat, IfRefused, Op, Release, Renew, SetRow, Share, Take,
 };
+pub(crate) use self::priority::Priority;
+pub(crate) use self::probe::{ChainLink, Probe, SendProbe, Seniority};
 pub(crate) use self::recovery::{
-    Generation, Incarnation, Issuer, LeaseFences, LeaseRecord, Provenance, Source, Ticket,
-    VoterTrust,
+    Generation, Incarnation, Issuer, LeaseFences, LeaseRecord, MoveKind, Provenance, Source,
+    Ticket, VoterTrust,
 };
 pub(crate) use self::signal::Signal;
 pub(crate) use self::slot::{SLOT_COUNT, ServerId, Slot, hash_tag, slot, slot_of};

@@ -1,5 +1,7 @@
 //! The lock modes, and the one table that says which of them are compatible.
 
+use std::time::Duration;
+
 use super::keys::{Key, KeyMap};
 
 /// How a key is held. A key has one mode at a time, and is busy for the others.
@@ -10,8 +12,10 @@ pub enum Mode {
     Exclusive,
     /// By any number of [readers](crate::Request::shared).
     Shared,
-    /// By up to a [limit](crate::Request::permit) of holders.
+    /// By holders whose weights add up to at most a [limit](crate::Permit).
     Permit,
+    /// By the grants of a [rate limit](crate::Permit::per) that are still within their window.
+    Rate,
 }
 
 /// Whether a key that is held in one mode can also be granted in another.
@@ -19,16 +23,25 @@ pub enum Mode {
 enum Compatibility {
     Never,
     Always,
-    /// While the key has fewer holders than the newcomer's limit.
+    /// While the holders' weights and the newcomer's are within the newcomer's limit.
     BelowLimit,
 }
 
-/// A mode as a request asks for it. Unlike [`Mode`], it includes a permit's limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// A mode as a request asks for it. Unlike [`Mode`], it includes a permit's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum RequestedMode {
     Exclusive,
     Shared,
-    Permit(u32),
+    Permit(Portion),
+    /// A permit that returns by itself, this long after its grant.
+    Rate(Portion, Duration),
+}
+
+/// How much of a limit a request wants. The weight is from 1 to the limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Portion {
+    pub(crate) limit: u32,
+    pub(crate) weight: u32,
 }
 
 /// The modes of a batch's keys. A key that is not listed is exclusive.
@@ -42,7 +55,9 @@ pub(crate) enum Usage {
     /// A key that another program has set counts as exclusive too.
     Exclusive,
     Shared,
+    /// The total weight.
     Permits(u32),
+    Rate(u32),
 }
 
 impl Mode {
@@ -50,11 +65,12 @@ impl Mode {
     fn compatibility(self, wanted: Self) -> Compatibility {
         use Compatibility::{Always, BelowLimit, Never};
         #[rustfmt::skip]
-        const TABLE: [[Compatibility; 3]; 3] = [
-            // wanted:        exclusive  shared  permit
-            /* exclusive */ [ Never,     Never,  Never      ],
-            /* shared    */ [ Never,     Always, Never      ],
-            /* permit    */ [ Never,     Never,  BelowLimit ],
+        const TABLE: [[Compatibility; 4]; 4] = [
+            // wanted:        exclusive  shared  permit      rate
+            /* exclusive */ [ Never,     Never,  Never,      Never      ],
+            /* shared    */ [ Never,     Always, Never,      Never      ],
+            /* permit    */ [ Never,     Never,  BelowLimit, Never      ],
+            /* rate      */ [ Never,     Never,  Never,      BelowLimit ],
         ];
         TABLE[self as usize][wanted as usize]
     }
@@ -74,6 +90,12 @@ impl Mode {
         self.always_admits(self)
     }
 
+    /// Whether it is a mistake to ask for one key in this mode and in the `other`. A rate would keep
+    /// any other mode out for a whole window, and could not count it.
+    pub(crate) fn clashes_with(self, other: Self) -> bool {
+        (self == Self::Rate) != (other == Self::Rate)
+    }
+
     /// Whether a holder in this mode has at least the rights of one in the `other` mode.
     pub(crate) fn covers(self, other: Self) -> bool {
         self == Self::Exclusive || self == other
@@ -85,23 +107,33 @@ impl Mode {
             Self::Exclusive => "exclusive",
             Self::Shared => "shared",
             Self::Permit => "permit",
+            Self::Rate => "rate",
         }
+    }
+
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        [Self::Exclusive, Self::Shared, Self::Permit, Self::Rate]
+            .into_iter()
+            .find(|it| it.name() == name)
     }
 }
 
 impl RequestedMode {
     /// Whether a key with this `usage` has room for the request.
     pub(crate) fn is_compatible(self, usage: Usage) -> bool {
-        let (held, holders) = match usage {
+        let (held, total) = match usage {
             Usage::Free => return true,
             Usage::Exclusive => (Mode::Exclusive, 1),
             Usage::Shared => (Mode::Shared, 1),
-            Usage::Permits(count) => (Mode::Permit, count),
+            Usage::Permits(total) => (Mode::Permit, total),
+            Usage::Rate(total) => (Mode::Rate, total),
         };
         match held.compatibility(self.mode()) {
             Compatibility::Never => false,
             Compatibility::Always => true,
-            Compatibility::BelowLimit => matches!(self, Self::Permit(limit) if holders < limit),
+            Compatibility::BelowLimit => {
+                self.portion().is_some_and(|it| total <= it.limit - it.weight)
+            }
         }
     }
 
@@ -110,17 +142,46 @@ impl RequestedMode {
             Self::Exclusive => Mode::Exclusive,
             Self::Shared => Mode::Shared,
             Self::Permit(_) => Mode::Permit,
+            Self::Rate(..) => Mode::Rate,
+        }
+    }
+
+    pub(crate) fn portion(self) -> Option<Portion> {
+        match self {
+            Self::Exclusive | Self::Shared => None,
+            Self::Permit(portion) | Self::Rate(portion, _) => Some(portion),
+        }
+    }
+
+    pub(crate) fn weight(self) -> u32 {
+        self.portion().map_or(1, |portion| portion.weight)
+    }
+
+    pub(crate) fn is_rate(self) -> bool {
+        self.mode() == Mode::Rate
+    }
+
+    /// The same with its weight rounded down to a power of two, so that waiters with any number of
+    /// different weights fall into a few groups.
+    pub(crate) fn rounded(self) -> Self {
+        let round = |it: Portion| Portion { weight: 1 << it.weight.ilog2(), ..it };
+        match self {
+            Self::Exclusive | Self::Shared => self,
+            Self::Permit(portion) => Self::Permit(round(portion)),
+            Self::Rate(portion, window) => Self::Rate(round(portion), window),
         }
     }
 }
 
 impl Usage {
-    /// The usage of a key that has `count` holders in `mode`. The count is at least 1.
-    pub(crate) fn of(mode: Mode, count: usize) -> Self {
+    /// The usage of a key whose holders have this `total` weight, which is at least 1.
+    pub(crate) fn of(mode: Mode, total: u64) -> Self {
+        let total = total.try_into().unwrap_or(u32::MAX);
         match mode {
             Mode::Exclusive => Self::Exclusive,
             Mode::Shared => Self::Shared,
-            Mode::Permit => Self::Permits(count.try_into().unwrap_or(u32::MAX)),
+            Mode::Permit => Self::Permits(total),
+            Mode::Rate => Self::Rate(total),
         }
     }
 }
@@ -128,5 +189,9 @@ impl Usage {
 impl RequestedModes {
     pub(crate) fn of(&self, key: &Key) -> RequestedMode {
         self.get(key).copied().unwrap_or(RequestedMode::Exclusive)
+    }
+
+    pub(crate) fn has_rates(&self) -> bool {
+        self.pairs().iter().any(|(_, wanted)| wanted.is_rate())
     }
 }

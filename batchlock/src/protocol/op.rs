@@ -7,13 +7,9 @@ use super::holder::HolderId;
 use super::identity::{Label, Token};
 use super::keys::{Key, KeyMap, Keys};
 use super::mode::{Mode, RequestedMode};
-use super::recovery::{LeaseRecord, Provenance, Source, Ticket};
-
-/// A waiter's place in every queue, in any process. The lowest goes first.
-///
-/// It is normally the time at which the request began, in µs on the store's clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Priority(pub(crate) i64);
+use super::priority::Priority;
+use super::probe::SendProbe;
+use super::recovery::{LeaseRecord, MoveKind, Provenance, Source, Ticket};
 
 /// An action, and the keys that it applies to.
 #[derive(Clone, Debug)]
@@ -29,6 +25,7 @@ pub(crate) enum Action {
     Acquire(Acquire),
     Renew(Renew),
     Heartbeat(Heartbeat),
+    Probe(SendProbe),
     Admin(Admin),
 }
 
@@ -89,12 +86,13 @@ pub(crate) enum Take {
     /// Every key or none, if each is held by the ticket's owner. The queues are ignored. Each
     /// [`Share`] takes the place of the owner's share of its key.
     From(Arc<Ticket>, KeyMap<Share>),
-    /// Like `From`, but only to give the keys another token. Nobody gets to use them, so it takes
-    /// no fence and may run in a grace.
+    /// Like `From`, but only to give the keys another token. They get no new holder, so it may run
+    /// in a grace. It takes no fence, unless it is a downgrade.
     Move(Arc<Source>, KeyMap<Share>),
 }
 
-/// One lease on a key that can have several: a locker's readers, or one permit.
+/// One lease on a key that can have several: a locker's readers, or one permit. A rate's permit
+/// is a share too, but it is never renewed, and releasing it is a refund.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Share {
     pub(crate) wanted: RequestedMode,
@@ -141,25 +139,30 @@ pub(crate) enum Admin {
     Mark { value: String, ttl: Duration },
 }
 
-impl Priority {
-    /// Subtracting this from a start time gives a priority that is ahead of every start time. The
-    /// result is still exact as a Lua number.
-    pub(crate) const PASSING_OFFSET: i64 = 1 << 53;
-    /// Ahead of every waiter.
-    pub(crate) const FIRST: Self = Self(-Self::PASSING_OFFSET);
-    /// Behind every waiter.
-    pub(crate) const LAST: Self = Self(Self::PASSING_OFFSET);
-
-    /// How long a waiter with this priority has waited, at `now` on the store's clock. The result
-    /// is a second too long for a waiter that was given a head start.
-    pub(crate) fn age(self, now: Duration) -> Duration {
-        now.saturating_sub(Duration::from_micros(self.0.rem_euclid(Self::PASSING_OFFSET) as u64))
-    }
-}
-
 impl Op {
     pub(crate) fn on(key: Key, action: Action) -> Self {
         Self { keys: [key].into(), action }
+    }
+
+    /// Gives `keys` to `token` for `ttl`, in this mode. They are one lease's.
+    pub(crate) fn hand_over(
+        keys: Keys,
+        mode: Mode,
+        source: Source,
+        (token, ttl): (Token, Duration),
+        label: Label,
+    ) -> Self {
+        let share = Share { wanted: RequestedMode::Shared, token, is_join: false, extends: false };
+        let shared = keys.iter().filter(|_| mode == Mode::Shared);
+        let take = Take::Move(
+            source.into(),
+            KeyMap::new(shared.map(|key| (key.clone(), share)).collect()),
+        );
+        let (priority, if_refused) = (Priority::LAST, IfRefused::Leave);
+        Self {
+            keys,
+            action: Action::Acquire(Acquire { token, ttl, label, priority, if_refused, take }),
+        }
     }
 
     pub(crate) fn release(keys: Keys, token: Token, mode: Mode) -> Self {
@@ -199,9 +202,17 @@ impl Take {
         self.shares_by_key().map_or(&[][..], KeyMap::pairs).iter().map(|(_, share)| share)
     }
 
-    /// Whether the keys go to a new holder, with a new fence.
+    /// Whether the keys go to a new holder.
     pub(crate) fn is_grant(&self) -> bool {
         !matches!(self, Self::Move(..))
+    }
+
+    pub(crate) fn is_downgrade(&self) -> bool {
+        matches!(self, Self::Move(source, _) if source.kind == MoveKind::Downgrade)
+    }
+
+    pub(crate) fn takes_a_fence(&self) -> bool {
+        self.is_grant() || self.is_downgrade()
     }
 
     pub(crate) fn has_shares(&self) -> bool {
@@ -220,7 +231,12 @@ impl Action {
     /// Whether the action reads or writes the queues or the fence counter.
     pub(crate) fn uses_helpers(&self) -> bool {
         use Admin::{Inspect, Mark};
-        !matches!(self, Self::Renew(Renew { fence: 0, .. }) | Self::Admin(Inspect | Mark { .. }))
+        !matches!(
+            self,
+            Self::Renew(Renew { fence: 0, .. })
+                | Self::Probe(_)
+                | Self::Admin(Inspect | Mark { .. })
+        )
     }
 
     /// Whether the action still does its job if it is sent one key at a time, with no helper keys.

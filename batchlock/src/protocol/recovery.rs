@@ -44,6 +44,7 @@ pub(crate) struct Provenance {
 #[derive(Debug)]
 pub(crate) struct LeaseRecord {
     pub(crate) provenance: Provenance,
+    pub(crate) weight: u32,
     pub(crate) acquired_ms: u64,
     pub(crate) label: Label,
 }
@@ -53,8 +54,16 @@ pub(crate) struct LeaseRecord {
 pub(crate) struct Source {
     pub(crate) owner: Owner,
     pub(crate) provenance: Option<Provenance>,
-    /// The owner's shares are only copied, because other readers still use them.
-    pub(crate) keeps_shares: bool,
+    pub(crate) kind: MoveKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum MoveKind {
+    Plain,
+    /// The owner keeps its shares, because other readers still use them.
+    Copy,
+    /// An exclusive key becomes a share, and gets a new fence.
+    Downgrade,
 }
 
 /// The fences with which a lease's keys were granted. They differ if the grant took several calls.
@@ -102,6 +111,6 @@ impl LeaseFences {
 impl Source {
     /// A source whose keys are moved, not copied, and are not restored if the store has lost them.
     pub(crate) fn of(owner: Owner) -> Self {
-        Self { owner, provenance: None, keeps_shares: false }
+        Self { owner, provenance: None, kind: MoveKind::Plain }
     }
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::identity::Token;
 use super::keys::Key;
-use super::op::Priority;
+use super::mode::RequestedMode;
+use super::priority::Priority;
+use super::probe::Probe;
 use super::slot::ServerId;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +16,8 @@ pub(crate) enum Signal {
     Wake(Key, Priority),
     /// This locker's bid has been granted the key with this fence, and its row is gone.
     BidWon { key: Key, token: Token, fence: u64 },
+    /// Another locker's waiter wants these keys, in these modes, and this locker holds them.
+    Probed(Arc<Probe>, Vec<(Key, RequestedMode)>),
     /// Wake-ups have started or stopped arriving from a server.
     Listening(ServerId, bool),
     /// A connection has ended or a grace has begun, so the server may have lost keys. It is `None`

@@ -6,7 +6,7 @@ use super::error::Error;
 use super::holder::Holder;
 use super::identity::Process;
 use super::mode::Usage;
-use super::op::Priority;
+use super::priority::Priority;
 
 #[derive(Clone, Debug)]
 #[cfg_attr(test, derive(PartialEq))]
@@ -19,7 +19,8 @@ pub(crate) enum Verdict {
     /// An acquire or a mark found a key busy, and took nothing.
     Refused {
         index: usize,
-        /// If the key has several holders, the one that expires first.
+        /// If the key has several holders, the one that expires first. For a rate, it is the
+        /// first whose return leaves room.
         holder: Option<Box<Holder>>,
         /// If this usage leaves room, the cause was an earlier waiter in the key's queue.
         usage: Usage,
@@ -29,6 +30,9 @@ pub(crate) enum Verdict {
         owns_some: bool,
         /// No other locker is ahead in the key's queue.
         is_first: bool,
+        /// The acquire has posted this locker's row. One that enqueues does, unless an earlier acquire
+        /// in the same call has posted a row that is ahead of it.
+        has_row: bool,
         /// The acquire stays open as a bid.
         has_bid: bool,
     },
@@ -42,7 +46,7 @@ pub(crate) enum Verdict {
     },
     /// The ticket is from an earlier incarnation. The acquire took its keys, which must be freed.
     Revoked,
-    /// The holders of each inspected key, oldest first.
+    /// The holders of each inspected key.
     Found(Vec<Vec<Holder>>),
     /// A key's queue, from its head.
     Queued(Vec<QueueEntry>),

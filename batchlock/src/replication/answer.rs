@@ -132,7 +132,7 @@ impl Outcome {
     }
 }
 
-/// Finds a key that a release missed on so many members that it must have been lost. Each key is
+/// Finds a key that a release or a downgrade missed on so many members that it must have been lost. Each key is
 /// judged alone, because the leases of one hold may be on different majorities.
 ///
 /// A member that has restarted since it had the key is no evidence of a loss, unless no member has
@@ -144,7 +144,11 @@ pub(super) fn find_lost_key(
 ) -> Option<Key> {
     let mut misses = BTreeMap::<&Key, (Members, Members)>::new();
     for answer in answers.iter().filter(|answer| answer.is_no()) {
-        let Action::Release(Release { token, .. }) = answer.op.action else { continue };
+        let token = match &answer.op.action {
+            Action::Release(Release { token, .. }) => *token,
+            Action::Acquire(acquire) if acquire.take.is_downgrade() => acquire.token,
+            _ => continue,
+        };
         let lease =
             leases.binary_search_by_key(&token, |lease| lease.token).ok().map(|at| &leases[at]);
         let never_had = lease.map_or(Members::NONE, |lease| quorum.all() - lease.members);

@@ -52,7 +52,7 @@ pub(super) struct Terms {
 
 /// What an attempt came to. After anything but `Granted`, it must be rolled back.
 pub(crate) enum Conclusion {
-    /// These are the new leases. A share that the attempt joined is not among them.
+    /// These are the new leases. A share that the attempt joined is not among them, and nor is a rate's.
     Granted(NewLeases),
     Refused(Refusal),
     /// The store neither granted nor refused this key, for the reason given.
@@ -75,6 +75,7 @@ pub(crate) struct NewLease {
     pub(crate) token: Token,
     pub(crate) keys: Keys,
     pub(crate) mode: Mode,
+    pub(crate) weight: u32,
     /// The keys are known to last for `ttl` from this time.
     pub(crate) sent: Instant,
     pub(crate) ttl: Duration,
@@ -230,11 +231,25 @@ impl EndedAttempt {
             _ => terms.keys.clone(),
         };
         let (fences, generation) = (Receipt(answers).lease_fences(&keys), outcome.generation());
-        let lease = |(keys, token, mode)| {
+        let lease = |(keys, token, mode): (Keys, _, _)| {
+            let weight = terms.take.share(&keys[0]).map_or(1, |share| share.wanted.weight());
             let (fences, copies) = (fences.clone(), Copies::new(quorum, outcome, now));
-            NewLease { token, keys, mode, sent, ttl, acquired_ms, fences, generation, copies }
+            NewLease {
+                token,
+                keys,
+                mode,
+                weight,
+                sent,
+                ttl,
+                acquired_ms,
+                fences,
+                generation,
+                copies,
+            }
         };
-        Conclusion::Granted(terms.leases(&keys).map(lease).collect())
+        Conclusion::Granted(
+            terms.leases(&keys).filter(|it| it.2 != Mode::Rate).map(lease).collect(),
+        )
     }
 
     fn conclude_defeat(&self, answers: &[Answer], quorum: Quorum, is_split: bool) -> Conclusion {
@@ -284,7 +299,7 @@ impl Receipt<'_> {
     fn for_each_key(self, keys: &[Key], fence: fn(&Answer) -> u64) -> Fences {
         let mut fences = Fences::from_iter(keys.iter().map(|_| 0));
         for answer in self.0 {
-            if answer.verdict.is_done() && answer.op.keys.len() == keys.len() {
+            if answer.verdict.is_done() && *answer.op.keys == *keys {
                 fences.fill(fence(answer));
             } else {
                 let positions = answer.taken_keys().flat_map(|key| keys.binary_search(key));
@@ -365,6 +380,7 @@ mod tests {
             usage: Usage::Free,
             owns_some: true,
             is_first: true,
+            has_row: true,
             has_bid: false,
         };
         let fragments = [("a", Verdict::Done), ("b", refused(0)), ("c", after_a_copy)];

@@ -122,7 +122,18 @@ impl DirectAnswer {
     pub(crate) fn lease(self, token: Token, keys: Keys, ttl: Duration) -> NewLease {
         let Self { sent, fence, acquired_ms, generation } = self;
         let (mode, fences, copies) = (Mode::Exclusive, LeaseFences::Same(fence), Copies::default());
-        NewLease { token, keys, mode, sent, ttl, acquired_ms, fences, generation, copies }
+        NewLease {
+            token,
+            keys,
+            mode,
+            weight: 1,
+            sent,
+            ttl,
+            acquired_ms,
+            fences,
+            generation,
+            copies,
+        }
     }
 
     pub(crate) fn provenance(self) -> Provenance {

@@ -1,6 +1,7 @@
 //! Translates the members' answers into news about keys and leases.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::answer::Answer;
@@ -8,7 +9,8 @@ use super::copies::{LeaseReport, ReportKind};
 use super::quorum::Quorum;
 use super::refusal::Origin;
 use crate::protocol::{
-    Acquire, Action, Admin, Identity, Key, Keys, Mode, Observation, Renew, Token, Usage, Verdict,
+    Acquire, Action, Admin, Generation, Identity, Key, Keys, Mode, Observation, Probe, Renew,
+    RequestedMode, Token, Usage, Verdict,
 };
 use crate::transport::Partition;
 
@@ -22,6 +24,8 @@ pub(crate) enum Notice {
         token: Token,
         fence: u64,
     },
+    /// Another locker's waiter wants these keys, which this locker holds.
+    Probed(Arc<Probe>, Vec<(Key, RequestedMode)>),
     /// Wake-ups for these keys may have been missed.
     WakeUpAll(Partition, Origin),
     /// A heartbeat has found that a key still has no room for this locker.
@@ -35,6 +39,15 @@ pub(crate) enum Notice {
     /// The store may have lost these keys, so their leases should be checked.
     MayHaveForgotten(Partition),
     Lease(LeaseReport),
+    /// The store has turned an exclusive key into this share.
+    Downgraded {
+        key: Key,
+        token: Token,
+        /// It is `None` in a grace, when no fence can be taken.
+        fence: Option<u64>,
+        /// It is `None` if too few replicas confirmed the write.
+        confirmed_in: Option<Generation>,
+    },
     /// A renewal may have restored these keys. It is not ordered with releases, so any of them that
     /// has been released meanwhile must be released again.
     Restored(Token, Mode, Keys),
@@ -70,6 +83,18 @@ pub(crate) fn note_leases(
             .is_some_and(|it| it.provenance.confirmed_in < incarnation.restores_before)
     {
         notices.push_back(Notice::Restored(renew.token, renew.mode, answer.op.keys.clone()));
+    }
+    if let (Action::Acquire(Acquire { token, take, .. }), Verdict::Done) =
+        (&answer.op.action, &answer.verdict)
+        && take.is_downgrade()
+    {
+        let generation = answer.incarnation.map(|it| it.generation).unwrap_or_default();
+        notices.push_back(Notice::Downgraded {
+            key: answer.op.keys[0].clone(),
+            token: *token,
+            fence: Some(answer.fence).filter(|fence| *fence > 0),
+            confirmed_in: answer.confirmation.is_ok().then_some(generation),
+        });
     }
     let mut report = |token, kind, missing: Vec<Key>| {
         if quorum.has_several() || !missing.is_empty() {

@@ -31,7 +31,9 @@ use crate::protocol::{
 };
 use crate::stores::record;
 use crate::support::earliest;
-use crate::transport::{BacklogPlace, Head, PendingId, Rows, SentCall, Sequence, posted_row};
+use crate::transport::{
+    BacklogPlace, Head, KEYS_PER_CALL, PendingId, Rows, SentCall, Sequence, posted_row,
+};
 
 /// Each operation is submitted with a purpose of type `P`, which comes back with its result.
 pub(crate) struct ReplicatedStore<P> {
@@ -161,7 +163,7 @@ impl<P> ReplicatedStore<P> {
             for entry in entries.iter_mut().filter(|_| self.clock.has_been_read()) {
                 entry.waited = entry.waited.max(entry.priority.age(time));
             }
-            own = first_waiter(&op.keys[0]);
+            own = earliest([own, first_waiter(&op.keys[0])]);
         }
         let own_waiter = own
             .map(|priority| QueueEntry::new(priority, time, Some(self.identity.process.clone())));
@@ -183,6 +185,15 @@ impl<P> ReplicatedStore<P> {
             ResendPolicy::Persist(now, patience),
             now,
         );
+    }
+
+    /// Sends probes, once. Each of them may be lost.
+    pub(crate) fn send_probes(&mut self, probes: Vec<Op>, now: Instant) {
+        for op in probes {
+            let piece = |keys: &[Key]| Op { keys: keys.into(), action: op.action.clone() }.into();
+            let pieces = op.keys.chunks(KEYS_PER_CALL).map(piece);
+            self.dispatch.submit(Task::Background, pieces, ResendPolicy::OneTry, now);
+        }
     }
 
     /// Whether an attempt may start now. Otherwise it must [wait for room](Self::await_room).
@@ -456,6 +467,7 @@ impl<P> ReplicatedStore<P> {
             Signal::BidWon { key, token, fence } => {
                 self.notices.push_back(Notice::BidWon { key, token, fence });
             }
+            Signal::Probed(probe, wants) => self.notices.push_back(Notice::Probed(probe, wants)),
             Signal::Listening(server, is_listening) => {
                 let members = self.listening.entry(server).or_default();
                 // Wake-ups may have been missed just before a subscription begins or ends.

@@ -46,7 +46,8 @@ impl Survey {
             let same =
                 views.chunk_by_mut(|a, b| a[0].id == b[0].id).max_by_key(|same| same.len())?;
             same.sort_by_key(|view| (view[0].ttl.is_some(), Reverse(view[0].ttl)));
-            let holders = std::mem::take(&mut same[same.len().min(quorum.majority()) - 1]);
+            let mut holders = std::mem::take(&mut same[same.len().min(quorum.majority()) - 1]);
+            holders.sort_by_key(Holder::acquired_at);
             (same.len() + silent.len() >= quorum.majority()).then_some(holders)
         };
         found.into_values().filter_map(agreed).collect()

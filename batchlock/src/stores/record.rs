@@ -1,16 +1,15 @@
-//! Writes and reads the value that is stored under a held key. `docs/stored-format.md` describes
-//! it.
+//! Writes and reads what is stored under a held key. `docs/stored-format.md` describes it.
 //!
 //! ```text
 //!     batchlock/1 <owner> <details>        an exclusive key
+//!     <owner> <weight> <details>           the text of one share in a sorted set
 //!
-//!     batchlock/2 <mode> <expiry>          a shared or permit key,
-//!     <owner> <details> <expiry>           with a line for each share
+//!     batchlock/2 <mode> <expiry>          the shares of format 2, which are only read:
+//!     <owner> <details> <expiry>           one string, with a line for each
 //! ```
 //!
 //! An owner is `<locker>-<token>`, and the details are `<ms> <pid> <host> <label>`.
 
-use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +20,9 @@ use crate::protocol::{
 const FAMILY: &str = "batchlock/";
 const VERSION_1: &str = "batchlock/1 ";
 const VERSION_2: &str = "batchlock/2 ";
+const VERSION_3: &str = "batchlock/3 ";
 const EXPIRY_DIGITS: usize = 13;
+const RATE_DETAILS_BYTES: usize = 128;
 
 /// Replaces `text` with the lease's stamp: the start of its record, up to the end of its owner.
 pub(super) fn write_stamp<'a>(locker: &Identity, token: Token, text: &'a mut String) -> &'a str {
@@ -49,10 +50,16 @@ pub(super) fn exclusive(locker: &Identity, token: Token, acquired_ms: u64, label
     record
 }
 
-/// The details of a share. They are escaped, because a newline in a label would forge another
-/// share.
 pub(super) fn share_details(locker: &Identity, acquired_ms: u64, label: &str) -> String {
-    format!("{acquired_ms} {} {label}", locker.process).replace('\\', r"\\").replace('\n', r"\n")
+    format!("{acquired_ms} {} {label}", locker.process)
+}
+
+/// The details of a rate's grant. They have its window in place of a time, and are cut short, as in
+/// `shares.lua`.
+pub(super) fn rate_details(locker: &Identity, window: Duration, label: &str) -> String {
+    let rest = format!(" {} {label}", locker.process);
+    let rest = String::from_utf8_lossy(&rest.as_bytes()[..rest.len().min(RATE_DETAILS_BYTES)]);
+    format!("{}{rest}", window.as_millis())
 }
 
 /// Whether `value` is the record of an exclusive key that `owner` holds. The memory store asks this
@@ -68,45 +75,59 @@ pub(super) fn owner_in(value: &[u8]) -> Option<&[u8]> {
     Some(&rest[..rest.iter().position(|byte| *byte == b' ')?])
 }
 
-/// Reads the holders of a key that exists, oldest first. `value` is `None` if it is not a string.
+/// Reads the holders of a key that exists, and has no sorted set of shares. `value` is `None` if the
+/// key is not a string.
 pub(super) fn holders(key: &Key, value: Option<&[u8]>, ttl: Option<Duration>) -> Vec<Holder> {
     let text = value.map(String::from_utf8_lossy);
-    let Some((list, ttl)) = text.as_deref().and_then(ShareList::parse).zip(ttl) else {
-        return vec![sole_holder(key, value, ttl)];
-    };
-    let mut holders = Vec::from_iter(list.holders(key, ttl));
-    holders.sort_by_key(Holder::acquired_at);
-    holders
+    let listed = text.zip(ttl).and_then(|(text, ttl)| holders_of_format_2(key, &text, ttl));
+    listed.unwrap_or_else(|| vec![sole_holder(key, value, ttl)])
 }
 
 /// Reads the holder that a refusal names. A key that exists has one, even in its last millisecond.
-pub(super) fn one_holder(key: &Key, value: Option<&[u8]>, ttl: Option<Duration>) -> Box<Holder> {
+pub(super) fn one_holder(key: &Key, value: Option<&[u8]>, ttl: Option<Duration>) -> Holder {
     let mut all = holders(key, value, ttl.map(|ttl| ttl.max(Duration::from_millis(1))));
-    all.pop().unwrap_or_else(|| sole_holder(key, value, ttl)).into()
+    all.pop().unwrap_or_else(|| sole_holder(key, value, ttl))
 }
 
-/// Describes one of this locker's own leases as a store would, without asking the store.
-pub(crate) fn own_holder(locker: &Identity, key: &Key, lease: LeaseSummary) -> Holder {
-    let LeaseSummary { token, mode, label, acquired_ms, ttl } = lease;
-    let owner = locker.owner(token);
-    let value = if mode == Mode::Exclusive {
-        exclusive(locker, token, acquired_ms, label)
-    } else {
-        let expiry = Duration::from_millis(acquired_ms) + ttl.unwrap_or_default();
-        let details = share_details(locker, acquired_ms, label);
-        ShareList::write(mode, [(&*owner, &*details, expiry)].into_iter())
-    };
-    let details =
-        HolderDetails { acquired_ms, process: locker.process.clone(), label: label.into() };
+/// Reads the `text` of one share. `expiry` and `now` are on the clock of the key's shares.
+pub(super) fn share_holder(
+    key: &Key,
+    mode: Mode,
+    text: &str,
+    expiry: Duration,
+    now: Duration,
+) -> Holder {
+    let mut fields = text.splitn(3, ' ');
+    let (owner, weight) = (fields.next().unwrap_or_default(), fields.next());
+    let mut details = fields.next().and_then(parse_details);
+    if let (Some(details), Mode::Rate) = (&mut details, mode) {
+        details.acquired_ms = (expiry.as_millis() as u64).saturating_sub(details.acquired_ms);
+    }
     Holder {
         key: key.clone(),
         id: HolderId::Lease(owner.into()),
         mode,
-        value: Some(value),
-        ttl,
-        details: Some(details.into()),
+        weight: weight.and_then(|it| it.parse().ok()).unwrap_or(1),
+        value: Some(format!("{VERSION_3}{} {text}", mode.name())),
+        ttl: Some(expiry.saturating_sub(now)),
+        details,
         sends_wake_up: true,
     }
+}
+
+/// Describes one of this locker's own leases as a store would, without asking the store.
+pub(crate) fn own_holder(locker: &Identity, key: &Key, lease: LeaseSummary) -> Holder {
+    let LeaseSummary { token, mode, weight, label, acquired_ms, ttl } = lease;
+    if mode == Mode::Exclusive {
+        return sole_holder(
+            key,
+            Some(exclusive(locker, token, acquired_ms, label).as_bytes()),
+            ttl,
+        );
+    }
+    let details = share_details(locker, acquired_ms, label);
+    let text = format!("{} {weight} {details}", locker.owner(token));
+    share_holder(key, mode, &text, ttl.unwrap_or_default(), Duration::ZERO)
 }
 
 /// The holder of an exclusive or foreign key.
@@ -119,7 +140,8 @@ fn sole_holder(key: &Key, value: Option<&[u8]>, ttl: Option<Duration>) -> Holder
     let after_owner = text.as_ref().and_then(|text| text.strip_prefix(VERSION_1)?.split_once(' '));
     let details = after_owner.and_then(|(_, details)| parse_details(details));
     let sends_wake_up = text.as_ref().is_some_and(|text| text.starts_with(FAMILY));
-    Holder { key: key.clone(), id, mode: Mode::Exclusive, value: text, ttl, details, sends_wake_up }
+    let (mode, weight) = (Mode::Exclusive, 1);
+    Holder { key: key.clone(), id, mode, weight, value: text, ttl, details, sends_wake_up }
 }
 
 fn parse_details(text: &str) -> Option<Box<HolderDetails>> {
@@ -131,60 +153,22 @@ fn parse_details(text: &str) -> Option<Box<HolderDetails>> {
     }))
 }
 
-/// The value of a shared or permit key.
-pub(super) struct ShareList<'a> {
-    mode: Mode,
-    /// The key's expiry, which is that of its latest share.
-    expiry: Duration,
-    shares: &'a str,
-}
-
-impl<'a> ShareList<'a> {
-    fn parse(value: &'a str) -> Option<Self> {
-        let (header, shares) = value.strip_prefix(VERSION_2)?.split_once('\n')?;
-        let (name, expiry) = split_expiry(header)?;
-        let mode = [Mode::Shared, Mode::Permit].into_iter().find(|mode| mode.name() == name)?;
-        Some(Self { mode, expiry, shares })
-    }
-
-    /// Writes a whole value. Each share is given as its owner, its details and its expiry.
-    pub(super) fn write<'b>(
-        mode: Mode,
-        shares: impl Iterator<Item = (&'b str, &'b str, Duration)> + Clone,
-    ) -> String {
-        let latest = shares.clone().map(|(.., expiry)| expiry).max().unwrap_or_default();
-        let mut value = format!("{VERSION_2}{} {:013}\n", mode.name(), latest.as_millis());
-        for (owner, details, expiry) in shares {
-            let _ = writeln!(value, "{owner} {details} {:013}", expiry.as_millis());
-        }
-        value
-    }
-
-    /// The holders whose shares have not expired. Shares age with their key, which has `ttl` left.
-    fn holders(&self, key: &Key, ttl: Duration) -> impl Iterator<Item = Holder> {
-        self.shares().filter_map(move |share @ (owner, details, expiry)| {
-            let ttl = (expiry + ttl).checked_sub(self.expiry).filter(|left| !left.is_zero())?;
-            let pieces =
-                Vec::from_iter(details.split(r"\\").map(|piece| piece.replace(r"\n", "\n")));
-            Some(Holder {
-                key: key.clone(),
-                id: HolderId::Lease(owner.into()),
-                mode: self.mode,
-                value: Some(Self::write(self.mode, [share].into_iter())),
-                ttl: Some(ttl),
-                details: parse_details(&pieces.join(r"\")),
-                sends_wake_up: true,
-            })
-        })
-    }
-
-    fn shares(&self) -> impl Iterator<Item = (&'a str, &'a str, Duration)> + use<'a> {
-        self.shares.split_terminator('\n').filter_map(|line| {
-            let (rest, expiry) = split_expiry(line)?;
-            let (owner, details) = rest.split_once(' ')?;
-            Some((owner, details, expiry))
-        })
-    }
+/// The holders whose shares have not expired, if `value` is of format 2. Shares age with their key,
+/// which has `ttl` left.
+fn holders_of_format_2(key: &Key, value: &str, ttl: Duration) -> Option<Vec<Holder>> {
+    let (header, lines) = value.strip_prefix(VERSION_2)?.split_once('\n')?;
+    let (name, latest) = split_expiry(header)?;
+    let mode = Mode::from_name(name).filter(|it| matches!(it, Mode::Shared | Mode::Permit))?;
+    let holder = |line| {
+        let (rest, expiry) = split_expiry(line)?;
+        let (owner, details) = rest.split_once(' ')?;
+        let left = (expiry + ttl).checked_sub(latest).filter(|left| !left.is_zero())?;
+        let pieces = Vec::from_iter(details.split(r"\\").map(|piece| piece.replace(r"\n", "\n")));
+        let text = format!("{owner} 1 {}", pieces.join(r"\"));
+        let value = Some(format!("{VERSION_2}{name} {:013}\n{line}\n", expiry.as_millis()));
+        Some(Holder { value, ..share_holder(key, mode, &text, left, Duration::ZERO) })
+    };
+    Some(lines.split_terminator('\n').filter_map(holder).collect())
 }
 
 fn split_expiry(line: &str) -> Option<(&str, Duration)> {

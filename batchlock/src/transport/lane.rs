@@ -45,7 +45,7 @@ impl Traffic {
     pub(crate) fn of(kind: CallKind) -> Self {
         match kind {
             CallKind::Renew => Self::Renewals,
-            CallKind::Heartbeat => Self::Heartbeats,
+            CallKind::Heartbeat | CallKind::Probe => Self::Heartbeats,
             CallKind::Lock | CallKind::Admin => Self::Work,
         }
     }

@@ -17,7 +17,7 @@ mod stages;
 pub(crate) use self::admission::{Admission, BacklogPlace, Load, STALL, WINDOW};
 #[cfg(test)]
 pub(crate) use self::fragment::{ARGUMENTS_PER_CALL, KEYS_PER_LOCK_CALL};
-pub(crate) use self::fragment::{Fragment, PendingId, SentCall, Tag};
+pub(crate) use self::fragment::{Fragment, KEYS_PER_CALL, PendingId, SentCall, Tag};
 pub(crate) use self::outbox::{Outbox, Silence};
 pub(crate) use self::rows::{Head, Rows, posted_row};
 pub(crate) use self::slots::{Partition, Slots};

@@ -35,8 +35,8 @@ struct Counts {
 
 /// Finds out whether the future that polls it is awaited by a body.
 #[derive(Default)]
-pub(super) struct Probe {
-    /// The body's relay, and the number of the body's poll in which the probe began.
+pub(super) struct WakerTrace {
+    /// The body's relay, and the number of the body's poll in which the trace began.
     start: Option<(Relay, u64)>,
     tries: u32,
 }
@@ -78,12 +78,12 @@ impl Wake for Counts {
     }
 }
 
-impl Probe {
+impl WakerTrace {
     /// Wakes the future's own waker, and returns whether that reaches the body.
     ///
     /// `FuturesUnordered` and similar combinators pass on only the first wake-up in each poll. So
     /// it also counts if the body has been woken by anything, and has returned from a poll since
-    /// the probe began. Beneath another executor the body could not have returned. The first try
+    /// the trace began. Beneath another executor the body could not have returned. The first try
     /// never decides, so that futures which begin together keep their order.
     pub(super) fn poll(&mut self, cx: &Context<'_>, body: &Relay) -> Poll<bool> {
         if body.is(cx.waker()) {

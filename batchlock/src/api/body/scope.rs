@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::task;
 
-use super::relay::{Probe, Relay};
+use super::relay::{Relay, WakerTrace};
 use crate::api::shared_locker::SharedLocker;
 use crate::driver::Grant;
 use crate::manager::Nesting;
@@ -21,13 +21,13 @@ pub(crate) struct Scope<'a> {
     is_blocking: bool,
     /// Its own relay. It needs none while it is polled with the relay of the body around it.
     relay: Option<Relay>,
-    probe: Probe,
-    probed: Option<Probed>,
+    trace: WakerTrace,
+    traced: Option<Traced>,
 }
 
-/// What a probe has found. It stays true while the enclosing body and the scope's waker stay the
+/// What a trace has found. It stays true while the enclosing body and the scope's waker stay the
 /// same.
-struct Probed {
+struct Traced {
     outer: Relay,
     waker: usize,
     is_awaited: bool,
@@ -62,8 +62,8 @@ impl<'a> Scope<'a> {
         grant: &'a Arc<Grant>,
         is_blocking: bool,
     ) -> Self {
-        let (relay, probe, probed) = Default::default();
-        Self { locker, request, grant, is_blocking, relay, probe, probed }
+        let (relay, trace, traced) = Default::default();
+        Self { locker, request, grant, is_blocking, relay, trace, traced }
     }
 
     /// Runs `poll` inside this scope. It may first have to yield.
@@ -109,25 +109,26 @@ impl<'a> Scope<'a> {
     fn poll_is_awaited(&mut self, cx: &Context<'_>, outer: Relay) -> Poll<bool> {
         let waker = cx.waker().data().addr();
         let known =
-            self.probed.as_ref().filter(|it| it.waker == waker && it.outer.is(outer.waker()));
-        if let Some(probed) = known {
-            return Poll::Ready(probed.is_awaited);
+            self.traced.as_ref().filter(|it| it.waker == waker && it.outer.is(outer.waker()));
+        if let Some(traced) = known {
+            return Poll::Ready(traced.is_awaited);
         }
-        let is_awaited = ready!(self.probe.poll(cx, &outer));
-        (self.probe, self.probed) = (Probe::default(), Some(Probed { outer, waker, is_awaited }));
+        let is_awaited = ready!(self.trace.poll(cx, &outer));
+        (self.trace, self.traced) =
+            (WakerTrace::default(), Some(Traced { outer, waker, is_awaited }));
         Poll::Ready(is_awaited)
     }
 }
 
 /// The bodies of `locker` that enclose the future which awaits this.
 pub(crate) async fn nesting(locker: &SharedLocker, is_blocking: bool) -> Nesting {
-    let mut probe = Probe::default();
+    let mut trace = WakerTrace::default();
     poll_fn(|cx| {
         let nesting = enclosing(locker);
         if is_blocking || nesting.ancestors.is_empty() {
             return Poll::Ready(sealed(nesting));
         }
-        let is_awaited = innermost_relay().map_or(Poll::Ready(false), |body| probe.poll(cx, &body));
+        let is_awaited = innermost_relay().map_or(Poll::Ready(false), |body| trace.poll(cx, &body));
         Poll::Ready(if ready!(is_awaited) { nesting } else { unrelated(nesting) })
     })
     .await

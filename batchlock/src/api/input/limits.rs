@@ -2,21 +2,24 @@
 
 use std::time::Duration;
 
-use crate::protocol::{Error, MAX_SPAN, Result};
+use crate::protocol::{Error, ErrorKind, MAX_SPAN, Result};
 
 pub(crate) const MAX_TEXT_BYTES: usize = 4096;
 /// The limit on the value of `try_set`. Redis sends that value back to every request that its key
 /// refuses.
 const MAX_VALUE_BYTES: usize = 1 << 20;
-/// All of a key's permits are in one value, which every call on that key reads whole.
-const MAX_PERMITS: u32 = 1000;
 const MIN_LEASE: Duration = Duration::from_millis(100);
 
-pub(crate) fn check_permits(limit: u32) -> Result<()> {
-    if (1..=MAX_PERMITS).contains(&limit) {
-        return Ok(());
-    }
-    Err(Error::invalid(format_args!("limit is {limit}, but must be from 1 to {MAX_PERMITS}")))
+pub(crate) fn check_permit(key: &str, limit: u32, weight: u64) -> Result<()> {
+    let what = match limit {
+        0 => "has limit 0, so nobody could have it; give it a limit of at least 1".to_owned(),
+        _ if weight > limit.into() => format!(
+            "is wanted with weight {weight}, over its limit of {limit}, so it could never be granted; \
+             split the work, or raise the limit"
+        ),
+        _ => return Ok(()),
+    };
+    Err(Error::on_key(ErrorKind::InvalidInput, key, what))
 }
 
 pub(crate) fn check_key_count(count: usize, max_keys: usize) -> Result<()> {

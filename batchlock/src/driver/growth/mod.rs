@@ -14,6 +14,7 @@ use self::model::{Deployment, LEASE, World};
 use crate::api::guard::Guard;
 use crate::api::locker::Locker;
 use crate::api::on_lost::OnLost;
+use crate::api::permit::Permit;
 use crate::api::request::Request;
 use crate::protocol::{Mode, Result};
 use crate::steps::STEPS;
@@ -46,8 +47,18 @@ const IN_EVERY_MODE: &[(&str, Run)] = named![
     a_batch_that_is_force_released,
 ];
 const NOT_ON_A_QUORUM: &[(&str, Run)] = named![kept_keys];
-const EXCLUSIVE_ON_ONE_MEMBER: &[(&str, Run)] =
-    named![pickers_of_the_same_keys, a_picker_of_many_keys, tickets_and_markers, detached_shares];
+const EXCLUSIVE_ON_ONE_MEMBER: &[(&str, Run)] = named![
+    pickers_of_the_same_keys,
+    a_picker_of_many_keys,
+    tickets_and_markers,
+    detached_shares,
+    a_queue_of_weights,
+    a_busy_rate,
+    a_batch_of_rates,
+    a_batch_that_is_downgraded,
+    many_deadlocks,
+    one_long_deadlock
+];
 
 #[test]
 fn ten_times_the_size_costs_at_most_twenty_times_the_steps() {
@@ -94,6 +105,7 @@ fn request(locker: &Locker, mode: Mode, keys: impl IntoIterator<Item = String>) 
         Mode::Exclusive => locker.lock(keys),
         Mode::Shared => locker.lock_shared(keys),
         Mode::Permit => keys.into_iter().fold(locker.lock([""; 0]), |it, key| it.permit(key, 1000)),
+        Mode::Rate => unreachable!("a rate is not held, so it has cases of its own"),
     }
 }
 
@@ -276,6 +288,62 @@ async fn detached_shares(world: &World, _: Mode, size: usize) {
     let detach = async |key| seat(key).await?.detach(LEASE).await;
     let tickets = try_join_all(keys(size).map(detach)).await.unwrap();
     run_all(keys(size).zip(tickets).map(|(key, ticket)| seat(key).resume(ticket))).await;
+}
+
+async fn a_queue_of_weights(world: &World, _: Mode, size: usize) {
+    let permit = |weight| Permit::new("a", 100_000).weight(weight);
+    let all = world.other.lock_permits(permit(100_000)).await.unwrap();
+    let outer = world.locker.lock(["outer"]).await.unwrap();
+    let waiting =
+        run_all((1..=size as u32).map(|weight| world.locker.lock_permits(permit(weight))));
+    tokio::join!(outer.lend(waiting), async { drop((sleep(LONG).await, all)) });
+}
+
+async fn a_busy_rate(world: &World, _: Mode, size: usize) {
+    let permit =
+        |number| Permit::new("a", 100).per(Duration::from_millis(50)).weight(number % 3 + 1);
+    let lockers = [&world.locker, &world.other].into_iter().cycle();
+    run_all((0..size as u32).zip(lockers).map(|(number, it)| it.lock_permits(permit(number))))
+        .await;
+}
+
+async fn a_batch_of_rates(world: &World, _: Mode, size: usize) {
+    let add = |request: Request, key| request.permits(Permit::new(key, 1).per(LONG));
+    run_all((0..2).map(|_| keys(size).fold(world.locker.lock(["a"]), add))).await;
+}
+
+async fn a_batch_that_is_downgraded(world: &World, _: Mode, size: usize) {
+    let writer = world.locker.lock(keys(size)).await.unwrap();
+    let all = writer.lend(world.locker.lock_shared(keys(size))).await.unwrap();
+    let each = writer.lend(take_all(keys(size).map(|key| world.locker.lock_shared([key])))).await;
+    let (_, released) = tokio::join!(
+        run_all(keys(size).map(|key| world.other.lock_shared([key]))),
+        writer.release()
+    );
+    sleep(LEASE).await;
+    assert!(released.is_ok() && !all.is_lost() && !each.iter().any(Guard::is_lost));
+}
+
+/// Each guard's body waits for the key of the guard at the position that `next` gives.
+async fn count_victims(guards: Vec<(&Locker, Guard)>, next: impl Fn(usize) -> usize) -> usize {
+    let wait = async |(number, (locker, guard)): (usize, (&Locker, Guard))| {
+        let result =
+            guard.lend(locker.lock([format!("{:06}", next(number))]).wait(Duration::MAX)).await;
+        result.is_err_and(|error| error.is_deadlock())
+    };
+    join_all(guards.into_iter().enumerate().map(wait)).await.into_iter().filter(|it| *it).count()
+}
+
+async fn many_deadlocks(world: &World, _: Mode, size: usize) {
+    let lockers = [&world.locker, &world.other].into_iter().cycle();
+    let guards = take_all(keys(size).zip(lockers.clone()).map(|(key, it)| it.lock([key]))).await;
+    assert_eq!(count_victims(lockers.zip(guards).collect(), |number| number ^ 1).await, size / 2);
+}
+
+async fn one_long_deadlock(world: &World, _: Mode, size: usize) {
+    let guards = take_all(keys(size).map(|key| world.locker.lock([key]))).await;
+    let guards = guards.into_iter().map(|guard| (&world.locker, guard)).collect();
+    assert_eq!(count_victims(guards, |number| (number + 1) % size).await, 1);
 }
 
 /// The memory store does a blocking call's work on the caller's thread.

@@ -7,13 +7,20 @@ use super::checker::{Grant, Id, Request};
 use super::workload::{DETACHED_TTL, LEASE, Occasion};
 use super::{MS, NEVER, NODES, Run, Sabotage, Step, World};
 use crate::manager::{Disposal, Ending, Goal, Output, Report};
-use crate::protocol::{Error, ErrorKind, Key, Ticket, Token};
+use crate::protocol::{Error, ErrorKind, Key, RequestedMode, Ticket, Token};
 
 impl World {
-    /// A body waits for its nested requests. A cancelled one does not, so they outlive it.
+    /// A body waits for its nested requests. A cancelled one does not, so they outlive it. Nor does one
+    /// that downgrades its keys, by leaving them to readers.
     pub(super) fn finish(&mut self, id: Id, part: Option<Key>) {
         let is_child = |(parent, _): &(Id, _)| *parent == id;
-        if self.requests.live.values().any(|it| it.ancestors.last().is_some_and(is_child)) {
+        let downgrades = self.is_mixed(1);
+        let is_reader = |it: &Request| {
+            it.grant.is_some() && it.wants.values().any(|it| *it == RequestedMode::Shared)
+        };
+        let mut children =
+            self.requests.live.values().filter(|it| it.ancestors.last().is_some_and(is_child));
+        if children.any(|it| !(downgrades && is_reader(it))) {
             self.plan_within(100 * MS, Step::Finish(id, part));
         } else {
             if self.is_varied(4) {
@@ -47,6 +54,9 @@ impl World {
             let resume = (wants, self.identities[id.0].owner(token));
             self.releasing.insert((id.0, result), detaches.then_some(resume));
         }
+        let ended = (id, ending.part.as_ref().map(|(key, _)| key.clone()));
+        let inside = self.requests.live.values_mut().filter(|it| it.ancestors.contains(&ended));
+        inside.for_each(|it| it.nested_since = self.now);
         if is_over {
             self.forget(id);
         }
@@ -80,12 +90,25 @@ impl World {
             Output::Granted { keys, fences, safe_until, .. } => {
                 let fences = keys.iter().cloned().zip(fences).collect();
                 let (request, released) = (request.unwrap(), Vec::new());
+                let manager = &mut self.engines[id.0].as_mut().unwrap().manager;
+                let tokens =
+                    keys.iter().map(|key| (key.clone(), manager.token_of(id.1, key))).collect();
                 let cutoff = request.max_hold.map(|max_hold| self.now + max_hold);
-                let grant =
-                    Grant { fences, released, cutoff, safe_until, is_lost: false, began: None };
+                let grant = Grant {
+                    fences,
+                    tokens,
+                    released,
+                    cutoff,
+                    safe_until,
+                    is_lost: false,
+                    began: None,
+                };
                 assert!(request.grant.replace(grant).is_none());
                 self.requests.note_leases(id, self.now);
+                self.requests.note_takers(id);
+                self.requests.check_rates(id, !self.has_faults);
             }
+            Output::Refenced { key, fence } => self.requests.note_new_fence(id, &key, fence),
             Output::Failed(error) => self.note_failure(id, &error),
             Output::Extended { safe_until } => {
                 request.unwrap().grant.as_mut().unwrap().safe_until = safe_until;
@@ -117,9 +140,14 @@ impl World {
                 (_, result) => assert!(result.is_ok() || self.run == Run::Faults, "{result:?}"),
             },
             Output::Blocked { report: Report::Deadlock, .. } => {
-                assert!(self.run == Run::Deadlocks, "{id:?} cannot be in a cycle");
-                self.requests.check_deadlock_warning(id, self.now);
-                self.requests.count("a deadlock warning");
+                request.unwrap().is_victim = true;
+                self.cycles.check_victim(id, &self.requests, self.now);
+                let is_local = self.requests.wait_graph().has_cycle(id, |other| other.0 == id.0);
+                self.requests.count(if is_local {
+                    "a victim in one node"
+                } else {
+                    "a victim across nodes"
+                });
             }
             Output::Blocked { .. } => {
                 let request = request.unwrap();
@@ -143,14 +171,17 @@ impl World {
         request.check_failure(error);
         assert!(self.run != Run::Minority || error.kind() == ErrorKind::Busy, "{id:?}: {error}");
         let may_deadlock = self.run == Run::Deadlocks;
-        if !may_deadlock && error.kind() == ErrorKind::Busy {
+        let has_given_up = error.kind() == ErrorKind::Busy && !request.is_victim;
+        assert!(error.is_deadlock() || !request.is_victim);
+        if !may_deadlock && has_given_up {
             self.requests.check_stall(id, error.is_deadlock(), self.now);
         }
-        if may_deadlock && error.kind() == ErrorKind::Busy {
+        if may_deadlock && has_given_up {
             self.cycles.update(&self.requests, self.now);
-            self.cycles.check_busy(id, error.is_deadlock(), self.now);
+            self.cycles.check_give_up(id, error.is_deadlock(), self.now);
         }
         let what = match (&request.goal, error.kind()) {
+            _ if request.is_victim => "a victim",
             _ if error.is_deadlock() && !may_deadlock => "a call that stopped its holder",
             _ if error.is_deadlock() => "a wait that ended in a cycle",
             (_, ErrorKind::Busy) if may_deadlock => "a wait that ended in none",

@@ -6,15 +6,18 @@ use std::time::{Duration, Instant};
 
 use super::executors::Relation;
 use super::losses::Causes;
+use super::rates::Rates;
 use super::recovery::STRAY;
 use super::workload::{LEASE, LONGEST_KEEP};
 use super::{MS, Run, World};
 use crate::manager::{Caller, Goal};
-use crate::protocol::{Error, ErrorKind, Expiry, Holder, Key, Mode, RequestId, RequestedMode};
+use crate::protocol::{
+    Error, ErrorKind, Expiry, Holder, Key, Mode, RequestId, RequestedMode, Token, Usage,
+};
 use crate::replication::{Doubts, Members};
 
 /// Longer than both the difference between the nodes' clocks and the time to post a waiter's row.
-const SLACK: Duration = MS.saturating_mul(150);
+pub(super) const SLACK: Duration = MS.saturating_mul(150);
 /// Longer than it takes to ask for the rest of a batch that is partly kept.
 const ATTEMPT: Duration = MS.saturating_mul(15);
 
@@ -27,6 +30,9 @@ pub(super) struct Requests {
     keys: BTreeMap<Key, History>,
     resumed: BTreeSet<String>,
     pub(super) causes: Causes,
+    pub(super) rates: Rates,
+    /// The first request that each node's tokens were granted to, and its weight.
+    takers: BTreeMap<(usize, Token), (Id, u32)>,
     pub(super) tally: Tally,
 }
 
@@ -35,10 +41,15 @@ pub(super) type Tally = BTreeMap<&'static str, usize>;
 
 pub(super) struct Request {
     pub(super) wants: BTreeMap<Key, RequestedMode>,
+    /// They are not among its `wants`.
+    pub(super) rates: BTreeMap<Key, RequestedMode>,
     pub(super) goal: Goal,
     /// The requests around it, innermost last, each with the one key that it lends if it was split.
     pub(super) ancestors: Vec<(Id, Option<Key>)>,
     pub(super) started: Instant,
+    /// When it started, or a guard around it last ended.
+    pub(super) nested_since: Instant,
+    pub(super) is_victim: bool,
     pub(super) waits_for_ever: bool,
     pub(super) keeps: bool,
     pub(super) max_hold: Option<Duration>,
@@ -51,6 +62,8 @@ pub(super) struct Request {
 pub(super) struct Grant {
     /// The fences of the keys whose guards have not ended.
     pub(super) fences: BTreeMap<Key, u64>,
+    /// The token under which it was granted each key. Permits that one call grants have the same fence.
+    pub(super) tokens: BTreeMap<Key, Token>,
     /// The other keys, each with its fence and when its guard ended.
     pub(super) released: Vec<(Key, u64, Instant)>,
     pub(super) cutoff: Option<Instant>,
@@ -62,7 +75,7 @@ pub(super) struct Grant {
 
 #[derive(Default)]
 struct History {
-    /// The mode of each lease in the store. Its fence names it.
+    /// The mode in which each fence was given.
     leases: BTreeMap<u64, Mode>,
     last_exclusive: u64,
     /// When each node last got the key without passing anyone.
@@ -86,9 +99,10 @@ impl Request {
         assert!(may_be_busy || error.kind() != ErrorKind::Busy);
     }
 
+    /// The ticket of a request that had only a rate has no keys, and counts too.
     pub(super) fn is_resumed_reader(&self) -> bool {
         matches!(self.goal, Goal::Resume(_))
-            && self.wants.values().any(|it| *it == RequestedMode::Shared)
+            && (self.wants.is_empty() || self.wants.values().any(|it| *it == RequestedMode::Shared))
     }
 
     pub(super) fn is_inside(&self, other: Id, key: &Key) -> bool {
@@ -105,6 +119,34 @@ impl Requests {
     /// The mode of the lease that `fence` names, once a body has begun under it.
     pub(super) fn stored_mode(&self, key: &Key, fence: u64) -> Option<Mode> {
         self.keys.get(key)?.leases.get(&fence).copied()
+    }
+
+    /// The token under which a hold has `key`, and the weight that was taken under it.
+    pub(super) fn permit_of(&self, id: Id, key: &Key) -> (Token, u32) {
+        let token = self.live[&id].grant.as_ref().unwrap().tokens[key];
+        (token, self.takers[&(id.0, token)].1)
+    }
+
+    pub(super) fn note_takers(&mut self, id: Id) {
+        let request = &self.live[&id];
+        for (key, token) in &request.grant.as_ref().unwrap().tokens {
+            self.takers.entry((id.0, *token)).or_insert((id, request.wants[key].weight()));
+        }
+    }
+
+    /// A key that a reader had borrowed has been downgraded.
+    pub(super) fn note_new_fence(&mut self, id: Id, key: &Key, fence: u64) {
+        let request = self.live.get_mut(&id).unwrap();
+        let old = request.grant.as_mut().unwrap().fences.insert(key.clone(), fence).unwrap();
+        assert!(
+            old < fence && request.wants[key] == RequestedMode::Shared,
+            "{id:?} was downgraded"
+        );
+        let mode =
+            self.keys.entry(key.clone()).or_default().leases.entry(fence).or_insert(Mode::Shared);
+        assert_eq!(*mode, Mode::Shared, "{key} reused a fence");
+        self.causes.note_downgrade(key, old, fence);
+        self.count("a downgrade");
     }
 
     /// Checks a body that is about to begin against all that are running, and all that have.
@@ -133,8 +175,8 @@ impl Requests {
                 self.keys.entry(key).or_default().leases.entry(fence).or_insert(mode);
                 continue;
             }
-            let is_new = self.check_fence(id, &key, fence);
-            self.check_company(id, &key, (fence, is_new), now);
+            self.check_fence(id, &key, fence);
+            self.check_company(id, &key, fence, now);
         }
     }
 
@@ -164,64 +206,69 @@ impl Requests {
             let is_plain = older.ancestors.is_empty() && older.waits_for_ever;
             let is_older = older.grant.is_none() && older.started + SLACK < request.started;
             let is_rival = |wanted: &RequestedMode| {
-                *wanted == RequestedMode::Exclusive || wanted.mode() != request.wants[key].mode()
+                let ours = request.wants[key];
+                let fits = |one: RequestedMode, other: RequestedMode| {
+                    one.is_compatible(Usage::of(other.mode(), other.weight().into()))
+                };
+                !fits(*wanted, ours) && !fits(ours, *wanted)
             };
             is_plain
                 && is_older
-                && older.wants.len() == 1
+                && older.wants.len() + older.rates.len() == 1
                 && older.wants.get(key).is_some_and(is_rival)
         };
         let all = self.live.iter().filter(|(_, older)| !may_pass && is_passed(older));
         all.map(|(other, _)| *other).collect()
     }
 
-    /// Returns whether its lease is new.
-    fn check_fence(&mut self, id: Id, key: &Key, fence: u64) -> bool {
+    fn check_fence(&mut self, id: Id, key: &Key, fence: u64) {
         let (request, history) = (&self.live[&id], self.keys.entry(key.clone()).or_default());
         let (mode, highest) = (request.wants[key].mode(), history.leases.keys().last().copied());
         assert!(fence >= history.last_exclusive, "the fence of {key} is below a writer's");
         if let Some(stored) = history.leases.get(&fence) {
-            let may_reuse = !request.ancestors.is_empty() || *stored == Mode::Shared;
+            let may_reuse = !request.ancestors.is_empty() || *stored != Mode::Exclusive;
             assert!(may_reuse && [mode, Mode::Exclusive].contains(stored), "{key} reused a fence");
-            return false;
+            return;
         }
         history.leases.insert(fence, mode);
         if mode == Mode::Exclusive {
             assert!(highest < Some(fence), "the fence of {key} did not grow");
             history.last_exclusive = fence;
         }
-        true
     }
 
-    fn check_company(&mut self, id: Id, key: &Key, (fence, is_new): (u64, bool), now: Instant) {
+    fn check_company(&mut self, id: Id, key: &Key, fence: u64, now: Instant) {
         let (request, leases) = (&self.live[&id], &self.keys[key].leases);
-        let (wanted, mut earlier_permits, mut seen) =
-            (request.wants[key], BTreeSet::new(), Vec::new());
+        let (wanted, own) = (request.wants[key], (id.0, self.permit_of(id, key).0));
+        let (mut earlier_permits, mut seen) = (BTreeMap::new(), Vec::new());
         for (other, theirs) in &self.live {
             let running = theirs.valid_grant(now).and_then(|it| it.began.zip(it.fences.get(key)));
             let Some((began, &their_fence)) = running else { continue };
-            let are_readers =
-                (wanted, theirs.wants[key]) == (RequestedMode::Shared, RequestedMode::Shared);
+            let (token, weight) = self.permit_of(*other, key);
+            let are_readers = [wanted, theirs.wants[key]] == [RequestedMode::Shared; 2];
             seen.push(match (leases[&fence], leases[&their_fence]) {
                 _ if request.is_inside(*other, key) && matches!(request.goal, Goal::All) => {
                     assert_eq!(fence, their_fence, "borrowing changed a fence");
                     "a borrower"
                 }
-                _ if fence == their_fence && are_readers && id.0 == other.0 => {
-                    "a second reader here"
-                }
-                (Mode::Shared, Mode::Shared) if fence != their_fence => "a reader elsewhere",
-                (Mode::Permit, Mode::Permit) if fence != their_fence => {
+                // A writer from which either of them borrows is compared by itself.
+                _ if are_readers && id.0 == other.0 => "a second reader here",
+                _ if are_readers => "a reader elsewhere",
+                (Mode::Permit, Mode::Permit) if own != (other.0, token) => {
                     // One with a higher limit may have been granted later, and heard of sooner.
-                    let counts = began < request.started || theirs.wants[key] <= wanted;
-                    earlier_permits.extend(counts.then_some(their_fence));
-                    "a second permit"
+                    let limit = |it: RequestedMode| it.portion().map(|it| it.limit);
+                    let is_taker = self.takers[&(other.0, token)].0 == *other;
+                    let counts = began < request.started
+                        || is_taker && limit(theirs.wants[key]) <= limit(wanted);
+                    earlier_permits.extend(counts.then_some(((other.0, token), weight)));
+                    if weight > 1 { "a heavy permit" } else { "a second permit" }
                 }
                 _ => panic!("{id:?} and {other:?} both hold {key}"),
             });
         }
-        if let (RequestedMode::Permit(limit), true) = (wanted, is_new) {
-            assert!(earlier_permits.len() < limit as usize, "{id:?} passed its limit on {key}");
+        if let Some(portion) = wanted.portion().filter(|_| self.takers[&own].0 == id) {
+            let total = earlier_permits.values().sum::<u32>() + portion.weight;
+            assert!(total <= portion.limit, "{id:?} passed its limit on {key}");
         }
         seen.into_iter().for_each(|what| self.count(what));
     }
@@ -229,10 +276,12 @@ impl Requests {
 
 impl fmt::Display for Requests {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.live.iter().try_for_each(|(id, Request { wants, goal, ancestors, grant, .. })| {
-            let state = if grant.is_some() { "holds" } else { "wants" };
-            write!(f, "\n{id:?} {state} {goal:?} of {wants:?} inside {ancestors:?}")
-        })
+        self.live.iter().try_for_each(
+            |(id, Request { wants, rates, goal, ancestors, grant, .. })| {
+                let state = if grant.is_some() { "holds" } else { "wants" };
+                write!(f, "\n{id:?} {state} {goal:?} of {wants:?} {rates:?} inside {ancestors:?}")
+            },
+        )
     }
 }
 
@@ -248,7 +297,11 @@ impl World {
                     || self.run == Run::Interference
                         && requests.outlasts_a_loss(*id, (key, fence), now);
                 if is_held && !requests.causes.was_just_evicted(key, now) {
-                    held.push((*id, key.clone(), requests.stored_mode(key, fence)));
+                    // A reader's key may be on its way from exclusive to shared.
+                    let stored = requests
+                        .stored_mode(key, fence)
+                        .filter(|_| request.wants[key] != RequestedMode::Shared);
+                    held.push((*id, key.clone(), stored));
                 }
             }
         }

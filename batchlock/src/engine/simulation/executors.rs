@@ -71,7 +71,7 @@ impl Requests {
         }
         assert!(is_deadlock || !is_certain, "{id:?} stopped its holder, and was not told: {self}");
         // Keys are nested in order, but one whose lender has let it go is asked for out of order.
-        let is_true = !is_deadlock || is_possible || self.is_in_a_cycle(id, |_| true);
+        let is_true = !is_deadlock || is_possible || self.wait_graph().has_cycle(id, |_| true);
         assert!(is_true, "{id:?} stopped no holder, and is in no cycle: {self}");
     }
 

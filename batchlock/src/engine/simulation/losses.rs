@@ -31,6 +31,13 @@ impl Causes {
         self.evictions.insert(key.clone(), now);
     }
 
+    /// The readers of `key` have left the exclusive lease with the `old` fence.
+    pub(super) fn note_downgrade(&mut self, key: &Key, old: u64, fence: u64) {
+        let Lease { taker, taken, .. } = self.leases[&(key.clone(), old)];
+        let lease = Lease { taker, keys: Some(vec![key.clone()]), taken, cutoff: None };
+        self.leases.entry((key.clone(), fence)).or_insert(lease);
+    }
+
     /// An evicted key may have two holders, until the first has learned of the eviction.
     pub(super) fn was_just_evicted(&self, key: &Key, now: Instant) -> bool {
         self.evictions.get(key).is_some_and(|at| now < *at + LEASE)

@@ -7,6 +7,7 @@ mod executors;
 mod interference;
 mod losses;
 mod network;
+mod rates;
 mod recovery;
 mod servers;
 mod tests;
@@ -21,7 +22,7 @@ use self::cycles::Cycles;
 use self::interference::Interference;
 use self::recovery::{Aftermath, Upset};
 use self::servers::{Server, Trouble};
-use self::workload::{DETACHED_TTL, HOT_KEY, LEASE, Occasion, Wants};
+use self::workload::{DETACHED_TTL, HOT_KEY, LEASE, Occasion, RATE_STREAM, Wants};
 use super::{Engine, Settings};
 use crate::manager::{Backoff, ManagerSettings};
 use crate::protocol::{
@@ -82,7 +83,8 @@ enum Run {
     /// Nothing fails. Until all others have ended, readers and permit holders overlap without a
     /// gap, and writers that keep their key ask for it again at once.
     Streams,
-    /// Nothing fails. Nested requests take keys in any order, and give up after a while.
+    /// Nothing fails. Nested requests take keys in any order, and so deadlock. Each gives up in the end,
+    /// because a cycle through several permits stays unseen.
     Deadlocks,
 }
 
@@ -209,12 +211,14 @@ impl World {
         for index in (0..24).take_while(|_| run == Run::Streams) {
             world.plan_within(MS, Step::Start(index % NODES, Occasion::Stream(index as u8 % 2)));
         }
+        for index in (0..6).take_while(|_| run == Run::Streams) {
+            world.plan_within(MS, Step::Start(index % NODES, Occasion::Stream(RATE_STREAM)));
+        }
         for index in (0..2 * world.keeping as usize).take_while(|_| run == Run::Streams) {
             world.plan_within(MS, Step::Start(index % NODES, Occasion::Stream(HOT_KEY)));
         }
         for _ in 0..if matches!(run, Run::Streams | Run::Deadlocks) { 15 } else { 40 } {
-            // Only one locker's cycles can be found.
-            let node = world.rng.usize(..if run == Run::Deadlocks { 2 } else { NODES });
+            let node = world.rng.usize(..NODES);
             world.plan_within(spread, Step::Start(node, Occasion::Once));
         }
         for _ in (0..3).take_while(|_| seed % 3 == 2 && size == 1 && run != Run::Deadlocks) {
@@ -354,7 +358,10 @@ impl World {
         }
         assert!(have_ended(&self), "a caller never heard: {}", self.requests);
         // After a fault a stray acquire or an unused ticket can leave a key, but only for its TTL.
-        let stray = if self.has_faults { DETACHED_TTL } else { Duration::ZERO };
+        let stray = if self.has_faults { DETACHED_TTL } else { rates::WINDOW };
+        if !self.has_faults {
+            self.requests.check_nothing_is_spent_in_vain();
+        }
         for (member, server) in self.quorum.members().zip(&self.servers) {
             let left = server.store.scan("", 1, self.server_time(member) + stray);
             assert!(left.is_empty(), "a key was left");

@@ -122,12 +122,16 @@ impl World {
         if news.restored_keys > 0 {
             self.requests.count("a restore");
         }
+        self.requests.note_spending(node, &call, &reply.verdicts, self.now);
         self.note_evictions(&call, &reply.verdicts);
         for wake in wakes {
             let target =
                 self.identities.iter().position(|identity| identity.id == wake.locker).unwrap();
             if matches!(wake.signal, Signal::BidWon { .. }) {
                 self.requests.count("a won bid");
+            }
+            if matches!(wake.signal, Signal::Probed(..)) {
+                self.requests.count("a probe");
             }
             let copies = if self.strikes(5) { self.rng.usize(..3) } else { 1 };
             for _ in 0..copies * usize::from(!self.is_cut_off(target, member)) {

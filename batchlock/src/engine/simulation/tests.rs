@@ -23,8 +23,17 @@ fn simulate(run: Run, sizes: &[usize], seeds: u64, must_happen: &[&[&str]]) -> T
 const ONE: &[usize] = &[1];
 const SEVERAL: &[usize] = &[3, 5, 3, 4, 3, 5];
 
-const COMPANY: &[&str] =
-    &["a borrower", "a second reader here", "a reader elsewhere", "a second permit"];
+const COMPANY: &[&str] = &[
+    "a borrower",
+    "a second reader here",
+    "a reader elsewhere",
+    "a second permit",
+    "a heavy permit",
+    "a downgrade",
+    "a part of a rate",
+    "a whole rate",
+    "a refund",
+];
 const WORKERS: &[&str] =
     &["a pick", "a split key", "a resume", "a resumed reader", "a stale ticket"];
 const KEEPING: &[&str] = &["a kept key", "a kept read"];
@@ -75,14 +84,19 @@ fn nested_requests_never_deadlock_with_a_batch_in_all_its_queues() {
 }
 
 #[test]
-fn only_a_wait_that_is_in_a_cycle_is_reported_as_a_deadlock() {
-    let cycles =
-        &["a deadlock warning", "a wait that ended in a cycle", "a wait that ended in none"];
+fn each_cycle_loses_its_youngest_request_and_no_other_wait_is_failed() {
+    let cycles = &[
+        "a victim in one node",
+        "a victim across nodes",
+        "a wait that ended in a cycle",
+        "a wait that ended in none",
+    ];
     simulate(Run::Deadlocks, ONE, 200, &[COMPANY, WORKERS, cycles]);
+    simulate(Run::Deadlocks, SEVERAL, 24, &[QUORUM, cycles]);
 }
 
 #[test]
-fn nobody_starves_among_endless_readers_permit_holders_and_keepers() {
+fn nobody_starves_among_endless_readers_light_permits_and_keepers() {
     simulate(Run::Streams, ONE, 60, &[COMPANY, WORKERS, KEEPING, &["a waiter passed"]]);
 }
 

@@ -8,6 +8,7 @@ use super::executors::Relation;
 use super::{MS, NEVER, NODES, Run, Step, World};
 use crate::manager::{Ancestors, Caller, Goal, LockRequest, Nesting, Options};
 use crate::protocol::{Key, Keys, RequestId, RequestedMode, RequestedModes, Ticket};
+use crate::testing::permit;
 
 pub(super) const LEASE: Duration = Duration::from_millis(600);
 /// Where there are faults, detached keys outlast a grace.
@@ -16,6 +17,8 @@ pub(super) const LONGEST_KEEP: Duration = Duration::from_millis(60);
 /// The key that has an endless stream of writers. The two keys below it have streams of readers and
 /// of permit holders.
 pub(super) const HOT_KEY: u8 = 2;
+/// Stands for the stream of light requests for a rate.
+pub(super) const RATE_STREAM: u8 = 3;
 
 /// The keys of a batch, with their modes.
 pub(super) type Wants = BTreeMap<Key, RequestedMode>;
@@ -36,14 +39,24 @@ pub(super) enum Occasion {
 impl World {
     pub(super) fn start(&mut self, node: usize, occasion: Occasion) {
         let (mut ancestors, mut options) = (Vec::new(), self.options());
-        let (wants, goal) = match &occasion {
+        let (mut wants, goal) = match &occasion {
             Occasion::Once => self.random_batch(&BTreeMap::new(), None),
             Occasion::Again(wants) => (wants.clone(), Goal::All),
             Occasion::Stream(key) => {
                 options.wait = [Duration::ZERO, Duration::MAX][self.rng.usize(..2)];
-                let wanted =
-                    if *key == HOT_KEY { RequestedMode::Exclusive } else { self.usual_mode(*key) };
-                (BTreeMap::from([(self.key(*key), wanted)]), Goal::All)
+                let wanted = [
+                    RequestedMode::Shared,
+                    permit(self.rng.u32(1..4), 1),
+                    RequestedMode::Exclusive,
+                ];
+                (
+                    wanted
+                        .get(usize::from(*key))
+                        .map(|it| (self.key(*key), *it))
+                        .into_iter()
+                        .collect(),
+                    Goal::All,
+                )
             }
             Occasion::Resume(wants, ticket) => (wants.clone(), Goal::Resume(ticket.clone().into())),
             Occasion::Inside(id, only) => {
@@ -55,19 +68,31 @@ impl World {
                     held.contains_key(key) && only.as_ref().is_none_or(|it| it == key)
                 });
                 if self.run == Run::Deadlocks {
-                    options.wait = [0, 300, 1500, 1500, 4000][self.rng.usize(..5)] * MS;
+                    options.wait = [0, 300, 1000, 4000, 8000][self.rng.usize(..5)] * MS;
                     self.random_batch(&lent, None)
                 } else {
                     self.random_batch(&lent, Some(self.floors[id]))
                 }
             }
         };
+        let rates = match (&occasion, &goal) {
+            (Occasion::Stream(RATE_STREAM), _) => Wants::from([self.rate(0, 1)]),
+            (Occasion::Once | Occasion::Inside(..), Goal::All) => self.random_rates(),
+            _ => Wants::new(),
+        };
+        let is_single = self.run == Run::NoSteppingBack && !ancestors.is_empty();
+        let rates = Wants::from_iter(rates.into_iter().take(if is_single { 1 } else { 2 }));
+        if !rates.is_empty() && (is_single || self.rng.u8(..3) == 0) {
+            wants.clear();
+        }
+        let (id, all_wants) = ((node, self.new_id()), || wants.iter().chain(&rates));
+        options.label = id.1.0.to_string().into();
         let (caller, relation) = self.random_caller(node, &occasion);
         // A cycle through a blocked executor and another one is not found, so it must time out.
         if matches!(caller, Caller::Blocks(_)) {
             options.wait = options.wait.min(500 * MS);
         }
-        let mut modes = Vec::from_iter(wants.iter().map(|(key, wanted)| (key.clone(), *wanted)));
+        let mut modes = Vec::from_iter(all_wants().map(|(key, wanted)| (key.clone(), *wanted)));
         modes.retain(|(_, wanted)| *wanted != RequestedMode::Exclusive);
         let within =
             |outer: Ancestors, (id, only): &(Id, Option<Key>)| outer.with(id.1, only.clone());
@@ -76,7 +101,7 @@ impl World {
         let (unrelated, sealed) =
             (all_if(relation != Relation::Awaited), all_if(relation == Relation::Sealed));
         let request = LockRequest {
-            keys: wants.keys().cloned().collect(),
+            keys: all_wants().map(|(key, _)| key.clone()).collect(),
             modes: RequestedModes::new(modes),
             goal: goal.clone(),
             nesting: Nesting { ancestors: all, unrelated, sealed },
@@ -85,7 +110,7 @@ impl World {
             options,
         };
         let waits_for_ever = request.options.wait == Duration::MAX && matches!(goal, Goal::All);
-        let (id, keeps) = ((node, self.new_id()), !request.options.keep.is_zero());
+        let keeps = !request.options.keep.is_zero();
         let max_hold = request.options.max_hold;
         let Some(()) = self.tell(node, |engine| engine.manager.request(id.1, request)) else {
             return;
@@ -101,9 +126,12 @@ impl World {
         }
         let request = Request {
             wants,
+            rates,
             goal,
             ancestors,
             started: self.now,
+            nested_since: self.now,
+            is_victim: false,
             waits_for_ever,
             keeps,
             max_hold,
@@ -149,6 +177,7 @@ impl World {
             let key = self.key(number);
             let wanted = match lent.get(&key) {
                 Some(wanted) if *wanted != RequestedMode::Exclusive => *wanted,
+                Some(_) if self.is_mixed(2) => RequestedMode::Shared,
                 _ if self.is_mixed(8) => self.usual_mode(number + 1),
                 _ if self.is_mixed(1) => self.usual_mode(number),
                 _ => RequestedMode::Exclusive,
@@ -172,7 +201,8 @@ impl World {
         if key.is_multiple_of(2) {
             RequestedMode::Shared
         } else {
-            RequestedMode::Permit(self.rng.u32(1..4))
+            let limit = self.rng.u32(1..4);
+            permit(limit, [1, self.rng.u32(1..=limit)][self.rng.usize(..2)])
         }
     }
 

@@ -200,6 +200,12 @@ impl Holds {
         self.unsettled.extend(users);
     }
 
+    /// A hold has moved one of its keys to this lease.
+    pub(super) fn add_lease(&mut self, id: RequestId, token: Token, leases: &Leases) {
+        self.hold_mut(id).supports.push(Reverse((leases.safe_until(token), Support::Lease(token))));
+        self.unsettled.insert(id);
+    }
+
     /// The next hold whose `safe_until` has changed.
     pub(super) fn pop_extended(&mut self, leases: &Leases) -> Option<(RequestId, Option<Expiry>)> {
         // A lender is older than its borrowers, so each hold is visited once.

@@ -9,7 +9,7 @@ use super::renewal::{Renewal, Schedule};
 use crate::manager::request::Options;
 use crate::protocol::{
     Action, Error, Expiry, Generation, Key, Keys, Label, LeaseFences, LeaseRecord, LeaseSummary,
-    Mode, Op, Provenance, Release, Renew, Token, keys, ttl_for,
+    Mode, MoveKind, Op, Owner, Provenance, Release, Renew, Source, Token, keys, ttl_for,
 };
 use crate::replication::{Copies, LeaseReport, Message, NewLease};
 use crate::support::earliest;
@@ -18,6 +18,7 @@ use crate::transport::Partition;
 pub(super) struct Lease {
     token: Token,
     mode: Mode,
+    weight: u32,
     /// The keys as they were granted. Those that are released early are only listed in `released`,
     /// which is cheaper than a copy.
     keys: Keys,
@@ -30,13 +31,26 @@ pub(super) struct Lease {
     label: Label,
     acquired_ms: u64,
     fences: LeaseFences,
+    /// The operation that makes this lease out of an exclusive one, until the store has answered it. It
+    /// counts as the first renewal.
+    downgrade: Option<Box<Op>>,
     loss: Option<Error>,
 }
 
 impl Lease {
     pub(super) fn new(taken: NewLease, options: &Options, schedule: Schedule) -> Self {
-        let NewLease { token, keys, mode, sent, ttl, acquired_ms, fences, generation, copies } =
-            taken;
+        let NewLease {
+            token,
+            keys,
+            mode,
+            weight,
+            sent,
+            ttl,
+            acquired_ms,
+            fences,
+            generation,
+            copies,
+        } = taken;
         let mut renewal = Renewal::new(keys.clone(), (sent, generation), ttl, schedule);
         if let Some(delay) = copies.early_renewal() {
             renewal.set_due_by(sent + delay);
@@ -44,6 +58,7 @@ impl Lease {
         Self {
             token,
             mode,
+            weight,
             renewals: [renewal].into(),
             copies,
             keys,
@@ -53,8 +68,59 @@ impl Lease {
             label: options.label.clone(),
             acquired_ms,
             fences,
+            downgrade: None,
             loss: None,
         }
+    }
+
+    /// Makes a share out of one of this exclusive lease's keys. Until the store answers, it has the key in
+    /// one form or the other, so the share is safe for as long as the key was.
+    pub(super) fn downgrade(
+        &self,
+        key: &Key,
+        owner: Owner,
+        (token, label): (Token, Label),
+        now: Instant,
+    ) -> Self {
+        let keys = Keys::from([key.clone()]);
+        let mut renewal = self.renewal_of(key).expect("each key is in a renewal").clone();
+        renewal.keys = keys.clone();
+        renewal.start(self.length, now);
+        let fences = LeaseFences::Same(self.fences.highest(&keys));
+        let provenance =
+            Some(Provenance { confirmed_in: renewal.confirmed_in, fences: fences.clone() });
+        let source = Source { owner, provenance, kind: MoveKind::Downgrade };
+        let op =
+            Op::hand_over(keys.clone(), Mode::Shared, source, (token, self.length), label.clone());
+        Self {
+            token,
+            mode: Mode::Shared,
+            weight: 1,
+            keys,
+            released: BTreeSet::new(),
+            renewals: [renewal].into(),
+            copies: Copies::default(),
+            schedule: Schedule { cutoff: None, ..self.schedule },
+            length: self.length,
+            label,
+            acquired_ms: self.acquired_ms,
+            fences,
+            downgrade: Some(op.into()),
+            loss: None,
+        }
+    }
+
+    pub(super) fn unanswered_downgrade(&self) -> Option<Op> {
+        self.downgrade.as_deref().cloned()
+    }
+
+    /// Records the store's answer to the downgrade. Returns whether it is the first.
+    pub(super) fn finish_downgrade(&mut self, fence: Option<u64>) -> bool {
+        let is_first = self.downgrade.take().is_some();
+        if let Some(fence) = fence.filter(|_| is_first) {
+            self.fences = LeaseFences::Same(fence);
+        }
+        is_first
     }
 
     pub(super) fn release(&mut self, keys: &[Key]) {
@@ -67,9 +133,13 @@ impl Lease {
 
     /// What the store would say about one of its keys.
     pub(super) fn summary(&self, key: &Key, now: Instant) -> LeaseSummary<'_> {
-        let renewal = self.renewals.iter().find(|it| it.keys.binary_search(key).is_ok());
-        let Self { token, mode, acquired_ms, ref label, .. } = *self;
-        LeaseSummary { token, mode, label, acquired_ms, ttl: renewal.map(|it| it.expires() - now) }
+        let ttl = self.renewal_of(key).map(|it| it.expires() - now);
+        let Self { token, mode, weight, acquired_ms, ref label, .. } = *self;
+        LeaseSummary { token, mode, weight, label, acquired_ms, ttl }
+    }
+
+    fn renewal_of(&self, key: &Key) -> Option<&Renewal> {
+        self.renewals.iter().find(|renewal| renewal.keys.binary_search(key).is_ok())
     }
 
     pub(super) fn release_of(&self, keys: Keys) -> Message {
@@ -194,9 +264,10 @@ impl Lease {
     }
 
     pub(super) fn renew(&self, now: Instant) -> Renew {
-        let Self { token, mode, acquired_ms, ref label, .. } = *self;
-        let record =
-            |provenance| LeaseRecord { provenance, acquired_ms, label: label.clone() }.into();
+        let Self { token, mode, weight, acquired_ms, ref label, .. } = *self;
+        let record = |provenance| {
+            LeaseRecord { provenance, weight, acquired_ms, label: label.clone() }.into()
+        };
         Renew {
             token,
             ttl: self.ttl(now),

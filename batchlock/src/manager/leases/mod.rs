@@ -22,8 +22,8 @@ use self::lease::Lease;
 use self::renewal::Schedule;
 use super::request::Options;
 use crate::protocol::{
-    Action, Error, Expiry, Generation, Key, Keys, Label, LeaseSummary, Op, Provenance, RequestId,
-    Token,
+    Action, Error, Expiry, Generation, Key, Keys, Label, LeaseSummary, Op, Owner, Provenance,
+    RequestId, Token,
 };
 use crate::replication::{LeaseReport, Message, NewLease};
 use crate::support::{Timer, Timers};
@@ -94,6 +94,41 @@ impl Leases {
         self.timers.set(&token, &mut timer, lease.deadline());
         self.live.insert(token, Box::new((lease, timer)));
         self.users.insert((token, taker), user);
+    }
+
+    /// Moves `key` and its `readers` from the exclusive lease `old`, whose owner is given, to a new share.
+    /// Returns the operation that does the same in the store.
+    pub(super) fn downgrade(
+        &mut self,
+        (old, owner): (Token, Owner),
+        key: &Key,
+        (token, label): (Token, Label),
+        readers: &[RequestId],
+        now: Instant,
+    ) -> Op {
+        let lease = self.live[&old].0.downgrade(key, owner, (token, label), now);
+        let (op, length) = (lease.unanswered_downgrade().expect("it is new"), Some(lease.length()));
+        let mut timer = Timer::default();
+        self.timers.set(&token, &mut timer, lease.deadline());
+        self.live.insert(token, Box::new((lease, timer)));
+        for reader in readers {
+            self.users.insert((token, *reader), User { claims: 1, length });
+            // The downgrade takes the place of this release.
+            self.leave(old, *reader, 1, [key.clone()].into());
+        }
+        op
+    }
+
+    /// Takes in the answer to a downgrade. Returns `None` if the lease has ended or has had an answer.
+    pub(super) fn finish_downgrade(
+        &mut self,
+        token: Token,
+        fence: Option<u64>,
+        confirmed_in: Option<Generation>,
+        now: Instant,
+    ) -> Option<LeaseEvent> {
+        let is_first = self.live.get_mut(&token)?.0.finish_downgrade(fence);
+        is_first.then(|| self.finish_renewal(RenewalId(token, 0), confirmed_in, now))?
     }
 
     /// Adds a user, whose attempt has claimed this many of the lease's keys.
@@ -186,9 +221,13 @@ impl Leases {
         }
     }
 
-    /// An extra renewal. It can find a loss, but is not counted as extending the lease.
+    /// An extra renewal. It can find a loss, but is not counted as extending the lease. A renewal could
+    /// pass a downgrade that is still on its way, so that is repeated instead.
     pub(super) fn renewal(&self, token: Token, keys: Keys, now: Instant) -> Op {
-        Op { keys, action: Action::Renew(self.live[&token].0.renew(now)) }
+        let lease = &self.live[&token].0;
+        lease
+            .unanswered_downgrade()
+            .unwrap_or_else(|| Op { keys, action: Action::Renew(lease.renew(now)) })
     }
 
     /// Ends a renewal, which was confirmed in this generation or else failed. The lease may have

@@ -198,6 +198,7 @@ fn a_shared_lease_lasts_for_its_longest_reader_whatever_the_takers_max_hold() {
     let mut leases = Leases::new(start);
     let (token, mode) = (leases.new_token(0), Mode::Shared);
     let taken = NewLease {
+        weight: 1,
         token,
         keys: keys("a"),
         mode,

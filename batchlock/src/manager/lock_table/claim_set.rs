@@ -6,7 +6,7 @@ use std::ops::{Bound, RangeBounds};
 
 use smallvec::SmallVec;
 
-use crate::protocol::{Mode, RequestId, Token};
+use crate::protocol::{Mode, RequestId, Token, Usage};
 
 /// The most claims that are stored without indexes. It is lower in tests, so that they use both
 /// forms.
@@ -20,9 +20,13 @@ pub(super) struct Claim {
     /// exists.
     pub(super) token: Token,
     pub(super) fence: u64,
+    /// The key has been downgraded, and the store has not given it a new fence.
+    pub(super) has_writers_fence: bool,
     pub(super) mode: Mode,
     /// The key's mode in the store. A borrower's own mode may differ from it.
     pub(super) stored: Mode,
+    /// The weight of its lease in the store.
+    pub(super) weight: u32,
     pub(super) source: ClaimSource,
     /// Its attempt can fail although this key is free.
     pub(super) can_fail_on_a_free_key: bool,
@@ -55,6 +59,11 @@ struct Indexed {
 }
 
 impl Claim {
+    /// How its lease alone uses the key.
+    pub(super) fn usage(&self) -> Usage {
+        Usage::of(self.stored, self.weight.into())
+    }
+
     /// Whether it is waiting for the store to decide on this key.
     pub(super) fn is_attempt(&self) -> bool {
         self.source == ClaimSource::Store && !self.is_granted

@@ -66,19 +66,30 @@ impl LockTable {
         let keys = keys::filter(&request.keys, |key| {
             let (entry, wanted) =
                 (self.entries.entry(key.clone()).or_default(), request.modes.of(key));
-            let (mode, lease_of) = (wanted.mode(), |it: &Claim| (it.token, it.fence, it.stored));
+            let mode = wanted.mode();
+            let own = Claim {
+                request: id,
+                token: request.modes.position(key).map_or(token, |it| token.reserved(it)),
+                fence: 0,
+                has_writers_fence: false,
+                mode,
+                stored: mode,
+                weight: wanted.weight(),
+                source: ClaimSource::Store,
+                can_fail_on_a_free_key: request.can_fail_on_a_free_key(),
+                is_granted: false,
+            };
             let (source, leased) = if let Some(it) = entry.claims.lender(key, request.lenders()) {
-                (ClaimSource::Lender, Some(lease_of(it)))
+                (ClaimSource::Lender, Some(*it))
             } else if let Some((token, fence)) = self.kept.take(key, request) {
-                (ClaimSource::Locker, Some((token, fence, mode)))
+                (ClaimSource::Locker, Some(Claim { token, fence, ..own }))
             } else {
                 // A resume never joins a lease, because its call could then not be repeated safely.
                 let may_join = mode.is_joinable() && request.is_ordinary();
-                let joinable = if may_join { entry.claims.leased() } else { None };
-                (ClaimSource::Store, joinable.map(lease_of))
+                (ClaimSource::Store, if may_join { entry.claims.leased().copied() } else { None })
             };
-            let own = request.modes.position(key).map_or(token, |it| token.reserved(it));
-            let (token, fence, stored) = leased.unwrap_or((own, 0, mode));
+            let Claim { token, fence, has_writers_fence, stored, weight, .. } =
+                leased.unwrap_or(own);
             if leased.is_some() {
                 count_use(&mut leases, token);
                 if source != ClaimSource::Lender {
@@ -94,15 +105,20 @@ impl LockTable {
                 entry.woken_by = Origin::NONE;
             }
             entry.claims.add(Claim {
-                request: id,
                 token,
                 fence,
-                mode,
+                has_writers_fence,
                 stored,
+                weight,
                 source,
-                can_fail_on_a_free_key: request.can_fail_on_a_free_key(),
-                is_granted: false,
+                ..own
             });
+            if source == ClaimSource::Store
+                && wanted.portion().is_some()
+                && !request.wait().is_zero()
+            {
+                self.unsent_waiters.push(key.clone());
+            }
             if let Some(queue) = &mut entry.queue {
                 (queue.has_lapsed, queue.has_new_attempt) = (false, true);
                 self.touch(key);
@@ -145,6 +161,29 @@ impl LockTable {
         leases.sort_unstable();
         leases.dedup();
         (leases, lenders)
+    }
+
+    /// The attempts that have begun so far are about to be sent.
+    pub(crate) fn note_attempts_sent(&mut self) {
+        for key in self.unsent_waiters.drain(..) {
+            self.entries
+                .get_mut(&key)
+                .into_iter()
+                .for_each(|entry| entry.claims.pace.note_sent_waiter());
+        }
+    }
+
+    /// Drops a request's claims on rates that the store has granted.
+    pub(crate) fn spend(&mut self, id: RequestId, rates: &[Key]) {
+        for key in rates {
+            let entry = self.entries.get_mut(key).expect(CLAIMED);
+            entry.claims.pace.note_grant();
+            if let Some(queue) = &mut entry.queue {
+                self.idle.set(key, &mut queue.idle, None);
+                self.lift_refusal(key, false);
+            }
+            self.unclaim_key(id, key);
+        }
     }
 
     /// Drops a request's claims on `keys`.

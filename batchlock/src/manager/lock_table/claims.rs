@@ -2,21 +2,21 @@
 //!
 //! Taken oldest first, the claims under one token are a chain in which each has borrowed from the
 //! one before. Any number of readers may follow that chain, and a shared key has only readers. Only
-//! a permit key, or a shared key that was resumed, has live claims under several tokens.
+//! a permit key, a rate, or a shared key that was resumed, has live claims under several tokens.
 
 use std::ops::Bound::{Excluded, Unbounded};
 
 #[cfg(test)]
 use super::claim_set::ClaimSource;
 use super::claim_set::{Claim, ClaimSet};
+use super::pace::{MOST_AT_ONCE, Pace};
 use crate::manager::request::Ancestors;
 #[cfg(test)]
 use crate::protocol::Mode;
 use crate::protocol::{Key, RequestId, RequestedMode, Token, Usage};
 
-/// How many requests may be asking to join a lease at once. It is limited because they may all be
-/// refused, again at each wake-up.
-const JOINS_AT_ONCE: usize = 64;
+/// The most permits that are looked at to find one that alone leaves a request no room.
+const PERMITS_LOOKED_AT: usize = 1000;
 
 #[derive(Default)]
 pub(super) struct Claims {
@@ -24,6 +24,9 @@ pub(super) struct Claims {
     /// The claims whose lease is lost. They block nobody, and remain only until their requests end,
     /// so that the last of them can release whatever is left of the lease.
     retired: Option<Box<ClaimSet>>,
+    /// No claim has had a higher weight than this.
+    heaviest: u32,
+    pub(super) pace: Pace,
 }
 
 impl Claims {
@@ -45,10 +48,10 @@ impl Claims {
         self.live.attempt_count() > 0
     }
 
-    /// How this locker is known to hold the key. Permits count as one, because only the store knows
-    /// how many there are.
+    /// How this locker is known to hold the key. Only one permit is counted, because only the
+    /// store knows them all.
     pub(super) fn usage(&self) -> Usage {
-        self.leased().map_or(Usage::Free, |claim| Usage::of(claim.stored, 1))
+        self.leased().map_or(Usage::Free, Claim::usage)
     }
 
     /// A live claim whose lease already exists in the store, if there is one.
@@ -89,10 +92,14 @@ impl Claims {
         if !first.stored.may_admit(wanted.mode()) {
             return Some(first);
         }
-        // Permits are asked for one at a time, which keeps them in order. A lease cannot be joined
-        // until it exists, or a stream of readers that are all refused would starve a writer.
-        let can_join = wanted.mode().is_joinable() && self.leased().is_some();
-        let is_full = self.live.attempt_count() >= if can_join { JOINS_AT_ONCE } else { 1 };
+        // A lease cannot be joined until it exists, or a stream of readers that are all refused would
+        // starve a writer.
+        let most_attempts = match wanted.mode().is_joinable() {
+            true if self.leased().is_some() => MOST_AT_ONCE.into(),
+            true => 1,
+            false => self.pace.most_attempts(),
+        };
+        let is_full = self.live.attempt_count() >= most_attempts;
         self.live.latest_attempt().filter(|_| is_full)
     }
 
@@ -103,26 +110,43 @@ impl Claims {
         lender: Option<&Claim>,
         wanted: RequestedMode,
     ) -> impl Iterator<Item = &Claim> + use<'_> {
-        let has_room =
-            self.live().next().is_none_or(|first| wanted.is_compatible(Usage::of(first.stored, 1)));
-        let holders = (lender.is_none() && !has_room).then(|| self.live());
+        let most = match self.live().next().map(|first| first.stored).filter(|_| lender.is_none()) {
+            None => 0,
+            Some(mode) if wanted.is_compatible(Usage::of(mode, self.heaviest.into())) => 0,
+            Some(mode) if mode == wanted.mode() && wanted.portion().is_some() => PERMITS_LOOKED_AT,
+            Some(_) => usize::MAX,
+        };
+        let holders = self.live().take(most).filter(move |it| !wanted.is_compatible(it.usage()));
         let borrowers = lender.filter(|it| !it.mode.is_joinable()).map(|it| self.after(it));
         // Once a reader has borrowed the key, all who come after it read too.
         let is_in_the_way = move |it: &&Claim| !it.mode.always_admits(wanted.mode());
         let borrowers = borrowers.into_iter().flatten().take_while(is_in_the_way);
-        holders.into_iter().flatten().chain(borrowers).filter(|claim| claim.is_granted)
+        holders.chain(borrowers).filter(|claim| claim.is_granted)
     }
 
     pub(super) fn add(&mut self, claim: Claim) {
+        if !self.has_attempts() {
+            self.pace.note_first_attempt();
+        }
+        self.heaviest = self.heaviest.max(claim.weight);
         self.live.insert(claim);
     }
 
-    /// Marks a claim as granted, and returns it. It takes `fence` unless it has inherited one.
+    /// Changes each live claim under `token`, and returns them as they are now.
+    pub(super) fn change_all(&mut self, token: Token, change: impl Fn(&mut Claim)) -> Vec<Claim> {
+        let requests = self.requests_under(token);
+        requests.into_iter().filter_map(|request| self.live.change(request, &change)).collect()
+    }
+
+    /// Marks a claim as granted, and returns it. It takes `fence` unless it has inherited a good one.
     pub(super) fn grant(&mut self, request: RequestId, fence: u64) -> Claim {
         let grant = |claim: &mut Claim| {
             claim.is_granted = true;
-            claim.fence = if claim.fence == 0 { fence } else { claim.fence };
+            if claim.fence == 0 || claim.has_writers_fence && fence != 0 {
+                (claim.fence, claim.has_writers_fence) = (fence, false);
+            }
         };
+        self.pace.note_grant();
         self.set_of_mut(request).change(request, grant).expect(CLAIMED)
     }
 
@@ -150,12 +174,15 @@ impl Claims {
 
     /// Retires the live claims under `token`, and returns their requests.
     pub(super) fn retire(&mut self, token: Token) -> Vec<RequestId> {
-        let requests =
-            Vec::from_iter(self.live.under(token, (Unbounded, Unbounded)).map(|it| it.request));
+        let requests = self.requests_under(token);
         for claim in requests.iter().filter_map(|request| self.live.remove(*request)) {
             self.retired.get_or_insert_default().insert(claim);
         }
         requests
+    }
+
+    fn requests_under(&self, token: Token) -> Vec<RequestId> {
+        self.live.under(token, (Unbounded, Unbounded)).map(|claim| claim.request).collect()
     }
 
     /// The set that has the request's claim. A token's claims are all in the same set.
@@ -173,7 +200,7 @@ impl Claims {
             .unwrap_or(&mut self.live)
     }
 
-    fn find_live(&self, request: RequestId) -> Option<&Claim> {
+    pub(super) fn find_live(&self, request: RequestId) -> Option<&Claim> {
         self.live.get(request)
     }
 

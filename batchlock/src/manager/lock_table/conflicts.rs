@@ -9,8 +9,8 @@ use std::collections::BTreeSet;
 
 use super::claim_set::Claim;
 use super::table::{Applicant, LockTable};
-use crate::manager::request::{LockRequest, Nesting};
-use crate::protocol::{Error, Key, RequestId, RequestedMode, Usage};
+use crate::manager::request::{Ancestors, LockRequest, Nesting};
+use crate::protocol::{Error, Key, Mode, RequestId, RequestedMode, Usage};
 
 /// What keeps a waiter from claiming a key.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,15 +49,30 @@ impl LockTable {
         (is_recent && refusal.priority <= order.priority).then_some(Blocker::Store)
     }
 
-    /// Every hold that must end before `request` can have `key`.
+    /// Every hold that must end before a request inside `lenders` can have `key` in this mode.
     pub(crate) fn holders_in_the_way(
         &self,
         key: &Key,
-        request: &LockRequest,
+        wanted: RequestedMode,
+        lenders: &Ancestors,
     ) -> impl Iterator<Item = RequestId> + use<'_> {
-        let (claims, wanted) = (self.entries.get(key).map(|it| &it.claims), request.modes.of(key));
-        let rivals = claims.map(|it| it.granted_rivals(it.lender(key, request.lenders()), wanted));
+        let claims = self.entries.get(key).map(|it| &it.claims);
+        let rivals = claims.map(|it| it.granted_rivals(it.lender(key, lenders), wanted));
         rivals.into_iter().flatten().map(|claim| claim.request)
+    }
+
+    /// Whether a hold of another locker could keep the request from `key`.
+    pub(crate) fn may_be_held_elsewhere(&self, key: &Key, request: &LockRequest) -> bool {
+        let usage = self.entries.get(key).map(|entry| entry.claims.usage()).unwrap_or_default();
+        let is_read_along =
+            (usage, request.modes.of(key)) == (Usage::Shared, RequestedMode::Shared);
+        usage != Usage::Exclusive && !is_read_along && self.lender(key, request).is_none()
+    }
+
+    pub(crate) fn has_claim(&self, id: RequestId, key: &Key) -> bool {
+        self.entries
+            .get(key)
+            .is_some_and(|entry| entry.claims.find_live(id).is_some_and(|it| it.is_granted))
     }
 
     /// Finds a key that the request would have to borrow from a hold that cannot lend it. Returns
@@ -86,21 +101,35 @@ impl LockTable {
         let claims = &self.entries.get(key)?.claims;
         let can_join = claims.leased().is_some_and(|it| it.stored.always_admits(wanted.mode()));
         let rivals = claims.live().take_while(|_| !can_join);
-        let mut leases = BTreeSet::new();
+        let (mut leases, mut total) = (BTreeSet::new(), 0);
         let full = rivals.filter(|it| it.is_granted && counts(it.request)).find(|claim| {
-            leases.insert(claim.token);
-            !wanted.is_compatible(Usage::of(claim.stored, leases.len()))
+            total += if leases.insert(claim.token) { claim.weight.into() } else { 0 };
+            !wanted.is_compatible(Usage::of(claim.stored, total))
         });
         full.map(|claim| claim.request)
     }
 
-    /// The error for a request that wants a key in a mode that its lender's mode does not cover.
+    /// The error for a request that wants more of a key than its lender has.
     pub(crate) fn misuse(&self, request: &LockRequest) -> Option<Error> {
         request.keys.iter().take_while(|_| !request.lenders().is_empty()).find_map(|key| {
-            let held = self.lender(key, request)?.mode;
-            let wanted = request.modes.of(key).mode();
-            (!held.covers(wanted)).then(|| Error::upgrade(key, held, wanted))
+            let (lender, wanted) = (self.lender(key, request)?, request.modes.of(key));
+            if wanted.is_rate() {
+                Some(Error::clash(key, "here and by an enclosing body"))
+            } else if !lender.mode.covers(wanted.mode()) {
+                Some(Error::upgrade(key, lender.mode, wanted.mode()))
+            } else {
+                let is_heavier = lender.stored == Mode::Permit && lender.weight < wanted.weight();
+                is_heavier.then(|| Error::outweighs(key, lender.weight, wanted.weight()))
+            }
         })
+    }
+
+    /// Whether the key's holder or its first waiter has a mode that [clashes](Mode::clashes_with).
+    pub(crate) fn clashes(&self, key: &Key, wanted: RequestedMode) -> bool {
+        let Some(entry) = self.entries.get(key) else { return false };
+        let waiting = || Some(entry.queue.as_ref()?.first(None)?.1.mode());
+        let mode = entry.claims.live().next().map(|claim| claim.stored).or_else(waiting);
+        mode.is_some_and(|mode| mode.clashes_with(wanted.mode()))
     }
 
     pub(super) fn lender(&self, key: &Key, request: &LockRequest) -> Option<&Claim> {

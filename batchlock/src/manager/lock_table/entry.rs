@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::claims::Claims;
 use super::queue::{Queue, StandingRefusal};
 use crate::manager::priority::QueueOrder;
-use crate::protocol::{Key, Mode, RequestId, RequestedMode};
+use crate::protocol::{Key, Mode, RequestId, RequestedMode, Usage};
 use crate::replication::Origin;
 use crate::transport::Head;
 
@@ -54,13 +54,15 @@ impl Entry {
     }
 
     /// The waiters that may pass, and for which the key has room as far as this locker knows. There
-    /// is one set for each mode.
+    /// is one set for each mode. A rate must be wholly unused, because until then the head of its queue may
+    /// simply be waiting for more room.
     pub(super) fn held_back(&self) -> impl Iterator<Item = &BTreeSet<(Duration, QueueOrder)>> {
         let usages = [self.claims.usage(), self.refusal().map(|it| it.usage).unwrap_or_default()];
         let by_mode = self.queue.iter().flat_map(|queue| queue.may_pass());
-        by_mode
-            .filter(move |(wanted, _)| usages.iter().all(|it| wanted.is_compatible(*it)))
-            .map(|(_, all)| all)
+        let has_room = move |wanted: RequestedMode| {
+            usages.iter().all(|it| !matches!(it, Usage::Rate(_)) && wanted.is_compatible(*it))
+        };
+        by_mode.filter(move |(wanted, _)| has_room(*wanted)).map(|(_, all)| all)
     }
 
     pub(super) fn is_woken_by(&self, origin: Origin) -> bool {

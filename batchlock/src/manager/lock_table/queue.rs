@@ -17,7 +17,7 @@ pub(super) struct Queue {
     by_lender: BTreeMap<(Option<RequestId>, QueueOrder), RequestedMode>,
     /// The lenders whose first would-be borrower may now be able to move.
     pub(super) stirred: Vec<RequestId>,
-    /// For each mode, the waiters that may still pass the others, with how long each may be held
+    /// For each [rounded](RequestedMode::rounded) mode, the waiters that may still pass the others, with how long each may be held
     /// back.
     may_pass: BTreeMap<RequestedMode, BTreeSet<(Duration, QueueOrder)>>,
     /// How many of the waiters would wait for a holder.
@@ -64,6 +64,8 @@ pub(crate) struct StandingRefusal {
     /// earlier waiter.
     pub(crate) usage: Usage,
     pub(crate) asked_at: Instant,
+    /// If a rate had no room, when it will have.
+    pub(crate) room_at: Option<Instant>,
     /// Only news from this origin can end the refusal.
     pub(crate) origin: Origin,
     /// Set if the store did not really refuse, but failed to answer for this reason.
@@ -82,7 +84,7 @@ impl Queue {
         self.by_lender.insert((place.lender, order), place.wanted);
         self.willing_to_wait += usize::from(place.may_wait);
         if let Some(patience) = place.patience {
-            self.may_pass.entry(place.wanted).or_default().insert((patience, order));
+            self.may_pass.entry(place.wanted.rounded()).or_default().insert((patience, order));
         }
         self.places.insert(order, place);
     }
@@ -94,11 +96,11 @@ impl Queue {
         self.by_lender.remove(&(lender, order));
         self.stirred.extend(lender);
         self.willing_to_wait -= usize::from(may_wait);
-        for group in [Some(wanted), None] {
+        for group in [Some(wanted.rounded()), None] {
             remove_from_group(&mut self.watchers, &group, &order);
         }
         if let Some(patience) = patience {
-            remove_from_group(&mut self.may_pass, &wanted, &(patience, order));
+            remove_from_group(&mut self.may_pass, &wanted.rounded(), &(patience, order));
         }
         self.first(lender).is_none_or(|(next, _)| order < next)
     }
@@ -122,7 +124,7 @@ impl Queue {
     }
 
     pub(super) fn watch(&mut self, order: QueueOrder) {
-        let wanted = self.by_lender.get(&(None, order)).copied();
+        let wanted = self.by_lender.get(&(None, order)).map(|wanted| wanted.rounded());
         self.watchers.entry(wanted).or_default().insert(order);
     }
 
@@ -157,6 +159,7 @@ impl Queue {
     pub(super) fn meet(&mut self, usage: Usage) {
         self.met = match (self.met, usage) {
             (one, Usage::Free) | (Usage::Free, one) => one,
+            (Usage::Permits(one), Usage::Permits(other)) => Usage::Permits(one.max(other)),
             (one, other) if one == other => one,
             _ => Usage::Exclusive,
         };

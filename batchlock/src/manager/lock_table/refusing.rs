@@ -23,7 +23,11 @@ impl LockTable {
         // already be free.
         let retry_at =
             if entry.is_woken_by(refusal.origin) { Some(refusal.asked_at) } else { retry_at };
+        entry.claims.pace.note_refusal();
         let queue = entry.queue_mut();
+        if matches!(refusal.usage, Usage::Rate(_)) {
+            self.idle.set(key, &mut queue.idle, None);
+        }
         if !refusal.is_undecided() {
             queue.meet(Usage::Exclusive);
         }
@@ -102,6 +106,11 @@ impl LockTable {
             .filter(|it| !wanted.is_compatible(it.usage))?
             .holder
             .clone()
+    }
+
+    /// When a rate will have room for the request that it last refused.
+    pub(crate) fn rate_has_room_at(&self, key: &Key) -> Option<Instant> {
+        self.entries.get(key)?.refusal()?.room_at
     }
 
     pub(crate) fn is_undecided(&self, key: &Key) -> bool {

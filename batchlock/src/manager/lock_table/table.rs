@@ -34,6 +34,8 @@ pub(crate) struct LockTable {
     pub(super) ready: BTreeSet<QueueOrder>,
     /// Keys whose queue may have a new head, or be empty.
     pub(super) touched: BTreeSet<Key>,
+    /// The permit keys for which a request that would wait has begun an attempt since calls were last sent.
+    pub(super) unsent_waiters: Vec<Key>,
 }
 
 /// What the rule for granting needs to know about a waiter.

@@ -8,7 +8,7 @@ use crate::manager::priority::QueueOrder;
 use crate::manager::request::{Goal, LockRequest};
 use crate::protocol::{Keys, Priority, RequestId, RequestedMode, Result, Ticket, Token, Usage};
 use crate::replication::Origin;
-use crate::testing::{MS, key, keys, order, request, wanting};
+use crate::testing::{MS, key, keys, order, permit, request, wanting};
 use crate::transport::Head;
 
 fn nested(number: u64) -> QueueOrder {
@@ -54,6 +54,7 @@ impl LockTable {
     /// The request `number` tries for "a", is refused until `retry_at`, and waits.
     fn be_refused(&mut self, number: u64, asked_at: Instant, retry_at: Instant) {
         let refusal = StandingRefusal {
+            room_at: None,
             priority: order(number).priority,
             holder: None,
             origin: Origin::ANY,
@@ -259,7 +260,7 @@ fn readers_join_only_a_granted_row_and_the_last_frees_it() {
     assert_eq!(table.ask(2, RequestedMode::Shared), Err(Blocker::Attempt(RequestId(1))));
     table.grant(RequestId(1), &wanting(RequestedMode::Shared), &mut [9]);
     assert_eq!([2, 3].map(|number| table.ask(number, RequestedMode::Shared)), [Ok((row, true)); 2]);
-    for other in [RequestedMode::Exclusive, RequestedMode::Permit(5)] {
+    for other in [RequestedMode::Exclusive, permit(5, 1)] {
         assert_eq!(table.ask(4, other), Err(Blocker::Holder(RequestId(1))));
     }
     let unused = [1, 3, 2].map(|number| table.end(number, "a").remove(0));
@@ -267,9 +268,10 @@ fn readers_join_only_a_granted_row_and_the_last_frees_it() {
 }
 
 #[test]
-fn permits_are_asked_for_in_turn_and_only_the_store_counts_them() {
-    let (mut table, wanted) = (LockTable::default(), RequestedMode::Permit(1));
+fn no_permit_is_asked_for_behind_a_waiter_that_has_been_sent_and_only_the_store_counts_them() {
+    let (mut table, wanted) = (LockTable::default(), permit(1, 1));
     let (first, _) = table.ask(1, wanted).unwrap();
+    table.note_attempts_sent();
     assert_eq!(table.ask(2, wanted), Err(Blocker::Attempt(RequestId(1))));
     table.grant(RequestId(1), &wanting(wanted), &mut [9]);
     let (second, is_join) = table.ask(2, wanted).unwrap();
@@ -279,11 +281,9 @@ fn permits_are_asked_for_in_turn_and_only_the_store_counts_them() {
 
 #[test]
 fn a_writer_needs_a_row_behind_readers_but_not_behind_a_writer() {
-    for (wanted, needs_row) in [
-        (RequestedMode::Shared, true),
-        (RequestedMode::Permit(2), true),
-        (RequestedMode::Exclusive, false),
-    ] {
+    for (wanted, needs_row) in
+        [(RequestedMode::Shared, true), (permit(2, 1), true), (RequestedMode::Exclusive, false)]
+    {
         let mut table = LockTable::default();
         table.claim(RequestId(1), &wanting(wanted), Token(1), |_| false);
         table.grant(RequestId(1), &wanting(wanted), &mut [9]);

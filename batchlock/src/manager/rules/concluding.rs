@@ -7,7 +7,7 @@ use super::purpose::{AfterRollback, Purpose};
 use super::state::Manager;
 use crate::manager::lock_table::{Blocker, StandingRefusal, Tokens};
 use crate::manager::waiter::{LocalWaiter, Phase};
-use crate::protocol::{Error, ErrorKind, Key, RequestId, Usage};
+use crate::protocol::{Error, ErrorKind, Key, Mode, RequestId, Usage};
 use crate::replication::{Conclusion, EndedAttempt, OpResult, Origin, Refusal};
 
 /// The pause between a waiter's attempts during an outage. Others can claim its keys meanwhile.
@@ -94,12 +94,15 @@ impl Manager {
         refusal: Refusal,
     ) {
         let (now, wanted) = (self.now, waiter.request.modes.of(&refusal.key));
+        if let Some(error) = Self::clash_in(&refusal, wanted) {
+            return self.roll_back_and_fail(waiter, &attempt, error);
+        }
         waiter.deadline.note_refusal(refusal.is_firm, now);
         let is_overdue = waiter.deadline.has_passed(now);
         let in_the_way = refusal.holder.as_ref().filter(|_| !wanted.is_compatible(refusal.usage));
         // Before it fails, a request that may pass the queue tries that, if no holder is in its
         // way.
-        let must_pass = is_overdue && waiter.may_pass() && in_the_way.is_none();
+        let must_pass = waiter.must_pass(now) && in_the_way.is_none();
         if waiter.staging.note_refusal(refusal.was_partly_granted, is_overdue) || must_pass {
             self.roll_back(&mut waiter, attempt.rollback(&[]), AfterRollback::TryAgain);
             waiter.enter(Phase::RollingBack);
@@ -110,10 +113,20 @@ impl Manager {
         let pause =
             self.retry.pause(in_the_way, will_wake, refusal.is_first, waiter.reports.refusals());
         self.store.secure_row(&refusal, self.table.is_woken_by(&refusal.key, refusal.origin));
+        let room_at =
+            in_the_way.filter(|it| it.mode == Mode::Rate).and_then(|it| now.checked_add(it.ttl?));
         let Refusal { key, holder, usage, origin, .. } = refusal;
         let (priority, asked_at) = (waiter.order.priority, attempt.began());
-        let standing =
-            StandingRefusal { priority, wanted, holder, usage, asked_at, origin, outage: None };
+        let standing = StandingRefusal {
+            priority,
+            wanted,
+            holder,
+            usage,
+            asked_at,
+            room_at,
+            origin,
+            outage: None,
+        };
         self.table.refuse(&key, standing, pause.map(|pause| now + pause));
         self.report_blocked(&mut waiter, &key, Blocker::Store, true);
         if is_overdue {
@@ -182,8 +195,16 @@ impl Manager {
     ) {
         let (priority, wanted) = (waiter.order.priority, waiter.request.modes.of(key));
         let (usage, asked_at, outage) = (Usage::Exclusive, self.now, Some(outage));
-        let standing =
-            StandingRefusal { priority, wanted, holder: None, usage, asked_at, origin, outage };
+        let standing = StandingRefusal {
+            priority,
+            wanted,
+            holder: None,
+            usage,
+            asked_at,
+            room_at: None,
+            origin,
+            outage,
+        };
         self.table.refuse(key, standing, Some(self.now + span));
         self.wait_for(waiter, key);
     }

@@ -14,8 +14,7 @@ use crate::manager::output::Output;
 use crate::manager::request::Goal;
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{
-    Acquire, Action, Error, IfRefused, Key, KeyMap, Keys, Label, Mode, Op, Priority, RequestId,
-    RequestedMode, Share, Source, Take, Token,
+    Action, Error, Key, Keys, Label, Mode, MoveKind, Op, RequestId, Source, Token,
 };
 use crate::replication::{Message, OpResult, ResendPolicy};
 
@@ -29,19 +28,13 @@ struct DetachPlan {
 impl DetachPlan {
     /// Moves `keys`, which are one lease's, to `token` for `ttl`.
     fn add(&mut self, keys: &Keys, mode: Mode, source: Source, (token, ttl): (Token, Duration)) {
-        let share = Share { wanted: RequestedMode::Shared, token, is_join: false, extends: false };
-        let shared = keys.iter().filter(|_| mode == Mode::Shared);
-        let shares = KeyMap::new(shared.map(|key| (key.clone(), share)).collect());
-        let (label, take) = (self.label.clone(), Take::Move(source.into(), shares));
-        let acquire = Acquire {
-            token,
-            ttl,
-            label,
-            priority: Priority::LAST,
-            if_refused: IfRefused::Leave,
-            take,
-        };
-        self.moves.push(Op { keys: keys.clone(), action: Action::Acquire(acquire) });
+        self.moves.push(Op::hand_over(
+            keys.clone(),
+            mode,
+            source,
+            (token, ttl),
+            self.label.clone(),
+        ));
         self.undoing.push(Op::release(keys.clone(), token, mode).into());
     }
 }
@@ -59,8 +52,7 @@ impl Manager {
         let error = loss.or_else(|| self.why_not_detach(guard.hold, &keys.keys));
         self.stop_keeping(&keys.keys);
         if error.is_some() {
-            let releases = self.unclaim(guard.hold, &keys.keys);
-            return self.release(guard, keys, releases, error);
+            return self.give_up_keys(guard, keys, error);
         }
         let mut plan =
             DetachPlan { label: keys.label.clone(), moves: Vec::new(), undoing: Releases::new() };
@@ -95,7 +87,7 @@ impl Manager {
         let provenance = self.leases.provenance(lease);
         // A restart may come between the two steps, so the copy can be restored as its original is.
         let copy = Source { provenance: provenance.clone(), ..self.source(spare) };
-        let original = Source { provenance, keeps_shares: true, ..self.source(lease) };
+        let original = Source { provenance, kind: MoveKind::Copy, ..self.source(lease) };
         plan.add(&keys, Mode::Shared, original, (spare, self.leases.terms(lease).1));
         plan.add(&keys, Mode::Shared, copy, ticket);
     }

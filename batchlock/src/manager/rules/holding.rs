@@ -8,6 +8,7 @@ use crate::manager::holds::{EndedGuard, HeldKeys, HoldBasis, LostHold, Overdue};
 use crate::manager::leases::{LeaseEvent, LeaseLoss};
 use crate::manager::lock_table::{DroppedClaims, Tokens};
 use crate::manager::output::Output;
+use crate::manager::priority;
 use crate::manager::request::{Disposal, Ending, LockRequest};
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{Error, Expiry, Key, Keys, Label, MAX_SPAN, RequestId, Result};
@@ -24,7 +25,8 @@ impl Manager {
         receipt: Receipt,
     ) {
         self.forget_waiter(&waiter);
-        let (id, request) = (waiter.id(), waiter.request);
+        let (id, mut request) = (waiter.id(), waiter.request);
+        self.spend_rates(id, &mut request);
         let (keys, modes) = (request.keys.clone(), request.modes.clone());
         let (executor, mut fences) =
             (self.executor_of_hold(request.caller), self.first_fences(&request, receipt));
@@ -65,15 +67,26 @@ impl Manager {
         if let Some(error) = &ending.loss {
             self.lose_hold(hold, error);
         }
-        let EndedGuard { claimed, loss } =
-            self.holds.end(hold, ending.part.as_ref().map(|(key, _)| key));
+        let part = ending.part.as_ref().map(|(key, _)| key);
+        let EndedGuard { claimed, loss } = self.holds.end(hold, part);
+        self.deadlocks.note_ended(
+            (hold, part),
+            || priority::of_nested(self.store.time(self.now)),
+            self.now,
+        );
         match ending.disposal {
-            Disposal::Release => {
-                let releases = self.unclaim(hold, &claimed.keys);
-                self.release(guard, claimed, releases, loss);
-            }
+            Disposal::Release => self.give_up_keys(guard, claimed, loss),
             Disposal::Detach(token, ttl) => self.detach(guard, claimed, loss, (token, ttl)),
         }
+    }
+
+    /// Releases the keys of a guard that has ended, or downgrades those that readers have borrowed.
+    pub(super) fn give_up_keys(&mut self, guard: GuardId, held: HeldKeys, error: Option<Error>) {
+        let mut releases = self.unclaim(guard.hold, &held.keys);
+        if releases.iter().map(|release| release.op.keys.len()).sum::<usize>() < held.keys.len() {
+            releases.extend(self.downgrade(&held.keys).into_iter().map(Message::from));
+        }
+        self.release(guard, held, releases, error);
     }
 
     pub(super) fn release(

@@ -104,6 +104,7 @@ impl Manager {
 
     /// Tells the store who now heads each local queue that has changed.
     pub(crate) fn post_rows(&mut self) {
+        self.table.note_attempts_sent();
         while let Some((key, head)) = self.table.pop_touched(self.store.decides_in_one_call()) {
             self.store.set_head(&key, head);
         }
@@ -122,7 +123,12 @@ impl Manager {
     /// When the manager next needs to be [advanced](Self::advance).
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let Self { table, waiters, holds, leases, store, .. } = self;
-        let local = earliest([table.deadline(), waiters.deadline(), holds.deadline()]);
+        let local = earliest([
+            table.deadline(),
+            waiters.deadline(),
+            holds.deadline(),
+            self.deadlocks.deadline(),
+        ]);
         let closing = earliest([self.warn_of_slow_close_at, self.lingers_until()]);
         earliest([local, leases.deadline(), store.deadline(), self.fast_path.deadline(), closing])
     }

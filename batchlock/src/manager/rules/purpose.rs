@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::manager::holds::HeldKeys;
 use crate::manager::leases::RenewalId;
-use crate::protocol::{Error, Label, RequestId};
+use crate::protocol::{Error, Label, Op, Priority, RequestId};
 use crate::replication::Message;
 
 pub(crate) enum Purpose {
@@ -29,6 +29,8 @@ pub(crate) enum Purpose {
     Renewal(RenewalId),
     Verification(Verification),
     Admin(RequestId),
+    /// Reads queues to decide whether these probes, whose origin has this priority, should go on.
+    ProbeCheck(Priority, Vec<Op>),
 }
 
 /// What happens once the store has answered a rollback.

@@ -39,6 +39,10 @@ impl Manager {
                 self.consider(waiter, Room::Unknown);
             } else if let Some(held_back) = self.table.pop_held_back(now) {
                 self.let_all_pass(held_back);
+            } else if let Some(id) = self.deadlocks.pop_due(now) {
+                self.search_for_deadlock(id, false);
+            } else if let Some((probe, wants)) = self.probes.pop_front() {
+                self.take_probe(probe, &wants);
             } else {
                 break;
             }
@@ -54,12 +58,20 @@ impl Manager {
             Notice::WakeUp(key, _) | Notice::BidWon { key, .. } => {
                 self.promote_users_of(std::slice::from_ref(key));
             }
-            Notice::WakeUpAll(..) | Notice::MayHaveForgotten(_) => self.promote_all(),
-            Notice::StillBusy { .. } | Notice::Restored(..) | Notice::Lease(_) => {}
+            Notice::WakeUpAll(..) | Notice::MayHaveForgotten(_) => {
+                self.promote_all();
+                self.deadlocks.search_soon(self.now);
+            }
+            Notice::StillBusy { .. }
+            | Notice::Restored(..)
+            | Notice::Lease(_)
+            | Notice::Downgraded { .. }
+            | Notice::Probed(..) => {}
         }
         match notice {
             Notice::WakeUp(key, origin) => self.table.wake(&key, origin),
             Notice::BidWon { key, token, fence } => self.win_bid(&key, token, fence),
+            Notice::Probed(probe, wants) => self.probes.push_back((probe, wants)),
             Notice::WakeUpAll(partition, origin) => self.table.wake_all(origin, &partition),
             Notice::StillBusy { key, origin, usage, expires_in } => {
                 let retry_at = Retry::until_expiry(expires_in).map(|pause| self.now + pause);
@@ -71,6 +83,9 @@ impl Manager {
                 if !strays.is_empty() {
                     self.store.clean_up(Op::release(strays, token, mode), self.now);
                 }
+            }
+            Notice::Downgraded { key, token, fence, confirmed_in } => {
+                self.finish_downgrade((&key, token), fence, confirmed_in);
             }
             Notice::Lease(report) => {
                 if let Some(event) = self.leases.note(&report, self.now) {
@@ -112,6 +127,9 @@ impl Manager {
                 }
             }
             Purpose::Verification(verification) => self.finish_verification(verification, result),
+            Purpose::ProbeCheck(priority, probes) => {
+                self.finish_probe_check(priority, probes, result)
+            }
             Purpose::Admin(id) => {
                 let survey = |outcome| {
                     self.store.survey(outcome, |key| self.table.first_priority(key), self.now)

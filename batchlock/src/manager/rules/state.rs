@@ -1,5 +1,7 @@
 //! The lock manager's state.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -16,7 +18,7 @@ use crate::manager::pickers::Pickers;
 use crate::manager::priority::Priorities;
 use crate::manager::request::Executor;
 use crate::manager::waiter::{Retry, Waiters};
-use crate::protocol::{RequestId, Token};
+use crate::protocol::{Key, Probe, RequestId, RequestedMode, Token};
 use crate::replication::ReplicatedStore;
 
 pub(crate) struct ManagerSettings {
@@ -43,6 +45,8 @@ pub(crate) struct Manager {
     pub(super) holds: Holds,
     pub(super) leases: Leases,
     pub(super) deadlocks: Deadlocks,
+    /// The probes that have come. They are looked at last, when every hold that has run out is lost.
+    pub(super) probes: VecDeque<(Arc<Probe>, Vec<(Key, RequestedMode)>)>,
     pub(super) store: ReplicatedStore<Purpose>,
     pub(super) priorities: Priorities,
     pub(super) retry: Retry,
@@ -68,7 +72,8 @@ impl Manager {
             bidders: HashMap::default(),
             holds: Holds::default(),
             leases: Leases::new(now),
-            deadlocks: Deadlocks::default(),
+            deadlocks: Deadlocks::new(store.identity().id.as_str().into(), now),
+            probes: VecDeque::new(),
             store,
             priorities: Priorities::default(),
             retry: Retry::new(settings.backoff, settings.seed),
@@ -103,6 +108,11 @@ impl Manager {
 
     pub(crate) fn components(&self) -> (&LockTable, &Holds, &Leases) {
         (&self.table, &self.holds, &self.leases)
+    }
+
+    /// The token under which a hold has `key`.
+    pub(crate) fn token_of(&mut self, id: RequestId, key: &Key) -> Token {
+        self.fast_path.get(id).map_or_else(|| self.table.lease_of(id, key), |record| record.token)
     }
 
     /// The stages in which requests have left the fast path.

@@ -42,7 +42,7 @@ impl Manager {
         if waiter.queueing.blocked_by().is_some_and(has_met_a_holder) {
             waiter.outage.note_holder();
         }
-        if waiter.deadline.has_passed(self.now) {
+        if waiter.must_pass(self.now) {
             self.let_pass(&mut waiter);
         }
         let Some((key, blocker)) = self.first_blocker(&waiter) else {
@@ -70,6 +70,9 @@ impl Manager {
         blocker: Blocker,
         room: Room,
     ) -> Move {
+        if let Some(failure) = self.if_clashing(waiter, key) {
+            return failure;
+        }
         // While an attempt is in flight nobody knows who has the key, so there is nothing to
         // report.
         if matches!(blocker, Blocker::Attempt(_)) {

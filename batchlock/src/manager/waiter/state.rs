@@ -7,15 +7,14 @@ use super::outage::OutageTolerance;
 use super::queueing::Queueing;
 use super::reports::Reports;
 use crate::manager::lock_table::{Applicant, Tokens};
-use crate::manager::priority::{HEAD_START, QueueOrder};
+use crate::manager::priority::{self, HEAD_START, QueueOrder};
 use crate::manager::request::LockRequest;
-use crate::protocol::{Acquire, KeyMap, Keys, Op, RequestId, Share, Token};
+use crate::protocol::{Acquire, KeyMap, Keys, Op, Priority, RequestId, Share, Token};
 use crate::replication::{Attempt, Bid};
 use crate::support::earliest;
 use crate::transport::{BacklogPlace, Sequence, Staging};
 
-/// A request that has waited this long is *slow*. It is then shown in the store's queue, and
-/// checked for deadlock.
+/// A request that has waited this long is *slow*. It is then shown in the store's queue.
 const SLOW: Duration = Duration::from_secs(1);
 
 pub(crate) struct LocalWaiter {
@@ -99,8 +98,10 @@ impl LocalWaiter {
         BacklogPlace(if goes_last { now } else { early.unwrap_or(started) }, self.id())
     }
 
-    pub(crate) fn may_pass(&self) -> bool {
-        self.patience.is_some()
+    /// Whether its time is up, and it passes other waiters before it fails. One that wants a rate does
+    /// not, or nested tries could take all of that rate from its waiters.
+    pub(crate) fn must_pass(&self, now: Instant) -> bool {
+        self.patience.is_some() && self.deadline.has_passed(now) && !self.request.modes.has_rates()
     }
 
     /// Takes the order that passes other waiters, if it may. Returns the order that it had.
@@ -108,6 +109,17 @@ impl LocalWaiter {
         let old = self.patience.take().map(|_| self.order)?;
         self.order = old.passing();
         Some(old)
+    }
+
+    /// The priority that a nested waiter had before it passed any other.
+    pub(crate) fn first_priority(&self) -> Priority {
+        let QueueOrder { priority, .. } = self.order;
+        match self.patience {
+            Some(_) => priority,
+            None => priority::of_nested(Duration::from_micros(
+                (priority.0 + Priority::PASSING_OFFSET) as u64,
+            )),
+        }
     }
 
     pub(crate) fn is_slow(&self, now: Instant) -> bool {

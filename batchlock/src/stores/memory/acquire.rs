@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::model::{CallRun, Touch};
 use super::queues::{StoredBid, Wake};
-use super::value::{StoredShare, Value};
+use super::shares::StoredShare;
+use super::value::Value;
 use crate::protocol::{
-    Acquire, IfRefused, Key, RequestedMode, Share, Signal, Take, Usage, Verdict,
+    Acquire, IfRefused, Key, MoveKind, Op, RequestedMode, Share, Signal, Take, Usage, Verdict,
 };
 use crate::stores::record;
 
@@ -22,7 +23,7 @@ impl CallRun<'_> {
             Take::Any(count) => self.take_any(keys, acquire, &own, *count),
             Take::From(ticket, _) => self.take_from(keys, acquire, &own, (&ticket.owner, false)),
             Take::Move(source, _) => {
-                self.take_from(keys, acquire, &own, (&source.owner, source.keeps_shares))
+                self.take_from(keys, acquire, &own, (&source.owner, source.kind == MoveKind::Copy))
             }
         }
     }
@@ -36,10 +37,12 @@ impl CallRun<'_> {
     ) -> Verdict {
         let new_owner =
             |key: &Key| acquire.take.share(key).map(|share| self.locker.owner(share.token));
-        let can_take = |key| {
-            let (usage, new) =
-                new_owner(key).map_or((Usage::Exclusive, own.into()), |new| (Usage::Shared, new));
-            self.usage(key) == usage && (self.owns(key, old) || self.owns(key, &new))
+        let usage = |key: &Key| self.usage(key, RequestedMode::Exclusive);
+        let can_take = |key| match (usage(key), new_owner(key)) {
+            (Usage::Exclusive, None) => self.owns(key, old) || self.owns(key, own),
+            (Usage::Exclusive, Some(_)) => self.owns(key, old),
+            (Usage::Shared, Some(new)) => self.owns(key, old) || self.owns(key, &new),
+            _ => false,
         };
         if let Some(index) = keys.iter().position(|key| !can_take(key)) {
             return Verdict::Missing(vec![index]);
@@ -47,6 +50,11 @@ impl CallRun<'_> {
         let is_given_up =
             |key: &&Key| !keeps_shares && new_owner(key).is_some_and(|new| new != old);
         let given_up = Vec::from_iter(keys.iter().filter(is_given_up));
+        let is_downgraded = |key: &&Key| usage(key) == Usage::Exclusive && new_owner(key).is_some();
+        for key in Vec::from_iter(keys.iter().filter(is_downgraded)) {
+            self.values.remove(key);
+            self.note_freed(key);
+        }
         self.grant(keys, acquire);
         for key in given_up {
             self.values.entry(key.clone()).and_modify(|value| _ = value.remove_share(old));
@@ -61,10 +69,12 @@ impl CallRun<'_> {
                 Some(it) => (it.wanted, self.owns(key, &self.locker.owner(it.token)), it.is_join),
                 None => (RequestedMode::Exclusive, self.owns(key, own), false),
             };
+            let is_busy =
+                !self.admits(key, wanted, acquire) || self.is_behind_own_row(key, acquire);
             match (is_own, is_join) {
                 (false, true) => return Verdict::Missing(vec![index]),
                 (true, false) => owns_some = true,
-                _ if !self.admits(key, wanted, acquire) => refusals.push(index),
+                _ if is_busy => refusals.push(index),
                 _ => {}
             }
         }
@@ -79,12 +89,28 @@ impl CallRun<'_> {
             self.trade_bids(key, acquire);
         }
         let is_first = !self.queues.has_someone_ahead(key, Some(acquire.priority));
-        if acquire.enqueues() {
+        let has_row = acquire.enqueues() && !self.is_behind_own_row(key, acquire);
+        if has_row {
             self.queues.post(key, acquire.priority, false);
             self.touched.insert(key.clone(), Touch::Decided);
+            self.own_rows.insert(key.clone(), acquire.priority);
         }
-        let (holder, usage) = (self.one_holder(key), self.usage(key));
-        Verdict::Refused { index, holder, usage, owns_some, is_first, has_bid }
+        let wanted = acquire.take.share(key).map_or(RequestedMode::Exclusive, |it| it.wanted);
+        let (holder, usage) = (self.one_holder(key, wanted), self.usage(key, wanted));
+        Verdict::Refused { index, holder, usage, owns_some, is_first, has_row, has_bid }
+    }
+
+    fn is_behind_own_row(&self, key: &Key, acquire: &Acquire) -> bool {
+        self.own_rows.get(key).is_some_and(|row| *row < acquire.priority)
+    }
+
+    /// Keeps the acquire's rates small. This comes after all of the call's acquires.
+    pub(super) fn merge_rates(&mut self, Op { keys, action }: &Op<Acquire>) {
+        for key in keys.iter().take_while(|_| action.take.has_shares()) {
+            if let Some(Value::Shares(shares)) = self.values.get_mut(key) {
+                shares.merge(self.now);
+            }
+        }
     }
 
     /// Gives a key that the call has just freed to the first locker's bid, and places the caller's.
@@ -95,7 +121,7 @@ impl CallRun<'_> {
             self.ensure_fences();
             self.values.insert(key.clone(), Value::plain(record, self.now + ttl));
             let signal = Signal::BidWon { key: key.clone(), token, fence: self.fence };
-            self.won_bids.push(Wake { locker, signal });
+            self.messages.push(Wake { locker, signal });
         }
         let Acquire { priority, token, ttl, .. } = *acquire;
         let record = self.record(acquire);
@@ -119,7 +145,7 @@ impl CallRun<'_> {
     /// The rule for granting: the key has room for the mode, and no other locker is ahead in its
     /// queue.
     fn admits(&mut self, key: &Key, wanted: RequestedMode, acquire: &Acquire) -> bool {
-        wanted.is_compatible(self.usage(key))
+        wanted.is_compatible(self.usage(key, wanted))
             && !self.queues.has_someone_ahead(key, Some(acquire.priority))
     }
 
@@ -140,7 +166,7 @@ impl CallRun<'_> {
     }
 
     fn grant(&mut self, keys: &[Key], acquire: &Acquire) -> Verdict {
-        if acquire.take.is_grant() {
+        if acquire.take.takes_a_fence() {
             self.ensure_fences();
         }
         let (now_ms, expires) = (self.now.as_millis() as u64, self.now + acquire.ttl);
@@ -155,13 +181,20 @@ impl CallRun<'_> {
                 Some(Share { wanted, token, .. }) => {
                     let (owner, mode) = (self.locker.owner(*token), wanted.mode());
                     let value =
-                        self.values.entry(key.clone()).or_insert(Value::Shares(mode, vec![]));
-                    if value.has(&owner, self.now) {
-                        value.extend(&owner, expires);
-                    } else {
-                        let details = record::share_details(self.locker, now_ms, &acquire.label);
-                        value.add_share(mode, StoredShare { owner, details, expires }, self.now);
-                    }
+                        self.values.entry(key.clone()).or_insert_with(|| Value::no_shares(mode));
+                    let (details, expires) = match *wanted {
+                        RequestedMode::Rate(_, window) => (
+                            record::rate_details(self.locker, window, &acquire.label),
+                            self.now + window,
+                        ),
+                        _ if value.has(&owner, self.now) => {
+                            value.extend(&owner, expires, self.now);
+                            continue;
+                        }
+                        _ => (record::share_details(self.locker, now_ms, &acquire.label), expires),
+                    };
+                    let share = StoredShare { weight: wanted.weight(), details, expires };
+                    value.add_share(mode, &owner, share, self.now);
                 }
             }
         }

@@ -4,9 +4,11 @@
 mod acquire;
 mod connection;
 mod model;
+mod probe;
 mod queues;
 mod restore;
 mod session;
+mod shares;
 mod value;
 
 pub(crate) use self::connection::{MemoryConnection, MemoryServer};
@@ -16,3 +18,5 @@ pub(crate) use self::model::Memory;
 pub(crate) use self::queues::{Lifetimes, Wake};
 #[cfg(test)]
 pub(crate) use self::session::{RecoveryNews, ServerFacts, Session};
+#[cfg(test)]
+pub(crate) use self::shares::{MERGING, Merging};

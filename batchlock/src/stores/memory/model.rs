@@ -7,8 +7,8 @@ use super::queues::{Lifetimes, QueueEdit, Queues, Wake};
 use super::restore::Ledger;
 use super::value::Value;
 use crate::protocol::{
-    Admin, Call, Heartbeat, Holder, Identity, Key, Mode, Observation, Op, Release, Renew, Reply,
-    RequestedMode, Route, SetRow, Signal, Slot, Token, Usage, Verdict,
+    Admin, Call, Heartbeat, Holder, Identity, Key, Mode, Observation, Op, Priority, Release, Renew,
+    Reply, RequestedMode, Route, SetRow, Signal, Slot, Token, Usage, Verdict,
 };
 use crate::stores::recovery::{Marker, Restoration};
 
@@ -64,15 +64,19 @@ impl Memory {
             fence: 0,
             lowest_fence: 0,
             touched: BTreeMap::new(),
-            won_bids: Vec::new(),
+            own_rows: BTreeMap::new(),
+            messages: Vec::new(),
         };
         let verdicts = run.run(call);
         let (fence, lowest_fence, mut wakes) = (run.fence, run.lowest_fence, run.queues.save());
-        let won_bids = run.won_bids;
-        let is_exclusive =
-            |key: &Key| self.values.get(key).is_some_and(|it| it.usage(now) == Usage::Exclusive);
+        let messages = run.messages;
+        let is_exclusive = |key: &Key| {
+            self.values
+                .get(key)
+                .is_some_and(|it| it.mode() == Mode::Exclusive && now < it.expires())
+        };
         wakes.retain(|it| !matches!(&it.signal, Signal::Wake(key, _) if is_exclusive(key)));
-        wakes.extend(won_bids);
+        wakes.extend(messages);
         let clock = Some(now.as_micros() as u64);
         (Reply { fence, lowest_fence, clock, ..Reply::new(verdicts) }, wakes)
     }
@@ -136,7 +140,10 @@ pub(super) struct CallRun<'a> {
     pub(super) lowest_fence: u64,
     /// The latest thing that the call has done to each key.
     pub(super) touched: BTreeMap<Key, Touch>,
-    pub(super) won_bids: Vec<Wake>,
+    /// For each key, the priority of the row that a refusal has posted.
+    pub(super) own_rows: BTreeMap<Key, Priority>,
+    /// The won bids and the probes to publish.
+    pub(super) messages: Vec<Wake>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -158,6 +165,7 @@ impl CallRun<'_> {
                     verdicts.push(Verdict::Done);
                 }
                 verdicts.extend(acquires.iter().map(|op| self.acquire(&op.keys, &op.action)));
+                acquires.iter().for_each(|op| self.merge_rates(op));
                 for (Op { keys, action }, verdict) in
                     rows.iter().zip(&mut verdicts[releases.len()..])
                 {
@@ -182,6 +190,9 @@ impl CallRun<'_> {
                         observations: observations.collect(),
                     });
                 }
+            }
+            Call::Probe(ops) => {
+                verdicts.extend(ops.iter().map(|op| self.probe(&op.keys, &op.action)))
             }
             Call::Admin(ops) => {
                 verdicts.extend(ops.iter().map(|op| self.admin(&op.keys, &op.action)))
@@ -209,15 +220,14 @@ impl CallRun<'_> {
         index: usize,
         heartbeat: &Heartbeat,
     ) -> Option<Observation> {
-        let (key, wanted) = (&keys[index], heartbeat.timed.get(index));
-        let usage = self.usage(key);
-        if usage != Usage::Free && wanted.is_none() {
+        let (key, timed) = (&keys[index], heartbeat.timed.get(index));
+        let wanted = timed.copied().unwrap_or(RequestedMode::Exclusive);
+        let usage = self.usage(key, wanted);
+        if usage != Usage::Free && timed.is_none() {
             return None;
         }
-        let in_the_way = self
-            .get(key)
-            .filter(|_| !wanted.unwrap_or(&RequestedMode::Exclusive).is_compatible(usage));
-        let ttl = in_the_way.map(|value| value.next_change(self.now) - self.now);
+        let in_the_way = self.get(key).filter(|_| !wanted.is_compatible(usage));
+        let ttl = in_the_way.map(|value| value.next_change(wanted, self.now) - self.now);
         let is_near = ttl.is_none_or(|ttl| ttl <= heartbeat.near);
         let is_next = is_near && !self.queues.has_someone_ahead(key, None);
         Some(Observation { index, usage, ttl, is_next })
@@ -242,7 +252,9 @@ impl CallRun<'_> {
     fn renew(&mut self, keys: &[Key], Renew { token, ttl, fence, .. }: &Renew) -> Verdict {
         *self.counter = (*self.counter).max(*fence);
         self.each_owned(keys, *token, |run, key, owner| {
-            run.values.entry(key.clone()).and_modify(|it| it.extend(owner, run.now + *ttl));
+            run.values
+                .entry(key.clone())
+                .and_modify(|it| it.extend(owner, run.now + *ttl, run.now));
         })
     }
 
@@ -262,20 +274,21 @@ impl CallRun<'_> {
                 self.note_freed(key);
                 Verdict::Done
             }
-            Admin::Mark { value, ttl } => match self.one_holder(key) {
+            Admin::Mark { value, ttl } => match self.one_holder(key, RequestedMode::Exclusive) {
                 None => {
                     self.values
                         .insert(key.clone(), Value::plain(value.as_bytes().into(), now + *ttl));
                     Verdict::Done
                 }
                 holder => {
-                    let usage = self.usage(key);
+                    let usage = self.usage(key, RequestedMode::Exclusive);
                     Verdict::Refused {
                         index: 0,
                         holder,
                         usage,
                         owns_some: false,
                         is_first: false,
+                        has_row: false,
                         has_bid: false,
                     }
                 }
@@ -283,23 +296,23 @@ impl CallRun<'_> {
         }
     }
 
-    fn get(&self, key: &Key) -> Option<&Value> {
+    pub(super) fn get(&self, key: &Key) -> Option<&Value> {
         self.values.get(key).filter(|value| value.expires() > self.now)
     }
 
-    pub(super) fn usage(&self, key: &Key) -> Usage {
-        self.values.get(key).map_or(Usage::Free, |value| value.usage(self.now))
+    pub(super) fn usage(&self, key: &Key, wanted: RequestedMode) -> Usage {
+        self.values.get(key).map_or(Usage::Free, |value| value.usage(wanted, self.now))
     }
 
-    pub(super) fn one_holder(&self, key: &Key) -> Option<Box<Holder>> {
-        self.get(key).map(|value| value.one_holder(key, self.now))
+    pub(super) fn one_holder(&self, key: &Key, wanted: RequestedMode) -> Option<Box<Holder>> {
+        self.get(key).map(|value| value.one_holder(key, wanted, self.now).into())
     }
 
     pub(super) fn owns(&self, key: &Key, owner: &str) -> bool {
         self.values.get(key).is_some_and(|value| value.has(owner, self.now))
     }
 
-    fn note_freed(&mut self, key: &Key) {
+    pub(super) fn note_freed(&mut self, key: &Key) {
         if self.route.has_helpers {
             self.queues.note_freed(key);
         }

@@ -47,7 +47,7 @@ struct StoredRow {
     written: Duration,
 }
 
-/// A wake-up or a won bid, for the locker at the head of a key's queue.
+/// A message for one locker: a wake-up, a won bid or a probe.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Wake {
     pub(crate) locker: String,

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::value::{StoredShare, Value};
+use super::shares::StoredShare;
+use super::value::Value;
 use crate::protocol::{Identity, Key, Mode};
 use crate::stores::record;
 use crate::stores::recovery::{Restoration, Restore};
@@ -53,7 +54,7 @@ impl Ledger {
             return 0;
         }
         let (owner, fence, expires) = (locker.owner(lease.token), lease.fence, now + lease.ttl);
-        let Restore { acquired_ms, label, .. } = *lease;
+        let Restore { weight, acquired_ms, label, .. } = *lease;
         let mut restored = 0;
         for key in lease.keys.iter() {
             if self.fences.insert((owner.clone(), key.clone()), fence).is_some() {
@@ -61,26 +62,29 @@ impl Ledger {
             }
             if let Some(own) = values.get_mut(key).filter(|value| value.has(&owner, now)) {
                 let is_shared = matches!(own, Value::Shares(..));
-                own.extend(&owner, if is_shared { expires } else { expires.max(own.expires()) });
+                own.extend(
+                    &owner,
+                    if is_shared { expires } else { expires.max(own.expires()) },
+                    now,
+                );
                 continue;
             }
             let held = values.get(key).filter(|value| now < value.expires());
-            let is_joinable = matches!(held, Some(Value::Shares(mode, _)) if *mode == lease.mode);
-            let stays = |value: &Value| !self.are_earlier(key, value.owners(now), fence);
+            let is_joinable =
+                held.is_some_and(|it| it.mode() == lease.mode && it.mode() != Mode::Exclusive);
+            let stays =
+                |value: &Value| !self.are_earlier(key, value.owners(usize::MAX, now), fence);
             if !is_joinable && held.is_some_and(stays) {
                 continue;
             }
-            let mut value = values
-                .remove(key)
-                .filter(|_| is_joinable)
-                .unwrap_or(Value::Shares(lease.mode, vec![]));
+            let mut value =
+                values.remove(key).filter(|_| is_joinable).unwrap_or(Value::no_shares(lease.mode));
             if lease.mode == Mode::Exclusive {
                 let record = record::exclusive(locker, lease.token, acquired_ms, label);
                 value = Value::plain(record.into_bytes().into(), expires);
             } else {
-                let (owner, details) =
-                    (owner.clone(), record::share_details(locker, acquired_ms, label));
-                value.add_share(lease.mode, StoredShare { owner, details, expires }, now);
+                let details = record::share_details(locker, acquired_ms, label);
+                value.add_share(lease.mode, &owner, StoredShare { weight, details, expires }, now);
             }
             values.insert(key.clone(), value);
             restored += 1;
@@ -113,7 +117,8 @@ mod tests {
             let (mut memory, keys) = (Memory::new(Lifetimes::REAL), &keys("a"));
             let mut restore = |incarnation, ttl, now| {
                 let (token, fence, acquired_ms, label) = (Token(1), 1, 0, "");
-                let leases = vec![Restore { keys, token, mode, ttl, fence, acquired_ms, label }];
+                let leases =
+                    vec![Restore { keys, token, mode, weight: 1, ttl, fence, acquired_ms, label }];
                 let (own_fences_from, ledger_ttl) = (u64::MAX, LEASE);
                 let restoration = Restoration { leases, incarnation, own_fences_from, ledger_ttl };
                 memory.restore(&identity(), &restoration, None, now)

@@ -1,22 +1,16 @@
-//! The value under one key. Its shares are the model of `shares.lua`.
+//! The value under one key.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::{Holder, HolderId, Key, Mode, Usage};
-use crate::stores::record::{self, ShareList};
+use super::shares::{Shares, StoredShare};
+use crate::protocol::{Holder, HolderId, Key, Mode, RequestedMode, Usage};
+use crate::stores::record;
 
 #[derive(Clone, Debug)]
 pub(super) enum Value {
     Plain { bytes: Arc<[u8]>, expires: Duration },
-    Shares(Mode, Vec<StoredShare>),
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct StoredShare {
-    pub(super) owner: String,
-    pub(super) details: String,
-    pub(super) expires: Duration,
+    Shares(Box<Shares>),
 }
 
 impl Value {
@@ -24,72 +18,78 @@ impl Value {
         Self::Plain { bytes, expires }
     }
 
+    pub(super) fn no_shares(mode: Mode) -> Self {
+        Self::Shares(Shares::new(mode).into())
+    }
+
+    pub(super) fn mode(&self) -> Mode {
+        if let Self::Shares(shares) = self { shares.mode } else { Mode::Exclusive }
+    }
+
     pub(super) fn expires(&self) -> Duration {
         match self {
             Self::Plain { expires, .. } => *expires,
-            Self::Shares(_, shares) => {
-                shares.iter().map(|share| share.expires).max().unwrap_or_default()
-            }
+            Self::Shares(shares) => shares.expires(),
         }
     }
 
-    /// The next time at which an expiry will change the key's usage.
-    pub(super) fn next_change(&self, now: Duration) -> Duration {
-        let permit = self.soonest(now).filter(|_| matches!(self, Self::Shares(Mode::Permit, _)));
-        permit.map_or_else(|| self.expires(), |share| share.expires)
+    /// The next time at which an expiry may make room for the `wanted` mode.
+    pub(super) fn next_change(&self, wanted: RequestedMode, now: Duration) -> Duration {
+        match self {
+            Self::Shares(shares) if shares.mode != Mode::Shared => {
+                shares.expiry_of(shares.next_to_return(wanted, now))
+            }
+            _ => self.expires(),
+        }
     }
 
-    pub(super) fn usage(&self, now: Duration) -> Usage {
+    pub(super) fn usage(&self, wanted: RequestedMode, now: Duration) -> Usage {
         match self {
             _ if self.expires() <= now => Usage::Free,
             Self::Plain { .. } => Usage::Exclusive,
-            Self::Shares(mode, _) => Usage::of(*mode, self.shares(now).count()),
+            Self::Shares(shares) => shares.usage(wanted, now),
         }
     }
 
     pub(super) fn has(&self, owner: &str, now: Duration) -> bool {
         match self {
             Self::Plain { bytes, expires } => now < *expires && record::is_owned_by(bytes, owner),
-            Self::Shares(..) => self.shares(now).any(|share| share.owner == owner),
+            Self::Shares(shares) => shares.has(owner, now),
         }
     }
 
-    /// The owners of the leases on the key. A foreign value has none.
-    pub(super) fn owners(&self, now: Duration) -> Vec<&str> {
+    /// The owners of the leases that expire first. A foreign value has none.
+    pub(super) fn owners(&self, most: usize, now: Duration) -> Vec<&str> {
         match self {
             Self::Plain { bytes, .. } => {
                 Vec::from_iter(record::owner_in(bytes).and_then(|it| str::from_utf8(it).ok()))
             }
-            Self::Shares(..) => self.shares(now).map(|share| &*share.owner).collect(),
+            Self::Shares(shares) => shares.owners(now).take(most).map(|owner| &**owner).collect(),
         }
     }
 
-    pub(super) fn extend(&mut self, owner: &str, until: Duration) {
+    pub(super) fn extend(&mut self, owner: &str, until: Duration, now: Duration) {
         match self {
             Self::Plain { expires, .. } => *expires = until,
-            Self::Shares(_, shares) => (shares.iter_mut().filter(|share| share.owner == owner))
-                .for_each(|share| share.expires = share.expires.max(until)),
+            Self::Shares(shares) => shares.extend(owner, until, now),
         }
     }
 
-    /// Adds a share to a key that has room for it.
-    pub(super) fn add_share(&mut self, mode: Mode, share: StoredShare, now: Duration) {
-        match self {
-            Self::Shares(old_mode, shares) => {
-                shares.retain(|share| now < share.expires);
-                shares
-                    .insert(shares.partition_point(|it| it.owner[..8] <= share.owner[..8]), share);
-                *old_mode = mode;
-            }
-            Self::Plain { .. } => *self = Self::Shares(mode, vec![share]),
+    /// Adds a share. Whatever the key has in another mode is replaced.
+    pub(super) fn add_share(&mut self, mode: Mode, owner: &str, share: StoredShare, now: Duration) {
+        if self.mode() != mode {
+            *self = Self::no_shares(mode);
+        }
+        if let Self::Shares(shares) = self {
+            shares.add(owner, share, now);
         }
     }
 
     /// Removes the owner's share, and returns whether any others are left.
     pub(super) fn remove_share(&mut self, owner: &str) -> bool {
-        let Self::Shares(_, shares) = self else { return false };
-        shares.retain(|share| share.owner != owner);
-        !shares.is_empty()
+        let Self::Shares(shares) = self else { return false };
+        shares.remove(owner);
+        !shares.expires().is_zero()
     }
 
     /// Removes these holders, and returns whether any of them held the key.
@@ -114,39 +114,23 @@ impl Value {
     }
 
     pub(super) fn holders(&self, key: &Key, now: Duration) -> Vec<Holder> {
-        let (value, ttl) = self.record(self.shares(now), now);
-        record::holders(key, Some(&value), Some(ttl))
-    }
-
-    /// The holder that expires first.
-    pub(super) fn one_holder(&self, key: &Key, now: Duration) -> Box<Holder> {
-        let (value, ttl) = self.record(self.soonest(now).into_iter(), now);
-        record::one_holder(key, Some(&value), Some(ttl))
-    }
-
-    /// The value and the TTL that Redis would have if the key had only these `shares`.
-    fn record<'a>(
-        &self,
-        shares: impl Iterator<Item = &'a StoredShare> + Clone,
-        now: Duration,
-    ) -> (Vec<u8>, Duration) {
         match self {
-            Self::Plain { bytes, expires } => (bytes.to_vec(), *expires - now),
-            Self::Shares(mode, _) => {
-                let lines =
-                    shares.clone().map(|share| (&*share.owner, &*share.details, share.expires));
-                let latest = shares.map(|share| share.expires).max().unwrap_or(now);
-                (ShareList::write(*mode, lines).into(), latest - now)
+            Self::Plain { bytes, expires } => {
+                record::holders(key, Some(bytes), Some(*expires - now))
+            }
+            Self::Shares(shares) => {
+                shares.owners(now).map(|it| shares.holder(key, it, now)).collect()
             }
         }
     }
 
-    fn soonest(&self, now: Duration) -> Option<&StoredShare> {
-        self.shares(now).min_by_key(|share| share.expires)
-    }
-
-    fn shares(&self, now: Duration) -> impl Iterator<Item = &StoredShare> + Clone {
-        let shares = if let Self::Shares(_, shares) = self { &shares[..] } else { &[] };
-        shares.iter().filter(move |share| now < share.expires)
+    /// The holder that a request for the `wanted` mode must wait for.
+    pub(super) fn one_holder(&self, key: &Key, wanted: RequestedMode, now: Duration) -> Holder {
+        match self {
+            Self::Plain { bytes, expires } => {
+                record::one_holder(key, Some(bytes), Some(*expires - now))
+            }
+            Self::Shares(shares) => shares.holder(key, shares.next_to_return(wanted, now), now),
+        }
     }
 }

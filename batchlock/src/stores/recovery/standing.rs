@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use crate::protocol::{
-    Acquire, BID_TTL, Call, Error, Generation, Incarnation, Issuer, Op, Reply, Source, Take,
-    Verdict, VoterTrust,
+    Acquire, BID_TTL, Call, Error, Generation, Incarnation, Issuer, KeyMap, Op, Owner, Reply,
+    Share, Source, Take, Verdict, VoterTrust,
 };
 use crate::support::{Reporter, events};
 
@@ -62,6 +62,8 @@ enum Fate {
     Withheld,
     /// Its ticket is from another incarnation. The keys are taken over only to be freed.
     Revoked,
+    /// It is a downgrade while leases are being restored. It takes no fence, because that would stop them.
+    Unfenced,
 }
 
 impl Standing {
@@ -72,7 +74,7 @@ impl Standing {
                 !acquires.is_empty() || releases.iter().any(|op| op.action.provenance.is_some())
             }
             Call::Renew(_) => true,
-            Call::Heartbeat(_) | Call::Admin(_) => false,
+            Call::Heartbeat(_) | Call::Probe(_) | Call::Admin(_) => false,
         }
     }
 
@@ -104,11 +106,17 @@ impl Standing {
         if acquires.iter().all(|op| self.fate(&op.action) == Fate::Sent) {
             return None;
         }
+        let plain_move = |op: &Op<Acquire>, owner: &Owner, shares: &KeyMap<Share>| {
+            let take = Take::Move(Source::of(owner.clone()).into(), shares.clone());
+            Op { keys: op.keys.clone(), action: Acquire { take, ..op.action.clone() } }
+        };
         let screened = |op: &Op<Acquire>| match (self.fate(&op.action), &op.action.take) {
             (Fate::Withheld, _) => None,
             (Fate::Revoked, Take::From(ticket, shares)) => {
-                let take = Take::Move(Source::of(ticket.owner.clone()).into(), shares.clone());
-                Some(Op { keys: op.keys.clone(), action: Acquire { take, ..op.action.clone() } })
+                Some(plain_move(op, &ticket.owner, shares))
+            }
+            (Fate::Unfenced, Take::Move(source, shares)) => {
+                Some(plain_move(op, &source.owner, shares))
             }
             _ => Some(op.clone()),
         };
@@ -129,7 +137,7 @@ impl Standing {
         let mut error = None;
         for op in acquires {
             reply.verdicts.extend(match self.fate(&op.action) {
-                Fate::Sent => answers.next(),
+                Fate::Sent | Fate::Unfenced => answers.next(),
                 Fate::Revoked => {
                     answers.next().map(|it| if it.is_done() { Verdict::Revoked } else { it })
                 }
@@ -188,6 +196,7 @@ impl Standing {
             take if take.is_grant() && self.grace.is_some() && !self.is_quorum_member => {
                 Fate::Withheld
             }
+            take if take.is_downgrade() && self.restores_until.is_some() => Fate::Unfenced,
             _ => Fate::Sent,
         }
     }

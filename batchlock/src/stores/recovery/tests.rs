@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::protocol::{
-    Acquire, Call, Generation, IfRefused, KeyMap, LeaseFences, Op, Priority, Provenance,
+    Acquire, Call, Generation, IfRefused, KeyMap, LeaseFences, MoveKind, Op, Priority, Provenance,
     RequestedMode, Share, Source, Take, Token,
 };
 use crate::testing::{identity, key, keys};
@@ -120,7 +120,8 @@ fn a_detach_restores_a_share_for_its_whole_lease_only_if_other_readers_keep_it()
     let restored_for = |keeps_shares| {
         let provenance =
             Some(Provenance { confirmed_in: Generation(0), fences: LeaseFences::Same(1) });
-        let source = Source { owner: locker.owner(Token(1)).into(), provenance, keeps_shares };
+        let kind = if keeps_shares { MoveKind::Copy } else { MoveKind::Plain };
+        let source = Source { owner: locker.owner(Token(1)).into(), provenance, kind };
         let (token, ttl, priority) = (Token(2), 60 * SECOND, Priority::LAST);
         let share = Share { wanted: RequestedMode::Shared, token, is_join: false, extends: false };
         let take = Take::Move(source.into(), KeyMap::new(vec![(key("a"), share)]));

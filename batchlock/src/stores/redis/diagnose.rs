@@ -10,7 +10,7 @@ use super::client::Redis;
 use super::connect::address::Address;
 use super::connect::links::Use;
 use super::connect::replies;
-use super::introduce::{eviction_policy, is_too_old, version};
+use super::introduce::{eviction_policy, is_too_old};
 use crate::protocol::{Diagnosis, Fault, MAX_SPAN, Result};
 use crate::stores::recovery::{Cause, RecoverySettings};
 
@@ -19,7 +19,7 @@ use crate::stores::recovery::{Cause, RecoverySettings};
 ///
 /// Redis checks rights before arguments, so `HSET` can be sent with a value missing. `SUBSCRIBE` is
 /// last, because the connection takes no ordinary command after it.
-const RIGHTS: [(&str, &str, &str); 22] = [
+const RIGHTS: [(&str, &str, &str); 25] = [
     ("evalsha", "EVALSHA 0 0", NO_LOCKS),
     ("eval", "EVAL return 0", NO_LOCKS),
     ("time", "TIME", NO_LOCKS),
@@ -38,15 +38,18 @@ const RIGHTS: [(&str, &str, &str); 22] = [
     ("cluster|slots", "CLUSTER SLOTS", NO_CLUSTER),
     ("select", "SELECT <database>", "only database 0 can be used"),
     ("wait", "WAIT 0 1", "min_replicas cannot be used, and locks stop if Sentinels are lost"),
-    ("getrange", "GETRANGE <key> 0 0", SLOW_SHARES),
-    ("setrange", "SETRANGE <key> -1 0", SLOW_SHARES),
+    ("zadd", "ZADD <key> XX 0 0", NO_SHARES),
+    ("zrem", "ZREM <key> 0", NO_SHARES),
+    ("zrange", "ZRANGE <key> 0 0", NO_SHARES),
+    ("zscore", "ZSCORE <key> 0", NO_SHARES),
+    ("zcard", "ZCARD <key>", NO_SHARES),
     ("publish", "PUBLISH <channel> 0", POLLING),
     ("subscribe", "SUBSCRIBE <channel>", POLLING),
 ];
 const NO_LOCKS: &str = "locking fails";
 const NO_CLUSTER: &str = "the cluster's slots cannot be followed";
-const SLOW_SHARES: &str = "renewing a shared key or a permit rewrites all its holders";
-const POLLING: &str = "waiters poll";
+const NO_SHARES: &str = "shared keys, permits and rates fail";
+const POLLING: &str = "waiters poll, and deadlocks across processes are not broken";
 
 impl Redis {
     pub(super) async fn examine_all(&self) -> Result<Diagnosis> {
@@ -76,10 +79,10 @@ impl Redis {
     }
 
     async fn examine(&self, address: &Address) -> Result<Diagnosis, Fault> {
-        let probes = RIGHTS.map(|(_, command, _)| self.probe(command));
-        let found = self.links.dialer.ask(address, [redis::cmd("INFO")].into_iter().chain(probes));
+        let trials = RIGHTS.map(|(_, command, _)| self.trial(command));
+        let found = self.links.dialer.ask(address, [redis::cmd("INFO")].into_iter().chain(trials));
         let found = found.await?;
-        let (info, probed) = found.split_first().unwrap_or((&Value::Nil, &[]));
+        let (info, tried) = found.split_first().unwrap_or((&Value::Nil, &[]));
         let info = redis::from_redis_value_ref::<InfoDict>(info).ok();
         let mut warnings = match &info {
             Some(info) => {
@@ -95,7 +98,7 @@ impl Redis {
         };
         let grace = self.running_grace(address).await;
         warnings.extend(grace.map(|(cause, left)| cause.explain(left)));
-        warnings.extend(self.missing_rights(probed, info.as_ref()));
+        warnings.extend(self.missing_rights(tried, info.as_ref()));
         let about = match &info {
             Some(info) => describe(info),
             None => "version unknown".into(),
@@ -118,33 +121,29 @@ impl Redis {
         found.ok()?.filter(|(cause, _)| *cause != Cause::NewServer)
     }
 
-    fn probe(&self, command: &str) -> Cmd {
-        let (names, mut probe) = (&self.scripts.names, Cmd::new());
+    fn trial(&self, command: &str) -> Cmd {
+        let (names, mut trial) = (&self.scripts.names, Cmd::new());
         for word in command.split(' ') {
             match word {
                 // The key is valid text, because an error reply may quote it.
-                "<key>" => probe.arg(format!("{}check:{:x}", names.prefix, fastrand::u128(..))),
-                "<channel>" => probe.arg(names.channel("check")),
+                "<key>" => trial.arg(format!("{}check:{:x}", names.prefix, fastrand::u128(..))),
+                "<channel>" => trial.arg(names.channel("check")),
                 // A user may be limited to one database.
-                "<database>" => probe.arg(self.links.dialer.greeting.database),
-                word => probe.arg(word),
+                "<database>" => trial.arg(self.links.dialer.greeting.database),
+                word => trial.arg(word),
             };
         }
-        probe
+        trial
     }
 
     /// One warning for each harm, with all the rights that would fix it.
-    fn missing_rights(&self, probed: &[Value], info: Option<&InfoDict>) -> Vec<String> {
+    fn missing_rights(&self, tried: &[Value], info: Option<&InfoDict>) -> Vec<String> {
         let is_cluster = !self.topology.owners().is_empty()
             || info.is_some_and(|info| info.get("cluster_enabled") == Some(1));
-        let matters = |harm| match harm {
-            NO_CLUSTER => is_cluster,
-            SLOW_SHARES => info.and_then(version).is_none_or(|version| version >= (7, 0)),
-            _ => true,
-        };
+        let matters = |harm| harm != NO_CLUSTER || is_cluster;
         let (pattern, mut missing) =
             (self.scripts.names.pattern(""), BTreeMap::<_, BTreeSet<_>>::new());
-        for ((name, _, harm), reply) in RIGHTS.into_iter().zip(probed) {
+        for ((name, _, harm), reply) in RIGHTS.into_iter().zip(tried) {
             let Some(denial) = replies::denial(reply).filter(|_| matters(harm)) else { continue };
             let mut add = |harm, right| missing.entry(harm).or_default().insert(right);
             // A denied command hides whether its channel is denied too.

@@ -48,7 +48,7 @@ impl Names {
 
     /// A key that nobody else uses. Everything after the prefix is random, so it lands on a random
     /// shard under any sharding rule.
-    pub(super) fn probe(&self) -> Vec<u8> {
+    pub(super) fn scratch(&self) -> Vec<u8> {
         let random = std::iter::repeat_with(|| fastrand::alphanumeric() as u8).take(20);
         self.prefix.bytes().chain([0xff]).chain(random).collect()
     }

@@ -16,16 +16,16 @@ use crate::protocol::{Error, Fault, Result};
 /// A shard with a fifth of the keys goes unseen once in a million times.
 const SAMPLES: usize = 64;
 
-// Each script answers 1 if the probe key is there. `SET` comes after a `DEL`, because a full server
+// Each script answers 1 if the scratch key is there. `SET` comes after a `DEL`, because a full server
 // refuses it only as a script's first write.
 const SET: &str = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], '', 'PX', 60000) return 1";
 const SEE: &str = "return redis.call('EXISTS', KEYS[2])";
 const DELETE: &str = "return redis.call('DEL', KEYS[1])";
 
 impl Redis {
-    /// Sets a probe key, and looks for it from scripts whose first keys are random.
+    /// Sets a scratch key, and looks for it from scripts whose first keys are random.
     pub(super) async fn refuse_sharding(&self, address: &Address) -> Result<(), Fault> {
-        let random_key = || self.scripts.names.probe();
+        let random_key = || self.scripts.names.scratch();
         let marker = random_key();
         let looks = (0..SAMPLES).map(|_| eval(SEE, &[&random_key(), &marker]));
         let steps = [eval(SET, &[&marker])].into_iter().chain(looks);

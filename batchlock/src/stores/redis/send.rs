@@ -13,6 +13,8 @@ use super::script::Form;
 use crate::protocol::{Call, Error, Fault, Reply, Result, Route, SetRow, Verdict, slot_of};
 
 const MAX_HOPS: usize = 6;
+const SHARE_RIGHTS: &str = "shared keys, permits and rates need the ACL rights \
+                            +zadd +zrem +zrange +zscore +zcard";
 
 impl Redis {
     pub(super) async fn send(&self, call: &Call, route: Route) -> Result<Reply, Fault> {
@@ -65,6 +67,10 @@ impl Redis {
                     return Err(Box::pin(self.name_bad_helper(&link, route)).await);
                 }
                 Meaning::CounterFull => return Err(self.name_full_counter(route)),
+                Meaning::Denied if call.has_shares() => {
+                    let error = self.fault_on(&link, error).error();
+                    return Err(Fault::Rejected(error.with_context(SHARE_RIGHTS)));
+                }
                 _ => return Err(self.fault_on(&link, error)),
             }
         }
@@ -112,9 +118,8 @@ impl Redis {
 }
 
 fn sets_a_row(call: &Call, reply: &Reply) -> bool {
-    let Call::Lock { rows, acquires, .. } = call else { return false };
-    let mut acquired = acquires.iter().rev().zip(reply.verdicts.iter().rev());
+    let Call::Lock { rows, .. } = call else { return false };
+    let has_posted = |it| matches!(it, &Verdict::Posted | &Verdict::Refused { has_row: true, .. });
     rows.iter().any(|op| matches!(op.action, SetRow::Post(_)))
-        || reply.verdicts.iter().any(|it| matches!(it, Verdict::Posted))
-        || acquired.any(|(op, it)| op.action.enqueues() && matches!(it, Verdict::Refused { .. }))
+        || reply.verdicts.iter().any(has_posted)
 }

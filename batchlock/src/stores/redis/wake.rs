@@ -1,4 +1,4 @@
-//! Receives wake-ups, on connections that are opened when the locker first has to wait.
+//! Receives wake-ups and probes, on connections that are opened when the locker first has to wait.
 //!
 //! A cluster passes each message to all its nodes, but a link between nodes can delay it by 40 ms
 //! or more, because Redis leaves Nagle's algorithm on there. So the locker listens to every
@@ -90,7 +90,7 @@ impl Listener {
 
     fn read(&self, message: &Value) -> Option<(Key, Signal)> {
         let [_, _, Value::BulkString(payload)] = message.as_sequence()? else { return None };
-        self.scripts.decode_message(str::from_utf8(payload).ok()?)
+        self.scripts.decode_message(payload)
     }
 
     /// Whether this primary has the key, or else the key's primary has no listener.

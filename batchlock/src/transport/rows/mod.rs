@@ -343,7 +343,7 @@ impl Rows {
 /// The key in whose queue a refused acquire has posted a row, and that row's priority.
 pub(crate) fn posted_row<'a>(op: &'a Op, verdict: &Verdict) -> Option<(&'a Key, Priority)> {
     match (&op.action, verdict) {
-        (Action::Acquire(acquire), Verdict::Refused { index, .. }) if acquire.enqueues() => {
+        (Action::Acquire(acquire), Verdict::Refused { index, has_row: true, .. }) => {
             Some((&op.keys[*index], acquire.priority))
         }
         _ => None,

@@ -47,6 +47,7 @@ impl Rig {
     fn be_refused(&mut self, ttl: Duration) {
         let holder = Some(foreign_holder(ttl).into());
         let verdict = Verdict::Refused {
+            has_row: true,
             index: 1,
             holder,
             usage: Usage::Exclusive,

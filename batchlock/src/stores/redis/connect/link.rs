@@ -141,7 +141,7 @@ impl Health {
                 activity.pending > 0 && activity.finished == finished
             };
             sleep(patience).await;
-            let mut probe_time = patience;
+            let mut knock_time = patience;
             while is_quiet() {
                 let allowance = self.activity.lock().allowance;
                 if since.elapsed() >= dialer.response_timeout {
@@ -154,16 +154,16 @@ impl Health {
                 // A slow server or network would delay a new connection too. So if a new one is
                 // answered first, with time to spare, the fault is in this connection.
                 let began = Instant::now();
-                let probe = timeout(probe_time, dialer.knock(address, say_hello)).await;
-                let is_reachable = matches!(probe, Ok(Ok(_)));
+                let knock = timeout(knock_time, dialer.knock(address, say_hello)).await;
+                let is_reachable = matches!(knock, Ok(Ok(_)));
                 sleep(if is_reachable { began.elapsed() + patience / 4 } else { patience }).await;
                 // If this thread was held up, an answer may have been read and not yet counted.
                 yield_now().await;
                 if is_reachable && since.elapsed() > patience + allowance && is_quiet() {
                     return;
                 }
-                probe_time =
-                    (2 * probe_time).min(dialer.response_timeout.saturating_sub(since.elapsed()));
+                knock_time =
+                    (2 * knock_time).min(dialer.response_timeout.saturating_sub(since.elapsed()));
             }
         }
     }

@@ -26,12 +26,14 @@ pub(crate) enum Meaning {
 
     NeedsLogin,
     Protected,
-    /// A helper key has the wrong type. It cannot be a lock key, because no command on those checks
-    /// the type.
+    /// A helper key has the wrong type. It cannot be a lock key, because the scripts catch that
+    /// error on those.
     WrongType,
     /// `lock.lua` cannot make the next fence.
     CounterFull,
     NoCluster,
+    /// The ACL has stopped a script halfway. Only some servers say at which command.
+    Denied,
     Refused,
 }
 
@@ -68,7 +70,8 @@ const TABLE: &[(&str, Meaning)] = &[
     ("DENIED", Protected),
     // These replies go on to quote keys or passwords, which must not be mistaken for the cause.
     ("unknown command", Refused),
-    ("ACL failure", Refused),
+    ("ACL failure", Denied),
+    ("The user executing the script can't run", Denied),
 ];
 
 pub(crate) fn error_of(reply: &Value) -> Option<&ServerError> {
@@ -133,7 +136,9 @@ fn explain(address: &Address, meaning: Meaning, reply: &str) -> Fault {
         Protected => Fault::Rejected(Error::rejected(format_args!(
             "{address} answered DENIED, as it is in protected mode; give it a password, or set protected-mode no"
         ))),
-        WrongType | CounterFull | NoCluster | Refused => Fault::Rejected(Error::rejected(cause)),
+        WrongType | CounterFull | NoCluster | Denied | Refused => {
+            Fault::Rejected(Error::rejected(cause))
+        }
     }
 }
 
@@ -167,7 +172,7 @@ mod tests {
     fn a_users_text_is_never_read_as_the_cause() {
         for (reply, meaning) in [
             ("NOPERM no permissions to access the 'lock:LOADING' key", Refused),
-            ("ERR ACL failure in script: no permissions to access the 'lock:BUSY' key", Refused),
+            ("ERR ACL failure in script: no permissions to access the 'lock:BUSY' key", Denied),
             ("ERR unknown command 'AUTH', with args beginning with: 'MOVED'", Refused),
             ("ERR CROSSSLOT Keys don't hash to the same slot (key='lock:LOADING')", CrossSlot),
         ] {

@@ -132,7 +132,7 @@ impl Redis {
     async fn do_replicas_follow(&self, address: &Address, limit: Duration) -> bool {
         let wait =
             Wait { replicas: self.topology.replica_count().max(1), limit: HANDOVER.min(limit) };
-        let write = redis::cmd("EVAL").arg((WRITE, 1, self.scripts.names.probe())).take();
+        let write = redis::cmd("EVAL").arg((WRITE, 1, self.scripts.names.scratch())).take();
         let Ok(link) = self.links.get(address, Use::Endorsement).await else { return false };
         match link.send_all(&pipeline([write, wait.command()]), wait.limit).await.as_deref() {
             Ok([Value::Int(1), count @ Value::Int(_)]) => !wait.is_short(count),

@@ -8,10 +8,11 @@
 --                     "value" and a foreign string; or "other" and "", for a key of another type
 --          "mark"     the value, and a TTL in ms
 -- Reply  a list of notes, each of which starts with a position in KEYS
---          inspect  { position, ttl, value } for each key that exists
+--          inspect  { position, ttl, value } for each key that exists, or with what
+--                   shares.all_holders returns
 --          queue    { position, the time in µs, { { priority, heartbeat }, ... } }
 --          evict    { position } if the key did not have that holder
---          mark     { position, 0, 0, 0, usage, ttl, value } if the key was not free
+--          mark     a refusal, as in lock.lua, if the key was not free
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 
@@ -23,15 +24,35 @@ if queues_key then
   queues = open_queues(queues_key, texts, now, ARGV[1])
 end
 
--- { ttl, value } for a key that exists, where the value is false unless the key is a string.
----@param key string
----@return table|false
-local function read_key(key)
-  local ttl = call('PTTL', key)
-  return ttl ~= -2 and { ttl, call('MGET', key)[1] }
-end
-
 local shares = open_shares()
+
+-- Removes shares from a key that has the list of format 2, which is one string. Its first line ends with
+-- the key's expiry, and each other line is "<owner> <details> <expiry>". Returns whether any was there.
+---@param key string
+---@param value string
+---@param owners string
+---@return boolean
+local function evict_from_text(key, value, owners)
+  local header, expiry = value:match('^(batchlock/2 %l+) (%d+)\n')
+  local ttl, is_evicted, lines, latest, was_held = call('PTTL', key), {}, {}, 0, false
+  for owner in owners:gmatch('%S+') do
+    is_evicted[owner] = true
+  end
+  for line, owner, ends in (header and value or ''):gmatch('\n((%S+) [^\n]* (%d+))') do
+    if is_evicted[owner] then
+      was_held = true
+    elseif ends + 0 > expiry - ttl then
+      lines[#lines + 1], latest = line .. '\n', math.max(latest, ends + 0)
+    end
+  end
+  if was_held and not lines[1] then
+    call('DEL', key)
+  elseif was_held then
+    call('PEXPIRE', key, string.format('%.0f', latest - expiry + ttl))
+    call('SET', key, string.format('%s %013.0f\n', header, latest) .. table.concat(lines), 'XX', 'KEEPTTL')
+  end
+  return was_held
+end
 
 -- Removes the holders that `kind` and `text` name, and returns whether any of them held the key.
 ---@param key string
@@ -39,22 +60,33 @@ local shares = open_shares()
 ---@param text string
 ---@return boolean
 local function evict(key, kind, text)
-  local list, was_held = shares.read(key), false
-  if list then
+  local value, was_held = call('MGET', key)[1], false
+  if shares.read(key, true) then
     for owner in (kind == 'owners' and text or ''):gmatch('%S+') do
-      was_held = shares.remove(list, owner) or was_held
+      was_held = shares.remove(shares.read(key), owner) or was_held
     end
-    shares.save()
     return was_held
-  end
-  local found = read_key(key)
-  local value = found and found[2]
-  if kind == 'owners' then
-    was_held = value and value:match('^batchlock/1 ([^ ]* )') == text
+  elseif kind ~= 'owners' then
+    was_held = value == (kind == 'value' and text)
+  elseif value and value:find('^batchlock/2 ') then
+    return evict_from_text(key, value, text)
   else
-    was_held = found and value == (kind == 'value' and text)
+    was_held = value and value:match('^batchlock/1 ([^ ]* )') == text
   end
   return was_held and call('DEL', key) == 1
+end
+
+-- The note on an inspected key, if it exists. Its value is false unless it is a string or a list.
+---@param index integer
+---@return table?
+local function inspect(index)
+  local ttl = call('PTTL', KEYS[index])
+  if ttl == -2 then
+    return nil
+  end
+  local value = call('MGET', KEYS[index])[1]
+  local note = not value and { index, shares.all_holders(KEYS[index]) }
+  return note and note[2] and note or { index, ttl, value }
 end
 
 local notes, at, first = {}, 3, 1
@@ -63,8 +95,7 @@ while first <= last_key do
   if name == 'inspect' then
     local last = first + ARGV[at + 1] - 1
     for index = first, last do
-      local found = read_key(KEYS[index])
-      notes[#notes + 1] = found and { index, found[1], found[2] } or nil
+      notes[#notes + 1] = inspect(index)
     end
     first, at = last + 1, at + 2
   elseif name == 'queue' then
@@ -79,12 +110,13 @@ while first <= last_key do
     first, at = first + 1, at + 3
   else
     if not call('SET', key, ARGV[at + 1], 'NX', 'PX', ARGV[at + 2]) then
-      notes[#notes + 1] = { first, 0, 0, 0, shares.one_holder(key) }
+      notes[#notes + 1] = { first, 0, 0, 0, shares.one_holder(key, shares.wanted('exclusive')) }
     end
     first, at = first + 1, at + 3
   end
 end
 
+shares.save()
 if queues then
   queues.save(false, {})
 end

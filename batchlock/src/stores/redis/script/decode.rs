@@ -5,9 +5,10 @@ use std::time::Duration;
 use redis::{Value, from_redis_value_ref};
 
 use super::scripts::Scripts;
+use super::text::read_probe;
 use crate::protocol::{
-    Acquire, Admin, Call, Key, Observation, Op, Priority, Process, QueueEntry, Reply, Result,
-    SetRow, Signal, Take, Usage, Verdict,
+    Acquire, Admin, Call, Holder, Key, Mode, Observation, Op, Priority, Process, QueueEntry, Reply,
+    Result, SetRow, Signal, Take, Usage, Verdict,
 };
 use crate::stores::record;
 
@@ -33,7 +34,7 @@ impl Scripts {
                 was_alive = number::<u8>(flag)? == 1;
                 (0, 0, 0, list(notes)?)
             }
-            (Call::Renew(_) | Call::Admin(_), notes) => (0, 0, 0, notes?),
+            (Call::Renew(_) | Call::Probe(_) | Call::Admin(_), notes) => (0, 0, 0, notes?),
         };
         let (mut notes, mut verdicts) = (Notes { rest, keys_read: 0 }, Vec::new());
         match call {
@@ -59,6 +60,7 @@ impl Scripts {
                     verdicts.push(Verdict::Observed { was_alive, observations });
                 }
             }
+            Call::Probe(ops) => verdicts.resize(ops.len(), Verdict::Done),
             Call::Admin(ops) => {
                 for op in ops {
                     verdicts.push(match op.action {
@@ -76,8 +78,11 @@ impl Scripts {
     }
 
     /// Reads a message that a script has published to this locker. Also returns its key.
-    pub(crate) fn decode_message(&self, text: &str) -> Option<(Key, Signal)> {
-        let (news, name) = text.split_once(' ')?;
+    pub(crate) fn decode_message(&self, message: &[u8]) -> Option<(Key, Signal)> {
+        if let Some((probe, wants)) = read_probe(message, |name| self.names.key(name)) {
+            return Some((wants.first()?.0.clone(), Signal::Probed(probe.into(), wants)));
+        }
+        let (news, name) = str::from_utf8(message).ok()?.split_once(' ')?;
         let key = self.names.key(name.as_bytes())?;
         let signal = match news.split_once(':') {
             None => Signal::Wake(key.clone(), Priority(news.parse().ok()?)),
@@ -117,8 +122,7 @@ impl<'a> Notes<'a> {
 }
 
 fn fences(reply: &Value) -> Option<(u64, u64)> {
-    let Value::BulkString(text) = reply else { return None };
-    let (highest, spare) = str::from_utf8(text).ok()?.split_once(' ')?;
+    let (highest, spare) = str::from_utf8(bytes(reply)?).ok()?.split_once(' ')?;
     let highest: u64 = highest.parse().ok()?;
     Some((highest.checked_sub(spare.parse().ok()?)?, highest))
 }
@@ -140,7 +144,7 @@ fn acquired(op: &Op<Acquire>, notes: &[Note], fence: u64) -> Option<Verdict> {
                 && notes.is_sorted_by(|a, b| a.0 < b.0);
             is_sound.then(|| Verdict::Picked(positions(notes)))
         }
-        (_, []) => (fence != 0 || !take.is_grant()).then_some(Verdict::Done),
+        (_, []) => (fence != 0 || !take.takes_a_fence()).then_some(Verdict::Done),
         (Take::From(..) | Take::Move(..), [(_, [])]) => Some(missing(notes)),
         (Take::All(_), [(_, [])]) => take.has_shares().then(|| missing(notes)),
         (Take::All(_), _) => refusal(&op.keys, notes),
@@ -151,42 +155,62 @@ fn acquired(op: &Op<Acquire>, notes: &[Note], fence: u64) -> Option<Verdict> {
 fn refusal(keys: &[Key], notes: &[Note]) -> Option<Verdict> {
     match notes {
         [] => Some(Verdict::Done),
-        [(index, [owned, is_first, has_bid, used, found @ ..])] => Some(Verdict::Refused {
-            index: *index,
-            holder: stored(found).map(|(value, ttl)| record::one_holder(&keys[*index], value, ttl)),
-            has_bid: number::<u8>(has_bid)? == 1,
-            usage: usage(used)?,
-            owns_some: number::<u64>(owned)? > 0,
-            is_first: number::<u8>(is_first)? == 1,
-        }),
+        [(index, [owned, is_first, left, mode, total, found @ ..])] => {
+            let (key, left) = (&keys[*index], number::<u8>(left)?);
+            let holder = match found {
+                [] => None,
+                [_, Value::Array(_)] => Some(holders(key, found)?.pop()?),
+                [ttl, value] => Some(record::one_holder(key, bytes(value), millis(ttl))),
+                _ => return None,
+            };
+            Some(Verdict::Refused {
+                index: *index,
+                holder: holder.map(Box::new),
+                has_row: left >= 1,
+                has_bid: left == 2,
+                usage: usage(mode, total)?,
+                owns_some: number::<u64>(owned)? > 0,
+                is_first: number::<u8>(is_first)? == 1,
+            })
+        }
         _ => None,
     }
 }
 
 fn observation(&(index, details): &Note) -> Option<Observation> {
-    let [used, ttl, is_next] = details else { return None };
+    let [is_next, ttl, mode, total] = details else { return None };
     let ttl = u64::try_from(number::<i64>(ttl)?).ok().map(Duration::from_millis);
-    Some(Observation { index, usage: usage(used)?, ttl, is_next: number::<u8>(is_next)? == 1 })
+    let (usage, is_next) = (usage(mode, total)?, number::<u8>(is_next)? == 1);
+    Some(Observation { index, usage, ttl, is_next })
 }
 
-/// Reads the number by which `shares.lua` knows a usage.
-fn usage(value: &Value) -> Option<Usage> {
-    match number::<i64>(value)? {
-        0 => Some(Usage::Free),
-        -1 => Some(Usage::Exclusive),
-        -2 => Some(Usage::Shared),
-        _ => number(value).map(Usage::Permits),
+fn usage(mode: &Value, total: &Value) -> Option<Usage> {
+    match str::from_utf8(bytes(mode)?).ok()? {
+        "free" => Some(Usage::Free),
+        name => Some(Usage::of(Mode::from_name(name)?, number(total)?)),
     }
 }
 
 fn found(keys: &[Key], notes: &[Note]) -> Option<Verdict> {
-    let mut holders = vec![Vec::new(); keys.len()];
+    let mut found = vec![Vec::new(); keys.len()];
     for (index, details) in notes {
-        if let Some((value, ttl)) = stored(details) {
-            holders[*index] = record::holders(&keys[*index], value, ttl);
-        }
+        found[*index] = holders(&keys[*index], details)?;
     }
-    Some(Verdict::Found(holders))
+    Some(Verdict::Found(found))
+}
+
+/// Reads a key's TTL and its value, or else the time of its shares and the shares.
+fn holders(key: &Key, found: &[Value]) -> Option<Vec<Holder>> {
+    let [time, value] = found else { return None };
+    let Some([mode, shares @ ..]) = list(value) else {
+        return Some(record::holders(key, bytes(value), millis(time)));
+    };
+    let (mode, now) = (Mode::from_name(str::from_utf8(bytes(mode)?).ok()?)?, millis(time)?);
+    let holder = |share: &[Value]| {
+        let (text, expiry) = (String::from_utf8_lossy(bytes(&share[0])?), millis(share.get(1)?)?);
+        Some(record::share_holder(key, mode, &text, expiry, now))
+    };
+    shares.chunks(2).map(holder).collect()
 }
 
 fn queued(notes: &[Note]) -> Option<Verdict> {
@@ -202,11 +226,12 @@ fn queued(notes: &[Note]) -> Option<Verdict> {
     list(rows)?.iter().map(waiting).collect::<Option<_>>().map(Verdict::Queued)
 }
 
-/// The value and the TTL of a key, if it exists. A key that is not a string has no value.
-fn stored(found: &[Value]) -> Option<(Option<&[u8]>, Option<Duration>)> {
-    let [ttl, value] = found else { return None };
-    let value = if let Value::BulkString(bytes) = value { Some(&bytes[..]) } else { None };
-    Some((value, number(ttl).map(Duration::from_millis)))
+fn bytes(value: &Value) -> Option<&[u8]> {
+    if let Value::BulkString(bytes) = value { Some(bytes) } else { None }
+}
+
+fn millis(value: &Value) -> Option<Duration> {
+    number(value).map(Duration::from_millis)
 }
 
 /// Unlike `Value::as_sequence`, this does not read nil as an empty list, which would mean success.
@@ -223,7 +248,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::protocol::{Action, CallKind, Identity, IfRefused, Mode, Renew, Token};
+    use crate::protocol::{Action, CallKind, Identity, IfRefused, Renew, Token};
 
     fn decode(action: &Action, reply: &str) -> Option<Vec<Verdict>> {
         let mut call = Call::empty(CallKind::of(action));
@@ -243,15 +268,16 @@ mod tests {
             if_refused: IfRefused::Enqueue,
             take: Take::EXCLUSIVE,
         });
-        let with_note = |note| format!("*4\r\n:1\r\n:1\r\n:1\r\n{note}");
+        let with_note = |note: String| format!("*4\r\n:1\r\n:1\r\n:1\r\n{note}");
+        let refusal = |at, mode| format!("*6\r\n:{at}\r\n:0\r\n:0\r\n:0\r\n$4\r\n{mode}\r\n:0\r\n");
         assert_eq!(decode(acquire, "$3\r\n7 2\r\n").unwrap(), [Verdict::Done]);
-        assert!(decode(acquire, &with_note("*5\r\n:1\r\n:0\r\n:0\r\n:0\r\n:0\r\n")).is_some());
+        assert!(decode(acquire, &with_note(refusal(1, "free"))).is_some());
         let notes = [
-            "*0\r\n",
-            "*1\r\n:1\r\n",
-            "*5\r\n:0\r\n:0\r\n:0\r\n:0\r\n:0\r\n",
-            "*5\r\n:2\r\n:0\r\n:0\r\n:0\r\n:0\r\n",
-            "*5\r\n:1\r\n:0\r\n:0\r\n:0\r\n:-3\r\n",
+            "*0\r\n".into(),
+            "*1\r\n:1\r\n".into(),
+            refusal(0, "free"),
+            refusal(2, "free"),
+            refusal(1, "open"),
         ]
         .map(with_note);
         for reply in ["+OK\r\n", "$-1\r\n", "*0\r\n", ":0\r\n", ":7\r\n", ":-1\r\n"]

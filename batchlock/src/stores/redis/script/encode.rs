@@ -8,14 +8,15 @@ use once_cell::sync::Lazy;
 use redis::{Cmd, Script};
 
 use super::scripts::{Form, RESTORE, Scripts, source};
+use super::text::{Wanted, write_probe};
 use crate::protocol::{
-    Acquire, Admin, Call, CallKind, HolderId, IfRefused, Key, Mode, Op, Release, Renew,
-    RequestedMode, Route, SetRow, Slot, Take, since_1970,
+    Acquire, Admin, Call, CallKind, HolderId, IfRefused, Key, Mode, MoveKind, Op, Release, Renew,
+    Route, SetRow, Slot, Take, since_1970,
 };
 use crate::stores::record;
-use crate::stores::recovery::Restoration;
+use crate::stores::recovery::{Restoration, Restore};
 
-static HASHED: Lazy<[Script; 4]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
+static HASHED: Lazy<[Script; 5]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
 
 /// `single.lua` passes all its keys to one command.
 const MOST_SHORT_KEYS: usize = 1000;
@@ -66,8 +67,15 @@ impl Scripts {
                 for Op { keys, action } in ops {
                     let modes = action.timed.iter().take(keys.len());
                     let modes =
-                        String::from_iter(modes.map(|wanted| format!("{} ", number(*wanted))));
+                        String::from_iter(modes.map(|wanted| format!("{} ", Wanted(*wanted))));
                     cmd.arg((keys.len(), modes, millis(action.near)));
+                }
+            }
+            Call::Probe(ops) => {
+                cmd.arg((&self.identity.id, self.names.channel("")));
+                for Op { keys, action } in ops {
+                    let modes = keys.iter().map(|key| format!("{} ", Wanted(action.modes.of(key))));
+                    cmd.arg((write_probe(&action.probe), String::from_iter(modes)));
                 }
             }
             Call::Admin(ops) => {
@@ -157,7 +165,8 @@ impl Scripts {
         for lease in leases {
             let record =
                 record::exclusive(&self.identity, lease.token, lease.acquired_ms, lease.label);
-            let terms = format!("{} {} {}", lease.mode.name(), millis(lease.ttl), lease.fence);
+            let Restore { mode, weight, ttl, fence, .. } = *lease;
+            let terms = format!("{}::{weight} {} {fence}", mode.name(), millis(ttl));
             cmd.arg((lease.keys.len(), record, terms));
         }
         cmd
@@ -167,13 +176,16 @@ impl Scripts {
         match take {
             Take::Any(count) => _ = write!(text, " any {count}"),
             Take::From(ticket, _) => text.extend([" from ", &ticket.owner]),
-            Take::Move(source, _) if source.keeps_shares => text.extend([" copy ", &source.owner]),
-            Take::Move(source, _) => text.extend([" move ", &source.owner]),
+            Take::Move(source, _) => text.extend(match source.kind {
+                MoveKind::Plain => [" move ", &source.owner],
+                MoveKind::Copy => [" copy ", &source.owner],
+                MoveKind::Downgrade => [" from ", &source.owner],
+            }),
             Take::All(_) => text.push_str(" all"),
         }
         for (position, key) in keys.iter().enumerate().take_while(|_| take.has_shares()) {
             if let Some(share) = take.share(key) {
-                let (wanted, owner) = (number(share.wanted), self.identity.owner(share.token));
+                let (wanted, owner) = (Wanted(share.wanted), self.identity.owner(share.token));
                 let kind = match (share.is_join, share.extends) {
                     (false, _) => "new",
                     (true, false) => "join",
@@ -209,15 +221,6 @@ fn evicted(holders: &[HolderId]) -> (&'static str, Vec<u8>) {
         }
     }
     ("owners", owners)
-}
-
-/// The number by which `shares.lua` knows a mode.
-fn number(wanted: RequestedMode) -> i64 {
-    match wanted {
-        RequestedMode::Exclusive => -1,
-        RequestedMode::Shared => -2,
-        RequestedMode::Permit(limit) => limit.into(),
-    }
 }
 
 fn millis(span: Duration) -> u64 {

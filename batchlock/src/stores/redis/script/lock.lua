@@ -11,12 +11,12 @@
 --        The last argument has a line for each acquire: "<priority> <if refused> <take>". If it is
 --        refused, it may "leave", "enqueue" or "bid". A take is "any <count>", "from <owner>",
 --        "move <owner>", "copy <owner>" or "all". Then comes, for each key that is not exclusive,
---        " <position in the batch> <mode> <owner> <kind>". The kind is "new" to add a share, "join" to
---        confirm one that exists, or "extend" to renew it too.
+--        " <position in the batch> <mode> <owner> <kind>". The mode is as shares.lua reads it. The kind
+--        is "new" to add a share, "join" to confirm one that exists, or "extend" to renew it too.
 -- Reply  { lowest fence, fence, clock, notes... }. A note is { position } for a key that was missing,
 --        or that "any" took, or for a row that "unless" posted. For a refusal it is { position, the
---        number of keys already owned, whether nobody is ahead, whether it has left a bid, usage },
---        with the key's TTL and value at the end if the key exists.
+--        number of keys already owned, whether no other locker is ahead, what it has left, and then
+--        what shares.one_holder returns }. It has left 0 for nothing, 1 for a row, or 2 for a bid too.
 --        With no notes, the reply may be shorter: "<fence> <how far below it the lowest is>" if the
 --        fence is also the clock, or 0 if the call only released keys.
 --
@@ -158,22 +158,21 @@ for index = last_released + 1, last_row do
   end
   must_write, at = must_write or change ~= 'leave', at + 2
 end
-if shares then
-  shares.save()
-end
 local row_notes_end = #notes
 
 -- 4. Acquire. The keys and shares that an earlier copy of the same acquire took count as free.
 
 ---@alias Batch { first: integer, last: integer, record: string, ttl: string, priority: string,
----  if_refused: 'leave'|'enqueue'|'bid' }
+---  if_refused: 'leave'|'enqueue'|'bid', share_count: integer }
 
----@alias WantedShare { wanted: number, owner: string, is_join: boolean, is_written: boolean }
+---@alias WantedShare { wanted: Wanted, owner: string, is_join: boolean, is_written: boolean }
 
 ---@type table<integer, WantedShare> the shares that the current batch asks for, by position in KEYS
 local wanted_shares = {}
 -- The keys that an acquire has taken exclusively, or has posted a row for.
 local is_decided = {}
+-- For each key, the priority of the row that a refusal has posted. Later acquires wait behind that one.
+local own_rows = {}
 
 -- Takes the call's fences, unless an earlier grant has.
 local function ensure_fences()
@@ -193,33 +192,36 @@ local function write_batch(batch, from, to)
       write(index, index, batch.record, batch.ttl)
       is_free[key], is_decided[key] = false, true
     elseif share.is_written then
-      local details = batch.record:match('^%S+ %S+ (.*)')
-      shares.add(key, share.wanted > 0 and 'permit' or 'shared', share.owner, details, batch.ttl, clock)
+      shares.add(key, share.wanted, share.owner, batch.record:match('^%S+ %S+ (.*)'), batch.ttl, clock)
     end
   end
 end
 
 -- Returns the value of each key of the batch that exists, by position, or "" if it is no string. It
--- skips the wanted shares' keys that already have a list, whose values may be large.
+-- skips the keys of the wanted shares.
 ---@param batch Batch
 ---@return table<integer, string>
 local function read_values(batch)
-  local values, unread = {}, may_be_held and count('EXISTS', batch.first, batch.last) or 0
+  local values = {}
+  if not may_be_held or batch.share_count > batch.last - batch.first then
+    return values
+  end
+  local unread = count('EXISTS', batch.first, batch.last)
   for index in pairs(wanted_shares) do
-    unread = unread - (unread > 0 and shares.read(KEYS[index]) and 1 or 0)
+    unread = unread - (unread > 0 and call('EXISTS', KEYS[index]) or 0)
   end
   for from = batch.first, unread > 0 and batch.last or 0, CHUNK do
     local found = call('MGET', unpack(KEYS, from, math.min(from + CHUNK - 1, batch.last)))
     for offset = 1, #found do
       local index, value = from + offset - 1, found[offset]
-      if value and not (wanted_shares[index] and shares.read(KEYS[index], value)) then
+      if value and not wanted_shares[index] then
         values[index], unread = value, unread - 1
       end
     end
   end
   -- MGET does not see a key of another type.
   for index = batch.first, unread > 0 and batch.last or 0 do
-    if not values[index] and not (wanted_shares[index] and shares.read(KEYS[index])) then
+    if not values[index] and not wanted_shares[index] then
       values[index] = call('EXISTS', KEYS[index]) == 1 and '' or nil
     end
   end
@@ -230,6 +232,13 @@ end
 ---@return string?
 local function owner_in(value)
   return value and value:match('^batchlock/1 (%S+) ')
+end
+
+---@param key string
+---@param batch Batch
+---@return boolean
+local function is_behind_own_row(key, batch)
+  return own_rows[key] ~= nil and own_rows[key] < batch.priority + 0
 end
 
 -- Notes that a batch is refused, and leaves its row and its bid. It waits for one of the busy keys.
@@ -256,17 +265,22 @@ local function refuse(batch, busy, values, owned)
     queues.place_bid(key, batch)
   end
   local is_first = queues.has_someone_ahead(key, batch.priority) and 0 or 1
-  local note = { index, owned, is_first, has_bid and 1 or 0, 0, nil, nil }
-  if value and find(value, 'batchlock/1 ', 1, true) == 1 then
-    is_free[key], note[5], note[6], note[7] = false, -1, call('PTTL', key), value
+  local has_row = batch.if_refused ~= 'leave' and not is_behind_own_row(key, batch)
+  local note = { index, owned, is_first, has_bid and 2 or has_row and 1 or 0, 'free', 0, nil, nil }
+  if value and value ~= '' then
+    note[5], note[7], note[8] = 'exclusive', call('PTTL', key), value
+    if find(value, 'batchlock/1 ', 1, true) == 1 then
+      is_free[key] = false
+    end
   elseif value or wanted_shares[index] then
     shares = shares or open_shares()
-    note[5], note[6], note[7] = shares.one_holder(key)
+    local wanted = wanted_shares[index] and wanted_shares[index].wanted or shares.wanted('exclusive')
+    note[5], note[6], note[7], note[8] = shares.one_holder(key, wanted)
   end
   notes[#notes + 1], must_write = note, true
-  if batch.if_refused ~= 'leave' then
+  if has_row then
     queues.post(key, batch.priority, false)
-    is_decided[key] = true
+    is_decided[key], own_rows[key] = true, batch.priority + 0
   end
 end
 
@@ -277,24 +291,29 @@ local function take_all(batch)
   local values, busy, owned = read_values(batch), {}, 0
   for index = batch.first, batch.last do
     local key, share, value = KEYS[index], wanted_shares[index], values[index]
-    local existing = share and not value and shares.find(shares.read(key), share.owner)
-    if share and share.is_join and not existing then
+    local has_room = not value and (not share or shares.look(key, share.wanted))
+    local is_busy = not has_room or queues.has_someone_ahead(key, batch.priority) or is_behind_own_row(key, batch)
+    local is_own = value and owner_in(value) == owner_in(batch.record)
+      or share and (is_busy or share.is_join) and shares.find(shares.read(key), share.owner)
+    if share and share.is_join and not is_own then
       notes[#notes + 1] = { index }
       return
-    elseif value and not share and owner_in(value) == owner_in(batch.record)
-      or existing and not share.is_join then
+    elseif is_own and not (share and share.is_join) then
       owned = owned + 1
-    else
-      local has_room = not value and (not share or select(2, shares.look(key, share.wanted)))
-      local is_busy = not has_room or queues.has_someone_ahead(key, batch.priority)
-      busy[#busy + 1] = is_busy and index or nil
+    elseif is_busy then
+      busy[#busy + 1] = index
     end
   end
-  if busy[1] then
-    return refuse(batch, busy, values, owned)
+  if not busy[1] then
+    ensure_fences()
+    return write_batch(batch, batch.first, batch.last)
   end
-  ensure_fences()
-  write_batch(batch, batch.first, batch.last)
+  for index, share in pairs(wanted_shares) do
+    if owned == 0 and not share.is_join and shares.find(shares.read(KEYS[index]), share.owner) then
+      owned = 1
+    end
+  end
+  refuse(batch, busy, values, owned)
 end
 
 -- Takes the first `room` keys that the rule allows, and frees none.
@@ -319,33 +338,44 @@ end
 
 -- Takes over keys that all bear the token of the `old` owner. A key that is free is not accepted,
 -- because it may have had another holder meanwhile. Only "from" takes a fence, and only "copy" leaves
--- the old owner its shares.
+-- the old owner its shares. An exclusive key that is wanted as a share is downgraded.
 ---@param batch Batch
 ---@param take 'from'|'move'|'copy'
 ---@param old string
 local function take_over(batch, take, old)
-  local values, own = read_values(batch), owner_in(batch.record)
+  local values, own, downgraded = read_values(batch), owner_in(batch.record), {}
   for index = batch.first, batch.last do
-    local share, owner = wanted_shares[index], owner_in(values[index])
-    local can_take = owner == old or owner == own
-    if share then
-      local list = shares.read(KEYS[index])
-      can_take = list and list.mode == 'shared'
-        and (shares.find(list, old) or shares.find(list, share.owner))
+    local key, share, owner = KEYS[index], wanted_shares[index], owner_in(values[index])
+    local list, can_take = share and shares.read(key), owner == old or owner == own
+    if list then
+      can_take = list.mode == 'shared' and (shares.find(list, old) or shares.find(list, share.owner))
+    elseif share then
+      can_take, downgraded[#downgraded + 1] = owner_in(call('MGET', key)[1] or nil) == old, key
     end
     if not can_take then
       notes[#notes + 1], must_write = { index }, true
       return
     end
   end
+  for _, key in ipairs(downgraded) do
+    -- The key must not be deleted unless the share can be written. PEXPIRE lets a full server do that.
+    call('PEXPIRE', key, batch.ttl)
+    if not find(redis.pcall('ZADD', key, '0', '').err, 'WRONGTYPE') then
+      call('ZADD', key, '0', '')
+    end
+  end
   if take == 'from' then
     ensure_fences()
+  end
+  for _, key in ipairs(downgraded) do
+    shares.delete(key)
+    is_free[key] = nil
+    queues.note_freed(key)
   end
   write_batch(batch, batch.first, batch.last)
   for index, share in pairs(take == 'copy' and {} or wanted_shares) do
     if share.owner ~= old then
       shares.remove(shares.read(KEYS[index]), old)
-      shares.save()
     end
   end
 end
@@ -353,7 +383,7 @@ end
 for priority, if_refused, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?([^\n]*)') do
   local batch = {
     first = first, last = first + ARGV[at] - 1, record = ARGV[at + 1], ttl = ARGV[at + 2],
-    priority = priority, if_refused = if_refused,
+    priority = priority, if_refused = if_refused, share_count = 0,
   }
   local operand = nil
   if take ~= 'all' then
@@ -364,8 +394,9 @@ for priority, if_refused, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?
     shares = shares or open_shares()
     for position, wanted, owner, kind in terms:gmatch('(%S+) (%S+) (%S+) (%S+)') do
       wanted_shares[first + position] = {
-        wanted = wanted + 0, owner = owner, is_join = kind ~= 'new', is_written = kind ~= 'join',
+        wanted = shares.wanted(wanted), owner = owner, is_join = kind ~= 'new', is_written = kind ~= 'join',
       }
+      batch.share_count = batch.share_count + 1
     end
   end
   if take == 'all' then
@@ -376,6 +407,9 @@ for priority, if_refused, take, terms in ARGV[#ARGV]:gmatch('(%S+) (%S+) (%S+) ?
     take_over(batch, take, operand)
   end
   first, at = batch.last + 1, at + 3
+end
+if shares then
+  shares.save()
 end
 
 -- 5. Post the rows of the waiters behind attempts that have failed, and wake whoever is next.

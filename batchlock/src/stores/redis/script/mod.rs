@@ -5,5 +5,6 @@ mod encode;
 #[cfg(test)]
 mod replay;
 mod scripts;
+mod text;
 
 pub(crate) use self::scripts::{Form, MARKER, Scripts};

@@ -295,6 +295,13 @@ local function open_queues(hash, texts, now, me)
     end
   end
 
+  -- A key that is free or has shares is no string, unless it has the shares of format 2.
+  ---@param value string|false
+  ---@return boolean
+  local function may_have_room(value)
+    return not value or sub(value, 1, 12) == 'batchlock/2 '
+  end
+
   -- Writes the queues that have changed. It wakes each head that is new or whose key was freed, unless
   -- the key is held exclusively. If a key has shares, only the head knows whether it has room.
   ---@param must_write boolean write something even if no queue changed
@@ -313,8 +320,7 @@ local function open_queues(hash, texts, now, me)
       end
       if priority and is_free[key] ~= false
         and (queue.is_freed or find(queue.stored, priority .. ' ' .. locker .. ' ', 1, true) ~= 1)
-        and (is_free[key] or call('EXISTS', key) == 0
-          or sub(call('MGET', key)[1] or '', 1, 12) == 'batchlock/2 ') then
+        and (is_free[key] or may_have_room(call('MGET', key)[1])) then
         publish(locker, priority .. ' ' .. key)
       end
     end

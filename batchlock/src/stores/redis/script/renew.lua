@@ -40,17 +40,11 @@ if last_exclusive == last_key then
   return notes
 end
 
-local shares, uses = open_shares(), {}
+local shares = open_shares()
 for index = last_exclusive + 1, last_key do
-  uses[KEYS[index]] = (uses[KEYS[index]] or 0) + 1
-end
-for index = last_exclusive + 1, last_key do
-  local key, owner = KEYS[index], ARGV[at]
-  local list = uses[key] == 1 and shares.read_one_share(key, owner) or shares.read(key)
-  if not shares.extend(list, owner, ARGV[at + 1]) then
+  if not shares.extend(shares.read(KEYS[index]), ARGV[at], ARGV[at + 1]) then
     notes[#notes + 1] = { index }
   end
   at = at + 2
 end
-shares.save()
 return notes

@@ -50,6 +50,6 @@ end
 local redis = {
   call = on_the_clock(real.call),
   pcall = on_the_clock(real.pcall),
-  acl_check_cmd = real.acl_check_cmd,
+  sha1hex = real.sha1hex,
 }
 

@@ -2,7 +2,7 @@
 --
 -- KEYS   each lease's keys in turn; then the ledger and the fence counter
 -- ARGV   the incarnation, the lowest fence that it can have given out, and the ledger's TTL in ms;
---        then for each lease: a key count, its record, and "<mode> <TTL in ms> <fence>"
+--        then for each lease: a key count, its record, and "<mode>::<weight> <TTL in ms> <fence>"
 -- Reply  how many keys were put back
 --
 -- A key that is free is restored, and so is a share of a key that is held in the same mode,
@@ -67,17 +67,19 @@ local function extend_or_make_room(key, owner, mode, ttl, fence)
     return true
   end
   local value = call('MGET', key)[1] or ''
-  local list, sole_owner = shares.read(key, value), value:match('^batchlock/1 (%S+) ')
+  local list, sole_owner = shares.read(key, mode == 'exclusive'), value:match('^batchlock/1 (%S+) ')
   if sole_owner == owner then
     call('PEXPIRE', key, format('%.0f', math.max(call('PTTL', key), ttl + 0)))
     return false
   elseif shares.extend(list, owner, ttl) then
-    shares.save()
     return false
   elseif list and list.mode == mode then
     return true
   end
-  local others = list and shares.owners(list) or { sole_owner }
+  local others = list and shares.owners(list, -1) or { sole_owner }
+  for other in (value:find('^batchlock/2 ') and value or ''):gmatch('\n(%S+) ') do
+    others[#others + 1] = other
+  end
   if not others[1] or not are_earlier(key, others, fence) then
     return false
   end
@@ -89,7 +91,8 @@ local first, restored = 1, 0
 for at = 4, #ARGV, 3 do
   local record, last = ARGV[at + 1], first + ARGV[at] - 1
   local owner, details = record:match('^%S+ (%S+) (.*)')
-  local mode, ttl, fence = ARGV[at + 2]:match('(%S+) (%S+) (%S+)')
+  local wanted, ttl, fence = ARGV[at + 2]:match('(%S+) (%S+) (%S+)')
+  local mode = shares.wanted(wanted).mode
   for index = first, last do
     local key = KEYS[index]
     local is_first_try = call('HSET', ledger, owner .. ' ' .. key, fence) == 1
@@ -98,7 +101,7 @@ for at = 4, #ARGV, 3 do
       if mode == 'exclusive' then
         call('SET', key, record, 'PX', ttl)
       else
-        shares.add(key, mode, owner, details, ttl, clock)
+        shares.add(key, shares.wanted(wanted), owner, details, ttl, clock)
       end
     end
   end

@@ -38,6 +38,7 @@ pub(crate) fn source(kind: CallKind) -> &'static str {
         }
         CallKind::Renew => joined!("shares.lua", "renew.lua"),
         CallKind::Heartbeat => joined!("micros.lua", "shares.lua", "queues.lua", "heartbeat.lua"),
+        CallKind::Probe => joined!("shares.lua", "probe.lua"),
         CallKind::Admin => joined!("micros.lua", "shares.lua", "queues.lua", "admin.lua"),
     }
 }

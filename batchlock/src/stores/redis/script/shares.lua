@@ -1,239 +1,220 @@
--- Shared keys and permits. This file is put in front of every script, and defines open_shares.
+-- Shared keys, permits and rates. This file is put in front of every script, and defines open_shares.
 --
--- Such a key is one string with a TTL, called a list here. Its first line is
--- "batchlock/2 <mode> <expiry>". Each further line is a share, which is one lease on the key:
--- "<owner> <details> <expiry>". An expiry is 13 digits of ms, and the first line has the latest one.
--- "Now" is that expiry less the key's TTL, so shares age with their key even if it moves to a server
--- with another clock. A share that has expired counts as absent.
+-- Such a key is one sorted set with a TTL, called a list here. A share is one lease on the key, or one
+-- grant of a rate. No step but merging a rate reads more than a few members. In order of score, they are:
 --
--- Modes and usages are numbers: 0 is free, -1 is exclusive and -2 is shared. A positive number is a
--- permit's limit, or the count of permits that are held.
+--   "<owner> <weight> <details>"   the text of each share, at an address that its owner gives
+--   "batchlock/3 <mode>"           the header, at minus the total weight
+--   "<owner>"                      each share, at its expiry in ms
 --
--- A key may have a thousand shares, and Lua hashes every string that it makes. So edits are
--- collected, and the value is put together once. Shares are sorted by the first 8 digits of their
--- owners, their "place", so that a renewal need not read them all. Only speed depends on that order.
+-- A rate's share is never renewed, so its whole text is at its expiry, and it has no other member.
+--
+-- "Now" is the latest expiry less the key's TTL, so shares age with their key even if it moves to a server
+-- with another clock. A script that fails halfway can only slow that clock, or leave the total too high.
 
----@alias Share { first: integer, last: integer, expiry: number, text: string? }
----@alias ShareList { key: string, text: string, mode: string, expiry: number, now: number,
----  edits: Share[], edit_at: table<integer, Share>, is_cut: boolean?, new_share: string?,
----  new_expiry: number?, offset: integer? } With an offset, the text is only a piece of the value.
+---@alias Wanted { mode: string, limit: number?, weight: number, window: number? }
+---@alias ShareList { key: string, mode: string, total: number, now: number, expiry: number,
+---  is_written: boolean?, is_cut: boolean?, by_owner: table<string, string>? } Its key ends at `expiry`.
 
 local function open_shares()
-  local HEADER_SIZE, DIGITS = 33, 13
-  -- A search reads PROBE bytes at each step, and PIECE bytes at its end. It may miss a share that
-  -- is longer than a step, and the caller then reads the whole value.
-  local PROBE, PIECE = 512, 2048
-  local call, find, format, sub = redis.call, string.find, string.format, string.sub
+  local MOST_HOLDERS = 100000
+  -- A rate that has more than MOST_GRANTS keeps the latest KEPT_GRANTS, and merges the rest.
+  local MOST_GRANTS, KEPT_GRANTS, BUCKETS = 640, 256, 128
+  local RATE_DETAILS_SIZE = 128
+  -- "Now" is rounded down, which must not shorten a rate's window.
+  local ROUNDING = 1
+  local call, format, match, sub, max = redis.call, string.format, string.match, string.sub, math.max
 
-  ---@type table<string, ShareList>, ShareList[]
-  local by_key, edited = {}, {}
+  ---@type table<string, ShareList>, table<string, Wanted>
+  local by_key, modes = {}, {}
 
-  ---@param key string
-  ---@param text string
-  ---@param now number?
-  ---@return ShareList?
-  local function open(key, text, now)
-    local mode, expiry = text:match('^batchlock/2 (%l+) (%d+)\n')
-    local is_ours = (mode == 'shared' or mode == 'permit') and #expiry == DIGITS
-    local left = is_ours and (now and expiry - now or call('PTTL', key)) or 0
-    by_key[key] = left > 0 and {
-      key = key, text = text, mode = mode, expiry = expiry + 0, now = expiry - left,
-      edits = {}, edit_at = {},
-    } or nil
-    return by_key[key]
+  ---@param owner string
+  ---@return string
+  local function address(owner)
+    return format('-1%015d', tonumber(sub(redis.sha1hex(owner), 1, 7), 16))
   end
 
-  -- The place of the first share that starts in `text`.
+  -- The text of the share whose `member` is at its expiry.
+  ---@param list ShareList
+  ---@param member string
+  ---@return string
+  local function text_of(list, member)
+    local at = list.mode ~= 'rate' and address(member)
+    for _, text in ipairs(at and call('ZRANGE', list.key, at, at, 'BYSCORE') or {}) do
+      if match(text, '^%S+') == member then
+        return text
+      end
+    end
+    return member
+  end
+
   ---@param text string
   ---@return number
-  local function place_of(text)
-    return tonumber(text:match('\n(%x%x%x%x%x%x%x%x)') or '', 16) or math.huge
+  local function weight_of(text)
+    return tonumber(match(text, '^%S+ (%d+)')) or 0
   end
 
-  -- Finds an offset a little before the shares of this `place`, by binary search.
-  ---@param read fun(offset: integer, size: integer): string
-  ---@param place number
-  ---@return integer
-  local function seek(read, place)
-    local offset = 0
-    for power = 18, 10, -1 do
-      local further = offset + 2 ^ power
-      offset = place_of(read(further, PROBE)) < place and further or offset
-    end
-    return offset
-  end
-
-  -- The edit that inserts the text of a new `share` after all the others of its place.
-  ---@param text string
-  ---@param share string
-  ---@return Share
-  local function insertion(text, share)
-    local next_place = place_of('\n' .. share) + 1
-    local at = seek(function(from, size) return sub(text, from + 1, from + size) end, next_place)
-    repeat
-      at = find(text, '\n', at + 1, true) or #text
-    until place_of(sub(text, at, at + 8)) >= next_place
-    return { first = at + 1, last = at, expiry = 0, text = share }
-  end
-
-  -- The share that starts at the offset `first`, with any edit that has been made to it.
+  -- Makes the key end at `expiry`. The TTL is read again, or the running time of each script would slow the
+  -- shares' clock. A full server allows this as a script's first write, and then allows the others too.
   ---@param list ShareList
-  ---@param first integer
-  ---@return Share?
-  local function share_at(list, first)
-    local last = find(list.text, '\n', first, true)
-    local expiry = last and tonumber(sub(list.text, last - DIGITS, last - 1)) or 0
-    return list.edit_at[first] or last and { first = first, last = last, expiry = expiry }
-  end
-
-  ---@param list ShareList
-  ---@param share Share
   ---@param expiry number
-  local function edit(list, share, expiry)
-    if not list.edits[1] and not list.new_share then
-      edited[#edited + 1] = list
-    end
-    if not list.edit_at[share.first] then
-      list.edits[#list.edits + 1], list.edit_at[share.first] = share, share
-    end
-    share.expiry = expiry
+  local function set_expiry(list, expiry)
+    local left = expiry - list.expiry + max(call('PTTL', list.key), 1)
+    call('PEXPIRE', list.key, format('%.0f', max(left, 1)))
+    list.expiry, list.is_written = expiry, true
   end
 
-  -- Returns the number of live shares, where the first to expire starts, the latest expiry, and
-  -- where each expired share starts.
-  ---@param list ShareList
-  ---@return integer, integer?, number, integer[]
-  local function survey(list)
-    local text, now, edit_at = list.text, list.now, list.edit_at
-    local count, soonest, soonest_expiry, latest, expired = 0, nil, math.huge, 0, {}
-    local first, last = HEADER_SIZE + 1, find(text, '\n', HEADER_SIZE + 1, true)
-    while last do
-      local expiry = edit_at[first] and edit_at[first].expiry
-        or tonumber(sub(text, last - DIGITS, last - 1)) or 0
-      if expiry <= now then
-        expired[#expired + 1] = first
-      else
-        count, latest = count + 1, expiry > latest and expiry or latest
-        if expiry < soonest_expiry then
-          soonest, soonest_expiry = first, expiry
-        end
-      end
-      first, last = last + 1, find(text, '\n', last + 1, true)
-    end
-    return count, soonest, latest, expired
-  end
-
-  ---@param mode string
-  ---@param expiry number
-  ---@return string
-  local function header(mode, expiry)
-    return format('batchlock/2 %s %013.0f\n', mode, expiry)
-  end
-
-  ---@param list ShareList
-  local function save(list)
-    local key, text, edits, latest = list.key, list.text, list.edits, list.expiry
-    if list.is_cut or list.new_share then
-      local expired
-      latest, expired = select(3, survey(list))
-      for _, first in ipairs(expired) do
-        edit(list, share_at(list, first), 0)
-      end
-    end
-    latest = math.max(latest, list.new_expiry or 0)
-    by_key[key] = nil
-    if latest == 0 then
-      return call('DEL', key)
-    end
-    -- The TTL is read again, or the running time of each script would slow the shares' clock. This
-    -- write comes first, because a full server allows it as a script's first write, unlike those
-    -- below.
-    call('PEXPIRE', key, format('%.0f', math.max(latest - list.expiry + call('PTTL', key), 1)))
-
-    if list.offset then
-      local at = list.offset + edits[1].last - DIGITS - 1
-      call('SETRANGE', key, format('%.0f', at), format('%013.0f', edits[1].expiry))
-      return call('SETRANGE', key, '0', header(list.mode, latest))
-    end
-    edits[#edits + 1] = list.new_share and insertion(text, list.new_share)
-    -- An insertion starts where the next share does, but ends before it, so it sorts first.
-    table.sort(edits, function(a, b) return a.first + a.last < b.first + b.last end)
-    local pieces, from = { header(list.mode, latest) }, HEADER_SIZE + 1
-    for _, share in ipairs(edits) do
-      local remains = share.expiry > 0
-      pieces[#pieces + 1] = sub(text, from, (remains and share.last - DIGITS or share.first) - 1)
-      pieces[#pieces + 1] = remains and format('%013.0f\n', share.expiry) or share.text
-      from = share.last + 1
-    end
-    pieces[#pieces + 1] = sub(text, from)
-    text = table.concat(pieces)
-    call('SET', key, text, 'XX', 'KEEPTTL')
-    open(key, text, list.now)
-  end
-
-  local shares = {}
-
-  -- The key's list, or nil if it has no shares. The key is read unless its `value` is given.
   ---@param key string
-  ---@param value string?
-  ---@return ShareList?
-  function shares.read(key, value)
-    return by_key[key] or open(key, value or call('MGET', key)[1] or '')
-  end
-
-  -- Reads only as much of the key's list as is needed to extend the owner's share in place. Returns
-  -- nil if the user lacks the rights for that, or if the search does not find the whole share.
-  ---@param key string
-  ---@param owner string
-  ---@return ShareList?
-  function shares.read_one_share(key, owner)
-    local may = redis.acl_check_cmd
-    if not (may and may('GETRANGE', key, '0', '0') and may('SETRANGE', key, '0', '')) then
-      return nil
-    end
-    local function read(offset, size)
-      local last = format('%.0f', offset + size - 1)
-      local piece = redis.pcall('GETRANGE', key, format('%.0f', offset), last)
-      return type(piece) == 'string' and piece or ''
-    end
-    local start, head = '\n' .. owner .. ' ', read(0, PIECE)
-    local offset = #head == PIECE and seek(read, place_of(start)) or 0
-    local piece = offset > 0 and read(offset, PIECE) or head
-    local before = find(piece, start, 1, true)
-    local list = before and find(piece, '\n', before + 1, true) and open(key, head)
-    if list then
-      list.offset, list.text = offset, piece
-    end
-    return list
-  end
-
-  -- The owner's share, if it is live.
-  ---@param list ShareList?
-  ---@param owner string
-  ---@return Share?
-  function shares.find(list, owner)
-    local before = list and find(list.text, '\n' .. owner .. ' ', 1, true)
-    local share = before and share_at(list, before + 1)
-    return share and share.expiry > list.now and share or nil
-  end
-
-  -- The owners of the live shares.
-  ---@param list ShareList
-  ---@return string[]
-  function shares.owners(list)
-    local owners = {}
-    for first, owner in list.text:gmatch('\n()(%S+) ') do
-      local share = share_at(list, first)
-      owners[#owners + 1] = share and share.expiry > list.now and owner or nil
-    end
-    return owners
-  end
-
-  -- Deletes a key of any kind, which has no unsaved edits.
-  ---@param key string
-  function shares.delete(key)
+  local function delete(key)
     by_key[key] = nil
     call('DEL', key)
+  end
+
+  ---@param list ShareList
+  ---@param members string[]
+  local function drop(list, members)
+    local gone = {}
+    for index, member in ipairs(members) do
+      local text = text_of(list, member)
+      gone[2 * index - 1], gone[2 * index], list.total = member, text, list.total - weight_of(text)
+    end
+    if list.total <= 0 then
+      return delete(list.key)
+    end
+    call('ZREM', list.key, unpack(gone))
+    call('ZADD', list.key, -list.total, 'batchlock/3 ' .. list.mode)
+  end
+
+  -- Opens the key's list as it is, and also returns the key's TTL and the earliest expiry. A user who may not
+  -- read sorted sets gets an error, unless the list `is_optional`: the key then counts as foreign.
+  ---@param key string
+  ---@param is_optional boolean?
+  ---@return ShareList?, number, number?
+  local function open(key, is_optional)
+    local ttl = call('PTTL', key)
+    if ttl < 0 or call('MGET', key)[1] then
+      return nil, ttl
+    end
+    local first = redis.pcall('ZRANGE', key, '(-1e15', '+inf', 'BYSCORE', 'LIMIT', '0', '2', 'WITHSCORES')
+    if first.err and not is_optional and not match(first.err, 'WRONGTYPE') then
+      call('ZRANGE', key, '0', '0')
+    end
+    local mode = first[4] and match(first[1], '^batchlock/3 (%l+)$')
+    if mode ~= 'shared' and mode ~= 'permit' and mode ~= 'rate' then
+      return nil, ttl
+    end
+    local expiry = call('ZRANGE', key, '-1', '-1', 'WITHSCORES')[2] + 0
+    local list = { key = key, mode = mode, total = -first[2], now = expiry - max(ttl, 1), expiry = expiry }
+    return list, ttl, first[4] + 0
+  end
+
+  -- Merges a rate's older grants into one for each span of time, which returns with the latest of them. The
+  -- spans are aligned powers of two, so merging a grant again does not delay it again.
+  ---@param list ShareList
+  local function merge(list)
+    local found, width = call('ZRANGE', list.key, '1', -KEPT_GRANTS, 'WITHSCORES'), 1
+    while width * BUCKETS < list.expiry - list.now do
+      width = width * 2
+    end
+    local first_kept, gone, merged, weight = found[#found] + 0, {}, {}, 0
+    local at, expiry = 1, found[2] + 0
+    while expiry < first_kept do
+      local next_expiry = found[at + 3] + 0
+      gone[#gone + 1], weight = found[at], weight + weight_of(found[at])
+      if next_expiry == first_kept or next_expiry >= expiry - expiry % width + width then
+        merged[#merged + 1], merged[#merged + 2] = expiry, format('+%.0f %.0f', expiry, weight)
+        weight = 0
+      end
+      at, expiry = at + 2, next_expiry
+    end
+    if gone[1] then
+      call('ZREM', list.key, unpack(gone))
+      call('ZADD', list.key, unpack(merged))
+    end
+  end
+
+  -- The member that is at the expiry of the owner's share, if the owner has one.
+  ---@param list ShareList?
+  ---@param owner string
+  ---@return string?
+  local function find(list, owner)
+    if not list or list.mode ~= 'rate' then
+      return list and call('ZSCORE', list.key, owner) and owner or nil
+    elseif not list.by_owner then
+      list.by_owner = {}
+      for _, member in ipairs(call('ZRANGE', list.key, '1', '-1')) do
+        list.by_owner[match(member, '^%S*')] = member
+      end
+    end
+    return list.by_owner[owner]
+  end
+
+  -- Finds the share to wait for, and returns its member and its expiry. It is the first to expire, or for a
+  -- rate, the first whose return leaves room.
+  ---@param list ShareList
+  ---@param wanted Wanted
+  ---@return string, number
+  local function next_to_return(list, wanted)
+    local is_timed = list.mode == 'rate' and wanted.mode == 'rate'
+    local excess, skipped, count = is_timed and list.total + wanted.weight - wanted.limit or 0, 0, 1
+    local member, expiry = nil, nil
+    repeat
+      local found = call('ZRANGE', list.key, '(0', '+inf', 'BYSCORE', 'LIMIT', skipped, count, 'WITHSCORES')
+      for at = 1, #found, 2 do
+        member, expiry, excess = found[at], found[at + 1], excess - weight_of(found[at])
+        if excess <= 0 then
+          break
+        end
+      end
+      skipped, count = skipped + count, 4 * count
+    until excess <= 0 or not found[1]
+    return member, expiry + 0
+  end
+
+  local shares = { find = find, delete = delete }
+
+  -- Reads "<mode>", "<mode>:<limit>:<weight>" or "rate:<limit>:<weight>:<window in ms>".
+  ---@param text string
+  ---@return Wanted
+  function shares.wanted(text)
+    if not modes[text] then
+      local mode, limit, weight, window = match(text, '(%l+):?(%d*):?(%d*):?(%d*)')
+      modes[text] = {
+        mode = mode, limit = tonumber(limit), weight = tonumber(weight) or 1, window = tonumber(window),
+      }
+    end
+    return modes[text]
+  end
+
+  -- The key's list, without the shares that have expired. If it has no list, this also returns its TTL.
+  ---@param key string
+  ---@param is_optional boolean?
+  ---@return ShareList?, number?
+  function shares.read(key, is_optional)
+    if by_key[key] then
+      return by_key[key]
+    end
+    local list, ttl, earliest = open(key, is_optional)
+    by_key[key] = list
+    while by_key[key] and earliest <= list.now do
+      local expired = call('ZRANGE', key, '(0', list.now, 'BYSCORE', 'LIMIT', '0', '1000')
+      drop(list, expired)
+      earliest = #expired == 1000 and call('ZRANGE', key, '(0', '+inf', 'BYSCORE', 'LIMIT', '0', '1',
+        'WITHSCORES')[2] + 0 or math.huge
+    end
+    return by_key[key], ttl
+  end
+
+  -- The owners of the shares that expire first.
+  ---@param list ShareList
+  ---@param most integer it is -1 for all of them
+  ---@return string[]
+  function shares.owners(list, most)
+    local owners = call('ZRANGE', list.key, '(0', '+inf', 'BYSCORE', 'LIMIT', '0', most)
+    for index, member in ipairs(owners) do
+      owners[index] = match(member, '^%S*')
+    end
+    return owners
   end
 
   -- Makes the owner's share last for at least `ttl`. Returns whether the owner has one.
@@ -242,12 +223,15 @@ local function open_shares()
   ---@param ttl string
   ---@return boolean
   function shares.extend(list, owner, ttl)
-    local share = shares.find(list, owner)
-    if share then
-      edit(list, share, math.max(share.expiry, list.now + ttl))
-      list.new_expiry = math.max(list.new_expiry or 0, share.expiry)
+    local old = list and call('ZSCORE', list.key, owner)
+    local expiry = old and list.now + ttl
+    if old and expiry > old + 0 then
+      if expiry > list.expiry or not list.is_written then
+        set_expiry(list, max(expiry, list.expiry))
+      end
+      call('ZADD', list.key, expiry, owner)
     end
-    return share ~= nil
+    return old and true or false
   end
 
   -- Removes the owner's share. Returns whether the owner had one.
@@ -255,82 +239,127 @@ local function open_shares()
   ---@param owner string
   ---@return boolean
   function shares.remove(list, owner)
-    local share = shares.find(list, owner)
-    if share then
-      edit(list, share, 0)
+    local member = find(list, owner)
+    if member then
+      drop(list, { member })
       list.is_cut = true
+      if list.by_owner then
+        list.by_owner[owner] = nil
+      end
     end
-    return share ~= nil
+    return member ~= nil
   end
 
-  -- Gives the owner a share of a key that is free or is held in this mode, and saves the key.
+  -- Gives the owner a share of a key that is free or is held in this mode. If it has one, that starts afresh.
   ---@param key string
-  ---@param mode string
+  ---@param wanted Wanted
   ---@param owner string
-  ---@param details string
+  ---@param details string "<ms> <pid> <host> <label>"
   ---@param ttl string
   ---@param clock integer the server's time in µs
-  function shares.add(key, mode, owner, details, ttl, clock)
-    local list = shares.read(key)
-    if not shares.extend(list, owner, ttl) then
-      local expiry = (list and list.now or math.floor(clock / 1000)) + ttl
-      -- A newline in a label would forge another share.
-      local escaped = details:gsub('[\\\n]', { ['\\'] = '\\\\', ['\n'] = '\\n' })
-      local share = owner .. ' ' .. escaped .. format(' %013.0f\n', expiry)
-      if not list then
-        return call('SET', key, header(mode, expiry) .. share, 'PX', ttl)
+  function shares.add(key, wanted, owner, details, ttl, clock)
+    local list, is_rate = shares.read(key), wanted.mode == 'rate'
+    if not is_rate and shares.extend(list, owner, ttl) then
+      return
+    end
+    local is_new, now = not list, list and list.now or math.floor(clock / 1000)
+    list = list or { key = key, mode = wanted.mode, total = 0, now = now, expiry = now + 1 }
+    local expiry = now + (is_rate and wanted.window + ROUNDING or ttl)
+    if expiry > list.expiry then
+      set_expiry(list, expiry)
+    end
+    local total, header = list.total + wanted.weight, 'batchlock/3 ' .. list.mode
+    wanted.text = wanted.text or format(is_rate and ' %.0f %.0f' or ' %.0f ', wanted.weight, wanted.window)
+    if is_rate then
+      -- The window takes the place of the time, so that a repeat of this call writes the same member.
+      local text = owner .. wanted.text .. sub(match(details, ' .*'), 1, RATE_DETAILS_SIZE)
+      if call('ZADD', key, -total, header, expiry, text) == 0 then
+        total = list.total
+        call('ZADD', key, -total, header)
       end
-      edited[#edited + 1], list.new_share, list.new_expiry = list, share, expiry
+    else
+      call('ZADD', key, -total, header, expiry, owner, address(owner), owner .. wanted.text .. details)
     end
-    shares.save()
+    if is_new then
+      call('PEXPIRE', key, format('%.0f', expiry - now))
+    end
+    by_key[key], list.total, list.by_owner = list, total, nil
   end
 
-  -- Returns the key's usage, whether that leaves room for the `wanted` mode, and the ms until an
-  -- expiry changes the usage. This applies the compatibility table of `protocol/mode.rs`.
+  -- Returns whether the key has room for the `wanted` mode, the key's mode or "free", its total weight, and
+  -- its list or else its TTL. This applies the compatibility table of `protocol/mode.rs`.
   ---@param key string
-  ---@param wanted number
-  ---@return number, boolean, number
+  ---@param wanted Wanted
+  ---@return boolean, string, number, ShareList|number
   function shares.look(key, wanted)
-    local ttl = call('PTTL', key)
-    local list = ttl ~= -2 and shares.read(key)
+    local list, ttl = shares.read(key, wanted.mode == 'exclusive')
     if not list then
-      return ttl == -2 and 0 or -1, ttl == -2, ttl
-    elseif list.mode == 'shared' then
-      return -2, wanted == -2, ttl
+      return ttl == -2, ttl == -2 and 'free' or 'exclusive', 0, ttl
     end
-    local count, soonest = survey(list)
-    count = math.max(count, 1)
-    return count, count < wanted, soonest and share_at(list, soonest).expiry - list.now or ttl
+    local is_crowded = list.mode == 'permit' and wanted.mode == 'permit' and list.total >= MOST_HOLDERS
+      and call('ZCARD', key) > 2 * MOST_HOLDERS
+    local total = is_crowded and 2 ^ 32 - 1 or list.total
+    local has_room = list.mode == wanted.mode and (not wanted.limit or total + wanted.weight <= wanted.limit)
+    return has_room, list.mode, total, list
   end
 
-  -- Returns the key's usage, and its TTL and value if it exists. The value is false unless the key is
-  -- a string. Of a list, it has only the share that expires first.
+  -- The ms until an expiry may make room for the `wanted` mode.
+  ---@param list ShareList
+  ---@param wanted Wanted
+  ---@return number
+  function shares.time_to_room(list, wanted)
+    return (list.mode == 'shared' and list.expiry or select(2, next_to_return(list, wanted))) - list.now
+  end
+
+  -- Returns the key's mode and its total weight. If it exists, that is followed by its TTL and its value,
+  -- which is false unless the key is a string. For a list, it is followed by "now" and by
+  -- { mode, text, expiry } of the share to wait for.
   ---@param key string
-  ---@return number, number?, string|false?
-  function shares.one_holder(key)
-    local ttl = call('PTTL', key)
-    if ttl == -2 then
-      return 0
+  ---@param wanted Wanted
+  ---@return string, number, number?, string|table|false?
+  function shares.one_holder(key, wanted)
+    local _, mode, total, list = shares.look(key, wanted)
+    if mode == 'free' then
+      return mode, total
+    elseif mode == 'exclusive' then
+      return mode, total, list, call('MGET', key)[1]
     end
-    local value = by_key[key] and by_key[key].text or call('MGET', key)[1]
-    local list, count, soonest = shares.read(key, value or ''), nil, nil
-    if list then
-      count, soonest = survey(list)
-    end
-    if not soonest then
-      return -1, ttl, value
-    end
-    local share = share_at(list, soonest)
-    local text = header(list.mode, share.expiry) .. sub(list.text, share.first, share.last)
-    return list.mode == 'shared' and -2 or count, share.expiry - list.now, text
+    local member, expiry = next_to_return(list, wanted)
+    return mode, total, list.now, { mode, text_of(list, member), expiry }
   end
 
-  -- Writes the keys that were edited.
-  function shares.save()
-    for _, list in ipairs(edited) do
-      save(list)
+  -- If the key has a list, returns "now" and { mode, then the text and the expiry of each live share }. This
+  -- writes nothing.
+  ---@param key string
+  ---@return number?, table?
+  function shares.all_holders(key)
+    local list = open(key, true)
+    if not list then
+      return nil
     end
-    edited = {}
+    local found, texts, holders = call('ZRANGE', key, '0', '-1', 'WITHSCORES'), {}, { list.mode }
+    for at = 1, #found, 2 do
+      local member, score = found[at], found[at + 1] + 0
+      if score <= -1e15 then
+        texts[match(member, '^%S*')] = member
+      elseif score > list.now then
+        holders[#holders + 1], holders[#holders + 2] = texts[member] or member, score
+      end
+    end
+    return list.now, holders
+  end
+
+  -- Makes each key end with its last share, and keeps each rate small.
+  function shares.save()
+    for key, list in pairs(by_key) do
+      local latest = list.is_cut and call('ZRANGE', key, '-1', '-1', 'WITHSCORES')[2] + 0
+      if latest and latest < list.expiry then
+        set_expiry(list, latest)
+      end
+      if list.mode == 'rate' and list.total > MOST_GRANTS and call('ZCARD', key) > MOST_GRANTS + 1 then
+        merge(list)
+      end
+    end
   end
 
   return shares

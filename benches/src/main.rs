@@ -9,6 +9,7 @@ mod load;
 mod local;
 mod ours;
 mod quorum;
+mod rates;
 mod rows;
 mod sample;
 mod sharing;
@@ -20,7 +21,7 @@ mod waiting;
 use anyhow::{Result, bail};
 
 /// `guards` goes first, because it measures how the process's memory grows.
-const PARTS: [&str; 11] = [
+const PARTS: [&str; 12] = [
     "guards",
     "local",
     "sizes",
@@ -30,6 +31,7 @@ const PARTS: [&str; 11] = [
     "cluster",
     "quorum",
     "sharing",
+    "rates",
     "fence",
     "load",
 ];
@@ -67,6 +69,7 @@ async fn main() -> Result<()> {
             "keeping" => contention::keeping().await?,
             "quorum" => quorum::run().await?,
             "sharing" => sharing::run().await?,
+            "rates" => rates::run().await?,
             "fence" => fence::run().await?,
             "load" => load::run()?,
             _ => sizes::on_a_cluster().await?,

@@ -7,26 +7,26 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use batchlock::{Guard, Locker, Mode, Request};
 use futures_util::future::try_join_all;
-use testkit::{Server, as_user};
+use testkit::Server;
 use tokio::time::sleep;
 
 use crate::sample::{Sample, cpu_micros};
 
 /// Three rounds of renewals, at the default lease.
 const WATCH: Duration = Duration::from_secs(10);
-const CYCLES: usize = 200;
+const CYCLES: usize = 1000;
 const JOBS: usize = 10_000;
 
 pub async fn run() -> Result<()> {
     println!(
-        "| Mode | Holders | Rights | µs an acquire | µs a release | µs a renewal | Renewals' scripts, share of a core | All Redis's share |\n|---|---|---|---|---|---|---|---|"
+        "| Mode | Holders | µs an acquire | µs a release | Both, × among 10 | µs a renewal | Redis's share of a core |\n|---|---|---|---|---|---|---|"
     );
     for mode in [Mode::Shared, Mode::Permit] {
-        for (count, has_rights) in [(10, true), (100, true), (1000, true), (1000, false)] {
-            let rights = if has_rights { "all" } else { "least" };
+        let few = Crowd::gather(mode, 10).await?;
+        for count in [10, 1000, 100_000] {
             println!(
-                "| {mode:?} | {count} | {rights} | {} |",
-                crowd(mode, count, has_rights).await?
+                "| {mode:?} | {count} | {} |",
+                Crowd::gather(mode, count).await?.measure(&few).await?
             );
         }
     }
@@ -37,7 +37,7 @@ pub async fn run() -> Result<()> {
 fn request(locker: &Locker, mode: Mode) -> Request {
     let request = match mode {
         Mode::Shared => locker.lock_shared(["tenant:1"]),
-        _ => locker.lock_permit("tenant:1", 1000),
+        _ => locker.lock_permit("tenant:1", u32::MAX),
     };
     request.label("shop::orders::place")
 }
@@ -50,42 +50,67 @@ fn take_script_time(server: &Server) -> (f64, f64) {
     (field(3).unwrap_or(0.0), field(1).unwrap_or(0.0))
 }
 
-/// Each holder has a locker of its own, as a process would.
-async fn crowd(mode: Mode, count: usize, has_rights: bool) -> Result<String> {
-    let server = Server::start();
-    server.add_user(false);
-    let url = if has_rights { server.url() } else { as_user(&server.url()) };
-    let (last, mut guards) = (Locker::connect(&url).await?, Vec::new());
-    for _ in 1..count {
-        guards.push(request(&Locker::connect(&url).await?, mode).await?);
-    }
-    let guard = request(&last, mode).await?;
-    // Each opens its connection for renewals.
-    sleep(WATCH / 2).await;
-    take_script_time(&server);
-    let (before, start) = (cpu_micros(&server), Instant::now());
-    sleep(WATCH).await;
-    let (used, percent) =
-        (cpu_micros(&server) - before, start.elapsed().as_micros() as f64 / 100.0);
-    let (time, renewals) = take_script_time(&server);
-    guard.release().await?;
+/// A key that lacks one of its holders, and the locker that will be the last.
+struct Crowd {
+    mode: Mode,
+    last: Locker,
+    guards: Vec<Guard>,
+    server: Server,
+}
 
-    // Only those calls count that no renewal ran beside.
-    let mut samples = [Vec::new(), Vec::new()];
-    for _ in 0..CYCLES {
-        take_script_time(&server);
-        let guard = request(&last, mode).await?;
-        samples[0].push(take_script_time(&server));
-        guard.release().await?;
-        samples[1].push(take_script_time(&server));
+impl Crowd {
+    /// Each holder has a locker of its own, up to 1,000. Further permits share those lockers. Further
+    /// readers are detached, because a locker's readers would count as one holder.
+    async fn gather(mode: Mode, count: usize) -> Result<Self> {
+        let (server, mut lockers, mut guards) = (Server::start(), Vec::new(), Vec::new());
+        for _ in 1..count.min(1000) {
+            lockers.push(Locker::connect(server.url()).await?);
+        }
+        for (number, locker) in (1..count).zip(lockers.iter().cycle()) {
+            let guard = request(locker, mode).await?;
+            match mode == Mode::Shared && number > lockers.len() {
+                true => _ = guard.detach(100 * WATCH).await?,
+                false => guards.push(guard),
+            }
+        }
+        Ok(Self { mode, last: Locker::connect(server.url()).await?, guards, server })
     }
-    let [acquire, release] = samples.map(|calls| {
-        let alone = calls.into_iter().filter(|(_, count)| *count == 1.0);
-        alone.map(|(time, _)| time).collect::<Sample>().median()
-    });
-    try_join_all(guards.into_iter().map(Guard::release)).await?;
-    let (renewal, scripts, all) = (time / renewals, time / percent, used / percent);
-    Ok(format!("{acquire:.0} | {release:.0} | {renewal:.0} | {scripts:.1}% | {all:.1}%"))
+
+    /// Its cycles take turns with those of a crowd of `few`.
+    async fn measure(self, few: &Self) -> Result<String> {
+        // Each locker opens its connection for renewals.
+        sleep(WATCH / 2).await;
+        take_script_time(&self.server);
+        let (before, start) = (cpu_micros(&self.server), Instant::now());
+        sleep(WATCH).await;
+        let share =
+            100.0 * (cpu_micros(&self.server) - before) / start.elapsed().as_micros() as f64;
+        let renewal = take_script_time(&self.server).0 / (3 * self.guards.len()) as f64;
+
+        let [mut acquires, mut releases, mut ratios] = <[Sample; 3]>::default();
+        for _ in 0..CYCLES {
+            if let Some(([acquire, release], among_few)) =
+                self.cycle().await?.zip(few.cycle().await?)
+            {
+                acquires.push(acquire);
+                releases.push(release);
+                ratios.push((acquire + release) / among_few.iter().sum::<f64>());
+            }
+        }
+        try_join_all(self.guards.into_iter().map(Guard::release)).await?;
+        let (acquire, release) = (acquires.median(), releases.median());
+        Ok(format!("{acquire:.0} | {release:.0} | {ratios:.2} | {renewal:.0} | {share:.1}%"))
+    }
+
+    /// The scripts' time for an acquire and for its release, unless a renewal ran beside them.
+    async fn cycle(&self) -> Result<Option<[f64; 2]>> {
+        take_script_time(&self.server);
+        let guard = request(&self.last, self.mode).await?;
+        let acquire = take_script_time(&self.server);
+        guard.release().await?;
+        let calls = [acquire, take_script_time(&self.server)];
+        Ok(calls.iter().all(|(_, count)| *count == 1.0).then(|| calls.map(|(time, _)| time)))
+    }
 }
 
 /// Eight lockers each take any ten of the oldest hundred jobs, and free each by itself.

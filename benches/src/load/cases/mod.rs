@@ -11,6 +11,7 @@ use anyhow::{Result, bail};
 pub async fn run(name: &str, size: usize) -> Result<String> {
     match name {
         "idle" => waiting::idle_lockers(size).await,
+        "star" | "chain" => waiting::nested_lockers(size, name == "chain").await,
         "waiters" => waiting::distinct_keys(size).await,
         "unrelated" => waiting::unrelated_waiter(size).await,
         "cluster" => overload::contend_on_a_cluster(size).await,

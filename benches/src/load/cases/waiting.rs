@@ -14,6 +14,8 @@ use crate::sample::{Sample, cpu_micros};
 const SETTLING: Duration = Duration::from_secs(8);
 /// Long enough for every row to be posted again twice.
 const WATCH: Duration = Duration::from_secs(16);
+/// How often a nested waiter looks for a deadlock.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(20);
 
 async fn connect(server: &Server) -> Result<Locker> {
     Ok(Locker::builder().wait(Duration::MAX).max_keys(100_000).connect(server.url()).await?)
@@ -42,6 +44,26 @@ pub async fn idle_lockers(count: usize) -> Result<String> {
     let (each, order) =
         (start.elapsed() / count as u32, if fences.is_sorted() { "in" } else { "OUT OF" });
     Ok(format!("Redis {share:.1}%; served {order} order, {each:.1?} each"))
+}
+
+/// Each locker holds a key of its own, and inside that waits for the first key, or in a chain for the key of
+/// the locker before it. No wait is in a cycle. The time that is watched includes a search by each.
+pub async fn nested_lockers(count: usize, is_chain: bool) -> Result<String> {
+    let server = Server::start();
+    let (guard, mut waiters) = (connect(&server).await?.lock([0]).await?, Vec::new());
+    for number in 1..=count {
+        let locker = connect(&server).await?;
+        let own = locker.lock([number]).await?;
+        let wanted = locker.lock([if is_chain { number - 1 } else { 0 }]);
+        waiters.push(tokio::spawn(async move { own.lend(wanted.run(async |_| ())).await }));
+    }
+    sleep(SETTLING).await;
+    let (before, start) = (cpu_micros(&server), Instant::now());
+    sleep(SEARCH_INTERVAL).await;
+    let share = 100.0 * (cpu_micros(&server) - before) / start.elapsed().as_micros() as f64;
+    guard.release().await?;
+    try_join_all(waiters).await?.into_iter().collect::<Result<(), _>>()?;
+    Ok(format!("Redis {share:.1}%"))
 }
 
 pub async fn distinct_keys(count: usize) -> Result<String> {

@@ -6,6 +6,7 @@
 //! | [`lock_table`] | each key's claims and local queue, and the rule for granting |
 //! | [`waiter`] | the requests that wait, with their deadlines and attempts |
 //! | [`pickers`] | the order in which `lock_any` requests take turns |
+//! | [`pools`] | the tries for one rate that ask together |
 //! | [`holds`] | the requests that were granted, and whether each is lost |
 //! | [`leases`] | the tokens that are in use, their keys, and their renewal |
 //! | [`fast_path`] | the plain requests that have met nothing, and so are in none of the above |
@@ -24,6 +25,7 @@ mod lock_table;
 mod obstacle;
 mod output;
 mod pickers;
+mod pools;
 mod priority;
 mod request;
 mod rules;

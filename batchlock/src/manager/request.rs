@@ -69,6 +69,7 @@ pub(crate) enum Caller {
     Blocks(Executor),
 }
 
+#[derive(Clone)]
 pub(crate) struct LockRequest {
     pub(crate) keys: Keys,
     pub(crate) modes: RequestedModes,
@@ -156,8 +157,17 @@ impl LockRequest {
     pub(super) fn is_plain(&self) -> bool {
         let Options { max_hold, keep, .. } = self.options;
         let is_exclusive = self.is_ordinary() && !self.keys.is_empty() && self.modes.len() == 0;
-        let is_independent = !self.is_nested() && !matches!(self.caller, Caller::Blocks(_));
-        is_exclusive && is_independent && max_hold.is_none() && keep.is_zero()
+        is_exclusive && self.is_independent() && max_hold.is_none() && keep.is_zero()
+    }
+
+    /// Whether it is a try for one rate and nothing else, so that others like it can share its answer.
+    pub(super) fn may_be_pooled(&self) -> bool {
+        let is_one_rate = self.keys.len() == 1 && self.modes.has_rates();
+        is_one_rate && self.options.wait.is_zero() && self.is_independent()
+    }
+
+    fn is_independent(&self) -> bool {
+        !self.is_nested() && !matches!(self.caller, Caller::Blocks(_))
     }
 
     /// The acquire for the sorted `keys`. If it `is_last`, the request will not wait after a refusal.

@@ -137,6 +137,20 @@ impl RequestedMode {
         }
     }
 
+    /// Whether a rate with this `usage` has so much room that a locker's waiters may be served together, once
+    /// the first of them has had its turn. Taking turns one by one could not use that room up. `shares.lua`
+    /// applies the same rule.
+    pub(crate) fn has_plenty(self, usage: Usage) -> bool {
+        const PLENTY: u64 = 32;
+        let Self::Rate(Portion { limit, weight }, _) = self else { return false };
+        let fits = |total: u32| u64::from(total) + PLENTY * u64::from(weight) <= limit.into();
+        match usage {
+            Usage::Free => fits(0),
+            Usage::Rate(total) => fits(total),
+            _ => false,
+        }
+    }
+
     pub(crate) fn mode(self) -> Mode {
         match self {
             Self::Exclusive => Mode::Exclusive,

@@ -46,7 +46,7 @@ const LACKS: &[(Feature, &str)] = &[
     lacked!(LockAny, "lock_any", "each server would pick other keys"),
     lacked!(
         Shares,
-        "shared keys or permits",
+        "shared keys, permits or rates",
         "its servers would not agree on who and how many hold them"
     ),
     lacked!(Keep, "keep", "its servers would not agree on the spare fences"),

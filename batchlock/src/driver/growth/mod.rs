@@ -54,6 +54,7 @@ const EXCLUSIVE_ON_ONE_MEMBER: &[(&str, Run)] = named![
     detached_shares,
     a_queue_of_weights,
     a_busy_rate,
+    tries_for_one_rate,
     a_batch_of_rates,
     a_batch_that_is_downgraded,
     many_deadlocks,
@@ -305,6 +306,13 @@ async fn a_busy_rate(world: &World, _: Mode, size: usize) {
     let lockers = [&world.locker, &world.other].into_iter().cycle();
     run_all((0..size as u32).zip(lockers).map(|(number, it)| it.lock_permits(permit(number))))
         .await;
+}
+
+async fn tries_for_one_rate(world: &World, _: Mode, size: usize) {
+    let permit = Permit::new("a", size as u32 / 2).per(LONG);
+    let tries =
+        (0..size).map(|_| world.locker.try_lock([""; 0]).permits(permit.clone()).into_future());
+    assert_eq!(join_all(tries).await.iter().flatten().count(), size / 2);
 }
 
 async fn a_batch_of_rates(world: &World, _: Mode, size: usize) {

@@ -106,7 +106,7 @@ impl World {
                 assert!(request.grant.replace(grant).is_none());
                 self.requests.note_leases(id, self.now);
                 self.requests.note_takers(id);
-                self.requests.check_rates(id, !self.has_faults);
+                self.requests.check_rates(id, self.has_faults);
             }
             Output::Refenced { key, fence } => self.requests.note_new_fence(id, &key, fence),
             Output::Failed(error) => self.note_failure(id, &error),
@@ -197,7 +197,9 @@ impl World {
     fn forget(&mut self, id: Id) {
         let Request { keeps, ancestors, wants, grant, .. } =
             self.requests.live.remove(&id).unwrap();
-        let may_repeat = self.has_faults && ancestors.is_empty() && grant.is_some();
+        let may_repeat = (self.has_faults || keeps && self.run == Run::NoSteppingBack)
+            && ancestors.is_empty()
+            && grant.is_some();
         if may_repeat && keeps && self.rng.u8(..3) == 0 {
             self.plan_within(MS, Step::Start(id.0, Occasion::Again(wants)));
         } else if may_repeat && self.rng.u8(..6) == 0 {
@@ -241,7 +243,7 @@ impl World {
         let guards = if is_split { keys } else { vec![None] };
         // Only a nested request that comes a second after a batch is behind it.
         let (before_nesting, work, children) = match self.run {
-            Run::NoSteppingBack => (500 * MS, 1000 * MS, [0, 0, 0, 1, 3]),
+            Run::NoSteppingBack if self.rng.u8(..5) > 0 => (500 * MS, 1000 * MS, [0, 0, 0, 1, 3]),
             Run::Deadlocks => {
                 (20 * MS, [100 * MS, 2000 * MS][self.rng.usize(..2)], [0, 0, 1, 1, 2])
             }

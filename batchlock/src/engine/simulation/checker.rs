@@ -12,7 +12,7 @@ use super::workload::{LEASE, LONGEST_KEEP};
 use super::{MS, Run, World};
 use crate::manager::{Caller, Goal};
 use crate::protocol::{
-    Error, ErrorKind, Expiry, Holder, Key, Mode, RequestId, RequestedMode, Token, Usage,
+    Error, ErrorKind, Expiry, Holder, Key, Label, Mode, RequestId, RequestedMode, Token, Usage,
 };
 use crate::replication::{Doubts, Members};
 
@@ -43,6 +43,7 @@ pub(super) struct Request {
     pub(super) wants: BTreeMap<Key, RequestedMode>,
     /// They are not among its `wants`.
     pub(super) rates: BTreeMap<Key, RequestedMode>,
+    pub(super) label: Label,
     pub(super) goal: Goal,
     /// The requests around it, innermost last, each with the one key that it lends if it was split.
     pub(super) ancestors: Vec<(Id, Option<Key>)>,

@@ -224,6 +224,9 @@ impl World {
         for _ in (0..3).take_while(|_| seed % 3 == 2 && size == 1 && run != Run::Deadlocks) {
             world.plan_rush(spread);
         }
+        for _ in (0..2).take_while(|_| seed % 4 == 1 && size == 1 && run != Run::Deadlocks) {
+            world.plan_tries(spread);
+        }
         world.plan_interference(spread);
         if matches!(run, Run::Faults | Run::Minority) {
             world.plan_troubles(spread);

@@ -75,7 +75,12 @@ fn nor_does_a_quorum_lose_a_lock_without_a_cause() {
 
 #[test]
 fn without_faults_no_heartbeat_or_poll_is_needed_to_grant_everything() {
-    simulate(Run::NoHeartbeats, ONE, 300, &[COMPANY, WORKERS, KEEPING, SHORTCUTS]);
+    simulate(
+        Run::NoHeartbeats,
+        ONE,
+        300,
+        &[COMPANY, WORKERS, KEEPING, SHORTCUTS, &["a pooled try"]],
+    );
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::checker::{Id, Request};
 use super::executors::Relation;
+use super::rates::POOLED;
 use super::{MS, NEVER, NODES, Run, Step, World};
 use crate::manager::{Ancestors, Caller, Goal, LockRequest, Nesting, Options};
 use crate::protocol::{Key, Keys, RequestId, RequestedMode, RequestedModes, Ticket};
@@ -34,6 +35,8 @@ pub(super) enum Occasion {
     Resume(Wants, Ticket),
     /// A given batch. If the same one has just ended, it may find its keys kept.
     Again(Wants),
+    /// A try for a rate.
+    Try,
 }
 
 impl World {
@@ -41,6 +44,10 @@ impl World {
         let (mut ancestors, mut options) = (Vec::new(), self.options());
         let (mut wants, goal) = match &occasion {
             Occasion::Once => self.random_batch(&BTreeMap::new(), None),
+            Occasion::Try => {
+                options.wait = Duration::ZERO;
+                (Wants::new(), Goal::All)
+            }
             Occasion::Again(wants) => (wants.clone(), Goal::All),
             Occasion::Stream(key) => {
                 options.wait = [Duration::ZERO, Duration::MAX][self.rng.usize(..2)];
@@ -76,7 +83,7 @@ impl World {
             }
         };
         let rates = match (&occasion, &goal) {
-            (Occasion::Stream(RATE_STREAM), _) => Wants::from([self.rate(0, 1)]),
+            (Occasion::Stream(RATE_STREAM) | Occasion::Try, _) => Wants::from([self.rate(0, 1)]),
             (Occasion::Once | Occasion::Inside(..), Goal::All) => self.random_rates(),
             _ => Wants::new(),
         };
@@ -86,7 +93,9 @@ impl World {
             wants.clear();
         }
         let (id, all_wants) = ((node, self.new_id()), || wants.iter().chain(&rates));
-        options.label = id.1.0.to_string().into();
+        let is_try = matches!(occasion, Occasion::Try);
+        options.label = if is_try { POOLED.into() } else { id.1.0.to_string().into() };
+        let label = options.label.clone();
         let (caller, relation) = self.random_caller(node, &occasion);
         // A cycle through a blocked executor and another one is not found, so it must time out.
         if matches!(caller, Caller::Blocks(_)) {
@@ -127,6 +136,7 @@ impl World {
         let request = Request {
             wants,
             rates,
+            label,
             goal,
             ancestors,
             started: self.now,

@@ -23,7 +23,9 @@ impl LockTable {
         // already be free.
         let retry_at =
             if entry.is_woken_by(refusal.origin) { Some(refusal.asked_at) } else { retry_at };
-        entry.claims.pace.note_refusal();
+        if !refusal.wanted.has_plenty(refusal.usage) {
+            entry.claims.pace.note_refusal();
+        }
         let queue = entry.queue_mut();
         if matches!(refusal.usage, Usage::Rate(_)) {
             self.idle.set(key, &mut queue.idle, None);

@@ -27,10 +27,21 @@ impl Manager {
         self.forget_waiter(&waiter);
         let (id, mut request) = (waiter.id(), waiter.request);
         self.spend_rates(id, &mut request);
+        self.hold(id, request, (new, joined), receipt);
+    }
+
+    /// Begins a hold, and tells its caller.
+    pub(super) fn hold(
+        &mut self,
+        id: RequestId,
+        request: LockRequest,
+        leases: (NewLeases, Tokens),
+        receipt: Receipt,
+    ) {
         let (keys, modes) = (request.keys.clone(), request.modes.clone());
         let (executor, mut fences) =
             (self.executor_of_hold(request.caller), self.first_fences(&request, receipt));
-        let (safe_until, loss) = self.begin_hold(id, request, (new, joined), &mut fences, receipt);
+        let (safe_until, loss) = self.begin_hold(id, request, leases, &mut fences, receipt);
         self.output(id, Output::Granted { keys: keys.clone(), modes, fences, safe_until });
         if let Some(error) = loss {
             self.lose_hold(id, &error);

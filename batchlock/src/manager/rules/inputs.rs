@@ -27,6 +27,10 @@ impl Manager {
         if self.is_closing && !request.is_nested() {
             return self.output(id, Output::Failed(ErrorKind::Closed.into()));
         }
+        if request.may_be_pooled() {
+            self.pools.add(id, request, self.now);
+            return self.settle();
+        }
         let is_fast = self.clear_the_way(&request);
         if let Some(error) =
             self.why_not_lend(&request).or_else(|| self.begin_blocking(id, &request))
@@ -52,6 +56,7 @@ impl Manager {
             return true;
         }
         self.promote(id);
+        self.pools.remove(id, self.now);
         if self.holds.contains(id) {
             self.end_guard(id, ending);
         } else if let Some(waiter) = self.waiters.try_take(id) {
@@ -82,6 +87,9 @@ impl Manager {
             self.warn_of_slow_close_at = Some(self.now + SLOW_CLOSE);
         }
         self.promote_all();
+        for id in self.pools.dissolve() {
+            self.output(id, Output::Failed(ErrorKind::Closed.into()));
+        }
         for id in self.waiters.outermost() {
             let waiter = self.waiters.take(id);
             self.abort(waiter, Some(ErrorKind::Closed.into()));

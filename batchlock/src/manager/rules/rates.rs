@@ -6,12 +6,14 @@
 use std::time::Duration;
 
 use super::state::Manager;
-use super::waiting::Move;
+use super::waiting::{Move, Room};
 use crate::manager::lock_table::Blocker;
+use crate::manager::output::Output;
+use crate::manager::pools::{PoolEvent, PooledTry};
 use crate::manager::request::LockRequest;
 use crate::manager::waiter::LocalWaiter;
-use crate::protocol::{Error, HolderId, Key, Portion, RequestId, RequestedMode, keys};
-use crate::replication::Refusal;
+use crate::protocol::{Error, HolderId, Key, Keys, Portion, RequestId, RequestedMode, keys};
+use crate::replication::{Receipt, Refusal};
 
 impl Manager {
     /// Takes the rates out of a request that has just been granted.
@@ -20,6 +22,21 @@ impl Manager {
             let is_rate = |key: &Key| request.modes.of(key).is_rate();
             self.table.spend(id, &keys::filter(&request.keys, is_rate));
             request.keys = keys::filter(&request.keys, |key| !is_rate(key));
+        }
+    }
+
+    pub(super) fn tend_pool(&mut self, event: PoolEvent) {
+        match event {
+            PoolEvent::Ask(id, PooledTry { request, started }) => {
+                let order = self.priorities.issue(id, &request, self.store.time(self.now));
+                let token = self.leases.new_token(request.modes.len());
+                self.consider(LocalWaiter::new(request, order, token, started), Room::Unknown);
+            }
+            PoolEvent::Grant(id, request) => {
+                let request = LockRequest { keys: Keys::default(), ..request };
+                self.hold(id, request, Default::default(), Receipt::default());
+            }
+            PoolEvent::Fail(id, error) => self.output(id, Output::Failed(error)),
         }
     }
 

@@ -37,6 +37,8 @@ impl Manager {
             {
                 let waiter = self.waiters.take(id);
                 self.consider(waiter, Room::Unknown);
+            } else if let Some(event) = self.pools.pop_event() {
+                self.tend_pool(event);
             } else if let Some(held_back) = self.table.pop_held_back(now) {
                 self.let_all_pass(held_back);
             } else if let Some(id) = self.deadlocks.pop_due(now) {

@@ -15,6 +15,7 @@ use crate::manager::leases::Leases;
 use crate::manager::lock_table::LockTable;
 use crate::manager::output::{Output, Outputs};
 use crate::manager::pickers::Pickers;
+use crate::manager::pools::Pools;
 use crate::manager::priority::Priorities;
 use crate::manager::request::Executor;
 use crate::manager::waiter::{Retry, Waiters};
@@ -38,6 +39,7 @@ pub(crate) struct Manager {
     pub(super) table: LockTable,
     pub(super) waiters: Waiters,
     pub(super) pickers: Pickers,
+    pub(super) pools: Pools,
     /// For each executor that a blocking request has stopped, that request.
     pub(super) blocked_executors: HashMap<Executor, RequestId>,
     /// The waiter of each bid.
@@ -68,6 +70,7 @@ impl Manager {
             table: LockTable::default(),
             waiters: Waiters::default(),
             pickers: Pickers::default(),
+            pools: Pools::default(),
             blocked_executors: HashMap::default(),
             bidders: HashMap::default(),
             holds: Holds::default(),
@@ -86,7 +89,7 @@ impl Manager {
     }
 
     pub(super) fn output(&mut self, id: RequestId, output: Output) {
-        self.outputs.push_back((id, output));
+        self.outputs.extend(self.pools.filter(id, output, self.now).map(|output| (id, output)));
     }
 }
 
@@ -99,6 +102,7 @@ impl Manager {
         self.holds.check(&self.leases, self.now);
         assert_eq!(self.waiters.check(&self.table), self.store.check());
         assert_eq!(self.bidders, self.waiters.bidders().collect(), "a bid was forgotten");
+        self.pools.check();
         self.pickers.check(&self.waiters);
         self.deadlocks.check(&self.waiters);
         assert!(self.deadline().is_none_or(|deadline| self.now < deadline), "a timer is due");

@@ -173,7 +173,9 @@ impl Manager {
         self.stop_asking(&mut waiter, error.is_none());
         self.withdraw_bid(&mut waiter);
         self.forget_waiter(&waiter);
-        self.outputs.extend(error.map(|error| (waiter.id(), Output::Failed(error))));
+        if let Some(error) = error {
+            self.output(waiter.id(), Output::Failed(error));
+        }
     }
 
     /// Removes every trace of a request that has stopped waiting.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::manager::backoff::Backoff;
-use crate::protocol::{Holder, NEAR_EXPIRY};
+use crate::protocol::{Holder, Mode, NEAR_EXPIRY};
 use crate::support::earliest;
 
 /// The longest pause between polls. News of a holder that is older than this is also too old to
@@ -31,7 +31,11 @@ impl Retry {
         is_first: bool,
         earlier_refusals: u32,
     ) -> Option<Duration> {
-        let expiry = Self::until_expiry(holder.and_then(|holder| holder.ttl));
+        let expiry = match holder {
+            // A rate's time is already rounded up, and each further millisecond would be lost to its callers.
+            Some(Holder { mode: Mode::Rate, ttl, .. }) => ttl.filter(|ttl| *ttl <= NEAR_EXPIRY),
+            _ => Self::until_expiry(holder.and_then(|holder| holder.ttl)),
+        };
         if is_listening && holder.is_none_or(|holder| holder.sends_wake_up) {
             return expiry.filter(|_| is_first);
         }

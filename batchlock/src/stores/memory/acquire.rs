@@ -7,7 +7,7 @@ use super::queues::{StoredBid, Wake};
 use super::shares::StoredShare;
 use super::value::Value;
 use crate::protocol::{
-    Acquire, IfRefused, Key, MoveKind, Op, RequestedMode, Share, Signal, Take, Usage, Verdict,
+    Acquire, IfRefused, Key, MoveKind, RequestedMode, Share, Signal, Take, Usage, Verdict,
 };
 use crate::stores::record;
 
@@ -69,8 +69,10 @@ impl CallRun<'_> {
                 Some(it) => (it.wanted, self.owns(key, &self.locker.owner(it.token)), it.is_join),
                 None => (RequestedMode::Exclusive, self.owns(key, own), false),
             };
-            let is_busy =
-                !self.admits(key, wanted, acquire) || self.is_behind_own_row(key, acquire);
+            let may_follow =
+                self.granted_rates.contains(key) && wanted.has_plenty(self.usage(key, wanted));
+            let is_busy = self.is_behind_own_row(key, acquire)
+                || !may_follow && !self.admits(key, wanted, acquire);
             match (is_own, is_join) {
                 (false, true) => return Verdict::Missing(vec![index]),
                 (true, false) => owns_some = true,
@@ -104,9 +106,9 @@ impl CallRun<'_> {
         self.own_rows.get(key).is_some_and(|row| *row < acquire.priority)
     }
 
-    /// Keeps the acquire's rates small. This comes after all of the call's acquires.
-    pub(super) fn merge_rates(&mut self, Op { keys, action }: &Op<Acquire>) {
-        for key in keys.iter().take_while(|_| action.take.has_shares()) {
+    /// Keeps the rates that the call has granted small. This comes after all of its acquires.
+    pub(super) fn merge_rates(&mut self) {
+        for key in &self.granted_rates {
             if let Some(Value::Shares(shares)) = self.values.get_mut(key) {
                 shares.merge(self.now);
             }
@@ -195,6 +197,7 @@ impl CallRun<'_> {
                     };
                     let share = StoredShare { weight: wanted.weight(), details, expires };
                     value.add_share(mode, &owner, share, self.now);
+                    self.granted_rates.extend(wanted.is_rate().then(|| key.clone()));
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! The model's data, and how it runs one call. It has no I/O and no clock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::queues::{Lifetimes, QueueEdit, Queues, Wake};
@@ -65,6 +65,7 @@ impl Memory {
             lowest_fence: 0,
             touched: BTreeMap::new(),
             own_rows: BTreeMap::new(),
+            granted_rates: BTreeSet::new(),
             messages: Vec::new(),
         };
         let verdicts = run.run(call);
@@ -142,6 +143,7 @@ pub(super) struct CallRun<'a> {
     pub(super) touched: BTreeMap<Key, Touch>,
     /// For each key, the priority of the row that a refusal has posted.
     pub(super) own_rows: BTreeMap<Key, Priority>,
+    pub(super) granted_rates: BTreeSet<Key>,
     /// The won bids and the probes to publish.
     pub(super) messages: Vec<Wake>,
 }
@@ -165,7 +167,7 @@ impl CallRun<'_> {
                     verdicts.push(Verdict::Done);
                 }
                 verdicts.extend(acquires.iter().map(|op| self.acquire(&op.keys, &op.action)));
-                acquires.iter().for_each(|op| self.merge_rates(op));
+                self.merge_rates();
                 for (Op { keys, action }, verdict) in
                     rows.iter().zip(&mut verdicts[releases.len()..])
                 {

@@ -122,7 +122,7 @@ impl Shares {
 
     /// Merges a rate's older grants, if it has too many. `shares.lua` explains how.
     pub(super) fn merge(&mut self, now: Duration) {
-        if self.mode != Mode::Rate || self.owners(now).nth(MERGING.most).is_none() {
+        if self.count_and_total(now).0 <= MERGING.most {
             return;
         }
         let (first_kept, _) =

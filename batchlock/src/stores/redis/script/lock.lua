@@ -292,7 +292,8 @@ local function take_all(batch)
   for index = batch.first, batch.last do
     local key, share, value = KEYS[index], wanted_shares[index], values[index]
     local has_room = not value and (not share or shares.look(key, share.wanted))
-    local is_busy = not has_room or queues.has_someone_ahead(key, batch.priority) or is_behind_own_row(key, batch)
+    local is_busy = not has_room or is_behind_own_row(key, batch)
+      or not (share and shares.may_follow(key, share.wanted)) and queues.has_someone_ahead(key, batch.priority)
     local is_own = value and owner_in(value) == owner_in(batch.record)
       or share and (is_busy or share.is_join) and shares.find(shares.read(key), share.owner)
     if share and share.is_join and not is_own then

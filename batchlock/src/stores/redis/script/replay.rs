@@ -57,7 +57,7 @@ fn random_token(rng: &mut Rng, mode: Mode) -> Token {
 fn random_rate(rng: &mut Rng) -> Share {
     let token = random_token(rng, Mode::Rate);
     let portion =
-        Portion { limit: [4, 12, 30][token.0 as usize % 3], weight: 1 + token.0 as u32 % 4 };
+        Portion { limit: [4, 12, 120][token.0 as usize % 3], weight: 1 + token.0 as u32 % 4 };
     let wanted =
         RequestedMode::Rate(portion, (1 + token.0 as u32 % 5) * Duration::from_millis(900));
     Share { wanted, token, is_join: false, extends: false }
@@ -361,7 +361,8 @@ fn the_memory_store_and_the_script_agree() {
         let mut seen = Vec::new();
         // A bid lasts for only a few of the shorter steps.
         let is_hot = seed.0 % 5 == 4;
-        let (step, lockers) = if is_hot { (1, 2 + seed.0 as usize / 5 % 2) } else { (100, scripts.len()) };
+        let (step, lockers) =
+            if is_hot { (1, 2 + seed.0 as usize / 5 % 2) } else { (100, scripts.len()) };
         for _ in 0..200 {
             now += rng.u32(..=most_steps) * Duration::from_millis(step);
             redis::cmd("SET").arg(("clock", now.as_micros() as u64)).exec(&mut connection).unwrap();
@@ -424,7 +425,6 @@ fn the_memory_store_and_the_script_agree() {
                 wakes.iter().filter(|it| matches!(it.signal, Signal::BidWon { .. })).count();
         }
     }
-    let seen =
-        [wakes_seen, most_holders, keys_restored, bids_won, merges_seen, downgrades, probes];
+    let seen = [wakes_seen, most_holders, keys_restored, bids_won, merges_seen, downgrades, probes];
     assert!(seen.iter().all(|count| *count >= 3), "the calls tried too little: {seen:?}");
 }

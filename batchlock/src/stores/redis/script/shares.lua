@@ -14,10 +14,11 @@
 
 ---@alias Wanted { mode: string, limit: number?, weight: number, window: number? }
 ---@alias ShareList { key: string, mode: string, total: number, now: number, expiry: number,
----  is_written: boolean?, is_cut: boolean?, by_owner: table<string, string>? } Its key ends at `expiry`.
+---  is_written: boolean?, is_cut: boolean?, is_granted: boolean?, by_owner: table<string, string>? }
+---  Its key ends at `expiry`.
 
 local function open_shares()
-  local MOST_HOLDERS = 100000
+  local MOST_HOLDERS, PLENTY = 100000, 32
   -- A rate that has more than MOST_GRANTS keeps the latest KEPT_GRANTS, and merges the rest.
   local MOST_GRANTS, KEPT_GRANTS, BUCKETS = 640, 256, 128
   local RATE_DETAILS_SIZE = 128
@@ -283,7 +284,7 @@ local function open_shares()
     if is_new then
       call('PEXPIRE', key, format('%.0f', expiry - now))
     end
-    by_key[key], list.total, list.by_owner = list, total, nil
+    by_key[key], list.total, list.by_owner, list.is_granted = list, total, nil, true
   end
 
   -- Returns whether the key has room for the `wanted` mode, the key's mode or "free", its total weight, and
@@ -301,6 +302,16 @@ local function open_shares()
     local total = is_crowded and 2 ^ 32 - 1 or list.total
     local has_room = list.mode == wanted.mode and (not wanted.limit or total + wanted.weight <= wanted.limit)
     return has_room, list.mode, total, list
+  end
+
+  -- Whether this call has already been granted a rate, and that still has plenty of room. The caller's next
+  -- waiters may then follow in the same turn. Taking turns one by one could not use that room up.
+  ---@param key string
+  ---@param wanted Wanted
+  ---@return boolean?
+  function shares.may_follow(key, wanted)
+    local list = by_key[key]
+    return list and list.is_granted and wanted.mode == 'rate' and list.total + PLENTY * wanted.weight <= wanted.limit
   end
 
   -- The ms until an expiry may make room for the `wanted` mode.
@@ -356,7 +367,8 @@ local function open_shares()
       if latest and latest < list.expiry then
         set_expiry(list, latest)
       end
-      if list.mode == 'rate' and list.total > MOST_GRANTS and call('ZCARD', key) > MOST_GRANTS + 1 then
+      local may_be_large = list.is_granted and list.mode == 'rate' and list.total > MOST_GRANTS
+      if may_be_large and call('ZCARD', key) > MOST_GRANTS + 1 then
         merge(list)
       end
     end

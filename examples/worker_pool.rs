@@ -1,5 +1,6 @@
 //! Eight workers share out a list of jobs. Each takes any ten that are free, and frees each as it is
-//! done. Every job calls a partner, who allows five calls at once from all the workers together.
+//! done. Every job calls a partner, who allows five calls at once and 200 in any second, from all the
+//! workers together.
 //!
 //! On Ctrl-C or `SIGTERM`, each worker finishes its current job, and frees those that it has not begun.
 
@@ -8,7 +9,7 @@ mod support;
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{LazyLock, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use batchlock::{Guard, Result, global, locked};
 use tokio::task::JoinSet;
@@ -54,8 +55,14 @@ async fn work(job: &Guard) -> Result<()> {
     Ok(())
 }
 
+/// The rate is spent inside the permit, so that nothing delays a call once the rate has counted it.
 #[locked(permit = "partner:{name}", limit = 5)]
 async fn call_partner(name: &str) -> Result<()> {
+    send(name).await
+}
+
+#[locked(permit = "partner:{name}:rate", limit = 200, per = "1s")]
+async fn send(name: &str) -> Result<()> {
     CALLS.fetch_add(1, SeqCst);
     MOST_OPEN_CALLS.fetch_max(OPEN_CALLS.fetch_add(1, SeqCst) + 1, SeqCst);
     tokio::time::sleep(Duration::from_millis(5)).await;
@@ -72,6 +79,7 @@ async fn main() -> anyhow::Result<()> {
         IS_STOPPING.store(true, SeqCst);
         println!("Stopping after the current jobs.");
     });
+    let started = Instant::now();
     let workers = JoinSet::from_iter((0..8).map(|_| worker()));
     workers.join_all().await.into_iter().collect::<Result<()>>()?;
     // Closing comes last, or it would refuse the permits that the current jobs still need.
@@ -79,6 +87,7 @@ async fn main() -> anyhow::Result<()> {
 
     let (done, calls) = (JOBS - TO_DO.lock().unwrap().len(), CALLS.load(SeqCst));
     println!("{done} of {JOBS} jobs were done, with {calls} calls to the partner.");
+    println!("That took {} ms.", started.elapsed().as_millis());
     println!("Most calls at once: {}", MOST_OPEN_CALLS.load(SeqCst));
     Ok(())
 }

@@ -11,6 +11,7 @@ use crate::failure::{Failure, USAGE};
 const EXAMPLES: &str = "Examples:
   export REDIS_URL=redis://localhost
   batchlock run --wait 0s report -- ./report.sh    Skip it if it is running anywhere
+  batchlock run --once-per 50s mail -- ./mail.sh   Skip it if it began anywhere in the last 50s
   batchlock list order:                            Who holds keys that start with \"order:\"?
   batchlock show order:7                           Who holds it, and who waits?
   batchlock release order:7                        Free a stuck key";
@@ -24,16 +25,17 @@ and then SIGKILL if it outlasts the command, if the lease is not renewed, or if 
 
 Exit status:
   the command's, or 128 plus the signal that ended it or the wait
-  75        a key was still busy when the wait ended
+  75        a key was still busy, or a rate used up, when the wait ended
   69        Redis cannot be used
-  70        the lock was lost
+  70        the lock was lost, or --max-hold stopped the command
   126, 127  the command cannot be run, or was not found
   2         the arguments are not valid
   71        a system call failed
 
 Examples:
   batchlock run account:1 account:2 -- ./transfer.sh 1 2
-  batchlock run --shared tenant:7 --permit backups --limit 3 -- ./backup.sh 7";
+  batchlock run --shared tenant:7 --permit backups --limit 3 -- ./backup.sh 7
+  batchlock run --permit partner --limit 100 --per 1m --weight 5 -- ./five-calls.sh";
 
 const RELEASE_NOTES: &str = "A live holder goes on working until its next renewal, within a third \
 of its lease. Stop it first if you can.";
@@ -122,17 +124,30 @@ pub struct Run {
     /// A key that up to --limit may hold at once
     #[arg(long, value_name = "KEY", requires = "limit")]
     pub permit: Option<String>,
-    /// How many may hold the --permit key, from 1 to 1000
+    /// The most that the weights of the --permit key's holders may add up to
     #[arg(long, value_name = "N", requires = "permit")]
     pub limit: Option<u32>,
+    /// How much of the --limit this run takes [default: 1]
+    #[arg(long, value_name = "N", requires = "permit")]
+    pub weight: Option<u32>,
+    /// Makes the --permit a rate: it returns this long after the run began, even if that has not ended
+    #[arg(long, value_name = "TIME", requires = "permit", value_parser = duration)]
+    pub per: Option<Duration>,
+    /// Be busy if a run with the same keys and this option began less than this long ago, on any
+    /// host. For cron, choose a little less than the time between ticks
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub once_per: Option<Duration>,
     /// How long to wait for busy keys, such as 0s, 250ms, 5m or forever. If it is given, a Redis that
-    /// is down is waited for too [default: 30s]
+    /// is down is waited for too [default: 30s, or 0s with --once-per]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub wait: Option<Duration>,
     /// How long the keys outlive a crash. They are renewed while the command runs. On a quorum
     /// whose services have a lease above 10s, give theirs
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub lease: Duration,
+    /// The longest that the keys are held. The command is stopped before then
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub max_hold: Option<Duration>,
     /// How long the command has between SIGTERM and SIGKILL, unless the lease ends first
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = duration)]
     pub kill_after: Duration,
@@ -142,6 +157,13 @@ pub struct Run {
     /// The command and its arguments, after --
     #[arg(value_name = "COMMAND", last = true, required = true)]
     pub command: Vec<OsString>,
+}
+
+impl Run {
+    /// How long before its keys end the command gets `SIGTERM`.
+    pub fn notice(&self) -> Duration {
+        self.kill_after.min(self.lease / 4).min(self.max_hold.unwrap_or(Duration::MAX) / 4)
+    }
 }
 
 #[derive(clap::Args)]

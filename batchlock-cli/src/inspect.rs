@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 use crate::failure::Failure;
 use crate::print;
 
+/// The most holders that `release` names for one key.
+const HOLDERS_NAMED: usize = 20;
+
 pub async fn list(
     locker: &Locker,
     start: &str,
@@ -61,7 +64,10 @@ pub async fn release(locker: &Locker, keys: &[String]) -> Result<(), Failure> {
     for key in BTreeSet::from_iter(keys) {
         let holders = locker.holders([key]).await?;
         let line = if !holders.is_empty() && locker.force_release([key]).await? > 0 {
-            let names = Vec::from_iter(holders.iter().map(Holder::to_string));
+            let mut names =
+                Vec::from_iter(holders.iter().take(HOLDERS_NAMED).map(Holder::to_string));
+            let others = holders.len() - names.len();
+            names.extend((others > 0).then(|| format!("and {others} more")));
             format!("freed {key:?}, which was held by {}", names.join(", "))
         } else {
             format!("{key:?} was not held")
@@ -76,7 +82,16 @@ fn print_holders(holders: &[Holder]) -> std::io::Result<()> {
         let held = it.acquired_at().map(|since| span(since.elapsed().unwrap_or_default()));
         let expires = it.ttl().map_or("never".into(), span);
         let label = if it.pid().is_some() { cell(it.label()) } else { it.to_string() };
-        [it.key().into(), mode(it), cell(held), expires, cell(it.host()), cell(it.pid()), label]
+        let weight = if it.weight() == 1 { String::new() } else { format!(" ({})", it.weight()) };
+        [
+            it.key().into(),
+            mode(it) + &weight,
+            cell(held),
+            expires,
+            cell(it.host()),
+            cell(it.pid()),
+            label,
+        ]
     };
     let head = ["KEY", "MODE", "HELD", "EXPIRES", "HOST", "PID", "LABEL"];
     print::table(head, holders.iter().map(row).collect())
@@ -87,6 +102,7 @@ fn holder_json(holder: &Holder) -> Value {
     json!({
         "key": holder.key(),
         "mode": mode(holder),
+        "weight": holder.weight(),
         "label": holder.label(),
         "host": holder.host(),
         "pid": holder.pid(),

@@ -86,7 +86,7 @@ impl Supervisor<'_> {
             () = self.job.changed() => {}
             () = self.held.lost(), if !self.was_lost => {}
             // No event announces a renewal or an empty group, so both are polled.
-            () = tokio::time::sleep(TICK.min(self.run.lease / 20)) => {}
+            () = tokio::time::sleep(TICK.min(self.run.lease.min(self.run.max_hold.unwrap_or(Duration::MAX)) / 20)) => {}
         }
     }
 
@@ -99,7 +99,7 @@ impl Supervisor<'_> {
         if !time_left.is_zero() {
             self.watchdog.extend(now.saturating_add(time_left));
         }
-        let notice = self.run.kill_after.min(self.run.lease / 4);
+        let notice = self.run.notice();
         let is_over = self.watchdog.lease_end() <= now;
         if is_over {
             self.next_step = Some((now, SIGKILL));

@@ -58,7 +58,7 @@ impl Watchdog {
     /// Tells the watchdog when the lease now ends. If the watchdog is gone, this process still
     /// stops the group itself.
     pub fn extend(&mut self, lease_end: Duration) {
-        if lease_end > self.lease_end + Duration::from_millis(1) {
+        if lease_end > self.lease_end.saturating_add(Duration::from_millis(1)) {
             self.lease_end = lease_end;
             let message = u64::try_from(lease_end.as_micros()).unwrap_or(u64::MAX).to_le_bytes();
             self.process.stdin.iter_mut().for_each(|pipe| _ = pipe.write(&message));

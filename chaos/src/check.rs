@@ -1,10 +1,10 @@
 //! Reads a history for broken promises.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use crate::LEASE;
 use crate::history::{Grant, Key, Mode, Time};
+use crate::{LEASE, rates};
 
 #[derive(Default)]
 pub struct Report {
@@ -12,6 +12,8 @@ pub struct Report {
     /// The overlaps that their modes allow.
     pub of_readers: usize,
     pub of_permits: usize,
+    /// The most that a rate is known to have given in one window.
+    pub most_of_a_rate: u32,
 }
 
 /// Something that may rightly cost a holder its lock.
@@ -64,8 +66,12 @@ pub fn check(grants: &[Grant]) -> Report {
     let mut report = Report::default();
     for mut grants in by_key.into_values() {
         grants.sort_by_key(|(grant, _)| grant.from);
-        report.check_overlaps(&grants);
-        report.check_fences(&grants);
+        if matches!(grants[0].1.mode, Mode::Rate(_)) {
+            report.check_rate(&grants);
+        } else {
+            report.check_overlaps(&grants);
+            report.check_fences(&grants);
+        }
     }
     report
 }
@@ -79,13 +85,15 @@ impl Report {
             let mut permits = Vec::new();
             for &(earlier, theirs) in &live {
                 match (theirs.mode, key.mode) {
-                    (Mode::Shared, Mode::Shared) => self.of_readers += 1,
-                    (Mode::Permit(their_limit), Mode::Permit(limit)) => {
+                    (Mode::Shared | Mode::Downgraded, Mode::Shared | Mode::Downgraded) => {
+                        self.of_readers += 1
+                    }
+                    (Mode::Permit { limit: their_limit, weight }, Mode::Permit { limit, .. }) => {
                         self.of_permits += 1;
                         // One with a higher limit may have been granted later, and heard of sooner.
                         // Fences cannot tell, since an acquire that is repeated takes a new one.
                         let counts = earlier.from < grant.asked || their_limit <= limit;
-                        permits.extend(counts.then_some(earlier));
+                        permits.extend(counts.then_some((weight, earlier)));
                     }
                     _ => self.violations.push(format!(
                         "two valid leases on {}: {earlier:?} and {grant:?}",
@@ -93,7 +101,8 @@ impl Report {
                     )),
                 }
             }
-            if matches!(key.mode, Mode::Permit(limit) if permits.len() >= limit as usize) {
+            let held: u32 = permits.iter().map(|(weight, _)| weight).sum();
+            if matches!(key.mode, Mode::Permit { limit, weight } if held + weight > limit) {
                 let name = &key.name;
                 self.violations.push(format!("{grant:?} passed its limit on {name}: {permits:?}"));
             }
@@ -101,14 +110,32 @@ impl Report {
         }
     }
 
+    /// Redis made each grant between its `asked` and its `from`. Those that are certain to lie within one
+    /// window must be within the limit.
+    fn check_rate(&mut self, grants: &[(&Grant, &Key)]) {
+        let weight = |key: &Key| if let Mode::Rate(weight) = key.mode { weight } else { 0 };
+        for (position, (last, _)) in grants.iter().enumerate() {
+            let start = last.from.saturating_sub(rates::WINDOW.as_micros() as Time);
+            let recent =
+                grants[..=position].iter().rev().take_while(|(grant, _)| start < grant.from);
+            let total =
+                recent.filter(|(grant, _)| start < grant.asked).map(|(_, key)| weight(key)).sum();
+            self.most_of_a_rate = self.most_of_a_rate.max(total);
+            if total > rates::LIMIT {
+                self.violations
+                    .push(format!("a rate gave {total} in the window that ends with {last:?}"));
+            }
+        }
+    }
+
     /// A writer's fence is above all earlier ones, and any other is above all earlier writers'.
     fn check_fences(&mut self, grants: &[(&Grant, &Key)]) {
         // The highest fence so far, and the highest of a writer.
-        let (mut any, mut writers, mut seen) = (0, 0, HashSet::new());
+        let (mut any, mut writers) = (0, 0);
         for &(grant, &Key { ref name, fence, mode }) in grants {
             let is_writer = mode == Mode::Exclusive;
-            let is_repeat = !seen.insert(fence) && mode != Mode::Shared;
-            if is_repeat || fence <= if is_writer { any } else { writers } {
+            let is_its_writers = mode == Mode::Downgraded && fence == writers;
+            if !is_its_writers && fence <= if is_writer { any } else { writers } {
                 self.violations.push(format!("the fence of {name} did not grow: {grant:?}"));
             }
             (any, writers) = (any.max(fence), writers.max(if is_writer { fence } else { 0 }));
@@ -135,6 +162,10 @@ mod tests {
             keys: vec![Key { name: "a".into(), fence, mode }],
             ..Grant::default()
         }
+    }
+
+    fn permit(limit: u32, weight: u32) -> Mode {
+        Mode::Permit { limit, weight }
     }
 
     fn found(grants: &[Grant]) -> usize {
@@ -164,20 +195,47 @@ mod tests {
 
     #[test]
     fn only_readers_overlap_or_permits_within_their_limit() {
-        let modes = [Mode::Exclusive, Mode::Shared, Mode::Permit(2)];
+        let modes = [Mode::Exclusive, Mode::Shared, permit(2, 1)];
         for (one, other) in modes.into_iter().flat_map(|one| modes.map(|other| (one, other))) {
             let is_allowed = one == other && one != Mode::Exclusive;
             let grants = [held(one, 1, 8, 1), held(other, 2, 3, 2)];
             assert_eq!(found(&grants), usize::from(!is_allowed));
         }
         let third =
-            |limit| [(2, 1), (2, 2), (limit, 3)].map(|(it, at)| held(Mode::Permit(it), at, 8, at));
+            |limit| [(2, 1), (2, 2), (limit, 3)].map(|(it, at)| held(permit(it, 1), at, 8, at));
         assert_eq!([2, 3].map(|limit| found(&third(limit))), [1, 0]);
         let beside = |limit, asked| {
-            let slow = Grant { asked: asked * SECOND, ..held(Mode::Permit(1), 4, 8, 2) };
-            found(&[held(Mode::Permit(limit), 2, 8, 1), slow])
+            let slow = Grant { asked: asked * SECOND, ..held(permit(1, 1), 4, 8, 2) };
+            found(&[held(permit(limit, 1), 2, 8, 1), slow])
         };
         assert_eq!([beside(3, 1), beside(3, 3), beside(1, 1)], [0, 1, 1]);
+    }
+
+    #[test]
+    fn weights_add_up() {
+        let beside =
+            |weight| found(&[held(permit(5, 3), 1, 8, 1), held(permit(5, weight), 2, 8, 1)]);
+        assert_eq!([2, 3].map(beside), [0, 1]);
+    }
+
+    #[test]
+    fn a_rate_is_passed_only_by_grants_that_are_surely_in_one_window() {
+        let window = rates::WINDOW.as_micros() as Time;
+        let second = |asked, from| Grant { asked, from, ..held(Mode::Rate(1), 1, 1, 0) };
+        let after_all =
+            |asked, from| found(&[held(Mode::Rate(rates::LIMIT), 1, 1, 0), second(asked, from)]);
+        let (inside, outside) = (SECOND + window - 2, SECOND + window);
+        assert_eq!(
+            [after_all(SECOND, inside), after_all(SECOND, outside), after_all(0, inside)],
+            [1, 0, 0]
+        );
+    }
+
+    #[test]
+    fn a_downgraded_key_admits_readers_and_no_writer() {
+        let beside =
+            |mode| found(&[grant(1, 2, 5), held(Mode::Downgraded, 3, 8, 5), held(mode, 4, 5, 6)]);
+        assert_eq!([Mode::Shared, Mode::Exclusive].map(beside), [0, 1]);
     }
 
     #[test]

@@ -47,7 +47,14 @@ pub struct Key {
 pub enum Mode {
     Exclusive,
     Shared,
-    Permit(u32),
+    /// It was exclusive, and its holder has downgraded it. In a grace it keeps its fence.
+    Downgraded,
+    Permit {
+        limit: u32,
+        weight: u32,
+    },
+    /// It was spent with this weight, and has no fence.
+    Rate(u32),
 }
 
 impl Key {
@@ -56,7 +63,9 @@ impl Key {
         match mode {
             Mode::Exclusive => format!("{name}={fence}"),
             Mode::Shared => format!("{name}={fence}=shared"),
-            Mode::Permit(limit) => format!("{name}={fence}={limit}"),
+            Mode::Downgraded => format!("{name}={fence}=downgraded"),
+            Mode::Permit { limit, weight } => format!("{name}={fence}={limit}={weight}"),
+            Mode::Rate(weight) => format!("{name}={fence}=rate={weight}"),
         }
     }
 
@@ -66,7 +75,11 @@ impl Key {
         let mode = match fields.next() {
             None => Mode::Exclusive,
             Some("shared") => Mode::Shared,
-            Some(limit) => Mode::Permit(limit.parse().ok()?),
+            Some("downgraded") => Mode::Downgraded,
+            Some("rate") => Mode::Rate(fields.next()?.parse().ok()?),
+            Some(limit) => {
+                Mode::Permit { limit: limit.parse().ok()?, weight: fields.next()?.parse().ok()? }
+            }
         };
         Some(Self { name, fence, mode })
     }

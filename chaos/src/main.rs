@@ -12,6 +12,8 @@ mod faults;
 mod forgetting;
 mod history;
 mod quorum;
+mod rates;
+mod rings;
 mod stalls;
 mod worker;
 
@@ -58,6 +60,11 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
     let recorded = || history::bytes_written(folder.path());
     let before = recorded();
     testkit::wait_until("locks are granted after the last fault", || recorded() > before + 10_000);
+    let (broken, served) = (rings::check(&ledger).0, count(&ledger, rates::SERVED));
+    testkit::wait_until("a deadlock is broken, and a whole rate is granted", || {
+        rings::check(&ledger).0 > broken
+            && (arena.is_quorum() || count(&ledger, rates::SERVED) > served)
+    });
 
     let left = arena.keys_left_after(LEASE);
     let grants = history::read(folder.path())?;
@@ -67,6 +74,12 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
     arena.excuses.extend(stalls);
     report.violations.extend(check::unexplained_losses(&grants, &arena.excuses));
     report.violations.extend(check::overkept(&grants, history::epoch()));
+    let (broken, wrong_victims) = rings::check(&ledger);
+    report.violations.extend(wrong_victims);
+    let starved = count(&ledger, rates::STARVED);
+    report
+        .violations
+        .extend((starved > 0).then(|| format!("{starved} waiters for a whole rate starved")));
     let faults: usize = arena.tally.values().sum();
     println!("{deployment}: {} grants, {faults} faults {:?}", grants.len(), arena.tally);
     println!(
@@ -79,6 +92,7 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
     println!(
         "  {survivors} holds ran through the {restarts} restarts that took under half a lease"
     );
+    println!("  {broken} deadlocks were broken");
     println!("  the machine itself stalled {stall_count} times");
     if !arena.is_quorum() {
         check_variety(&report, &ledger)?;
@@ -93,16 +107,23 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
 }
 
 /// A quorum has only plain batches. Any other run must have tried every kind.
-fn check_variety(&Report { of_readers, of_permits, .. }: &Report, ledger: &Server) -> Result<()> {
-    let [picks, splits, resumes, kept] =
-        worker::COUNTS.map(|name| ledger.get::<Option<u64>>(("GET", name)));
-    let (Some(picks), Some(splits), Some(resumes), Some(kept), 1.., 1..) =
-        (picks, splits, resumes, kept, of_readers, of_permits)
-    else {
-        bail!("some mode or kind of batch was never tried")
-    };
+fn check_variety(report: &Report, ledger: &Server) -> Result<()> {
+    let Report { of_readers, of_permits, most_of_a_rate, .. } = *report;
+    let counts @ [picks, splits, resumes, kept, downgrades] =
+        worker::COUNTS.map(|name| count(ledger, name));
+    let is_varied =
+        !counts.contains(&0) && of_readers > 0 && of_permits > 0 && most_of_a_rate >= rates::LIMIT;
+    ensure!(is_varied, "some mode or kind of batch was never tried");
     println!("  readers overlapped {of_readers} times, and permits {of_permits} times");
     println!("  {picks} batches came from lock_any, {splits} were split and {resumes} resumed");
     println!("  {kept} had the next fence of the one before, as a kept key does");
+    println!(
+        "  {downgrades} were downgraded, and {} waiters got a whole rate",
+        count(ledger, rates::SERVED)
+    );
     Ok(())
+}
+
+fn count(ledger: &Server, name: &str) -> u64 {
+    ledger.get::<Option<u64>>(("GET", name)).unwrap_or(0)
 }

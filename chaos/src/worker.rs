@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use batchlock::{Builder, ErrorKind, Guard, Locker, Request};
+use batchlock::{Builder, ErrorKind, Guard, Locker, Permit, Request};
 use fastrand::Rng;
 use redis::{AsyncCommands, AsyncConnectionConfig, Script, aio::MultiplexedConnection};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -36,7 +36,8 @@ const PICKS: &str = "picks";
 const SPLITS: &str = "splits";
 const RESUMES: &str = "resumes";
 const KEPT: &str = "kept";
-pub const COUNTS: [&str; 4] = [PICKS, SPLITS, RESUMES, KEPT];
+const DOWNGRADES: &str = "downgrades";
+pub const COUNTS: [&str; 5] = [PICKS, SPLITS, RESUMES, KEPT, DOWNGRADES];
 
 /// Marks a shared key in the list of tickets.
 const SHARED: &str = "shared=";
@@ -63,6 +64,11 @@ pub async fn run(seed: u64, url: &str, ledger: &str, folder: &str) -> Result<()>
     let mut tasks = JoinSet::from_iter((0..TASKS).map(|_| first.sibling().run()));
     tasks.spawn(first.sibling().lead());
     (0..2).for_each(|_| _ = tasks.spawn(first.sibling().rush()));
+    tasks.spawn(first.sibling().join_rings());
+    if !is_quorum {
+        (0..3).for_each(|_| _ = tasks.spawn(first.sibling().try_the_rate()));
+        tasks.spawn(first.sibling().wait_for_the_rate());
+    }
     tasks.spawn(first.obey(url.to_owned()));
     tasks.join_next().await.transpose()?.unwrap_or(Ok(()))
 }
@@ -92,20 +98,25 @@ struct Choices {
 
 fn random_mode(key: usize, dice: &mut Rng) -> Mode {
     let is_shared = key.is_multiple_of(2) != (dice.u8(..20) == 0);
-    if is_shared { Mode::Shared } else { Mode::Permit(dice.u32(1..4)) }
+    let limit = dice.u32(1..6);
+    let weight = if dice.bool() { 1 } else { dice.u32(1..=limit) };
+    if is_shared { Mode::Shared } else { Mode::Permit { limit, weight } }
 }
 
 fn add(request: Request, key: usize, mode: Mode) -> Request {
-    if let Mode::Permit(limit) = mode { request.permit(key, limit) } else { request.shared([key]) }
+    match mode {
+        Mode::Permit { limit, weight } => request.permits(Permit::new(key, limit).weight(weight)),
+        _ => request.shared([key]),
+    }
 }
 
 #[derive(Clone)]
-struct Task {
-    locker: Locker,
+pub struct Task {
+    pub locker: Locker,
     is_quorum: bool,
-    ledger: MultiplexedConnection,
+    pub ledger: MultiplexedConnection,
     history: Arc<File>,
-    rng: Rng,
+    pub rng: Rng,
 }
 
 impl Task {
@@ -134,7 +145,10 @@ impl Task {
             let (mut request, mut modes) = (self.locker.lock([office]), HashMap::new());
             if !self.is_quorum {
                 request = request.shared([council]).permit(seats, 2);
-                modes.extend([(council.into(), Mode::Shared), (seats.into(), Mode::Permit(2))]);
+                modes.extend([
+                    (council.into(), Mode::Shared),
+                    (seats.into(), Mode::Permit { limit: 2, weight: 1 }),
+                ]);
             }
             match request.await {
                 Ok(guard) => {
@@ -179,7 +193,10 @@ impl Task {
         for guard in if is_split { guard.split() } else { vec![guard] } {
             let grant = Grant { asked, siblings: siblings.clone(), ..Grant::default() };
             self.hold(&guard, &choices.modes, grant, steps).await?;
-            self.end(guard, &choices.modes).await?;
+            match self.rng.u8(..12) {
+                0 if !self.is_quorum => self.downgrade(guard, &choices.modes, steps).await?,
+                _ => self.end(guard, &choices.modes).await?,
+            }
         }
         Ok(fence)
     }
@@ -215,6 +232,31 @@ impl Task {
         Ok((request, choices))
     }
 
+    /// Ends a guard, and goes on reading its exclusive keys. The reader counts from before the guard's end.
+    async fn downgrade(
+        &mut self,
+        guard: Guard,
+        modes: &HashMap<String, Mode>,
+        steps: u32,
+    ) -> Result<()> {
+        let keys =
+            Vec::from_iter(guard.keys().filter(|key| !modes.contains_key(*key)).map(String::from));
+        let Ok(reader) = guard.lend(self.locker.lock_shared(&keys)).await else { return Ok(()) };
+        let asked = now();
+        self.count((guard.release().await.is_ok() && !keys.is_empty()).then_some(DOWNGRADES))
+            .await?;
+        // Until then, its keys may have been under the lease of any earlier batch.
+        let siblings = Vec::from_iter((0..KEYS).map(|key| key.to_string()));
+        let modes = keys.into_iter().map(|key| (key, Mode::Downgraded)).collect();
+        self.hold(
+            &reader,
+            &modes,
+            Grant { asked, from: asked, siblings, ..Grant::default() },
+            steps,
+        )
+        .await
+    }
+
     /// A guard that cannot be detached is released.
     async fn end(&mut self, guard: Guard, modes: &HashMap<String, Mode>) -> Result<()> {
         let mark = |key| if matches!(modes.get(key), Some(Mode::Shared)) { SHARED } else { "" };
@@ -233,7 +275,7 @@ impl Task {
         Ok(())
     }
 
-    async fn count(&mut self, name: Option<&str>) -> Result<()> {
+    pub async fn count(&mut self, name: Option<&str>) -> Result<()> {
         let Some(name) = name else { return Ok(()) };
         Ok(self.ledger.incr(name, 1).await?)
     }
@@ -302,6 +344,7 @@ impl Task {
         Ok((0..300).map(waiter).collect())
     }
 
+    /// Records a hold, which began now unless its `grant` says when.
     async fn hold(
         &mut self,
         guard: &Guard,
@@ -309,7 +352,8 @@ impl Task {
         grant: Grant,
         steps: u32,
     ) -> Result<()> {
-        let (id, from) = (self.rng.u64(..), now());
+        let (id, until) = (self.rng.u64(..), now());
+        let from = if grant.from == 0 { until } else { grant.from };
         if guard.is_lost() {
             return Ok(());
         }
@@ -318,8 +362,7 @@ impl Task {
             fence,
             mode: modes.get(name).copied().unwrap_or(Mode::Exclusive),
         };
-        let mut grant =
-            Grant { from, until: from, keys: guard.fences().map(key).collect(), ..grant };
+        let mut grant = Grant { from, until, keys: guard.fences().map(key).collect(), ..grant };
         self.record(id, &grant)?;
         for _ in 0..steps {
             tokio::time::sleep(LEASE / 12).await;
@@ -336,7 +379,7 @@ impl Task {
         self.record(id, &grant)
     }
 
-    fn record(&self, id: u64, grant: &Grant) -> Result<()> {
+    pub fn record(&self, id: u64, grant: &Grant) -> Result<()> {
         Ok((&*self.history).write_all(grant.to_line(id).as_bytes())?)
     }
 }

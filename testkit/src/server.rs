@@ -8,7 +8,8 @@ use crate::{PATIENCE, Port, Process, wait_until};
 
 /// The least rights that a locker needs. Users have granted these, so they must stay enough.
 const LEAST_ACL: &str = "on >secret ~lock:* resetchannels -@all +evalsha +eval +time +exists +mget \
-    +set +del +pexpire +pttl +hmget +hset +hdel +hrandfield +scan +asking +cluster|slots";
+    +set +del +pexpire +pttl +hmget +hset +hdel +hrandfield +scan +asking +cluster|slots \
+    +zadd +zrem +zrange +zscore +zcard";
 const OPTIONAL_ACL: &str = "&lock:* +publish +subscribe +info +select +wait";
 
 const CLOCK_LIBRARY: &str = "clock.so";

@@ -29,23 +29,28 @@ async fn ring(lockers: &[&Locker], modes: &[(Mode, Mode)], wait: Duration) -> Ve
     join_all((0..modes.len()).map(member)).await.into_iter().filter_map(Result::err).collect()
 }
 
-/// Checks that one warning names every member of a ring, and that each error repeats it.
+/// Checks that one request has failed, and that its error and one warning name every member of a ring.
 #[track_caller]
 fn assert_reported(log: &Log, size: usize, errors: &[Error]) {
     let [warning] = &log.events("deadlock")[..] else { panic!("{}", log.text()) };
     let cycle = warning.split_once("cycle=").unwrap().1;
     assert!(warning.contains("WARN") && cycle.split("; ").count() == size, "{warning}");
     for (n, next) in (0..size).map(|n| (n, (n + 1) % size)) {
-        let step = format!(
-            r#""outer {n}" holds key "key:{n}", and inside it "inner {n}" waits for key "key:{next}""#
+        let holder = format!(r#""outer {n}" (pid {} on "#, std::process::id());
+        let rest = format!(
+            r#") holds key "key:{n}", and inside it "inner {n}" waits for key "key:{next}""#
         );
-        assert!(cycle.contains(&step), "{cycle} lacks {step}");
+        assert!(
+            cycle.split("; ").any(|it| it.starts_with(&holder) && it.ends_with(&rest)),
+            "{cycle}"
+        );
     }
-    assert!(!errors.is_empty());
-    for error in errors {
-        assert!(error.kind() == Busy && error.is_deadlock(), "{error}");
-        assert!(error.to_string().contains(cycle) && error.key().is_some(), "{error}");
-    }
+    let [error] = errors else { panic!("{errors:?}") };
+    assert!(error.kind() == Busy && error.is_deadlock(), "{error}");
+    assert!(
+        error.to_string().contains(cycle) && error.key().is_some() && error.holder().is_some(),
+        "{error}"
+    );
 }
 
 const WRITERS: (Mode, Mode) = (Mode::Exclusive, Mode::Exclusive);
@@ -53,15 +58,14 @@ const READ_THEN_WRITE: (Mode, Mode) = (Mode::Shared, Mode::Exclusive);
 const WRITE_THEN_READ: (Mode, Mode) = (Mode::Exclusive, Mode::Shared);
 
 #[tokio::test(start_paused = true)]
-async fn cycles_of_two_three_and_five_are_each_reported_once_and_in_full() {
+async fn cycles_of_two_three_and_five_each_lose_one_request_and_are_reported_in_full() {
     let mixed = [WRITERS, READ_THEN_WRITE, WRITE_THEN_READ, (Mode::Permit, Mode::Shared), WRITERS];
     for modes in [[WRITERS; 5], [READ_THEN_WRITE; 5], [WRITE_THEN_READ; 5], mixed] {
         for size in [2, 3, 5] {
             let ((log, _on), start) = (Log::start(), Instant::now());
             let errors = ring(&[&paused()], &modes[..size], 20 * SECOND).await;
             assert_reported(&log, size, &errors);
-            assert!(log.events("deadlock")[0].contains("waited_ms=1000 "));
-            assert_eq!(start.elapsed().as_secs(), 20, "nothing fails early");
+            assert_eq!(start.elapsed().as_secs(), 1);
         }
     }
 }
@@ -71,7 +75,7 @@ async fn so_is_one_on_redis() {
     let ((log, _on), server) = (Log::start(), Server::start());
     let modes = [WRITERS, READ_THEN_WRITE, WRITE_THEN_READ];
     let errors = ring(&[&connect(server.url()).await], &modes, 5 * SECOND).await;
-    assert_reported(&log, 3, &errors[..1]);
+    assert_reported(&log, 3, &errors);
 }
 
 #[tokio::test(start_paused = true)]
@@ -83,17 +87,36 @@ async fn a_short_wait_ends_in_its_cycle_with_no_warning() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn two_processes_each_name_their_half_of_a_cycle() {
+async fn a_cycle_across_lockers_is_reported_once_too() {
     let ((log, _on), store) = (Log::start(), MemoryStore::new());
-    let errors = ring(&[&paused_on(&store), &paused_on(&store)], &[WRITERS; 2], 6 * SECOND).await;
-    for (wanted, held) in [(0, 1), (1, 0)] {
-        let (key, holding) = (format!("key=\"key:{wanted}\""), format!("holding=\"key:{held}\""));
-        log.expect(&[r#"event="long_wait""#, &key, &holding]).await;
+    let errors = ring(&[&paused_on(&store), &paused_on(&store)], &[WRITERS; 4], 6 * SECOND).await;
+    assert_reported(&log, 4, &errors);
+    assert!(!errors[0].to_string().contains("lend"), "{errors:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cycle_that_stays_unseen_is_named_half_by_each_long_wait() {
+    let ((log, _on), locker, both_hold) = (Log::start(), paused(), Barrier::new(2));
+    let _returnable = locker.lock_permit("a", 2).await.unwrap();
+    let nest = async |outer: Request, inner: Request| {
+        let body = async |_| {
+            both_hold.wait().await;
+            inner.wait(6 * SECOND).await.map(drop)
+        };
+        outer.run(body).await.unwrap()
+    };
+    let permit = || locker.lock_permit("a", 2);
+    let (one, other) =
+        tokio::join!(nest(permit(), locker.lock(["b"])), nest(locker.lock(["b"]), permit()));
+    for (wanted, held) in [("a", "b"), ("b", "a")] {
+        log.expect(&[
+            r#"event="long_wait""#,
+            &format!("key=\"{wanted}\""),
+            &format!("holding=\"{held}\""),
+        ])
+        .await;
     }
-    let (error, text) = (&errors[0], errors[0].to_string());
-    assert!(!error.is_deadlock() && !text.contains("lend"), "{text}");
-    assert!(text.contains(r#""key:0""#) && text.contains(r#""key:1""#), "{text}");
-    assert_eq!(log.events("deadlock"), [""; 0]);
+    assert!(!one.and(other).unwrap_err().is_deadlock() && log.events("deadlock").is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -101,7 +124,7 @@ async fn a_callers_own_timeout_breaks_a_cycle_and_a_later_busy_is_no_deadlock() 
     let ((log, _on), locker, both_hold) = (Log::start(), paused(), Barrier::new(2));
     let impatient = locker.lock(["a"]).run(async |_| {
         both_hold.wait().await;
-        timeout(2 * SECOND, locker.lock(["b"])).await.unwrap_err();
+        timeout(SECOND, locker.lock(["b"])).await.unwrap_err();
         sleep(60 * SECOND).await;
     });
     let patient = locker.lock(["b"]).run(async |_| {
@@ -110,29 +133,33 @@ async fn a_callers_own_timeout_breaks_a_cycle_and_a_later_busy_is_no_deadlock() 
     });
     let (impatient, patient) = tokio::join!(impatient, patient);
     assert!(!impatient.and(patient).unwrap().is_deadlock());
-    assert_eq!(log.events("deadlock").len(), 1);
+    assert_eq!(log.events("deadlock"), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cycle_is_found_past_other_readers_and_reported_once_for_all_its_waiters() {
+async fn a_cycle_is_found_past_other_readers_and_only_the_younger_side_fails() {
     let ((log, _on), locker, both_hold) = (Log::start(), paused(), Barrier::new(2));
     let _bystander = locker.lock_shared(["a"]).label("bystander").await.unwrap();
     let side = async |held, wanted: &str| {
         let body = async |_| {
             both_hold.wait().await;
+            sleep(if held == "a" { MS } else { NO_WAIT }).await;
             let wait = |_| locker.lock([wanted]).wait(2 * SECOND).run(async |_| ());
             join_all((0..100).map(wait)).await
         };
         locker.lock_shared([held]).run(body).await.unwrap()
     };
     let outsider = async {
-        sleep(MS).await;
+        sleep(2 * MS).await;
         locker.lock(["c"]).run(async |_| locker.lock(["b"]).wait(1500 * MS).await).await.unwrap()
     };
-    let (first, _, outsider) = tokio::join!(side("a", "b"), side("b", "a"), outsider);
-    assert!(first[0].as_ref().unwrap_err().is_deadlock() && !outsider.unwrap_err().is_deadlock());
-    let [warning] = &log.events("deadlock")[..] else { panic!("{:?}", log.events("deadlock")) };
-    assert!(!warning.contains("bystander"), "{warning}");
+    let (younger, older, outsider) = tokio::join!(side("a", "b"), side("b", "a"), outsider);
+    let is_victim = |result: &Result<()>| result.as_ref().is_err_and(Error::is_deadlock);
+    assert!(younger.iter().all(is_victim) && !older.iter().any(is_victim));
+    assert!(
+        !outsider.unwrap_err().is_deadlock()
+            && !log.events("deadlock").concat().contains("bystander")
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -60,8 +60,10 @@ fn worker_pool() {
         assert!(text.contains("500 of 500 jobs were done, with 500 calls"), "{text}");
         let most_at_once = text.split_whitespace().last().unwrap().parse().unwrap();
         assert!((2..=5).contains(&most_at_once), "{text}");
+        let millis = text.split_once("That took ").unwrap().1.split(' ').next().unwrap();
+        assert!(millis.parse::<u32>().unwrap() >= 2000, "500 calls need three windows: {text}");
     });
-    assert!(server.keys().is_empty());
+    assert!(server.keys().iter().all(|key| key.ends_with(":rate")));
 }
 
 #[test]
@@ -78,7 +80,7 @@ fn worker_pool_finishes_its_current_jobs_on_sigterm() {
     let is_report =
         |done| report.starts_with(&format!("{done} of 500 jobs were done, with {done} calls"));
     assert!((1..=8).any(is_report), "{report}");
-    assert!(pool.wait().success() && server.keys().is_empty());
+    assert!(pool.wait().success() && server.keys().iter().all(|key| key.ends_with(":rate")));
 }
 
 #[test]

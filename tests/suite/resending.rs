@@ -145,7 +145,7 @@ async fn a_permit_that_is_taken_or_given_back_twice_counts_once() {
     let (server, relay, locker) = relayed().await;
     let other = connect(server.url()).await;
     let (_kept, mut next) = (other.lock_permit("a", 2).await.unwrap(), None);
-    let count = || server.get::<String>(("GET", "lock:a")).lines().count() - 1;
+    let count = || shares(&server, "a");
     let before = server.script_calls();
     let request = locker.lock_permit("a", 2).wait(NO_WAIT);
     let guard = resent(&relay, request, || count() == 2, async || ()).await.unwrap();

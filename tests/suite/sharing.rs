@@ -230,66 +230,48 @@ async fn a_renewal_never_brings_an_evicted_share_back() {
 }
 
 #[tokio::test]
-async fn a_renewal_finds_its_share_wherever_that_lies_in_a_large_value() {
+async fn a_key_ends_with_its_last_share_even_if_a_longer_one_has_left() {
     let server = Server::start();
-    let locker = connect(server.url()).await;
-    // The script reads 2,048 bytes at the end of its search, which may cut the share anywhere.
-    let mut guards = Vec::new();
-    for before in (1850..2060).step_by(3) {
-        let row = format!("00000000-1 1 1 web-1 {} 1800000600000\n", "x".repeat(before - 69));
-        let value = format!("batchlock/2 shared 1800000600000\n{row}");
-        server.run(("SET", format!("lock:{before}"), value, "PX", 600_000));
-        guards.push(locker.lock_shared([before]).lease(SHORT_LEASE).await.unwrap());
-    }
-    let longest_row = locker.lock_shared(["a"]).label("\n".repeat(4096));
-    guards.push(longest_row.lease(SHORT_LEASE).await.unwrap());
-    assert_eq!(kind(locker.lock([1850]).wait(SHORT_LEASE * 3 / 2).await), Busy);
-    try_join_all(guards.into_iter().map(Guard::release)).await.unwrap();
-}
-
-#[tokio::test]
-async fn shares_are_kept_in_order_but_renewed_in_any() {
-    let server = Server::start();
-    let locker = connect(server.url()).await;
-    let guard = locker.lock_shared(["a"]).lease(SHORT_LEASE).await.unwrap();
-    // Its share is now the last, and belongs before all these.
-    let others = "ffffffff-1 1 1 web-1 reader 9999999999999\n".repeat(200);
-    let script = "local text = redis.call('GET', KEYS[1]) \
-        redis.call('SET', KEYS[1], text:sub(1, 33) .. ARGV[1] .. text:sub(34), 'KEEPTTL')";
-    server.run(("EVAL", script, 1, "lock:a", others));
-    assert_eq!(kind(locker.lock(["a"]).wait(SHORT_LEASE * 3 / 2).await), Busy);
+    let [long, short] = lockers(server.url()).await;
+    let guard = long.lock_shared(["a"]).await.unwrap();
+    let _short = short.lock_shared(["a"]).lease(60 * SECOND).await.unwrap();
     guard.release().await.unwrap();
-
-    let readers: [_; 40] = lockers(server.url()).await;
-    let readers = readers.each_ref().map(|it| it.lock_shared(["b"]).label("x".repeat(99)));
-    let _guards = try_join_all(readers.map(IntoFuture::into_future)).await.unwrap();
-    let value: String = server.get(("GET", "lock:b"));
-    assert!(value.lines().count() == 41 && value.lines().skip(1).is_sorted_by_key(|it| &it[..8]));
-    let holders = locker.holders(["b"]).await.unwrap();
-    assert!(holders.is_sorted_by_key(batchlock::Holder::acquired_at));
+    assert!((30_000..=60_001).contains(&ttl_ms(&server, "a")));
 }
 
 #[tokio::test]
-async fn a_thousand_lockers_share_one_key() {
+async fn a_key_has_room_for_a_hundred_thousand_permits_and_no_more() {
     let server = Server::start();
-    let value = |count: usize| {
-        let id = |it| format!("{:08x}{it:016x}", it * (u32::MAX as usize / count));
-        let row = |it| format!("{}-1 1800000000000 {it} web-1 reader 1800000600000\n", id(it));
-        String::from("batchlock/2 shared 1800000600000\n") + &String::from_iter((0..count).map(row))
-    };
-    // A test has too few sockets for a thousand real ones. The benchmarks have them.
-    server.run(("SET", "lock:a", value(998), "PX", 600_000));
-    server.add_user(false);
-    let least_rights = connect(testkit::as_user(&server.url())).await;
-    let [locker] = lockers(server.url()).await;
-    let readers = [&locker, &least_rights].map(|it| it.lock_shared(["a"]).lease(SHORT_LEASE));
-    let readers = try_join_all(readers.map(IntoFuture::into_future)).await.unwrap();
-    assert_eq!(kind(locker.lock(["a"]).wait(SHORT_LEASE * 3 / 2).await), Busy);
-    assert_eq!(locker.holders(["a"]).await.unwrap().len(), 1000);
-    try_join_all(readers.into_iter().map(Guard::release)).await.unwrap();
-    assert_eq!(server.get::<String>(("GET", "lock:a")), value(998));
-    let can_ask = server.get::<bool>(("EVAL", "return redis.acl_check_cmd ~= nil", 0));
-    assert_eq!(server.calls("setrange") > 0, can_ask, "a renewal edits its row in place");
+    for locker in [connect(server.url()).await, builder().in_memory().unwrap()] {
+        let permit = || locker.lock_permit("a", u32::MAX);
+        let mut guards = Vec::new();
+        for _ in 0..100 {
+            guards.extend(try_join_all((0..1000).map(|_| permit().into_future())).await.unwrap());
+        }
+        assert_eq!(kind(permit().wait(NO_WAIT).await), Busy);
+        let next = enqueue(&locker, permit()).await;
+        guards.pop();
+        let _last = soon(next).await.unwrap().unwrap();
+        let holders = locker.holders(["a"]).await.unwrap();
+        assert!(
+            holders.len() == 100_000 && holders.is_sorted_by_key(batchlock::Holder::acquired_at)
+        );
+        assert_eq!(locker.force_release(["a"]).await.unwrap(), 1);
+        assert!(held_keys(&locker).await.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn the_shares_of_thousands_of_dead_holders_are_all_dropped() {
+    let (server, relay, doomed) = relayed().await;
+    let locker = connect(server.url()).await;
+    let _alive = locker.lock_permit("a", 2501).await.unwrap();
+    let permit = |_| doomed.lock_permit("a", 2501).lease(3 * SECOND).into_future();
+    let _guards = try_join_all((0..2500).map(permit)).await.unwrap();
+    relay.cut();
+    soon(async { while locker.holders(["a"]).await.unwrap().len() > 1 {} }).await;
+    let _next = locker.lock_permit("a", 2).wait(NO_WAIT).await.unwrap();
+    assert_eq!(server.get::<usize>(("ZCARD", "lock:a")), 5);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@
 use std::time::{Duration, SystemTime};
 
 use batchlock::ErrorKind::{Busy, Lost};
-use batchlock::{Holder, Locker, Mode};
+use batchlock::{Holder, Locker, Mode, Permit};
 use testkit::{Cluster, Server, eventually};
 
 use crate::support::*;
@@ -100,11 +100,7 @@ async fn each_released_formats_locks_are_listed_respected_and_freed() {
                     .all(|it| (it.key(), it.pid(), it.host()) == (key, Some(pid), Some("vm")))
             );
 
-            let mode = expected[0].0;
-            assert_eq!(
-                available(&locker, key).await,
-                [false, mode == Mode::Shared, false, mode == Mode::Permit]
-            );
+            assert_eq!(available(&locker, key).await, [false; 4]);
             assert_eq!(server.get::<String>(("GET", &name)), value);
             assert_eq!(locker.force_release([key]).await.unwrap(), 1);
             assert_eq!(available(&locker, key).await, [true; 4]);
@@ -204,7 +200,7 @@ ffeeddccbbaa998877665544-2 1500000000456 72 web-2  1500000300000
 ";
 
 #[tokio::test]
-async fn shared_and_permit_records_are_read() {
+async fn shares_of_format_2_are_read_and_shared_with_nobody() {
     let server = Server::start();
     let locker = connect(server.url()).await;
     for (name, mode) in [("permit", Mode::Permit), ("shared", Mode::Shared)] {
@@ -222,37 +218,134 @@ async fn shared_and_permit_records_are_read() {
         assert!((250 * SECOND..=300 * SECOND).contains(&two.ttl().unwrap()));
 
         assert_fails(locker.try_lock(["a"]).await, Busy, "pid 72 on web-2");
-        assert_eq!(kind(locker.lock_permit("a", 2).wait(NO_WAIT).await), Busy);
-        let third = if mode == Mode::Shared {
-            locker.lock_shared(["a"])
-        } else {
-            locker.lock_permit("a", 3)
-        };
-        let third = third.wait(NO_WAIT).await.unwrap();
-        assert_eq!(locker.holders(["a"]).await.unwrap().len(), 3);
-        third.release().await.unwrap();
-        let left: String = server.get(("GET", "lock:a"));
-        let live = SHARES.split_inclusive('\n').filter(|line| !line.contains("dead"));
-        assert_eq!(left, String::from_iter(live).replace("permit", name));
-        assert!((500_000..=601_000).contains(&server.get::<u64>(("PTTL", "lock:a"))));
+        assert_eq!(available(&locker, "a").await, [false; 4]);
+        assert_eq!(locker.force_release(["a"]).await.unwrap(), 1);
+        assert!(server.keys().is_empty());
     }
 }
 
 #[tokio::test]
-async fn shared_and_permit_records_are_written() {
+async fn a_share_of_format_2_that_comes_during_a_force_release_stays() {
+    let (server, relay, locker) = relayed().await;
+    server.run(("SET", "lock:a", SHARES, "PX", 600_000));
+    let newcomer = "aaaaaaaaaaaaaaaaaaaaaaaa-1 1500000000789 73 web-3 new 1500000400000\n";
+    locker.ping().await.unwrap();
+    let before = server.script_calls();
+    relay.hold_replies();
+    let join = async {
+        eventually("the holders have been read", || server.script_calls() > before).await;
+        server.run(("APPEND", "lock:a", newcomer));
+        relay.mend();
+    };
+    assert_eq!(tokio::join!(locker.force_release(["a"]), join).0.unwrap(), 1);
+    let left: String = server.get(("GET", "lock:a"));
+    assert_eq!(left, format!("batchlock/2 permit 1500000400000\n{newcomer}"));
+    assert!((300_000..=400_001).contains(&server.get::<u64>(("PTTL", "lock:a"))));
+}
+
+/// The addresses of two owners, worked out with another implementation of SHA-1.
+const ADDRESS_7: i64 = 1_000_000_205_181_958;
+const ADDRESS_9: i64 = 1_000_000_210_771_973;
+/// Each key's members with their scores, as format 3 has them. Their clock is years from this one's.
+const FORMAT_3: [(&str, &[(i64, &str)]); 3] = [
+    (
+        "shared",
+        &[
+            (-ADDRESS_9, "00112233445566778899aabb-9 1 1500000000123 71 web-1 two\nlines"),
+            (-1, "batchlock/3 shared"),
+            (1_500_000_600_000, "00112233445566778899aabb-9"),
+        ],
+    ),
+    (
+        "permit",
+        &[
+            (-ADDRESS_7, "00112233445566778899aabb-7 5 1499999000123 70 web-0 shop::dead"),
+            (-ADDRESS_9, "00112233445566778899aabb-9 2 1500000000123 71 web-1 two\nlines"),
+            (-7, "batchlock/3 permit"),
+            (1_499_999_999_999, "00112233445566778899aabb-7"),
+            (1_500_000_600_000, "00112233445566778899aabb-9"),
+        ],
+    ),
+    (
+        "rate",
+        &[
+            (-9, "batchlock/3 rate"),
+            (1_500_000_300_000, "+1500000300000 7"),
+            (1_500_000_600_000, "00112233445566778899aabb-9 2 599877 71 web-1 two\nlines"),
+        ],
+    ),
+];
+
+#[tokio::test]
+async fn shares_of_format_3_are_listed_respected_and_freed() {
     let server = Server::start();
     let locker = connect(server.url()).await;
-    let _guard = locker.lock_shared(["a"]).permit("b", 2).label("x\n\\").await.unwrap();
-    for (key, mode) in [("lock:a", "shared"), ("lock:b", "permit")] {
-        let value: String = server.get(("GET", key));
-        let words = Vec::from_iter(value.split_inclusive('\n').flat_map(|line| line.split(' ')));
-        let ["batchlock/2", name, latest, owner, time, pid, _host, r"x\n\\", expiry] = words[..]
-        else {
-            panic!("{value}")
-        };
-        assert_eq!((name, latest, owner.find('-'), time.len()), (mode, expiry, Some(24), 13));
-        assert_eq!((pid.parse(), expiry.len()), (Ok(std::process::id()), 14));
+    for (key, members) in FORMAT_3 {
+        server.run(("ZADD", format!("lock:{key}"), members));
+        server.run(("PEXPIRE", format!("lock:{key}"), 600_000));
     }
+    let holders = locker.list("", 9).await.unwrap();
+    let seen = Vec::from_iter(holders.iter().map(|it| (it.mode(), it.weight(), it.pid())));
+    let expected = [
+        (Mode::Permit, 2, Some(71)),
+        (Mode::Rate, 7, None),
+        (Mode::Rate, 2, Some(71)),
+        (Mode::Shared, 1, Some(71)),
+    ];
+    assert_eq!(seen, expected);
+    let acquired = SystemTime::UNIX_EPOCH + Duration::from_millis(1_500_000_000_123);
+    for holder in holders.iter().filter(|it| it.pid().is_some()) {
+        assert_eq!((holder.label(), holder.acquired_at()), (Some("two\nlines"), Some(acquired)));
+    }
+    assert_eq!(available(&locker, "shared").await, [false, true, false, false]);
+    assert_eq!(available(&locker, "permit").await, [false, false, false, true]);
+    let spend = |weight| {
+        locker.lock_permits(Permit::new("rate", 10).per(SECOND).weight(weight)).wait(NO_WAIT)
+    };
+    let pause = spend(2).await.unwrap_err().retry_after().unwrap();
+    assert!((250 * SECOND..=300 * SECOND).contains(&pause) && spend(1).await.is_ok());
+    assert_eq!(locker.force_release(["permit", "rate", "shared"]).await.unwrap(), 3);
+    assert!(server.keys().is_empty());
+}
+
+#[tokio::test]
+async fn shares_are_written_in_format_3() {
+    let server = Server::start();
+    let (locker, permit) = (connect(server.url()).await, |key| Permit::new(key, 9).weight(4));
+    let request =
+        locker.lock_shared(["a"]).permits(permit("b")).permits(permit("c").per(600 * SECOND));
+    let _guard = request.label("x\n\\").await.unwrap();
+    for (key, mode, weight) in
+        [("lock:a", "shared", 1), ("lock:b", "permit", 4), ("lock:c", "rate", 4)]
+    {
+        let members: Vec<(String, f64)> = server.get(("ZRANGE", key, 0, -1, "WITHSCORES"));
+        let [texts @ .., header, (last, expiry)] = &members[..] else { panic!("{members:?}") };
+        let text = texts.first().map_or(last, |(text, _)| text);
+        let [owner, stored_weight, time, pid, _host, "x\n\\"] =
+            text.split(' ').collect::<Vec<_>>()[..]
+        else {
+            panic!("{text}")
+        };
+        assert_eq!(*header, (format!("batchlock/3 {mode}"), -f64::from(weight)));
+        assert_eq!(
+            (owner.find('-'), stored_weight.parse(), pid.parse()),
+            (Some(24), Ok(weight), Ok(std::process::id()))
+        );
+        assert!(if mode == "rate" { time == "600000" } else { time.len() == 13 && last == owner });
+        assert!(*expiry > 1e12 && server.get::<i64>(("PTTL", key)) > 500_000);
+    }
+}
+
+#[tokio::test]
+async fn a_sorted_set_of_another_program_is_foreign_and_is_left_alone() {
+    let server = Server::start();
+    let locker = connect(server.url()).await;
+    server.run(("ZADD", "lock:a", 1, "theirs", 2, "too"));
+    server.run(("PEXPIRE", "lock:a", 600_000));
+    assert_eq!(available(&locker, "a").await, [false; 4]);
+    let rate = locker.lock_permits(Permit::new("a", 9).per(SECOND)).wait(NO_WAIT);
+    assert_fails(rate.await, Busy, "not a string");
+    assert_eq!(server.get::<u8>(("ZCARD", "lock:a")), 2);
 }
 
 #[tokio::test]

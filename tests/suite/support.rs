@@ -112,6 +112,11 @@ pub fn queues(server: &Server) -> usize {
     server.get::<Vec<Vec<u8>>>(("HKEYS", QUEUES)).iter().filter(|field| field[0] != 0xff).count()
 }
 
+/// How many holders a shared or permit key has.
+pub fn shares(server: &Server, key: &str) -> usize {
+    server.get(("ZCOUNT", format!("lock:{key}"), "(0", "+inf"))
+}
+
 pub fn subscribers(server: &Server) -> usize {
     server.get::<Vec<String>>(("PUBSUB", "CHANNELS", "lock:*")).len()
 }

@@ -57,8 +57,7 @@ fn each_documented_right_that_is_missing_is_named_alone() {
         (output.status.success(), String::from_utf8(output.stdout).unwrap())
     };
     assert!(check_without("").0 && rights.len() > 20);
-    let is_old = server.info::<String>("redis_version").unwrap().starts_with("6.");
-    for right in rights.iter().filter(|right| !(is_old && right.ends_with("etrange"))) {
+    for right in &rights {
         let (is_sound, text) = check_without(right);
         let named =
             rights.iter().filter(|it| text.split([' ', ',', '\n']).any(|word| word == **it));

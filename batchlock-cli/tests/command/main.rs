@@ -3,6 +3,7 @@
 mod check;
 mod exclusion;
 mod inspect;
+mod permits;
 mod quorum;
 mod recovery;
 mod run;

@@ -49,6 +49,7 @@ pub(crate) struct ReplicatedStore<P> {
 enum Task<P> {
     Submitted(P),
     Heartbeat(Option<Slot>),
+    Probe,
     /// Nothing depends on its result. It is pending only so that closing waits for it.
     Background,
 }
@@ -60,6 +61,7 @@ pub(crate) enum Finished<P> {
     Direct(P, DirectAnswer),
     /// A heartbeat has failed, so nothing will make up for a lost wake-up of these keys.
     FailedHeartbeat(Vec<Key>),
+    FailedProbe,
 }
 
 impl<P> ReplicatedStore<P> {
@@ -192,7 +194,7 @@ impl<P> ReplicatedStore<P> {
         for op in probes {
             let piece = |keys: &[Key]| Op { keys: keys.into(), action: op.action.clone() }.into();
             let pieces = op.keys.chunks(KEYS_PER_CALL).map(piece);
-            self.dispatch.submit(Task::Background, pieces, ResendPolicy::OneTry, now);
+            self.dispatch.submit(Task::Probe, pieces, ResendPolicy::OneTry, now);
         }
     }
 
@@ -390,7 +392,8 @@ impl<P> ReplicatedStore<P> {
                         return Some(Finished::FailedHeartbeat(unchecked));
                     }
                 }
-                (Task::Background, _) => {}
+                (Task::Probe, Err(_)) => return Some(Finished::FailedProbe),
+                (Task::Probe | Task::Background, _) => {}
             }
         }
     }

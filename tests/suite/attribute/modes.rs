@@ -82,3 +82,31 @@ async fn a_body_that_reads_a_key_cannot_call_one_that_writes_it() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_permit_takes_a_weight_and_a_window() {
+    struct Job {
+        gigabytes: u32,
+    }
+    #[locked(permit = "gpu", limit = 80, weight = job.gigabytes)]
+    async fn train(job: Job) -> Result<u32> {
+        Ok(global()?.holders(["gpu"]).await?[0].weight() + job.gigabytes)
+    }
+    #[locked(weight = tokens, per = "1h", keys = "chat:{id}", permit = "llm", limit = 90_000, wait = "0s")]
+    async fn answer(id: u8, tokens: u32) -> Result<String> {
+        modes().await
+    }
+    #[locked(permit = "cron", limit = 1, per = window, wait = "0s", blocking)]
+    fn tick(window: std::time::Duration) -> Result<()> {
+        Ok(())
+    }
+    isolated(async {
+        assert_eq!(assert_send(train(Job { gigabytes: 24 })).await.unwrap(), 48);
+        assert_eq!(answer(1, 60_000).await.unwrap(), "chat:1 Exclusive, llm Rate");
+        assert!(answer(2, 30_001).await.unwrap_err().retry_after().is_some());
+        assert_eq!(kind(answer(2, 90_001).await), InvalidInput);
+        assert!(tick(600 * SECOND).is_ok() && tick(600 * SECOND).is_err());
+        global().unwrap().force_release(["cron", "llm"]).await.unwrap();
+    })
+    .await;
+}

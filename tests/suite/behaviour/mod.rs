@@ -50,6 +50,7 @@ macro_rules! on_a_quorum {
 
 mod admin;
 mod detaching;
+mod downgrading;
 mod errors;
 pub mod keeping;
 mod leases;
@@ -59,3 +60,5 @@ mod modes;
 mod nested_modes;
 mod nesting;
 pub mod picking;
+mod rates;
+mod weights;

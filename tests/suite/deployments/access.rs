@@ -1,6 +1,7 @@
 //! ACLs, and first connections.
 
-use batchlock::ErrorKind::{Rejected, Unavailable};
+use batchlock::ErrorKind::{Busy, Rejected, Unavailable};
+use batchlock::Permit;
 use testkit::{Cluster, Relay, Server, as_user, eventually, soon};
 use tokio::io::AsyncWriteExt;
 
@@ -19,11 +20,7 @@ async fn use_everything(url: String) {
     let login = || builder().credentials("app", "secret").connect(&url);
     let (one, other) = (login().await.unwrap(), login().await.unwrap());
     let guard = one.lock(numbered(20)).lease(SHORT_LEASE).await.unwrap();
-    assert_fails(
-        other.lock(["key:1"]).wait(SHORT_LEASE).await,
-        batchlock::ErrorKind::Busy,
-        "key:1",
-    );
+    assert_fails(other.lock(["key:1"]).wait(SHORT_LEASE).await, Busy, "key:1");
     let waiter = enqueue(&other, other.lock(numbered(5))).await;
     guard.release().await.unwrap();
     let _guard = soon(waiter).await.unwrap().unwrap();
@@ -31,6 +28,8 @@ async fn use_everything(url: String) {
     assert_eq!(held_keys(&one).await.len(), 6);
     let mixed = one.lock_shared(["a"]).permit("b", 1).lease(SHORT_LEASE).await.unwrap();
     assert!(other.lock_permit("b", 1).wait(SHORT_LEASE).await.is_err() && !mixed.is_lost());
+    let rate = || one.lock_permits(Permit::new("c", 1).per(600 * SECOND)).wait(NO_WAIT);
+    assert!(rate().await.is_ok() && rate().await.is_err());
     assert_eq!(one.force_release(["marker", "key:1", "a"]).await.unwrap(), 3);
 }
 
@@ -42,6 +41,30 @@ async fn the_least_documented_rights_are_enough_for_everything() {
     }
     tokio::join!(use_everything(server.url()), use_everything(cluster.url()));
     assert_eq!(server.calls("publish") + server.calls("subscribe"), 0);
+}
+
+#[tokio::test]
+async fn without_sorted_sets_exclusive_keys_work_and_shares_name_the_rights_to_add() {
+    let server = Server::start();
+    let rules = Vec::from_iter(documented_rules(0).into_iter().filter(|it| !it.starts_with("+z")));
+    server.run(("ACL", "SETUSER", "app", rules));
+    let (limited, other) = (connect(as_user(&server.url())).await, connect(server.url()).await);
+    let reader = other.lock_shared(["a"]).await.unwrap();
+    assert_eq!(kind(limited.try_lock(["a"]).await), Busy);
+    for key in ["a", "z"] {
+        let (denied, beside) = tokio::join!(limited.lock(["b"]).shared([key]), limited.lock(["c"]));
+        assert_fails(denied, Rejected, "+zadd +zrem +zrange +zscore +zcard");
+        beside.unwrap().release().await.unwrap();
+        eventually("nothing is left", || server.keys() == ["lock:a"]).await;
+    }
+    let waiter = enqueue(&limited, limited.lock(["a"])).await;
+    eventually("it waits", || rows(&server, "a") == 1).await;
+    reader.release().await.unwrap();
+
+    let writer = soon(waiter).await.unwrap().unwrap();
+    let _reader = writer.lend(limited.lock_shared(["a"])).await.unwrap();
+    assert_fails(writer.release().await, Rejected, "+zadd");
+    assert_eq!(kind(other.try_lock(["a"]).await), Busy, "a failed downgrade has freed the key");
 }
 
 #[tokio::test]

@@ -19,18 +19,20 @@ async fn without_eviction_acquires_are_rejected_while_holds_go_on() {
 }
 
 #[tokio::test]
-async fn rows_are_renewed_and_removed_though_that_rewrites_their_key() {
+async fn shares_are_renewed_downgraded_and_removed_though_that_writes_to_their_key() {
     let server = Server::start();
-    // With the least rights a renewal rewrites the whole value, and with more only its own share.
     server.add_user(false);
     let (one, other) =
         (connect(server.url()).await, connect(testkit::as_user(&server.url())).await);
     let permit = |locker: &batchlock::Locker| locker.lock_permit("a", 3).lease(SHORT_LEASE);
-    let guards = [permit(&one).await.unwrap(), permit(&other).await.unwrap()];
+    let writer = one.lock(["b"]).lease(SHORT_LEASE).await.unwrap();
+    let reader = writer.lend(one.lock_shared(["b"])).await.unwrap();
+    let guards = [permit(&one).await.unwrap(), permit(&other).await.unwrap(), reader];
     server.run(("CONFIG", "SET", "maxmemory", 1));
     assert_fails(permit(&one).await, Rejected, "OOM");
-    let renewals = server.calls("pexpire");
-    eventually("they outlast their lease", || server.calls("pexpire") >= renewals + 8).await;
+    writer.release().await.unwrap();
+    let renewals = server.calls("zadd");
+    eventually("they outlast their lease", || server.calls("zadd") >= renewals + 12).await;
     for guard in guards {
         guard.release().await.unwrap();
     }

@@ -45,6 +45,9 @@ async fn keys_become(server: &Server, keys: &[&str]) {
     eventually("the keys are restored", || server.keys() == keys).await;
 }
 
+/// A key's value, or the texts of its shares with a line for each.
 fn record(server: &Server, key: &str) -> String {
-    server.get::<Option<String>>(("GET", format!("lock:{key}"))).unwrap_or_default()
+    let read = "local texts = redis.pcall('ZRANGE', KEYS[1], '-inf', '-1e15', 'BYSCORE') \
+                return texts.err and redis.call('GET', KEYS[1]) or table.concat(texts, '\\n')";
+    server.get(("EVAL", read, 1, format!("lock:{key}")))
 }

@@ -84,10 +84,8 @@ async fn ten_thousand_keys_and_a_thousand_permits_are_restored() {
     let permits = (0..1000).map(|_| locker.lock_permit("p", 1000).into_future());
     let permits = futures_util::future::try_join_all(permits).await.unwrap();
     server.restart();
-    eventually("all are back", || {
-        server.keys().len() == 10_001 && record(&server, "p").lines().count() == 1001
-    })
-    .await;
+    eventually("all are back", || server.keys().len() == 10_001 && shares(&server, "p") == 1000)
+        .await;
     wide.release().await.unwrap();
     futures_util::future::try_join_all(permits.into_iter().map(Guard::release)).await.unwrap();
     assert!(server.keys().is_empty());

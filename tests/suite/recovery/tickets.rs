@@ -90,7 +90,7 @@ async fn a_restart_between_the_steps_of_detaching_a_shared_key_is_no_loss() {
     let other = builder().grace(NO_WAIT).connect(server.url()).await.unwrap();
     let (reader, guard) =
         (locker.lock_shared(["a"]).await.unwrap(), locker.lock_shared(["a"]).await.unwrap());
-    let holders = |server: &Server| record(server, "a").lines().count() - 1;
+    let holders = |server: &Server| shares(server, "a");
     relay.hold_replies();
     let (ticket, ()) = tokio::join!(biased; guard.detach(LONG), async {
         eventually("the share is copied", || holders(&server) == 2).await;

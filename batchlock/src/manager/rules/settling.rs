@@ -101,6 +101,7 @@ impl Manager {
         let (purpose, result) = match finished {
             Finished::Operation(purpose, result) => (purpose, result),
             Finished::Direct(purpose, answer) => return self.finish_direct(purpose, answer),
+            Finished::FailedProbe => return self.deadlocks.search_soon(self.now),
             // Ending the keys' refusals makes their waiters poll.
             Finished::FailedHeartbeat(keys) => {
                 return keys.iter().for_each(|key| _ = self.table.lapse(key, self.now));

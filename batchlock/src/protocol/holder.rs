@@ -10,7 +10,8 @@ use super::mode::Mode;
 ///
 /// A permit key has one holder for each permit, and a shared key one for each locker that reads it.
 /// That one is named after the locker's first reader. A rate has one for each grant that is still
-/// within its window. If it has over 640, the older ones are merged, and name no process.
+/// within its window. Tries that asked together count as one. If a rate has over 640, the older
+/// ones are merged, and name no process.
 ///
 /// A key set by another client or by [`try_set`](crate::Locker::try_set) is *foreign*: it has a
 /// [`value`](Self::value) but no host, process, label or start time.

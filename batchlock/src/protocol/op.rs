@@ -248,6 +248,12 @@ impl Action {
         )
     }
 
+    /// Whether it gives keys to another token in the mode that they have, as a detach does.
+    pub(crate) fn is_detaching(&self) -> bool {
+        let Self::Acquire(Acquire { take: Take::Move(source, _), .. }) = self else { return false };
+        source.kind != MoveKind::Downgrade
+    }
+
     /// Whether it is an acquire that may be in one call with another acquire of the same key.
     pub(crate) fn is_stackable_acquire(&self) -> bool {
         matches!(self, Self::Acquire(Acquire { take: take @ Take::All(_), .. }) if take.has_shares())

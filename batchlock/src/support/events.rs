@@ -48,7 +48,8 @@ pub(crate) fn long_wait(
 
 pub(crate) fn deadlock(label: &str, key: &str, cycle: Option<&str>, waited_ms: u64) {
     let cycle = cycle.map(display);
-    let message = "nested requests waited for each other, so this one fails; name their keys in one batch";
+    let message =
+        "nested requests waited for each other, so this one fails; name their keys in one batch";
     warn!(target: TARGET, event = "deadlock", label, key, waited_ms, cycle, "{message}");
 }
 

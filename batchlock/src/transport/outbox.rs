@@ -80,11 +80,30 @@ impl Outbox {
     }
 
     pub(crate) fn unstage(&mut self, now: Instant) {
+        if self.staged.iter().any(|fragment| fragment.op.action.is_detaching()) {
+            self.put_rows_behind_detaches();
+        }
         while let Some(mut fragment) = self.staged.pop_front() {
             fragment.tag.node = (!fragment.kind().is_upkeep())
                 .then(|| self.order.enter(&fragment.op.keys, fragment.is_row()));
             self.schedule(fragment, now);
         }
+    }
+
+    /// No acquire can follow a detach in its call. A row that went ahead of the detach would be withdrawn
+    /// a round trip before its waiter asked, and later readers could enter meanwhile.
+    fn put_rows_behind_detaches(&mut self) {
+        let mut staged = Vec::from_iter(self.staged.drain(..).enumerate());
+        let mut last_detach = HashMap::<Key, usize>::default();
+        for (index, Fragment { op, .. }) in staged.iter().filter(|it| it.1.op.action.is_detaching())
+        {
+            last_detach.extend(op.keys.iter().map(|key| (key.clone(), *index)));
+        }
+        staged.sort_by_key(|(index, fragment)| {
+            let detach = last_detach.get(&fragment.op.keys[0]).filter(|_| fragment.is_row());
+            (*detach.unwrap_or(index), detach.is_some())
+        });
+        self.staged.extend(staged.into_iter().map(|(_, fragment)| fragment));
     }
 
     /// Whether an operation on `keys` may leave at once, outside the order: nothing that is in the

@@ -9,6 +9,10 @@ use super::{MS, NEVER, NODES, Run, Sabotage, Step, World};
 use crate::manager::{Disposal, Ending, Goal, Output, Report};
 use crate::protocol::{Error, ErrorKind, Key, RequestedMode, Ticket, Token};
 
+/// After this long, no guard is detached. A resume begins a new tree of requests, so in some runs they
+/// would multiply for ever.
+const GROWTH: Duration = Duration::from_secs(60);
+
 impl World {
     /// A body waits for its nested requests. A cancelled one does not, so they outlive it. Nor does one
     /// that downgrades its keys, by leaving them to readers.
@@ -35,6 +39,7 @@ impl World {
         // The time that has passed may have granted it.
         self.tell(id.0, |_| ());
         self.collect_outputs();
+        let may_grow = self.now < self.started + GROWTH;
         let Some(request) = self.requests.live.get_mut(&id) else { return };
         let mut ending = Ending::default();
         let is_over = request.grant.as_mut().zip(part.as_ref()).is_none_or(|(grant, key)| {
@@ -48,7 +53,7 @@ impl World {
             let result = ending.result_id(id.1);
             let (token, ttl) =
                 (Token(u64::MAX - result.0), if self.has_faults { DETACHED_TTL } else { NEVER });
-            let detaches = self.is_mixed(3);
+            let detaches = self.is_mixed(3) && may_grow;
             ending.disposal =
                 if detaches { Disposal::Detach(token, ttl) } else { Disposal::Release };
             let resume = (wants, self.identities[id.0].owner(token));

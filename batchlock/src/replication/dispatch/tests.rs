@@ -2,8 +2,8 @@ use std::time::{Duration, Instant};
 
 use super::{Dispatch, DispatchSettings};
 use crate::protocol::{
-    Action, Admin, Error, ErrorKind, Fault, HolderId, Mode, Op, Reply, RequestId, Take, Token,
-    Verdict,
+    Action, Admin, Error, ErrorKind, Fault, HolderId, Mode, Op, Priority, Reply, RequestId, SetRow,
+    Source, Take, Token, Verdict,
 };
 use crate::replication::answer::Failure;
 use crate::replication::pending::ResendPolicy;
@@ -136,6 +136,19 @@ fn an_acquire_shares_a_call_with_the_release_before_it_but_not_the_one_after() {
     rig.reply(first);
     assert!(rig.dispatch.has_calls());
     rig.expect(["bcc"]);
+}
+
+#[test]
+fn a_row_stays_until_the_call_of_an_acquire_that_follows_a_detach() {
+    let (mut rig, source) = (Rig::new(), Source::of("old".into()));
+    rig.submit(1, Op::hand_over(keys("ab"), Mode::Shared, source, (Token(1), LEASE), "".into()));
+    rig.submit(2, acquire("b", 2));
+    let withdrawal = Action::SetRow(SetRow::Withdraw { priority: Priority(2), is_last: false });
+    rig.submit(3, Op::on(key("b"), withdrawal.clone()));
+    rig.submit(4, Op::on(key("c"), withdrawal));
+    let [detach] = rig.expect(["cab"]);
+    rig.reply(detach);
+    rig.expect(["bb"]);
 }
 
 #[test]

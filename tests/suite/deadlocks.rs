@@ -14,11 +14,14 @@ use crate::support::*;
 async fn nest(members: Vec<(Request, Request)>) -> Vec<Result<()>> {
     let (outer, inner): (Vec<_>, Vec<_>) = members.into_iter().unzip();
     let guards = try_join_all(outer.into_iter().map(Request::into_future)).await.unwrap();
-    let member = async |(number, (guard, inner)): (u32, (batchlock::Guard, Request))| {
-        sleep(number * 10 * MS).await;
-        guard.lend(inner.run(async |_| ())).await
-    };
-    join_all((0..).zip(guards.into_iter().zip(inner)).map(member)).await
+    let mut waits = Vec::new();
+    for (number, (guard, inner)) in (0u32..).zip(guards.into_iter().zip(inner)) {
+        waits.push(async move {
+            sleep(number * 10 * MS).await;
+            guard.lend(inner.run(async |_| ())).await
+        });
+    }
+    join_all(waits).await
 }
 
 /// Member `n` holds `key:n`, and wants the key of the member that `next` gives.

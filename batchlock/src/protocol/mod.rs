@@ -32,7 +32,7 @@ pub(crate) use self::op::{
     Acquire, Action, Admin, Heartbeat, IfRefused, Op, Release, Renew, SetRow, Share, Take,
 };
 pub(crate) use self::priority::Priority;
-pub(crate) use self::probe::{ChainLink, Probe, SendProbe, Seniority};
+pub(crate) use self::probe::{ChainLink, Probe, SendProbe, Seniority, WantedKeys};
 pub(crate) use self::recovery::{
     Generation, Incarnation, Issuer, LeaseFences, LeaseRecord, MoveKind, Provenance, Source,
     Ticket, VoterTrust,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::identity::{Process, RequestId};
 use super::keys::{Key, Keys};
-use super::mode::RequestedModes;
+use super::mode::{RequestedMode, RequestedModes};
 use super::priority::Priority;
 
 /// Follows a chain of waits from locker to locker. If it comes back to its origin, that chain is a cycle.
@@ -21,6 +21,9 @@ pub(crate) struct Probe {
     /// The origin waits for the first link's key, and each link's waiter for the next link's.
     pub(crate) path: Vec<ChainLink>,
 }
+
+/// The keys that a chain's last waiter wants from another locker, each with its mode.
+pub(crate) type WantedKeys = Vec<(Key, RequestedMode)>;
 
 /// Names a nested waiter, and orders it among those of all lockers. The oldest is the least.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

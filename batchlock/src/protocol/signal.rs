@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use super::identity::Token;
 use super::keys::Key;
-use super::mode::RequestedMode;
 use super::priority::Priority;
-use super::probe::Probe;
+use super::probe::{Probe, WantedKeys};
 use super::slot::ServerId;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -17,7 +16,7 @@ pub(crate) enum Signal {
     /// This locker's bid has been granted the key with this fence, and its row is gone.
     BidWon { key: Key, token: Token, fence: u64 },
     /// Another locker's waiter wants these keys, in these modes, and this locker holds them.
-    Probed(Arc<Probe>, Vec<(Key, RequestedMode)>),
+    Probed(Arc<Probe>, WantedKeys),
     /// Wake-ups have started or stopped arriving from a server.
     Listening(ServerId, bool),
     /// A connection has ended or a grace has begun, so the server may have lost keys. It is `None`

@@ -10,7 +10,7 @@ use super::quorum::Quorum;
 use super::refusal::Origin;
 use crate::protocol::{
     Acquire, Action, Admin, Generation, Identity, Key, Keys, Mode, Observation, Probe, Renew,
-    RequestedMode, Token, Usage, Verdict,
+    Token, Usage, Verdict, WantedKeys,
 };
 use crate::transport::Partition;
 
@@ -25,7 +25,7 @@ pub(crate) enum Notice {
         fence: u64,
     },
     /// Another locker's waiter wants these keys, which this locker holds.
-    Probed(Arc<Probe>, Vec<(Key, RequestedMode)>),
+    Probed(Arc<Probe>, WantedKeys),
     /// Wake-ups for these keys may have been missed.
     WakeUpAll(Partition, Origin),
     /// A heartbeat has found that a key still has no room for this locker.

@@ -9,7 +9,7 @@ use super::suspects::{BodyId, Suspects, bodies};
 use crate::manager::lock_table::LockTable;
 use crate::manager::request::{Ancestors, LockRequest};
 use crate::manager::waiter::Waiters;
-use crate::protocol::{Key, RequestId, RequestedMode};
+use crate::protocol::{Key, RequestId, RequestedMode, WantedKeys};
 
 /// One step of a chain of waits: `hold` has `key`, and inside its body `waiter` waits.
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub(crate) enum Finding {
     /// The chain ends at the origin.
     Cycle(Vec<Step>),
     /// The chains that may go on in other lockers, each with the keys that its last waiter wants there.
-    Exits(Vec<(Vec<Step>, Vec<(Key, RequestedMode)>)>),
+    Exits(Vec<(Vec<Step>, WantedKeys)>),
 }
 
 /// Where a search begins.

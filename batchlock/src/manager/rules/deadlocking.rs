@@ -12,7 +12,7 @@ use crate::manager::request::LockRequest;
 use crate::manager::waiter::LocalWaiter;
 use crate::protocol::{
     Action, Admin, ChainLink, Key, KeyMap, Keys, Op, Priority, Probe, RequestId, RequestedMode,
-    SendProbe,
+    SendProbe, WantedKeys,
 };
 use crate::replication::OpResult;
 
@@ -102,8 +102,8 @@ impl Manager {
         }
     }
 
-    fn pass_on(&mut self, probe: &Probe, exits: Vec<(Vec<Step>, Vec<(Key, RequestedMode)>)>) {
-        let op = |(chain, wants): (Vec<Step>, Vec<(Key, RequestedMode)>)| {
+    fn pass_on(&mut self, probe: &Probe, exits: Vec<(Vec<Step>, WantedKeys)>) {
+        let op = |(chain, wants): (Vec<Step>, WantedKeys)| {
             let (origin, held) = (probe.origin.clone(), probe.held.clone());
             let probe =
                 Probe { origin, held, path: self.extend(&probe.path, &chain), ..*probe }.into();

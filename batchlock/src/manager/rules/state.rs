@@ -19,7 +19,7 @@ use crate::manager::pools::Pools;
 use crate::manager::priority::Priorities;
 use crate::manager::request::Executor;
 use crate::manager::waiter::{Retry, Waiters};
-use crate::protocol::{Key, Probe, RequestId, RequestedMode, Token};
+use crate::protocol::{Probe, RequestId, Token, WantedKeys};
 use crate::replication::ReplicatedStore;
 
 pub(crate) struct ManagerSettings {
@@ -48,7 +48,7 @@ pub(crate) struct Manager {
     pub(super) leases: Leases,
     pub(super) deadlocks: Deadlocks,
     /// The probes that have come. They are looked at last, when every hold that has run out is lost.
-    pub(super) probes: VecDeque<(Arc<Probe>, Vec<(Key, RequestedMode)>)>,
+    pub(super) probes: VecDeque<(Arc<Probe>, WantedKeys)>,
     pub(super) store: ReplicatedStore<Purpose>,
     pub(super) priorities: Priorities,
     pub(super) retry: Retry,
@@ -115,7 +115,7 @@ impl Manager {
     }
 
     /// The token under which a hold has `key`.
-    pub(crate) fn token_of(&mut self, id: RequestId, key: &Key) -> Token {
+    pub(crate) fn token_of(&mut self, id: RequestId, key: &crate::protocol::Key) -> Token {
         self.fast_path.get(id).map_or_else(|| self.table.lease_of(id, key), |record| record.token)
     }
 

@@ -11,6 +11,7 @@ use anyhow::{Result, bail};
 pub async fn run(name: &str, size: usize) -> Result<String> {
     match name {
         "idle" => waiting::idle_lockers(size).await,
+        "permits" | "readers" => waiting::idle_sharers(size, name == "permits").await,
         "star" | "chain" => waiting::nested_lockers(size, name == "chain").await,
         "waiters" => waiting::distinct_keys(size).await,
         "unrelated" => waiting::unrelated_waiter(size).await,

@@ -46,6 +46,28 @@ pub async fn idle_lockers(count: usize) -> Result<String> {
     Ok(format!("Redis {share:.1}%; served {order} order, {each:.1?} each"))
 }
 
+/// The lockers wait for one of five permits, or to read a key that a writer has. Either way, each
+/// heartbeat must look at how the key is held.
+pub async fn idle_sharers(count: usize, wants_permit: bool) -> Result<String> {
+    let server = Server::start();
+    let (holder, mut guards, mut waiters) = (connect(&server).await?, Vec::new(), Vec::new());
+    for _ in 0..if wants_permit { 5 } else { 1 } {
+        let held = if wants_permit { holder.lock_permit("key", 5) } else { holder.lock(["key"]) };
+        guards.push(held.await?);
+    }
+    for _ in 0..count {
+        let locker = connect(&server).await?;
+        let wanted =
+            if wants_permit { locker.lock_permit("key", 5) } else { locker.lock_shared(["key"]) };
+        waiters.push(tokio::spawn(wanted.run(async |_| ())));
+        sleep(Duration::from_millis(5)).await;
+    }
+    let share = share_of_a_core(&server).await;
+    drop(guards);
+    try_join_all(waiters).await?.into_iter().collect::<Result<(), _>>()?;
+    Ok(format!("Redis {share:.1}%"))
+}
+
 /// Each locker holds a key of its own, and inside that waits for the first key, or in a chain for the key of
 /// the locker before it. No wait is in a cycle. The time that is watched includes a search by each.
 pub async fn nested_lockers(count: usize, is_chain: bool) -> Result<String> {

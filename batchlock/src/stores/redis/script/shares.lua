@@ -13,9 +13,9 @@
 -- with another clock. A script that fails halfway can only slow that clock, or leave the total too high.
 
 ---@alias Wanted { mode: string, limit: number?, weight: number, window: number? }
----@alias ShareList { key: string, mode: string, total: number, now: number, expiry: number,
+---@alias ShareList { key: string, mode: string, total: number, now: number, expiry: number, earliest: number?,
 ---  is_written: boolean?, is_cut: boolean?, is_granted: boolean?, by_owner: table<string, string>? }
----  Its key ends at `expiry`.
+---  Its key ends at `expiry`. `earliest` is the first expiry that it had when it was opened.
 
 local function open_shares()
   local MOST_HOLDERS, PLENTY = 100000, 32
@@ -86,11 +86,11 @@ local function open_shares()
     call('ZADD', list.key, -list.total, 'batchlock/3 ' .. list.mode)
   end
 
-  -- Opens the key's list as it is, and also returns the key's TTL and the earliest expiry. A user who may not
-  -- read sorted sets gets an error, unless the list `is_optional`: the key then counts as foreign.
+  -- Opens the key's list as it is, and also returns the key's TTL. A user who may not read sorted sets
+  -- gets an error, unless the list `is_optional`: the key then counts as foreign.
   ---@param key string
   ---@param is_optional boolean?
-  ---@return ShareList?, number, number?
+  ---@return ShareList?, number
   local function open(key, is_optional)
     local ttl = call('PTTL', key)
     if ttl < 0 or call('MGET', key)[1] then
@@ -105,8 +105,8 @@ local function open_shares()
       return nil, ttl
     end
     local expiry = call('ZRANGE', key, '-1', '-1', 'WITHSCORES')[2] + 0
-    local list = { key = key, mode = mode, total = -first[2], now = expiry - max(ttl, 1), expiry = expiry }
-    return list, ttl, first[4] + 0
+    local total, now, earliest = -first[2], expiry - max(ttl, 1), first[4] + 0
+    return { key = key, mode = mode, total = total, now = now, expiry = expiry, earliest = earliest }, ttl
   end
 
   -- Merges a rate's older grants into one for each span of time, which returns with the latest of them. The
@@ -195,7 +195,8 @@ local function open_shares()
     if by_key[key] then
       return by_key[key]
     end
-    local list, ttl, earliest = open(key, is_optional)
+    local list, ttl = open(key, is_optional)
+    local earliest = list and list.earliest
     by_key[key] = list
     while by_key[key] and earliest <= list.now do
       local expired = call('ZRANGE', key, '(0', list.now, 'BYSCORE', 'LIMIT', '0', '1000')
@@ -314,12 +315,14 @@ local function open_shares()
     return list and list.is_granted and wanted.mode == 'rate' and list.total + PLENTY * wanted.weight <= wanted.limit
   end
 
-  -- The ms until an expiry may make room for the `wanted` mode.
+  -- The ms until an expiry may make room for the `wanted` mode. The script must not have changed any share.
   ---@param list ShareList
   ---@param wanted Wanted
   ---@return number
   function shares.time_to_room(list, wanted)
-    return (list.mode == 'shared' and list.expiry or select(2, next_to_return(list, wanted))) - list.now
+    local known = list.mode == 'shared' and list.expiry
+      or list.mode == 'permit' and list.earliest > list.now and list.earliest
+    return (known or select(2, next_to_return(list, wanted))) - list.now
   end
 
   -- Returns the key's mode and its total weight. If it exists, that is followed by its TTL and its value,

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use crate::protocol::{
     ChainLink, Key, Mode, Portion, Priority, Probe, Process, RequestId, RequestedMode, Seniority,
+    WantedKeys,
 };
 
 /// It comes before each field of a probe. It never occurs in UTF-8, so no key or label can forge a field,
@@ -72,7 +73,7 @@ pub(super) fn write_probe(Probe { origin, round, hops, held, path }: &Probe) -> 
 pub(super) fn read_probe(
     message: &[u8],
     key_of: impl Fn(&[u8]) -> Option<Key>,
-) -> Option<(Probe, Vec<(Key, RequestedMode)>)> {
+) -> Option<(Probe, WantedKeys)> {
     let fields = &mut message.strip_prefix(&[SEPARATOR])?.split(|byte| *byte == SEPARATOR);
     (next::<String>(fields)? == PROBE_VERSION).then_some(())?;
     let (priority, locker) = (Priority(next(fields)?), next::<String>(fields)?.into());

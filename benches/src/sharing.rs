@@ -10,16 +10,17 @@ use futures_util::future::try_join_all;
 use testkit::Server;
 use tokio::time::sleep;
 
-use crate::sample::{Sample, cpu_micros};
+use crate::sample::Sample;
 
 /// Three rounds of renewals, at the default lease.
 const WATCH: Duration = Duration::from_secs(10);
+const LONG: Duration = Duration::from_secs(3600);
 const CYCLES: usize = 1000;
 const JOBS: usize = 10_000;
 
 pub async fn run() -> Result<()> {
     println!(
-        "| Mode | Holders | µs an acquire | µs a release | Both, × among 10 | µs a renewal | Redis's share of a core |\n|---|---|---|---|---|---|---|"
+        "| Mode | Holders | µs an acquire | µs a release | Both, × among 10 | µs a renewal |\n|---|---|---|---|---|---|"
     );
     for mode in [Mode::Shared, Mode::Permit] {
         let few = Crowd::gather(mode, 10).await?;
@@ -54,23 +55,27 @@ fn take_script_time(server: &Server) -> (f64, f64) {
 struct Crowd {
     mode: Mode,
     last: Locker,
-    guards: Vec<Guard>,
+    /// The guards that are renewed while it is measured, and the others.
+    guards: (Vec<Guard>, Vec<Guard>),
     server: Server,
 }
 
 impl Crowd {
-    /// Each holder has a locker of its own, up to 1,000. Further permits share those lockers. Further
-    /// readers are detached, because a locker's readers would count as one holder.
+    /// Each holder has a locker of its own, up to 1,000. Further readers are detached, because a locker's
+    /// readers would count as one holder. Further permits have a long lease, because their renewals would
+    /// leave no gap in which to time a cycle alone.
     async fn gather(mode: Mode, count: usize) -> Result<Self> {
-        let (server, mut lockers, mut guards) = (Server::start(), Vec::new(), Vec::new());
+        let (server, mut lockers, mut guards) =
+            (Server::start(), Vec::new(), (Vec::new(), Vec::new()));
         for _ in 1..count.min(1000) {
             lockers.push(Locker::connect(server.url()).await?);
         }
         for (number, locker) in (1..count).zip(lockers.iter().cycle()) {
-            let guard = request(locker, mode).await?;
-            match mode == Mode::Shared && number > lockers.len() {
-                true => _ = guard.detach(100 * WATCH).await?,
-                false => guards.push(guard),
+            let request = request(locker, mode);
+            match mode {
+                _ if number <= lockers.len() => guards.0.push(request.await?),
+                Mode::Shared => _ = request.await?.detach(LONG).await?,
+                _ => guards.1.push(request.lease(LONG).await?),
             }
         }
         Ok(Self { mode, last: Locker::connect(server.url()).await?, guards, server })
@@ -81,11 +86,8 @@ impl Crowd {
         // Each locker opens its connection for renewals.
         sleep(WATCH / 2).await;
         take_script_time(&self.server);
-        let (before, start) = (cpu_micros(&self.server), Instant::now());
         sleep(WATCH).await;
-        let share =
-            100.0 * (cpu_micros(&self.server) - before) / start.elapsed().as_micros() as f64;
-        let renewal = take_script_time(&self.server).0 / (3 * self.guards.len()) as f64;
+        let renewal = take_script_time(&self.server).0 / (3 * self.guards.0.len()) as f64;
 
         let [mut acquires, mut releases, mut ratios] = <[Sample; 3]>::default();
         for _ in 0..CYCLES {
@@ -97,9 +99,11 @@ impl Crowd {
                 ratios.push((acquire + release) / among_few.iter().sum::<f64>());
             }
         }
-        try_join_all(self.guards.into_iter().map(Guard::release)).await?;
+        for guard in self.guards.0.into_iter().chain(self.guards.1) {
+            guard.release().await?;
+        }
         let (acquire, release) = (acquires.median(), releases.median());
-        Ok(format!("{acquire:.0} | {release:.0} | {ratios:.2} | {renewal:.0} | {share:.1}%"))
+        Ok(format!("{acquire:.0} | {release:.0} | {ratios:.2} | {renewal:.0}"))
     }
 
     /// The scripts' time for an acquire and for its release, unless a renewal ran beside them.

@@ -13,13 +13,14 @@ pub const CHILD: &str = "load-case";
 const TIME_LIMIT: Duration = Duration::from_secs(90);
 
 /// Each case's name, what it does, and its full size.
-const CASES: [(&str, &str, usize); 19] = [
+const CASES: [(&str, &str, usize); 20] = [
     ("idle", "N lockers idle on one held key", 300),
     ("idle", "The same", 1000),
     ("star", "The same, and each holds a key of its own meanwhile", 1000),
     ("chain", "The same, and each waits for the key of the one before", 1000),
     ("permits", "N lockers idle on five held permits", 1000),
     ("readers", "N lockers idle as readers, behind a writer", 1000),
+    ("holders", "N permits of one key are held, in ten lockers", 100_000),
     ("waiters", "One locker with N waiters on distinct keys", 30_000),
     ("unrelated", "One waiter on another key, beside N busy callers", 64),
     ("cluster", "Two lockers contend for N untagged keys on a cluster", 10_000),

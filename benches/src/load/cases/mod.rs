@@ -13,6 +13,7 @@ pub async fn run(name: &str, size: usize) -> Result<String> {
         "idle" => waiting::idle_lockers(size).await,
         "permits" | "readers" => waiting::idle_sharers(size, name == "permits").await,
         "star" | "chain" => waiting::nested_lockers(size, name == "chain").await,
+        "holders" => waiting::permit_holders(size).await,
         "waiters" => waiting::distinct_keys(size).await,
         "unrelated" => waiting::unrelated_waiter(size).await,
         "cluster" => overload::contend_on_a_cluster(size).await,

@@ -1,9 +1,9 @@
-//! What waiting costs Redis.
+//! What waiting and holding cost Redis.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use batchlock::Locker;
+use batchlock::{Guard, Locker};
 use futures_util::future::try_join_all;
 use testkit::Server;
 use tokio::time::sleep;
@@ -85,6 +85,19 @@ pub async fn nested_lockers(count: usize, is_chain: bool) -> Result<String> {
     let share = 100.0 * (cpu_micros(&server) - before) / start.elapsed().as_micros() as f64;
     guard.release().await?;
     try_join_all(waiters).await?.into_iter().collect::<Result<(), _>>()?;
+    Ok(format!("Redis {share:.1}%"))
+}
+
+/// Ten lockers hold the permits of one key between them, with the default lease.
+pub async fn permit_holders(count: usize) -> Result<String> {
+    let (server, mut guards) = (Server::start(), Vec::new());
+    for _ in 0..10 {
+        let locker = connect(&server).await?;
+        let permit = |_| locker.lock_permit("key", u32::MAX).into_future();
+        guards.push(try_join_all((0..count / 10).map(permit)).await?);
+    }
+    let share = share_of_a_core(&server).await;
+    try_join_all(guards.into_iter().flatten().map(Guard::release)).await?;
     Ok(format!("Redis {share:.1}%"))
 }
 

@@ -181,6 +181,12 @@ local function ensure_fences()
   end
 end
 
+---@param batch Batch
+---@return string
+local function details_of(batch)
+  return batch.record:match('^%S+ %S+ (.*)')
+end
+
 -- Writes the batch's shares among KEYS[from..to], and gives its other keys there its record.
 ---@param batch Batch
 ---@param from integer
@@ -192,7 +198,7 @@ local function write_batch(batch, from, to)
       write(index, index, batch.record, batch.ttl)
       is_free[key], is_decided[key] = false, true
     elseif share.is_written then
-      shares.add(key, share.wanted, share.owner, batch.record:match('^%S+ %S+ (.*)'), batch.ttl, clock)
+      shares.add(key, share.wanted, share.owner, details_of(batch), batch.ttl, clock)
     end
   end
 end
@@ -295,7 +301,7 @@ local function take_all(batch)
     local is_busy = not has_room or is_behind_own_row(key, batch)
       or not (share and shares.may_follow(key, share.wanted)) and queues.has_someone_ahead(key, batch.priority)
     local is_own = value and owner_in(value) == owner_in(batch.record)
-      or share and (is_busy or share.is_join) and shares.find(shares.read(key), share.owner)
+      or share and (is_busy or share.is_join) and shares.has(key, share.wanted, share.owner, details_of(batch))
     if share and share.is_join and not is_own then
       notes[#notes + 1] = { index }
       return
@@ -310,7 +316,7 @@ local function take_all(batch)
     return write_batch(batch, batch.first, batch.last)
   end
   for index, share in pairs(wanted_shares) do
-    if owned == 0 and not share.is_join and shares.find(shares.read(KEYS[index]), share.owner) then
+    if owned == 0 and not share.is_join and shares.has(KEYS[index], share.wanted, share.owner, details_of(batch)) then
       owned = 1
     end
   end

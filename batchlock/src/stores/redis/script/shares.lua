@@ -1,7 +1,8 @@
 -- Shared keys, permits and rates. This file is put in front of every script, and defines open_shares.
 --
 -- Such a key is one sorted set with a TTL, called a list here. A share is one lease on the key, or one
--- grant of a rate. No step but merging a rate reads more than a few members. In order of score, they are:
+-- grant of a rate. No step but merging or refunding a rate reads more than a few members. In order of
+-- score, they are:
 --
 --   "<owner> <weight> <details>"   the text of each share, at an address that its owner gives
 --   "batchlock/3 <mode>"           the header, at minus the total weight
@@ -12,7 +13,7 @@
 -- "Now" is the latest expiry less the key's TTL, so shares age with their key even if it moves to a server
 -- with another clock. A script that fails halfway can only slow that clock, or leave the total too high.
 
----@alias Wanted { mode: string, limit: number?, weight: number, window: number? }
+---@alias Wanted { mode: string, limit: number?, weight: number, window: number?, text: string? }
 ---@alias ShareList { key: string, mode: string, total: number, now: number, expiry: number, earliest: number?,
 ---  is_written: boolean?, is_cut: boolean?, is_granted: boolean?, by_owner: table<string, string>? }
 ---  Its key ends at `expiry`. `earliest` is the first expiry that it had when it was opened.
@@ -134,7 +135,18 @@ local function open_shares()
     end
   end
 
-  -- The member that is at the expiry of the owner's share, if the owner has one.
+  -- The text of a new share. In a rate's, the window takes the place of the time, so that a repeat of an acquire
+  -- makes the same text.
+  ---@param wanted Wanted
+  ---@param owner string
+  ---@param details string "<ms> <pid> <host> <label>"
+  ---@return string
+  local function new_text(wanted, owner, details)
+    wanted.text = wanted.text or format(wanted.window and ' %.0f %.0f' or ' %.0f ', wanted.weight, wanted.window)
+    return owner .. wanted.text .. (wanted.window and sub(match(details, ' .*'), 1, RATE_DETAILS_SIZE) or details)
+  end
+
+  -- The member that is at the expiry of the owner's share, if the owner has one. This reads all of a rate.
   ---@param list ShareList?
   ---@param owner string
   ---@return string?
@@ -271,21 +283,29 @@ local function open_shares()
       set_expiry(list, expiry)
     end
     local total, header = list.total + wanted.weight, 'batchlock/3 ' .. list.mode
-    wanted.text = wanted.text or format(is_rate and ' %.0f %.0f' or ' %.0f ', wanted.weight, wanted.window)
+    local text = new_text(wanted, owner, details)
     if is_rate then
-      -- The window takes the place of the time, so that a repeat of this call writes the same member.
-      local text = owner .. wanted.text .. sub(match(details, ' .*'), 1, RATE_DETAILS_SIZE)
       if call('ZADD', key, -total, header, expiry, text) == 0 then
         total = list.total
         call('ZADD', key, -total, header)
       end
     else
-      call('ZADD', key, -total, header, expiry, owner, address(owner), owner .. wanted.text .. details)
+      call('ZADD', key, -total, header, expiry, owner, address(owner), text)
     end
     if is_new then
       call('PEXPIRE', key, format('%.0f', expiry - now))
     end
     by_key[key], list.total, list.by_owner, list.is_granted = list, total, nil, true
+  end
+
+  -- Whether the key has the share that `add` would give it.
+  ---@param key string
+  ---@param wanted Wanted
+  ---@param owner string
+  ---@param details string
+  ---@return string|false?
+  function shares.has(key, wanted, owner, details)
+    return shares.read(key) and call('ZSCORE', key, wanted.window and new_text(wanted, owner, details) or owner)
   end
 
   -- Returns whether the key has room for the `wanted` mode, the key's mode or "free", its total weight, and

@@ -53,7 +53,8 @@ impl World {
             let result = ending.result_id(id.1);
             let (token, ttl) =
                 (Token(u64::MAX - result.0), if self.has_faults { DETACHED_TTL } else { NEVER });
-            let detaches = self.is_mixed(3) && may_grow;
+            let detaches =
+                (self.is_mixed(3) || self.sabotage == Some(Sabotage::NoIssuers)) && may_grow;
             ending.disposal =
                 if detaches { Disposal::Detach(token, ttl) } else { Disposal::Release };
             let resume = (wants, self.identities[id.0].owner(token));
@@ -156,7 +157,11 @@ impl World {
             }
             Output::Blocked { .. } => {
                 let request = request.unwrap();
-                assert!(request.grant.is_none() && matches!(request.goal, Goal::All));
+                // A resume waits for no holder, but it may wait out an outage.
+                let is_in_an_outage =
+                    matches!(request.goal, Goal::Resume(_)) && self.run == Run::Faults;
+                assert!(request.grant.is_none());
+                assert!(matches!(request.goal, Goal::All) || is_in_an_outage);
             }
             Output::ReleaseFailed { .. } => assert!(self.run == Run::Faults),
             Output::AdminDone(result) => {

@@ -40,7 +40,7 @@ pub(super) enum Upset {
 #[derive(Default)]
 pub(super) struct Aftermath {
     snapshot: Option<Memory>,
-    /// The latest ticket, which is tried again after the next fault.
+    /// The latest ticket, which the snapshot keeps, and which is tried again after the next fault.
     ticket: Option<Occasion>,
     /// The old primary, and until when the stray node uses it.
     pub(super) deposed: Option<(Server, Instant)>,
@@ -85,6 +85,7 @@ impl World {
         let promotion =
             Some(server.incarnation + 1).filter(|_| self.sabotage != Some(Sabotage::NoPromotions));
         let (what, downtime) = match upset {
+            Upset::Snapshot if self.aftermath.ticket.is_some() => return,
             Upset::Snapshot => return self.aftermath.snapshot = Some(server.store.clone()),
             Upset::Deletion => return held.into_iter().for_each(|key| self.delete(&key)),
             Upset::Eviction => {
@@ -134,7 +135,8 @@ impl World {
         self.requests.count(what);
         self.aftermath.doomed.clear();
         if let Some(resume) = self.aftermath.ticket.take() {
-            self.plan_at(downtime, Step::Start(0, resume));
+            self.plan_at(downtime, Step::Start(0, resume.clone()));
+            self.plan_at(downtime + LEASE, Step::Start(0, resume));
         }
         self.servers[0].forgetful_until = now + LEASE + HANDOVER;
         self.disconnect(PRIMARY, 0..NODES, downtime);
@@ -150,7 +152,7 @@ impl World {
     /// The worst time for a snapshot is before a ticket is used.
     pub(super) fn note_ticket(&mut self, resume: &Occasion) {
         if self.has_failovers {
-            self.upset(Upset::Snapshot);
+            self.aftermath.snapshot = Some(self.servers[0].store.clone());
             self.aftermath.ticket = Some(resume.clone());
         }
     }

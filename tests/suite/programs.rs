@@ -143,8 +143,10 @@ fn inventory() {
         assert_eq!(statuses, [200, 200, 200, 422, 422]);
         assert_eq!((service.post("/acme/restock", ""), order(service, 6, items)), (200, 200));
         if let Some(server) = server {
-            let reader = "batchlock/2 shared 1800000600000\nother-1 1 1 web-2  1800000600000\n";
-            server.run(("SET", "batchlock-example:tenant:acme", reader, "EX", 600));
+            let (tenant, reader) =
+                ("batchlock-example:tenant:acme", (1_800_000_600_000u64, "other-1"));
+            server.run(("ZADD", tenant, -1, "batchlock/3 shared", reader));
+            server.run(("EXPIRE", tenant, 600));
             assert_eq!((order(service, 7, items), service.post("/acme/restock", "")), (200, 409));
             server.run(("SET", "batchlock-example:sku:acme:jam", "another instance"));
             assert_eq!(order(service, 8, items), 409);

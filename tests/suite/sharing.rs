@@ -242,7 +242,9 @@ async fn a_key_ends_with_its_last_share_even_if_a_longer_one_has_left() {
 #[tokio::test]
 async fn a_key_has_room_for_a_hundred_thousand_permits_and_no_more() {
     let server = Server::start();
-    for locker in [connect(server.url()).await, builder().in_memory().unwrap()] {
+    // Listing them all takes seconds in an unoptimized build.
+    let on_redis = builder().response_timeout(60 * SECOND).connect(server.url()).await.unwrap();
+    for locker in [on_redis, builder().in_memory().unwrap()] {
         let permit = || locker.lock_permit("a", u32::MAX);
         let mut guards = Vec::new();
         for _ in 0..100 {

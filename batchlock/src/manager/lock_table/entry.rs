@@ -55,12 +55,15 @@ impl Entry {
 
     /// The waiters that may pass, and for which the key has room as far as this locker knows. There
     /// is one set for each mode. A rate must be wholly unused, because until then the head of its queue may
-    /// simply be waiting for more room.
+    /// simply be waiting for more room. While an attempt is in flight, that is not known.
     pub(super) fn held_back(&self) -> impl Iterator<Item = &BTreeSet<(Duration, QueueOrder)>> {
         let usages = [self.claims.usage(), self.refusal().map(|it| it.usage).unwrap_or_default()];
         let by_mode = self.queue.iter().flat_map(|queue| queue.may_pass());
         let has_room = move |wanted: RequestedMode| {
-            usages.iter().all(|it| !matches!(it, Usage::Rate(_)) && wanted.is_compatible(*it))
+            !(wanted.is_rate() && self.claims.has_attempts())
+                && usages
+                    .iter()
+                    .all(|it| !matches!(it, Usage::Rate(_)) && wanted.is_compatible(*it))
         };
         by_mode.filter(move |(wanted, _)| has_room(*wanted)).map(|(_, all)| all)
     }

@@ -12,7 +12,7 @@ use super::connect::replicas::{Wait, wait_refusal};
 use super::connect::replies::{self, strange_reply};
 use super::connect::socket::pipeline;
 use super::script::Form;
-use crate::protocol::{Acquire, Call, Error, Fault, Reply, Result, Route};
+use crate::protocol::{Acquire, Admin, Call, Error, Fault, Op, Reply, Result, Route};
 
 /// Redis ends a `WAIT` up to 100 ms late, and a call may have two.
 const WAIT_OVERRUN: Duration = Duration::from_millis(250);
@@ -42,7 +42,7 @@ impl Redis {
         check: Vec<Cmd>,
     ) -> Result<(ServerReply, Vec<Value>), Fault> {
         let script = self.scripts.encode(call, how.route, how.form);
-        let (wait, allowance) = (self.replica_wait(call), allowance(call.key_count()));
+        let (wait, allowance) = (self.replica_wait(call), self.allowance_for(call));
         let (value, found, confirmation) = if wait.is_none() && !how.is_asking && check.is_empty() {
             (link.send(&script, allowance).await?, Vec::new(), Ok(Duration::ZERO))
         } else {
@@ -96,6 +96,19 @@ impl Redis {
                 )),
             }),
             _ => Err(strange_reply(address).error()),
+        }
+    }
+
+    /// How long a healthy server may take over a call. One key can have 100,000 holders to list or to free,
+    /// so such a call gets as long as still leaves time to repeat it.
+    fn allowance_for(&self, call: &Call) -> Duration {
+        let is_about_holders =
+            |op: &Op<Admin>| matches!(op.action, Admin::Inspect | Admin::Evict(_));
+        match call {
+            Call::Admin(ops) if ops.iter().any(is_about_holders) => {
+                allowance(call.key_count()).max(self.links.dialer.response_timeout / 2)
+            }
+            _ => allowance(call.key_count()),
         }
     }
 

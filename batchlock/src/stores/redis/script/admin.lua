@@ -54,6 +54,29 @@ local function evict_from_text(key, value, owners)
   return was_held
 end
 
+-- Removes the shares of these owners, and returns whether any had one. Usually they are all that the key has,
+-- and it is then deleted, because removing 100,000 one by one would block the server for seconds.
+---@param key string
+---@param owners string
+---@return boolean
+local function evict_shares(key, owners)
+  local is_named, named, all = {}, {}, shares.owners(shares.read(key), -1)
+  for owner in owners:gmatch('%S+') do
+    is_named[owner] = true
+  end
+  for _, owner in ipairs(all) do
+    named[#named + 1] = is_named[owner] and owner or nil
+  end
+  if #named == #all then
+    shares.delete(key)
+    return true
+  end
+  for _, owner in ipairs(named) do
+    shares.remove(shares.read(key), owner)
+  end
+  return #named > 0
+end
+
 -- Removes the holders that `kind` and `text` name, and returns whether any of them held the key.
 ---@param key string
 ---@param kind 'owners'|'value'|'other'
@@ -62,10 +85,7 @@ end
 local function evict(key, kind, text)
   local value, was_held = call('MGET', key)[1], false
   if shares.read(key, true) then
-    for owner in (kind == 'owners' and text or ''):gmatch('%S+') do
-      was_held = shares.remove(shares.read(key), owner) or was_held
-    end
-    return was_held
+    return kind == 'owners' and evict_shares(key, text)
   elseif kind ~= 'owners' then
     was_held = value == (kind == 'value' and text)
   elseif value and value:find('^batchlock/2 ') then

@@ -53,8 +53,7 @@ impl World {
             let result = ending.result_id(id.1);
             let (token, ttl) =
                 (Token(u64::MAX - result.0), if self.has_faults { DETACHED_TTL } else { NEVER });
-            let detaches =
-                (self.is_mixed(3) || self.sabotage == Some(Sabotage::NoIssuers)) && may_grow;
+            let detaches = self.is_mixed(3) && may_grow;
             ending.disposal =
                 if detaches { Disposal::Detach(token, ttl) } else { Disposal::Release };
             let resume = (wants, self.identities[id.0].owner(token));

@@ -19,8 +19,9 @@ fn rate(locker: &Locker, limit: u32, window: Duration, weight: u32) -> Request {
 
 #[tokio::test(start_paused = true)]
 async fn a_saturated_rate_gives_nearly_its_limit_and_never_more() {
-    // The second has too many grants to keep them apart.
-    for (limit, windows) in [(20, 10), (3000, 4)] {
+    // A waiter that weighs 3 can leave 2 unused in each window, which must be under 5% of the limit. The
+    // second rate has too many grants to keep them apart.
+    for (limit, windows) in [(60, 10), (3000, 4)] {
         let (store, started, grants) =
             (MemoryStore::new(), Instant::now(), RefCell::new(Vec::new()));
         let lockers = [paused_on(&store), paused_on(&store), paused_on(&store)];

@@ -364,6 +364,18 @@ impl Builder {
     /// - `Unavailable`: no majority can be reached.
     /// - `Rejected`: any server says no, as for [`connect`](Self::connect), or denies `INFO`.
     pub async fn connect_quorum(self, urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Locker> {
+        reach(self.connect_quorum_lazy(urls)?).await
+    }
+
+    /// Makes a locker on a [quorum](Self::connect_quorum) that connects when it is first used.
+    ///
+    /// A server that then turns out unfit has no vote, which shows only once too few are left.
+    /// `connect_quorum` and `batchlock check` name it at once.
+    ///
+    /// # Errors
+    ///
+    /// Each `InvalidInput` of `connect_quorum` that shows in the URLs and settings.
+    pub fn connect_quorum_lazy(self, urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Locker> {
         let urls = Vec::from_iter(urls.into_iter().map(|url| url.as_ref().to_owned()));
         Quorum::check_size(urls.len())?;
         if urls.iter().any(|url| url.trim_ascii().starts_with("memory:")) {
@@ -371,7 +383,7 @@ impl Builder {
                 "a quorum cannot include the memory store; name Redis servers",
             ));
         }
-        reach(self.on_redis(&urls)?).await
+        self.on_redis(&urls)
     }
 
     /// Makes a locker that connects when it is first used. It needs no runtime to be made.

@@ -10,8 +10,8 @@ use super::hold_timer::HoldTimer;
 use super::input::{limits, ticket};
 use super::shared_locker::SharedLocker;
 use crate::driver::{Grant, Handle, Holding};
-use crate::manager::Disposal;
-use crate::protocol::{ErrorKind, Feature, Issuer, Label, Result};
+use crate::manager::{Ancestors, Disposal};
+use crate::protocol::{ErrorKind, Feature, Issuer, Label, RequestId, Result};
 use crate::support::Function;
 
 /// Holds a batch of keys, and keeps them renewed, until it is released or dropped.
@@ -30,6 +30,7 @@ pub struct Guard {
     hold_timer: Option<Arc<HoldTimer>>,
     locker: Arc<SharedLocker>,
     handle: Handle,
+    outer_guards: Ancestors,
     is_ended: bool,
 }
 
@@ -42,7 +43,8 @@ impl Guard {
     ) -> Self {
         grant.count_while_held(Holding::new(locker.engine.stats(), function));
         let held = Held::new(grant, &locker);
-        Self { held, hold_timer: None, locker, handle, is_ended: false }
+        let outer_guards = Ancestors::default();
+        Self { held, hold_timer: None, locker, handle, outer_guards, is_ended: false }
     }
 
     pub(crate) fn start_timing(&mut self, label: Label, function: Function) {
@@ -125,6 +127,7 @@ impl Guard {
             hold_timer: self.hold_timer.clone(),
             locker: self.locker.clone(),
             handle: self.handle,
+            outer_guards: Ancestors::default(),
             is_ended: false,
         };
         self.held.grant.split().into_iter().map(guard).collect()
@@ -195,12 +198,33 @@ impl Guard {
     /// # Ok(()) }
     /// ```
     pub async fn lend<F: IntoFuture>(&self, future: F) -> F::Output {
-        let (mut future, mut scope) = (pin!(future.into_future()), self.scope(false));
+        let (mut future, mut scope) = (pin!(future.into_future()), Scope::new(self, false));
         poll_fn(|cx| scope.poll(cx, |cx| future.as_mut().poll(cx))).await
     }
 
-    pub(crate) fn scope(&self, is_blocking: bool) -> Scope<'_> {
-        Scope::new(&self.locker, self.handle.id, &self.held.grant, is_blocking)
+    /// Makes this guard also [lend](Self::lend) whatever `outer` lends, for as long as that is held.
+    ///
+    /// This is for code that tracks its own nesting, such as a binding to another language. One `lend`
+    /// of the innermost guard then does for a chain of any length.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
+    /// # let locker = batchlock::Locker::in_memory();
+    /// let cart = locker.lock(["cart:1"]).await?;
+    /// let mut item = cart.lend(locker.lock(["item:2"])).await?;
+    /// item.nest_in(&cart);
+    /// assert!(item.lend(locker.try_lock(["cart:1", "item:2"])).await.is_ok());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// A later call replaces an earlier one, and an `outer` of another locker lends nothing. The guards
+    /// from [`split`](Self::split) start with no outer guard, and
+    /// [`enclosing`](crate::Locker::enclosing) does not look in outer guards.
+    pub fn nest_in(&mut self, outer: &Self) {
+        self.outer_guards = match Arc::ptr_eq(&self.locker, &outer.locker) {
+            true => outer.outer_guards.clone().with(outer.handle.id, outer.held.grant.part()),
+            false => Ancestors::default(),
+        };
     }
 
     /// Renews the keys if their release would not reach the store, so that any loss is still found.
@@ -216,7 +240,15 @@ impl Guard {
         self.held.check()
     }
 
-    pub(crate) fn grant(&self) -> &Grant {
+    pub(crate) fn request(&self) -> RequestId {
+        self.handle.id
+    }
+
+    pub(crate) fn outer_guards(&self) -> &Ancestors {
+        &self.outer_guards
+    }
+
+    pub(crate) fn grant(&self) -> &Arc<Grant> {
         &self.held.grant
     }
 

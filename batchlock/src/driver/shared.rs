@@ -51,7 +51,8 @@ pub(crate) struct SharedEngine {
 #[derive(Clone, Copy)]
 pub(crate) struct Handle {
     pub(crate) id: RequestId,
-    key_count: usize,
+    /// A measure of its work. It is narrow, because each locked function's future has several handles.
+    key_count: u32,
     /// Whether its inputs are handled in a turn of the caller's own, because they may need no I/O.
     /// Other inputs need the driver anyway, and go by the mailbox.
     takes_turns: bool,
@@ -92,7 +93,7 @@ impl SharedEngine {
     }
 
     pub(crate) fn request(&self, request: LockRequest) -> (Handle, Inbox<Progress>) {
-        let (id, key_count) = (self.new_id(), request.keys.len());
+        let (id, key_count) = (self.new_id(), request.keys.len() as u32);
         let takes_turns = request.may_be_granted_locally() || !self.has_io;
         let handle = Handle { id, key_count, takes_turns };
         let may_skip_yield = id.0 % LOCAL_GRANTS_PER_YIELD != 0;
@@ -133,7 +134,8 @@ impl SharedEngine {
     }
 
     pub(crate) fn admin(&self, request: AdminRequest) -> Inbox<Survey> {
-        let (id, key_count) = (self.new_id(), request.ops.iter().map(|op| op.keys.len()).sum());
+        let key_count = request.ops.iter().map(|op| op.keys.len()).sum::<usize>() as u32;
+        let id = self.new_id();
         let handle = Handle { id, key_count, takes_turns: true };
         self.give(handle, |sender| Input::Admin(id, request, sender), |_| false)
     }
@@ -282,7 +284,7 @@ impl SharedEngine {
         };
         let was_done = handle.takes_turns && self.turn(handle_now).flatten() == Some(true);
         if let Some(input) = unread {
-            self.mailbox.post((input, handle.key_count));
+            self.mailbox.post((input, handle.key_count as usize));
         }
         was_done
     }

@@ -38,9 +38,8 @@ pub(crate) use self::obstacle::Obstacle;
 pub(crate) use self::output::{Output, Report};
 #[cfg(test)]
 pub(crate) use self::priority::QueueOrder;
-#[cfg(test)]
-pub(crate) use self::request::Ancestors;
 pub(crate) use self::request::{
-    AdminRequest, Caller, Disposal, Ending, Executor, Goal, LockRequest, Nesting, Options,
+    AdminRequest, Ancestors, Caller, Disposal, Ending, Executor, Goal, LockRequest, Nesting,
+    Options,
 };
 pub(crate) use self::rules::{Manager, ManagerSettings};

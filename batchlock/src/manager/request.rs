@@ -25,6 +25,15 @@ impl Ancestors {
         Self(Some(Arc::new(Ancestor { id, only, outer: self })))
     }
 
+    /// These ancestors, with all of `inner` inside them.
+    pub(crate) fn with_all(self, inner: &Self) -> Self {
+        if self.is_empty() {
+            return inner.clone();
+        }
+        let outermost_first = Vec::from_iter(inner.iter()).into_iter().rev();
+        outermost_first.fold(self, |outer, (id, only)| outer.with(id, only.cloned()))
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_none()
     }
@@ -38,6 +47,15 @@ impl Ancestors {
     /// The ancestors that would lend `key` if they held it.
     pub(super) fn lending(&self, key: &Key) -> impl Iterator<Item = RequestId> {
         self.iter().filter(move |(_, only)| only.is_none_or(|only| only == key)).map(|(id, _)| id)
+    }
+}
+
+impl Drop for Ancestor {
+    /// A recursive drop of a long chain would overflow the stack.
+    fn drop(&mut self) {
+        while let Some(mut outer) = self.outer.0.take().and_then(Arc::into_inner) {
+            self.outer = std::mem::take(&mut outer.outer);
+        }
     }
 }
 

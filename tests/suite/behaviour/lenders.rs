@@ -10,6 +10,7 @@ on_every_store! {
     a_borrower_is_not_lost_with_a_hold_that_it_has_no_key_from,
     a_borrower_is_not_lost_with_the_rest_of_a_split_lender,
     the_rest_of_a_split_borrower_is_not_lost_with_its_lender,
+    a_nested_guard_lends_what_its_outer_guards_still_hold,
 }
 
 on_a_quorum! {
@@ -64,4 +65,42 @@ async fn the_rest_of_a_split_borrower_is_not_lost_with_its_lender(locker: Locker
     locker.force_release(["a"]).await.unwrap();
     lender.lost().await;
     own.release().await.unwrap();
+}
+
+async fn a_nested_guard_lends_what_its_outer_guards_still_hold(locker: Locker) {
+    let [a, sibling] = locker.lock(["a", "sibling"]).await.unwrap().split().try_into().unwrap();
+    let (mut b, mut c) = (locker.lock(["b"]).await.unwrap(), locker.lock(["c"]).await.unwrap());
+    b.nest_in(&a);
+    c.nest_in(&b);
+    let in_a_body = async |_| c.lend(locker.try_lock(["a", "b", "c", "body"])).await.map(drop);
+    locker.lock(["body"]).run(in_a_body).await.unwrap().unwrap();
+    assert_eq!(kind(c.lend(locker.try_lock(sibling.keys())).await), Busy);
+
+    b.release().await.unwrap();
+    let _rival = locker.lock(["b"]).await.unwrap();
+    assert_eq!(kind(c.lend(locker.try_lock(["b"])).await), Busy);
+    c.lend(locker.try_lock(["a"])).await.unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_guard_of_another_locker_lends_nothing() {
+    let (ours, theirs) = (Locker::in_memory(), Locker::in_memory());
+    // Each is its locker's first request, so only their lockers tell them apart.
+    let (_unrelated, outer) = (ours.lock(["a"]).await.unwrap(), theirs.lock(["a"]).await.unwrap());
+    let mut inner = ours.lock(["b"]).await.unwrap();
+    inner.nest_in(&outer);
+    assert_eq!(kind(inner.lend(ours.try_lock(["a"])).await), Busy);
+}
+
+#[tokio::test]
+async fn a_long_chain_of_nested_guards_can_end_outermost_first() {
+    let locker = Locker::in_memory();
+    let mut innermost = locker.lock([0]).await.unwrap();
+    for key in 1..50_000 {
+        let mut next = locker.lock([key]).await.unwrap();
+        next.nest_in(&innermost);
+        innermost = next;
+    }
+    drop(innermost);
+    assert!(held_keys(&locker).await.is_empty());
 }

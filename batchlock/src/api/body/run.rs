@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
+use super::scope::Scope;
 use crate::api::guard::Guard;
 use crate::api::held::Held;
 use crate::api::on_lost::OnLost;
@@ -55,7 +56,8 @@ pub(crate) async fn supervise<F: Future>(
     run_options: RunOptions,
     mut body: Body<'_, F>,
 ) -> BodyResult<F::Output> {
-    let (mut over, mut scope) = (pin!(guard.grant().over()), guard.scope(run_options.is_blocking));
+    let (mut over, mut scope) =
+        (pin!(guard.grant().over()), Scope::new(guard, run_options.is_blocking));
     poll_fn(move |cx| {
         if run_options.on_lost != OnLost::Finish {
             // The waker is registered first, so that a loss just after the check is not missed.

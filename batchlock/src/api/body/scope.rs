@@ -8,16 +8,15 @@ use std::task::{Context, Poll, ready};
 use tokio::task;
 
 use super::relay::{Relay, WakerTrace};
+use crate::api::guard::Guard;
 use crate::api::shared_locker::SharedLocker;
 use crate::driver::Grant;
-use crate::manager::Nesting;
+use crate::manager::{Ancestors, Nesting};
 use crate::protocol::RequestId;
 
 /// A body, or a future that a guard lends its keys to.
 pub(crate) struct Scope<'a> {
-    locker: &'a SharedLocker,
-    request: RequestId,
-    grant: &'a Arc<Grant>,
+    guard: &'a Guard,
     is_blocking: bool,
     /// Its own relay. It needs none while it is polled with the relay of the body around it.
     relay: Option<Relay>,
@@ -38,6 +37,8 @@ struct Frame {
     locker: *const SharedLocker,
     request: RequestId,
     grant: Arc<Grant>,
+    /// The guards that its guard has been nested in. They lend their keys with it.
+    outer_guards: Ancestors,
     /// The task that polls it. A body can poll other tasks through a `LocalSet`, and those inherit
     /// nothing.
     task: Option<task::Id>,
@@ -56,14 +57,9 @@ thread_local! {
 }
 
 impl<'a> Scope<'a> {
-    pub(crate) fn new(
-        locker: &'a SharedLocker,
-        request: RequestId,
-        grant: &'a Arc<Grant>,
-        is_blocking: bool,
-    ) -> Self {
+    pub(crate) fn new(guard: &'a Guard, is_blocking: bool) -> Self {
         let (relay, trace, traced) = Default::default();
-        Self { locker, request, grant, is_blocking, relay, trace, traced }
+        Self { guard, is_blocking, relay, trace, traced }
     }
 
     /// Runs `poll` inside this scope. It may first have to yield.
@@ -91,9 +87,10 @@ impl<'a> Scope<'a> {
             }
         };
         let frame = Frame {
-            locker: self.locker,
-            request: self.request,
-            grant: self.grant.clone(),
+            locker: self.guard.locker(),
+            request: self.guard.request(),
+            grant: self.guard.grant().clone(),
+            outer_guards: self.guard.outer_guards().clone(),
             task: task::try_id(),
             is_blocking: self.is_blocking,
             relay: relay.clone(),
@@ -185,7 +182,8 @@ fn enclosing(locker: &SharedLocker) -> Nesting {
 }
 
 fn within(outer: Nesting, frame: &Frame) -> Nesting {
-    let ancestors = outer.ancestors.with(frame.request, frame.grant.part());
+    let ancestors =
+        outer.ancestors.with_all(&frame.outer_guards).with(frame.request, frame.grant.part());
     let nesting = Nesting { ancestors, ..outer };
     if frame.is_blocking { sealed(nesting) } else { nesting }
 }

@@ -11,14 +11,15 @@ use anyhow::{Result, bail};
 use fastrand::Rng;
 use testkit::{Cluster, Process, Relay, SentinelSet, Server, as_user};
 
-use crate::LEASE;
 use crate::check::Excuse;
-use crate::forgetting;
 use crate::history::{Time, now};
 use crate::quorum::Members;
-use crate::worker::{HOT_KEY, KEYS, LEADERS_KEYS};
+use crate::worker::{FENCED_WRITE, HOT_KEY, KEYS, LEADERS_KEYS};
+use crate::{LEASE, forgetting, line_ups};
 
 pub const WORKERS: usize = 4;
+/// The last worker is written in Python, and the others in Rust.
+const RUST_WORKERS: usize = WORKERS - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -135,19 +136,31 @@ impl Arena {
         Ok(arena)
     }
 
-    fn spawn(&mut self, index: usize) -> Process {
-        let url = match &self.deployment {
-            Deployment::Single(_, relays) => as_user(&relays[index].url()),
-            Deployment::Sentinel(_, relays) => SentinelSet::url_by(&relays[index]),
+    fn url_of(&self, worker: usize) -> String {
+        match &self.deployment {
+            Deployment::Single(_, relays) => as_user(&relays[worker].url()),
+            Deployment::Sentinel(_, relays) => SentinelSet::url_by(&relays[worker]),
             Deployment::Cluster(cluster) => as_user(&cluster.url()),
-            Deployment::Quorum(members) => members.urls(index),
-        };
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        Process::spawn(
-            command
-                .args(["worker", &self.rng.u64(..).to_string(), &url, &self.ledger])
-                .arg(&self.history),
-        )
+            Deployment::Quorum(members) => members.urls(worker),
+        }
+    }
+
+    fn spawn(&mut self, worker: usize) -> Process {
+        let (seed, history) = (self.rng.u64(..).to_string(), self.history.display().to_string());
+        let arguments = [seed, self.url_of(worker), self.ledger.clone(), history];
+        if worker < RUST_WORKERS {
+            let mut rust = Command::new(std::env::current_exe().unwrap());
+            return Process::spawn(rust.arg("worker").args(arguments));
+        }
+        let python = std::env::var_os("TEST_PYTHON")
+            .expect("TEST_PYTHON is not set; start this with tests/run or chaos/run");
+        let program = concat!(env!("CARGO_MANIFEST_DIR"), "/worker.py");
+        Process::spawn(Command::new(python).arg(program).args(arguments).arg(FENCED_WRITE))
+    }
+
+    pub fn check_order(&mut self, ledger: &Server) -> Result<()> {
+        let url = self.url_of(0);
+        line_ups::check(&mut self.workers, &url, ledger)
     }
 
     fn servers(&self) -> Vec<&Server> {
@@ -237,7 +250,7 @@ impl Arena {
             }
             Fault::Burst | Fault::Crowd => {
                 // The pauses keep other faults from excusing a loss that this load causes.
-                let worker = &mut self.workers[worker];
+                let worker = &mut self.workers[pick % RUST_WORKERS];
                 sleep(LEASE);
                 worker.tell(if fault == Fault::Burst { "burst" } else { "crowd" });
                 assert_eq!(worker.line().as_deref(), Some("done"));

@@ -1,8 +1,8 @@
-//! Several processes lock random batches while everything that can go wrong does, and a checker
-//! reads what they recorded.
+//! Rust and Python processes lock random batches while everything that can go wrong does, and a
+//! checker reads what they recorded.
 //!
 //! ```text
-//! cargo run --release -p chaos -- <seed> <seconds> [<deployment>]
+//! chaos/run <seed> <seconds> [<deployment>]
 //! ```
 //!
 //! The seed fixes the faults and the batches, but not how they interleave.
@@ -11,6 +11,7 @@ mod check;
 mod faults;
 mod forgetting;
 mod history;
+mod line_ups;
 mod quorum;
 mod rates;
 mod rings;
@@ -54,6 +55,7 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
     let (ledger, folder) = (Server::start(), tempfile::tempdir()?);
     let mut arena = Arena::new(deployment, seed, ledger.url(), folder.path().into())?;
     let (start, stalls) = (Instant::now(), stalls::watch());
+    arena.check_order(&ledger).context("before the faults")?;
     while start.elapsed() < duration || !arena.has_tried_every_fault() {
         arena.strike();
     }
@@ -65,6 +67,7 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
         rings::check(&ledger).0 > broken
             && (arena.is_quorum() || count(&ledger, rates::SERVED) > served)
     });
+    arena.check_order(&ledger).context("after the faults")?;
 
     let left = arena.keys_left_after(LEASE);
     let grants = history::read(folder.path())?;
@@ -92,6 +95,9 @@ fn run(deployment: &str, seed: u64, duration: Duration) -> Result<()> {
     println!(
         "  {survivors} holds ran through the {restarts} restarts that took under half a lease"
     );
+    let of_python = count(&ledger, worker::PYTHON);
+    ensure!(of_python > 0, "the Python worker never held a lock");
+    println!("  {of_python} grants went to Python, and every line-up was served in order");
     println!("  {broken} deadlocks were broken");
     println!("  the machine itself stalled {stall_count} times");
     if !arena.is_quorum() {

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use batchlock::{Builder, ErrorKind, Guard, Locker, Permit, Request};
+use batchlock::{ErrorKind, Guard, Locker, Permit, Request};
 use fastrand::Rng;
 use redis::{AsyncCommands, AsyncConnectionConfig, Script, aio::MultiplexedConnection};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -37,13 +37,15 @@ const SPLITS: &str = "splits";
 const RESUMES: &str = "resumes";
 const KEPT: &str = "kept";
 const DOWNGRADES: &str = "downgrades";
+/// The holds of the Python worker.
+pub const PYTHON: &str = "python";
 pub const COUNTS: [&str; 5] = [PICKS, SPLITS, RESUMES, KEPT, DOWNGRADES];
 
 /// Marks a shared key in the list of tickets.
 const SHARED: &str = "shared=";
 
 /// A store that takes a write only if it has seen no higher fence for any of its keys.
-const FENCED_WRITE: &str = "
+pub const FENCED_WRITE: &str = "
     for index, key in ipairs(KEYS) do
         if tonumber(redis.call('GET', key) or 0) > tonumber(ARGV[index]) then return 0 end
     end
@@ -59,7 +61,7 @@ pub async fn run(seed: u64, url: &str, ledger: &str, folder: &str) -> Result<()>
         redis::Client::open(ledger)?.get_multiplexed_async_connection_with_config(&patient).await?;
     let history = Arc::new(File::create_new(Path::new(folder).join(seed.to_string()))?);
     let is_quorum = url.contains(' ');
-    let locker = if is_quorum { join_quorum(url).await? } else { builder().connect_lazy(url)? };
+    let locker = connect(url)?;
     let mut first = Task { locker, is_quorum, ledger, history, rng: Rng::with_seed(seed) };
     let mut tasks = JoinSet::from_iter((0..TASKS).map(|_| first.sibling().run()));
     tasks.spawn(first.sibling().lead());
@@ -73,17 +75,13 @@ pub async fn run(seed: u64, url: &str, ledger: &str, folder: &str) -> Result<()>
     tasks.join_next().await.transpose()?.unwrap_or(Ok(()))
 }
 
-fn builder() -> Builder {
-    Locker::builder().lease(LEASE).grace(LEASE).wait(3 * LEASE).response_timeout(2 * LEASE)
-}
-
-/// A fault may strike while it starts.
-async fn join_quorum(urls: &str) -> batchlock::Result<Locker> {
-    loop {
-        match builder().connect_quorum(urls.split(' ')).await {
-            Err(error) if error.kind() == ErrorKind::Unavailable => {}
-            result => return result,
-        }
+/// A quorum's URLs are separated by spaces.
+pub fn connect(url: &str) -> batchlock::Result<Locker> {
+    let builder =
+        Locker::builder().lease(LEASE).grace(LEASE).wait(3 * LEASE).response_timeout(2 * LEASE);
+    match url.contains(' ') {
+        true => builder.connect_quorum_lazy(url.split(' ')),
+        false => builder.connect_lazy(url),
     }
 }
 
@@ -280,25 +278,33 @@ impl Task {
         Ok(self.ledger.incr(name, 1).await?)
     }
 
-    /// Makes the load that each line of input orders, for longer than a bystander's lease.
+    /// Carries out each line of input.
     async fn obey(mut self, url: String) -> Result<()> {
         let mut orders = BufReader::new(tokio::io::stdin()).lines();
         while let Some(order) = orders.next_line().await? {
-            let (asked, name) = (now(), self.rng.u64(..));
-            let request = self.locker.lock([format!("bystander:{name}")]).lease(LEASE_UNDER_LOAD);
-            let (bystander, from, began) = (request.await, now(), Instant::now());
-            let mut grant = Grant { asked, from, until: from, ..Grant::default() };
-            while began.elapsed() < LEASE_UNDER_LOAD {
-                let mut load = if order == "burst" { self.burst(name) } else { self.crowd(&url)? };
-                while let Some(result) = load.join_next().await {
-                    result??;
-                    bystander.iter().for_each(|guard| note_if_valid(guard, &mut grant));
-                }
+            match order.split(' ').collect::<Vec<_>>()[..] {
+                ["line", key, mode] => self.join_line(key, mode).await?,
+                _ => self.make_load(&order, &url).await?,
             }
-            self.record(name, &grant)?;
             println!("done");
         }
         Ok(())
+    }
+
+    /// Makes bursts or crowds, for longer than a bystander's lease.
+    async fn make_load(&mut self, kind: &str, url: &str) -> Result<()> {
+        let (asked, name) = (now(), self.rng.u64(..));
+        let request = self.locker.lock([format!("bystander:{name}")]).lease(LEASE_UNDER_LOAD);
+        let (bystander, from, began) = (request.await, now(), Instant::now());
+        let mut grant = Grant { asked, from, until: from, ..Grant::default() };
+        while began.elapsed() < LEASE_UNDER_LOAD {
+            let mut load = if kind == "burst" { self.burst(name) } else { self.crowd(url)? };
+            while let Some(result) = load.join_next().await {
+                result??;
+                bystander.iter().for_each(|guard| note_if_valid(guard, &mut grant));
+            }
+        }
+        self.record(name, &grant)
     }
 
     /// Wide batches that conflict with nothing, and are many times what may be in flight.
@@ -324,7 +330,7 @@ impl Task {
     /// Hundreds of waiters from ten more lockers, on three of the keys that all use.
     fn crowd(&mut self, url: &str) -> Result<JoinSet<Result<()>>> {
         let lockers =
-            (0..10).map(|_| builder().connect_lazy(url)).collect::<Result<Vec<_>, _>>()?;
+            (0..10).map(|_| connect(url)).collect::<Result<Vec<_>, _>>()?;
         let waiter = |index: usize| {
             let mut task =
                 Self { locker: lockers[index % lockers.len()].clone(), ..self.sibling() };

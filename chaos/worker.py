@@ -70,7 +70,9 @@ class Grant:
         times = self._number, self._asked, self._from, self._until
         flags = str(self.was_lost).lower(), str(self.was_fenced_off).lower()
         if self._keys:
-            os.write(self._history, f"{' '.join(map(str, [*times, *flags, *self._keys]))}\n".encode())
+            os.write(
+                self._history, f"{' '.join(map(str, [*times, *flags, *self._keys]))}\n".encode()
+            )
 
 
 class Worker:
@@ -147,7 +149,7 @@ class Worker:
         grant.record()
 
     def _hold(self, batch: Batch, held: batchlock.Held, grant: Grant) -> Iterator[float]:
-        """Is the body of a block. It yields the pauses, since threads and tasks sleep differently."""
+        """A block's body. It yields its pauses, since threads and tasks sleep differently."""
         grant.begin([f"{key}={held.fence(key)}{batch.mode_of(key)}" for key in held.keys])
         if held.is_lost:
             return grant.begin([])

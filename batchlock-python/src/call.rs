@@ -61,8 +61,8 @@ impl Call {
         Self(Arc::new(ProcessLocal::new(Mutex::new(state))))
     }
 
-    pub fn failed(failure: Failure) -> Self {
-        Self(Arc::new(ProcessLocal::new(Mutex::new(State::Done(Err(failure))))))
+    pub fn done(result: Result<Output, Failure>) -> Self {
+        Self(Arc::new(ProcessLocal::new(Mutex::new(State::Done(result)))))
     }
 
     pub fn is_running(&self) -> bool {

@@ -62,7 +62,11 @@ impl From<Error> for Failure {
 }
 
 impl From<Failure> for PyErr {
+    /// Unlike `from_value`, `from_type` has Python set `__context__`, so that a traceback shows what a
+    /// body raised before its `Lost`.
     fn from(failure: Failure) -> Self {
-        Python::attach(|py| failure.to_exception(py).map_or_else(|it| it, Self::from_value))
+        let raise =
+            |exception: Bound<'_, _>| Self::from_type(exception.get_type(), exception.unbind());
+        Python::attach(|py| failure.to_exception(py).map_or_else(|it| it, raise))
     }
 }

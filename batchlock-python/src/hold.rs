@@ -67,7 +67,7 @@ impl Hold {
         let (guards, ignores_loss) = (self.take_guards(), self.0.ignores_loss);
         let is_inherited = self.0.owned.get().is_none();
         if is_inherited && !ignores_loss {
-            return Call::failed(INHERITED);
+            return Call::done(Err(INHERITED));
         }
         let release = async move {
             let results = join_all(guards.into_iter().map(Guard::release)).await;
@@ -88,7 +88,7 @@ impl Hold {
 
     fn part(&self, guard: Guard) -> Self {
         let held = Arc::new(OnceLock::from(guard.held()));
-        let granted = Call::new(None, async { Ok(Output::Nothing(())) });
+        let granted = Call::done(Ok(Output::Nothing(())));
         Self::new(Arc::new(Mutex::new(Some(guard))), held, granted, self.0.ignores_loss)
     }
 

@@ -1,5 +1,6 @@
 """An exit does not crash or hang, and frees its keys only once no body can run."""
 
+import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +16,7 @@ def test_200_exits_with_locks_held_and_tasks_waiting(server):
         arguments = command("exiting", server.url, number, ending)
         done = subprocess.run(arguments, capture_output=True, text=True, timeout=60)
         assert (done.returncode, done.stdout) == (ENDINGS[ending], "exiting\n"), done.stderr[-3000:]
-        assert "batchlock/_" not in done.stderr and "panicked" not in done.stderr, done.stderr[
-            -3000:
-        ]
+        assert not re.search("batchlock/_|panicked", done.stderr), done.stderr[-3000:]
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(exit_once, range(200)))

@@ -16,12 +16,8 @@ from support import aenter, enter, in_thread, run, wait_until
 @pytest.mark.parametrize("is_in_memory", [False, True])
 async def test_cancellations_at_random_moments_leak_nothing(server, seed, is_in_memory):
     # A lock that leaks is renewed for ever, and so fails the last step.
-    locker, dice, inside = (
-        Locker("memory://" if is_in_memory else server.url),
-        random.Random(seed),
-        set(),
-    )
-    stages, kept_alive = set(), []
+    locker, dice = Locker("memory://" if is_in_memory else server.url), random.Random(seed)
+    inside, stages, kept_alive = set(), set(), []
 
     async def work(key, stage):
         stage[0] = "acquiring"
@@ -50,8 +46,9 @@ async def test_cancellations_at_random_moments_leak_nothing(server, seed, is_in_
                 # With its frames alive, no destructor can do the release.
                 kept_alive.append(error)
 
-    while not stages >= {"acquiring", "holding", "releasing", "done"}:
-        await asyncio.gather(*(cancel_some() for _ in range(6)))
+    await asyncio.gather(*(cancel_some() for _ in range(6)))
+    # The memory store answers at once, so only a wait for a holder can be cancelled there.
+    assert stages >= ({"done"} if is_in_memory else {"acquiring", "holding", "releasing"})
     keys = [*"abcdef", *(f"nested {key}" for key in "abcdef"), "all", "some"]
     await aenter(locker.lock(keys))
     assert (locker.stats().held, locker.stats().waiting, server.locked()) == (0, 0, [])

@@ -4,6 +4,7 @@ import asyncio
 import os
 import pickle
 import re
+import signal
 import time
 from datetime import timedelta
 
@@ -55,12 +56,8 @@ def test_a_refused_batch_holds_nothing_and_names_the_holder(server, locker, riva
         assert server.locked() == ["b"]
     # Celery and multiprocessing send exceptions to other processes.
     error = pickle.loads(pickle.dumps(busy.value))
-    assert (type(error), error.key, error.is_deadlock, error.retry_after) == (
-        Busy,
-        "b",
-        False,
-        None,
-    )
+    assert (type(error), error.key) == (Busy, "b")
+    assert (error.is_deadlock, error.retry_after) == (False, None)
     assert (error.holder.label, error.holder.pid) == ("import", os.getpid())
     assert 30 < error.holder.ttl <= 60 and abs(error.holder.acquired_at - time.time()) < 30
 
@@ -181,8 +178,10 @@ async def test_try_set_wins_once_until_its_key_is_freed(locker):
 
 def test_a_kept_key_is_taken_again_without_redis(server):
     locker = batchlock.Locker(server.url, lease=90, keep=30)
+    # A server's very first grant has no spare fences, and so is not kept.
+    enter(locker.lock("first"))
     enter(locker.lock("a"))
-    server.stop()
+    server.process.send_signal(signal.SIGSTOP)
     assert enter(locker.lock("a")) == ["a"]
 
 
@@ -213,5 +212,5 @@ def test_the_largest_batch_is_taken(server, locker):
 
 
 async def test_ten_thousand_tasks_wait_at_once(locker):
-    assert len(await asyncio.gather(*(aenter(locker.lock(f"{n % 500}")) for n in range(10_000))))
+    await asyncio.gather(*(aenter(locker.lock(f"{n % 500}")) for n in range(10_000)))
     assert locker.stats().granted == 10_000

@@ -24,9 +24,8 @@ async def test_a_calls_events_are_logged_by_its_own_thread_before_it_returns(loc
     first, second = events(caplog, "acquired")
     assert (first.batchlock["label"], first.batchlock["keys"]) == ("%s\x1b[2J", 2)
     assert first.getMessage().startswith(r"lock acquired: event='acquired' label='%s\x1b[2J'")
-    assert (
-        first.thread == second.thread == threading.get_ident() != events(caplog, "busy")[0].thread
-    )
+    assert first.thread == second.thread == threading.get_ident()
+    assert events(caplog, "busy")[0].thread != threading.get_ident()
 
 
 def test_a_long_wait_is_logged_while_it_lasts(locker, rival, caplog):
@@ -54,11 +53,8 @@ def test_a_handler_that_blocks_and_raises_loses_no_lock_and_no_later_event(locke
         with pytest.raises(Lost), locker.lock(label, max_hold=0.3, label=label) as held:
             wait_until("it is lost", lambda: held.is_lost)
 
-    is_blocked, may_go_on, logger = (
-        threading.Event(),
-        threading.Event(),
-        logging.getLogger("batchlock"),
-    )
+    is_blocked, may_go_on = threading.Event(), threading.Event()
+    logger = logging.getLogger("batchlock")
     logger.addFilter(obstruct)
     try:
         with locker.lock("bystander", lease=1):

@@ -8,6 +8,7 @@ mod guards;
 mod load;
 mod local;
 mod ours;
+mod python;
 mod quorum;
 mod rates;
 mod rows;
@@ -21,7 +22,7 @@ mod waiting;
 use anyhow::{Result, bail};
 
 /// `guards` goes first, because it measures how the process's memory grows.
-const PARTS: [&str; 12] = [
+const PARTS: [&str; 13] = [
     "guards",
     "local",
     "sizes",
@@ -34,6 +35,7 @@ const PARTS: [&str; 12] = [
     "rates",
     "fence",
     "load",
+    "python",
 ];
 
 #[tokio::main]
@@ -72,6 +74,7 @@ async fn main() -> Result<()> {
             "rates" => rates::run().await?,
             "fence" => fence::run().await?,
             "load" => load::run()?,
+            "python" => python::run()?,
             _ => sizes::on_a_cluster().await?,
         }
     }

@@ -329,8 +329,7 @@ impl Task {
 
     /// Hundreds of waiters from ten more lockers, on three of the keys that all use.
     fn crowd(&mut self, url: &str) -> Result<JoinSet<Result<()>>> {
-        let lockers =
-            (0..10).map(|_| connect(url)).collect::<Result<Vec<_>, _>>()?;
+        let lockers = (0..10).map(|_| connect(url)).collect::<Result<Vec<_>, _>>()?;
         let waiter = |index: usize| {
             let mut task =
                 Self { locker: lockers[index % lockers.len()].clone(), ..self.sibling() };

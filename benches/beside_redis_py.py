@@ -45,7 +45,11 @@ def plain_speed(cycle: Cycle, size: int) -> Measure:
 
 def async_speed(cycle: AsyncCycle, size: int, tasks: int) -> Measure:
     async def count_cycles(shared_batches: Iterator[list[str]]) -> int:
-        return len([await cycle(keys) for keys in shared_batches])
+        cycles = 0
+        for keys in shared_batches:
+            await cycle(keys)
+            cycles += 1
+        return cycles
 
     async def measure() -> float:
         start, shared_batches = time.perf_counter(), batches(size)

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use crate::call::Call;
 use crate::failure;
 use crate::hold::Hold;
+use crate::spin::Spin;
 
 /// The seconds for which a signal may go unhandled.
 const SIGNAL_PAUSE: f64 = 0.05;
@@ -38,6 +39,7 @@ impl Block {
         if !cooperative_wait.is_none() {
             cooperative_wait.call1((release.clone(),))?;
         }
+        Spin::new(release.clone()).run(py);
         while !release.wait(py, SIGNAL_PAUSE) {
             py.check_signals()?;
         }

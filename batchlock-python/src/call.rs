@@ -24,7 +24,7 @@ use crate::process::{ProcessLocal, lock};
 /// A block's guard. It is `None` before the grant, and after the block's end.
 pub type GuardSlot = Arc<Mutex<Option<Guard>>>;
 
-#[pyclass(frozen, module = "batchlock._native")]
+#[pyclass(frozen, from_py_object, module = "batchlock._native")]
 #[derive(Clone)]
 pub struct Call(Arc<ProcessLocal<Mutex<State>>>);
 
@@ -71,8 +71,13 @@ impl Call {
 
     /// Sends the call now, though nobody waits for it yet.
     pub fn started(self) -> Self {
-        self.poll_with(Waker::noop().clone());
+        self.poll_without_waker();
         self
+    }
+
+    /// Returns whether the call is done.
+    pub fn poll_without_waker(&self) -> bool {
+        self.poll_with(Waker::noop().clone())
     }
 
     /// Waits with the GIL, for when no other Python code will run.

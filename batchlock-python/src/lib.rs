@@ -22,6 +22,7 @@ mod options;
 mod output;
 mod pipe;
 mod process;
+mod spin;
 
 #[pyo3::pymodule(name = "_native", gil_used = true)]
 mod native {
@@ -39,6 +40,8 @@ mod native {
     use crate::hold::Hold;
     #[pymodule_export]
     use crate::locker::Locker;
+    #[pymodule_export]
+    use crate::spin::Spin;
 
     #[pymodule_export]
     const MYSQL: &str = batchlock::sql::MYSQL;

@@ -24,6 +24,7 @@ _doorbells: WeakKeyDictionary[asyncio.AbstractEventLoop, ref[Doorbell]] = WeakKe
 def block_on(call: "_native.Call[T]") -> T:
     try:
         _gevent.wait(call, _events.log_own)
+        _native.Spin(call).run()
         pause = _MAIN_THREAD_PAUSE
         while not call.wait(pause):
             _events.log_own()
@@ -39,6 +40,9 @@ async def await_call(call: "_native.Call[T]") -> T:
     loop = asyncio.get_running_loop()
     doorbell = doorbell_of(loop)
     try:
+        spin = _native.Spin(call)
+        while spin.step():
+            await asyncio.sleep(0)
         while not doorbell.poll(call, partial(_resolve, rung := loop.create_future())):
             _events.log_own()
             await rung

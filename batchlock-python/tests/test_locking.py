@@ -18,8 +18,8 @@ from support import aenter, enter, eventually, in_thread, wait_until
 def test_a_batch_is_held_during_its_block_and_free_after_it(server, locker):
     with locker.lock(key for key in ["b", "a", "b", "é *\n"]) as held:
         assert held.keys == server.locked() == ["a", "b", "é *\n"]
-        assert not held.is_lost
-    assert held.is_lost and server.locked() == []
+        assert not held.is_lost and 0 < held.time_left < 10
+    assert held.is_lost and held.time_left == 0 and server.locked() == []
 
 
 async def test_an_async_block_does_the_same(server, locker):

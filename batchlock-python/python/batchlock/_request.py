@@ -27,6 +27,11 @@ class Held:
         """Whether a key was lost, or the block has ended. It does not ask Redis."""
         return self._hold.is_lost
 
+    @property
+    def time_left(self) -> float:
+        """The seconds for which the keys are sure to stay held, even with no further renewal."""
+        return self._hold.time_left
+
     def fence(self, key: str) -> int | None:
         """A number that grows with every grant of `key`, or `None` if the key is not held here."""
         return self._hold.fence(_input.text("key", key))

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import enum
 import functools
 import inspect
+import sys
 import uuid
 from dataclasses import dataclass
 
@@ -127,6 +129,19 @@ def test_a_mistake_is_refused_when_the_function_is_decorated(arguments, message)
 def test_a_value_that_would_lock_the_wrong_key_is_refused(template, value, message):
     with pytest.raises(InvalidInput, match=message):
         Locker("memory://").locked(template)(lambda x: pytest.fail("the body ran"))(value)
+
+
+def test_an_enum_that_equals_its_value_locks_no_other_key():
+    class Tier(str, enum.Enum):
+        GOLD = "gold"
+
+    locker = Locker("memory://")
+    assert locker.locked("{x.value}")(lambda x: locker.enclosing("gold"))(Tier.GOLD)
+    body = locker.locked("{x}")(lambda x: locker.enclosing("gold"))
+    if sys.version_info >= (3, 11):
+        pytest.raises(InvalidInput, body, Tier.GOLD).match(r"write \{x.value\}")
+    else:
+        assert body(Tier.GOLD)
 
 
 def test_a_function_whose_body_would_run_after_the_release_is_refused():

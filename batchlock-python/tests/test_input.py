@@ -14,7 +14,7 @@ import pytest
 
 import batchlock
 from batchlock import InvalidInput, Locker, Permit, _input
-from support import enter
+from support import aenter, enter
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,10 @@ def test_input_as_people_write_it_is_taken():
 
     locker = Locker([" memory://\n"], lease=fractions.Fraction(1, 2), wait=math.inf, max_hold=None)
     assert enter(locker.lock(Key.REPORT, shared={"a": 1}.keys(), wait=1e300)) == ["a", "report"]
+
+
+def test_a_coroutine_that_asyncio_does_not_run_is_refused():
+    pytest.raises(InvalidInput, aenter(Locker("memory://").lock("a")).send, None).match("asyncio")
 
 
 def test_a_locker_is_not_pickled():

@@ -12,7 +12,7 @@ import pytest
 
 import batchlock
 from batchlock import Busy, InvalidInput, Lost, Permit
-from support import aenter, enter, eventually, in_thread, wait_until
+from support import PATIENCE, aenter, enter, eventually, in_thread, wait_until
 
 
 def test_a_batch_is_held_during_its_block_and_free_after_it(server, locker):
@@ -122,7 +122,7 @@ def test_a_rate_is_spent_and_says_when_to_retry(locker):
     assert enter(locker.lock("chat", permits=[tokens])) == ["chat"]
     with pytest.raises(Busy) as busy:
         enter(locker.lock(permits=[tokens], wait=0))
-    assert 0 < busy.value.retry_after <= 60
+    assert busy.value.retry_after == pytest.approx(60, abs=PATIENCE)
 
 
 def test_fences_grow_and_make_a_token(locker):

@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from batchlock import Locker
+from support import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,7 +56,7 @@ async def test_the_fastapi_service(load, server):
         async with Locker(server.url).lock("sku:tea"):
             sixth, busy = await asyncio.gather(order(1, "cups"), order(2, "tea"))
         assert (sixth.status_code, busy.status_code) == (429, 409)
-        assert 0 < int(sixth.headers["Retry-After"]) <= 60
+        assert int(sixth.headers["Retry-After"]) == pytest.approx(60, abs=PATIENCE)
         assert (await order(3, "x" * 5000)).status_code == 422
         await example["locker"].aclose()
         assert (await order(3, "tea")).status_code == 503

@@ -107,7 +107,8 @@ class Request(_native.Block):
             raise
 
     async def __aenter__(self) -> Held:
-        task, parent = asyncio.current_task(), self._nesting.parent()
+        task = asyncio.current_task() if asyncio._get_running_loop() else None
+        parent = self._nesting.parent()
         if task is None:
             raise InvalidInput("`async with` on a lock must run in an asyncio task")
         hold = self._prepare(parent)

@@ -4,6 +4,7 @@ import re
 import string
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from . import _input
@@ -100,6 +101,9 @@ class Template:
                 f"gets a {kind.__name__} for {{{name}}}, which has no text of its own; name one of "
                 f"its fields, or write {{{name}[..]}} for a list or a value that may be None"
             )
+        # Such a member equals its value, so callers pass either, and would lock different keys.
+        if isinstance(value, Enum) and value == value.value and f"{value}" != f"{value.value}":
+            raise self._error(f"would write {value} for {{{name}}}; write {{{name}.value}}")
         try:
             return format(value, placeholder.format_spec)
         except (TypeError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from contextvars import Context
 from weakref import WeakKeyDictionary
 
 from . import _native
@@ -34,7 +35,8 @@ class LossWatch:
         # The task is cancelled only from a callback, so that its body is sure to see that.
         is_lost = self._doorbell.poll(self._lost, self._check)
         time_left = 0 if is_lost else min(self._hold.time_left, _LONGEST_TIMER)
-        self._timer = self._task.get_loop().call_later(time_left, self._check)
+        # A cancelled timer stays in the loop for a while, and must not keep the task's context.
+        self._timer = self._task.get_loop().call_later(time_left, self._check, context=Context())
 
     def _disarm(self) -> None:
         self._doorbell.forget(self._lost)

@@ -26,6 +26,15 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
+def cycle_until_interrupted():
+    """It is a function, since in Python 3.13.0 an interrupt in a loop can escape its `try`."""
+    signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, span))
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
+        cycle()
+    # This runs the handler, if it is still due.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
 def time_a_cycle():
     start = time.monotonic()
     cycle()
@@ -38,10 +47,7 @@ signal.signal(signal.SIGALRM, interrupt)
 span = 2 * min(time_a_cycle() for _ in range(20))
 for _ in range(4000):
     try:
-        signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, span))
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
-            cycle()
-        signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        cycle_until_interrupted()
     except KeyboardInterrupt as error:
         # With its frames alive, no destructor can do the release.
         kept_alive.append(error)

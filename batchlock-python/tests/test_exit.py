@@ -29,6 +29,10 @@ def test_a_daemon_threads_keys_are_held_while_atexit_handlers_run(server):
     assert server.locked() == []
 
 
+def test_an_exit_does_not_stop_the_log_in_the_middle_of_an_event():
+    assert run("slow_log") == "lost\n"
+
+
 def test_an_exit_does_not_wait_long_for_a_server_that_is_frozen(server, spawn):
     process = spawn("holder", server.url)
     assert process.stdout.readline() == "holding\n"

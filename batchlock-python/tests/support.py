@@ -1,7 +1,9 @@
 """Servers and processes of a test's own, and waits for conditions."""
 
 import asyncio
+import contextlib
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -70,8 +72,11 @@ def run(program, *arguments):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It is below the ports that the system gives to clients, so none takes it from the server."""
+    while True:
+        port = random.randrange(10_000, 30_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Server:

@@ -78,6 +78,20 @@ async fn a_change_of_policy_is_noticed_and_other_servers_are_not_asked_with_each
 }
 
 #[tokio::test]
+async fn a_change_of_policy_that_a_renewal_has_seen_applies_to_the_next_grant() {
+    let server = Server::start();
+    let locker = impatient(server.url()).await;
+    let _guard = locker.lock(["a"]).await.unwrap();
+    let deleted = locker.lock(["b"]).lease(2 * SECOND).await.unwrap();
+    server.run(("CONFIG", "SET", "maxmemory-policy", "volatile-lru"));
+    // A renewal that misses its key looks at the server, which postpones the next look.
+    server.run(("DEL", "lock:b"));
+    soon(deleted.lost()).await;
+    server.evict();
+    assert_fails(locker.try_lock(["c"]).await, Unavailable, "evicted");
+}
+
+#[tokio::test]
 async fn a_quorum_goes_on_while_one_of_its_servers_evicts_and_not_while_two_do() {
     let quorum = testkit::Quorum::start(3);
     for server in &quorum.servers {

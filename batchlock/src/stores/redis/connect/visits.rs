@@ -41,7 +41,11 @@ pub(crate) struct Visit {
 impl Visits {
     /// Makes the next call look at the marker first.
     pub(crate) fn doubt(&self) {
-        if let Some(visit) = &*self.latest.lock() {
+        self.doubt_if(|_| true);
+    }
+
+    pub(crate) fn doubt_if(&self, is_outdated: impl FnOnce(&Visit) -> bool) {
+        if let Some(visit) = self.latest.lock().as_deref().filter(|visit| is_outdated(visit)) {
             visit.is_in_doubt.store(true, Relaxed);
         }
     }

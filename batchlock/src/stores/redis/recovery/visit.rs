@@ -110,6 +110,10 @@ impl Redis {
             is_in_doubt,
         });
         *link.visits.latest.lock() = Some(visit.clone());
+        // This look postpones every link's next one, so none may go on under an older eviction policy.
+        for other in self.links.open(&link.address) {
+            other.visits.doubt_if(|visit| visit.info.can_evict != info.can_evict);
+        }
         if review.has_changed {
             // Behind a host name, another link may still lead to the old primary.
             let is_older = |other: &&Arc<Link>| {

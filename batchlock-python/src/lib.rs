@@ -4,12 +4,12 @@
 //! Three rules keep it safe at exit and across a `fork`:
 //!
 //! - **Rust's threads never touch Python.** Python's threads poll every future. A waker only unparks
-//!   a thread, or writes to a [pipe](pipe).
+//!   a thread, or writes to a pipe.
 //! - **Python code does not run above a Rust frame.** The interpreter ends a daemon thread by
 //!   unwinding its stack, and at a Rust frame that would abort the process. The exceptions, signal
 //!   handlers and gevent's wait, are for the main thread.
 //! - **A Python thread takes a mutex only while it has the GIL,** so it has none locked at a `fork`.
-//!   Whatever Rust's threads also use is [`ProcessLocal`](process::ProcessLocal).
+//!   Whatever Rust's threads also use is `ProcessLocal`.
 
 mod block;
 mod call;

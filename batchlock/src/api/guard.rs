@@ -1,10 +1,7 @@
 use std::fmt;
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::body::scope::Scope;
 use super::held::Held;
 use super::hold_timer::HoldTimer;
 use super::input::{limits, ticket};
@@ -182,24 +179,6 @@ impl Guard {
                 Err(error)
             }
         }
-    }
-
-    /// Runs `future` so that the requests it makes on this locker borrow this guard's keys.
-    ///
-    /// A key is lent to one request at a time, but your own code is not paused meanwhile. Spawned
-    /// tasks inherit nothing.
-    ///
-    /// ```
-    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
-    /// # let locker = batchlock::Locker::in_memory();
-    /// let guard = locker.lock(["cart:1"]).await?;
-    /// assert!(locker.try_lock(["cart:1"]).await.is_err());
-    /// assert!(guard.lend(locker.try_lock(["cart:1"])).await.is_ok());
-    /// # Ok(()) }
-    /// ```
-    pub async fn lend<F: IntoFuture>(&self, future: F) -> F::Output {
-        let (mut future, mut scope) = (pin!(future.into_future()), Scope::new(self, false));
-        poll_fn(|cx| scope.poll(cx, |cx| future.as_mut().poll(cx))).await
     }
 
     /// Makes this guard also [lend](Self::lend) whatever `outer` lends, for as long as that is held.

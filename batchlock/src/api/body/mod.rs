@@ -3,6 +3,7 @@
 pub(crate) mod acquire;
 pub(crate) mod executor;
 pub(crate) mod finish;
+mod lend;
 mod relay;
 pub(crate) mod run;
 pub(crate) mod scope;

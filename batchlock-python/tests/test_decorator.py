@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import decimal
 import enum
 import functools
 import inspect
@@ -31,6 +32,7 @@ class Order:
         ("n:{x}:{x:04}:{x:x}", 26, ["n:26:0026:1a"]),
         ("{{{x}}}:{default}", "{y}", ["{{y}}:d"]),
         ("u:{x}", uuid.UUID(int=1), ["u:00000000-0000-0000-0000-000000000001"]),
+        ("n:{x[..]:.0f}", [1, 1.0, True, decimal.Decimal("1.0")], ["n:1"]),
         ("order:{x.id}", Order(7, []), ["order:7"]),
         ("{x.items}:{x.pair.1}", {"items": 3, "pair": (4, 5)}, ["3:5"]),
         ("{x.id}:{x.lines[..].sku}", Order(7, [Line(1), Line(2)]), ["7:1", "7:2"]),
@@ -119,6 +121,9 @@ def test_a_mistake_is_refused_when_the_function_is_decorated(arguments, message)
         ("{x}", [1, 2], r"write \{x\[..\]\}"),
         ("{x}", None, "NoneType"),
         ("{x}", b"7", "bytes"),
+        ("{x}", 7.0, "equal values could lock different keys"),
+        ("{x[..]}", [True], r"give a format such as \{x\[..\]:.0f\}"),
+        ("{x}", decimal.Decimal("7.0"), "pass an int"),
         ("{x}", Line(7), "name one of its fields"),
         ("{x.id}", Line(7), "finds no 'id' in a Line"),
         ("{x[..]}", iter([1]), "use up an iterator"),

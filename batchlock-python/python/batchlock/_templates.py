@@ -5,6 +5,7 @@ import string
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from numbers import Integral, Number
 from typing import Any
 
 from . import _input
@@ -104,6 +105,13 @@ class Template:
         # Such a member equals its value, so callers pass either, and would lock different keys.
         if isinstance(value, Enum) and value == value.value and f"{value}" != f"{value.value}":
             raise self._error(f"would write {value} for {{{name}}}; write {{{name}.value}}")
+        # 1, 1.0 and True are equal but have three texts, and Rust writes the last two differently.
+        is_fraction = isinstance(value, Number) and not isinstance(value, Integral)
+        if (is_fraction or isinstance(value, bool)) and not placeholder.format_spec:
+            raise self._error(
+                f"gets a {kind.__name__} for {{{name}}}, so equal values could lock different "
+                f"keys; pass an int, or give a format such as {{{name}:.0f}}"
+            )
         try:
             return format(value, placeholder.format_spec)
         except (TypeError, ValueError) as error:

@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use batchlock::{ErrorKind, Guard};
 use futures_util::FutureExt;
@@ -17,6 +17,7 @@ use pyo3::prelude::*;
 
 use crate::events;
 use crate::failure::{Failure, INHERITED, PANICKED};
+use crate::options::duration;
 use crate::output::Output;
 use crate::pipe::Pipe;
 use crate::process::{ProcessLocal, lock};
@@ -128,8 +129,7 @@ impl Call {
             return true;
         }
         if !events::has_own_events() {
-            let limit = Duration::try_from_secs_f64(seconds).unwrap_or_default();
-            py.detach(|| thread::park_timeout(limit));
+            py.detach(|| thread::park_timeout(duration(seconds)));
         }
         self.poll_to_unpark()
     }

@@ -1,8 +1,8 @@
-//! Stays awake for a call that will be answered in a moment.
+//! Polls a call for a moment before its caller sleeps, which is called a *spin*.
 //!
-//! When Redis is on the same machine, it takes longer to wake an idle core than to get the answer. So a
-//! caller first polls for a short time. Where that does not pay, as across a network or on a busy
-//! machine, a thread soon tries it for only one call in a thousand.
+//! When Redis is on the same machine, it takes longer to wake an idle core than to get the answer. Across
+//! a network or on a busy machine, most spins end with no answer, and the thread soon spins for only one
+//! call in a thousand.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -18,7 +18,8 @@ const MOST_PENALTY: u32 = 1000;
 thread_local! {
     /// How many more calls go without a spin.
     static SKIPS: Cell<u32> = const { Cell::new(0) };
-    /// How many were skipped after the last spin that failed, less one for each success since.
+    /// How many calls to skip after a spin that fails. Each failure doubles it, and each success
+    /// lowers it by one.
     static PENALTY: Cell<u32> = const { Cell::new(0) };
 }
 

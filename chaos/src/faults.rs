@@ -152,10 +152,8 @@ impl Arena {
             let mut rust = Command::new(std::env::current_exe().unwrap());
             return Process::spawn(rust.arg("worker").args(arguments));
         }
-        let python = std::env::var_os("TEST_PYTHON")
-            .expect("TEST_PYTHON is not set; start this with tests/run or chaos/run");
         let program = concat!(env!("CARGO_MANIFEST_DIR"), "/worker.py");
-        Process::spawn(Command::new(python).arg(program).args(arguments).arg(FENCED_WRITE))
+        Process::spawn(testkit::python().arg(program).args(arguments).arg(FENCED_WRITE))
     }
 
     pub fn check_order(&mut self, ledger: &Server) -> Result<()> {

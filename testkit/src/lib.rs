@@ -19,7 +19,7 @@ pub use cluster::Cluster;
 pub use database::{Database, Dialect};
 pub use example::{Service, example};
 pub use port::Port;
-pub use process::Process;
+pub use process::{Process, python};
 pub use quorum::Quorum;
 pub use relay::Relay;
 pub use rustix::process::Signal;

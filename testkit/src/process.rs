@@ -6,6 +6,12 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{PATIENCE, wait_until};
 
+/// The interpreter that has the Python package, as `testkit/python.sh` names it.
+pub fn python() -> Command {
+    let advice = "TEST_PYTHON is not set; start this with tests/run, chaos/run or benches/run";
+    Command::new(std::env::var_os("TEST_PYTHON").expect(advice))
+}
+
 /// A child process that is killed when dropped.
 pub struct Process {
     child: Child,

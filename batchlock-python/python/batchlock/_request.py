@@ -33,7 +33,7 @@ class Held:
         return self._hold.time_left
 
     def fence(self, key: str) -> int | None:
-        """A number that grows with every grant of `key`, or `None` if the key is not held here."""
+        """A number that grows with each exclusive grant of `key`, or `None` if it is not held."""
         return self._hold.fence(_input.text("key", key))
 
     def fence_token(self) -> str:

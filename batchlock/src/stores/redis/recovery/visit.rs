@@ -110,7 +110,8 @@ impl Redis {
             is_in_doubt,
         });
         *link.visits.latest.lock() = Some(visit.clone());
-        // This look postpones every link's next one, so none may go on under an older eviction policy.
+        // This look postpones the next one for every link. So a link that last saw a different eviction
+        // policy must look again now.
         for other in self.links.open(&link.address) {
             other.visits.doubt_if(|visit| visit.info.can_evict != info.can_evict);
         }

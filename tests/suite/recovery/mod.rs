@@ -3,6 +3,7 @@
 
 mod cluster;
 mod eviction;
+mod long_leases;
 mod restarts;
 mod sentinel;
 mod tickets;

@@ -19,6 +19,7 @@ const SHARE_RIGHTS: &str = "shared keys, permits and rates need the ACL rights \
 impl Redis {
     pub(super) async fn send(&self, call: &Call, route: Route) -> Result<Reply, Fault> {
         self.introduce().await?;
+        self.note_long_leases(call);
         let lengthened = self.allow_for_clocks(call)?;
         let result = self.deliver(lengthened.as_ref().unwrap_or(call), route).await;
         match &result {

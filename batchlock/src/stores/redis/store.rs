@@ -94,6 +94,7 @@ impl Store for Redis {
                 self.follow_clocks(),
                 self.report_endings(),
                 self.watch_for_restarts(),
+                self.watch_for_long_leases(),
                 self.keep_endorsed(),
                 self.topology.watch(&self.stale)
             );

@@ -2,6 +2,7 @@
 
 mod attend;
 mod endorse;
+mod long_leases;
 mod state;
 mod supervise;
 mod visit;

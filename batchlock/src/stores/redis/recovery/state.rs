@@ -18,6 +18,9 @@ pub(crate) struct Recovery {
     primaries: Mutex<HashMap<Address, Arc<Primary>>>,
     /// Notified when a link has ended.
     pub(crate) link_ended: Notify,
+    /// Until when a lease that is longer than the grace may be held.
+    pub(super) long_leases_end: Mutex<Option<Instant>>,
+    pub(super) long_lease_taken: Notify,
     /// Present if an old primary can outlive a failover, and the locker guards against that.
     pub(super) endorser: Option<Endorser>,
 }
@@ -34,9 +37,17 @@ pub(super) struct Endorser {
 
 impl Recovery {
     pub(crate) fn new(settings: RecoverySettings, generations: Generations) -> Self {
-        let (primaries, link_ended) = Default::default();
+        let (primaries, link_ended, long_leases_end, long_lease_taken) = Default::default();
         let endorser = settings.needs_endorsement().then(Endorser::default);
-        Self { settings, generations, primaries, link_ended, endorser }
+        Self {
+            settings,
+            generations,
+            primaries,
+            link_ended,
+            long_leases_end,
+            long_lease_taken,
+            endorser,
+        }
     }
 
     pub(super) fn primary(&self, address: &Address) -> Arc<Primary> {

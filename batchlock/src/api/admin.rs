@@ -12,7 +12,7 @@ use crate::protocol::{
     Action, Admin, Diagnosis, Error, Feature, Holder, HolderId, Key, Keys, Op, Priority, Result,
     SetRow,
 };
-use crate::replication::{Marked, Survey};
+use crate::replication::{Survey, TrySetResult};
 
 const KEYS_PER_INSPECTION: usize = 1000;
 
@@ -74,7 +74,7 @@ impl Locker {
     /// Frees `keys` whoever holds them, wakes their waiters, and returns how many keys it freed.
     ///
     /// A holder learns of its loss at its next renewal, and works unprotected until then. Only
-    /// those who held the keys when this call began are evicted, never the next holders.
+    /// those who held the keys when this call began are removed, never the next holders.
     ///
     /// # Errors
     ///
@@ -86,15 +86,15 @@ impl Locker {
     ) -> impl Future<Output = Result<usize>> + Send {
         let keys = self.batch(keys).finish();
         async move {
-            let evict = |holders: Vec<Holder>| {
+            let free = |holders: Vec<Holder>| {
                 let key = holders[0].key.clone();
                 Op::on(
                     key,
-                    Action::Admin(Admin::Evict(holders.into_iter().map(|it| it.id).collect())),
+                    Action::Admin(Admin::Free(holders.into_iter().map(|it| it.id).collect())),
                 )
             };
-            let evictions = self.inspect(&keys?).await?.into_iter().map(evict);
-            Ok(self.admin(evictions.collect()).await?.evicted_count())
+            let ops = self.inspect(&keys?).await?.into_iter().map(free);
+            Ok(self.admin(ops.collect()).await?.freed_count())
         }
     }
 
@@ -141,7 +141,7 @@ impl Locker {
             self.0.capabilities.require(Feature::TrySet)?;
             limits::check_span("ttl", ttl)?;
             limits::check_value(&value)?;
-            self.mark(keys?, value, ttl).await
+            self.set_if_free(keys?, value, ttl).await
         }
     }
 
@@ -172,24 +172,28 @@ impl Locker {
         self.engine().diagnose().receive().await
     }
 
-    async fn mark(&self, keys: Keys, value: String, ttl: Duration) -> Result<bool> {
+    async fn set_if_free(&self, keys: Keys, value: String, ttl: Duration) -> Result<bool> {
         let on_key = |admin| vec![Op { keys: keys.clone(), action: Action::Admin(admin) }];
-        match self.admin(on_key(Admin::Mark { value: value.clone(), ttl })).await?.marked() {
-            Marked::Set(Ok(())) => Ok(true),
-            Marked::Set(Err(error)) => {
+        match self
+            .admin(on_key(Admin::TrySet { value: value.clone(), ttl }))
+            .await?
+            .try_set_result()
+        {
+            TrySetResult::Set(Ok(())) => Ok(true),
+            TrySetResult::Set(Err(error)) => {
                 // Otherwise the caller's next try would be told that someone else had won.
                 let ours = HolderId::Foreign(Some(value.as_bytes().into()));
-                let _ = self.admin(on_key(Admin::Evict(vec![ours]))).await;
+                let _ = self.admin(on_key(Admin::Free(vec![ours]))).await;
                 Err(error)
             }
-            Marked::Taken { holder: Some(holder), is_repeat: true }
+            TrySetResult::Taken { holder: Some(holder), is_repeat: true }
                 if holder.value() == Some(&value) =>
             {
                 Err(Error::unavailable(
                     "a reply was lost and the key has this value, so the call may or may not have won",
                 ))
             }
-            Marked::Taken { .. } => Ok(false),
+            TrySetResult::Taken { .. } => Ok(false),
         }
     }
 

@@ -29,9 +29,8 @@ async fn callers_are_woken_after_the_mutex_is_unlocked() {
     let woken = Arc::new(Witness(locker.clone(), AtomicUsize::new(0)));
     let waker = Waker::from(woken.clone());
     let cx = &mut Context::from_waker(&waker);
-    let (released, evicted) =
-        (locker.lock(["a"]).await.unwrap(), locker.lock(["b"]).await.unwrap());
-    let (mut waiter, mut watcher) = (pin!(locker.lock(["a"]).into_future()), pin!(evicted.lost()));
+    let (released, freed) = (locker.lock(["a"]).await.unwrap(), locker.lock(["b"]).await.unwrap());
+    let (mut waiter, mut watcher) = (pin!(locker.lock(["a"]).into_future()), pin!(freed.lost()));
     assert!(waiter.as_mut().poll(cx).is_pending() && watcher.as_mut().poll(cx).is_pending());
 
     drop(released);

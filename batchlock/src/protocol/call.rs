@@ -256,7 +256,7 @@ impl Call {
             Self::Heartbeat(_) | Self::Probe(_) => None,
             Self::Admin(ops) => (ops.iter())
                 .filter_map(|op| match op.action {
-                    Admin::Mark { ttl, .. } => Some(ttl),
+                    Admin::TrySet { ttl, .. } => Some(ttl),
                     _ => None,
                 })
                 .max(),

@@ -134,9 +134,9 @@ pub(crate) enum Admin {
     /// Reports the other lockers that wait for one key.
     ReadQueue,
     /// Removes these holders from one key, if they still hold it. There is at least one.
-    Evict(Vec<HolderId>),
+    Free(Vec<HolderId>),
     /// Sets one key if it is free.
-    Mark { value: String, ttl: Duration },
+    TrySet { value: String, ttl: Duration },
 }
 
 impl Op {
@@ -230,12 +230,12 @@ impl Take {
 impl Action {
     /// Whether the action reads or writes the queues or the fence counter.
     pub(crate) fn uses_helpers(&self) -> bool {
-        use Admin::{Inspect, Mark};
+        use Admin::{Inspect, TrySet};
         !matches!(
             self,
             Self::Renew(Renew { fence: 0, .. })
                 | Self::Probe(_)
-                | Self::Admin(Inspect | Mark { .. })
+                | Self::Admin(Inspect | TrySet { .. })
         )
     }
 

@@ -16,7 +16,7 @@ pub(crate) enum Verdict {
     Missing(Vec<usize>),
     /// The keys that [`Take::Any`](super::op::Take::Any) took.
     Picked(Vec<usize>),
-    /// An acquire or a mark found a key busy, and took nothing.
+    /// An acquire or a `TrySet` found a key busy, and took nothing.
     Refused {
         index: usize,
         /// If the key has several holders, the one that expires first. For a rate, it is the

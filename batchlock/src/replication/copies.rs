@@ -48,7 +48,7 @@ pub(super) enum ReportKind {
         ttl: Duration,
     },
     /// This locker's own `force_release`.
-    Eviction,
+    ForcedRelease,
 }
 
 struct QuorumCopies {
@@ -65,7 +65,7 @@ struct QuorumCopies {
     incarnations: Vec<Option<u64>>,
     /// A member has dropped a key early, outside a grace. Nothing is restored after that, or the
     /// holder would undo a `force_release`.
-    was_evicted: bool,
+    was_deleted: bool,
     round: Round,
 }
 
@@ -95,7 +95,7 @@ impl LeaseReport {
     /// The error for a lease that this report has shown to have lost `key`.
     pub(crate) fn loss(&self, key: &Key) -> Error {
         match self.kind {
-            ReportKind::Eviction => Error::lost(key, "was freed by force_release"),
+            ReportKind::ForcedRelease => Error::lost(key, "was freed by force_release"),
             _ => Error::taken_away(key),
         }
     }
@@ -114,7 +114,7 @@ impl Copies {
             lacking: quorum.all() - grant.reached,
             presences: vec![None; quorum.size()],
             incarnations: vec![None; quorum.size()],
-            was_evicted: false,
+            was_deleted: false,
             round: Round::new(now),
         };
         for answer in &grant.answers {
@@ -195,8 +195,8 @@ impl Copies {
         &mut self,
         terms: impl FnOnce() -> (Keys, Label, Token, Duration),
     ) -> Option<Message> {
-        let QuorumCopies { round, reached, was_evicted, .. } = &mut **self.0.as_mut()?;
-        if *was_evicted || round.confirmed.is_empty() || round.to_restore.is_empty() {
+        let QuorumCopies { round, reached, was_deleted, .. } = &mut **self.0.as_mut()?;
+        if *was_deleted || round.confirmed.is_empty() || round.to_restore.is_empty() {
             return None;
         }
         *reached = *reached | round.to_restore;
@@ -238,13 +238,13 @@ impl QuorumCopies {
         }
         let has_forgotten =
             report.is_recovering || self.incarnations[report.member.index()] != report.incarnation;
-        self.was_evicted |= presence.take().is_some_and(|it| !has_forgotten && now < it.safe_until);
+        self.was_deleted |= presence.take().is_some_and(|it| !has_forgotten && now < it.safe_until);
         self.lacking.add(report.member);
         if self.round.includes(report) {
             self.round.to_restore.add(report.member);
         }
         self.lacking == self.quorum.all()
-            || self.was_evicted && self.quorum.needs_one_of(self.lacking)
+            || self.was_deleted && self.quorum.needs_one_of(self.lacking)
     }
 }
 

@@ -42,4 +42,4 @@ pub(crate) use self::quorum::Quorum;
 pub(crate) use self::quorum::{Doubts, Members};
 pub(crate) use self::refusal::{Origin, Refusal};
 pub(crate) use self::replicated_store::{Finished, ReplicatedStore};
-pub(crate) use self::survey::{Marked, Survey};
+pub(crate) use self::survey::{Survey, TrySetResult};

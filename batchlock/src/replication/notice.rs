@@ -115,10 +115,10 @@ pub(crate) fn note_leases(
                 }
             }
         }
-        // A locker that evicts its own lease need not wait for a renewal to find that out.
-        (Action::Admin(Admin::Evict(holders)), Verdict::Done) => {
+        // A locker that frees its own lease by force need not wait for a renewal to find that out.
+        (Action::Admin(Admin::Free(holders)), Verdict::Done) => {
             for token in holders.iter().filter_map(|holder| holder.token_of(locker)) {
-                report(token, ReportKind::Eviction, answer.op.keys.to_vec());
+                report(token, ReportKind::ForcedRelease, answer.op.keys.to_vec());
             }
         }
         _ => {}

@@ -139,10 +139,9 @@ impl<P> ReplicatedStore<P> {
 
     /// Sends administrative operations, which no later change of a row may pass.
     pub(crate) fn submit_admin(&mut self, purpose: P, ops: Vec<Op>, now: Instant) {
-        // An eviction must also reach a member that the majority does not wait for. A question
+        // A forced release must also reach a member that the majority does not wait for. A question
         // would only pile up there.
-        let policy = match ops.iter().any(|op| matches!(op.action, Action::Admin(Admin::Evict(_))))
-        {
+        let policy = match ops.iter().any(|op| matches!(op.action, Action::Admin(Admin::Free(_)))) {
             true => ResendPolicy::Persist(now, self.response_timeout()),
             false => ResendPolicy::Since(now),
         };

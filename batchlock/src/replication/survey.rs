@@ -18,8 +18,8 @@ pub(crate) struct Survey {
     pub(super) own_waiter: Option<QueueEntry>,
 }
 
-/// What came of marking a key.
-pub(crate) enum Marked {
+/// What came of setting a key if it is free.
+pub(crate) enum TrySetResult {
     /// The key was set. The result says whether enough replicas confirmed that.
     Set(Result<()>),
     /// The key had this holder. If `is_repeat`, that may be an earlier copy of the same operation.
@@ -77,19 +77,21 @@ impl Survey {
         all
     }
 
-    /// How many keys an eviction has freed.
-    pub(crate) fn evicted_count(&self) -> usize {
-        let evicted = self.answers.iter().filter(|answer| answer.verdict.is_done());
-        BTreeSet::from_iter(evicted.map(|answer| &answer.op.keys[0])).len()
+    /// How many keys a forced release has freed.
+    pub(crate) fn freed_count(&self) -> usize {
+        let freed = self.answers.iter().filter(|answer| answer.verdict.is_done());
+        BTreeSet::from_iter(freed.map(|answer| &answer.op.keys[0])).len()
     }
 
-    pub(crate) fn marked(mut self) -> Marked {
+    pub(crate) fn try_set_result(mut self) -> TrySetResult {
         match self.answers.pop() {
-            Some(Answer { verdict: Verdict::Done, confirmation, .. }) => Marked::Set(confirmation),
-            Some(Answer { verdict: Verdict::Refused { holder, .. }, is_repeat, .. }) => {
-                Marked::Taken { holder, is_repeat }
+            Some(Answer { verdict: Verdict::Done, confirmation, .. }) => {
+                TrySetResult::Set(confirmation)
             }
-            _ => Marked::Taken { holder: None, is_repeat: false },
+            Some(Answer { verdict: Verdict::Refused { holder, .. }, is_repeat, .. }) => {
+                TrySetResult::Taken { holder, is_repeat }
+            }
+            _ => TrySetResult::Taken { holder: None, is_repeat: false },
         }
     }
 }

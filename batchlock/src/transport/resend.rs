@@ -19,9 +19,9 @@ pub(crate) fn plan(
 ) -> Option<Resend> {
     let is_upkeep = fragment.kind().is_upkeep();
     let Fragment { op, tag } = fragment;
-    // A repeated eviction could remove a new foreign holder that has the same value.
+    // A repeated forced release could remove a new foreign holder that has the same value.
     let is_repeatable =
-        !matches!(op.action, Action::Admin(Admin::Evict(_))) || !fault.may_have_run();
+        !matches!(op.action, Action::Admin(Admin::Free(_))) || !fault.may_have_run();
     tag.may_have_run |= fault.may_have_run();
     match fault {
         Fault::CrossSlot if tag.slot.is_none() => Some(Resend::Whole),

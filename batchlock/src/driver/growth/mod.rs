@@ -50,7 +50,7 @@ const NOT_ON_A_QUORUM: &[(&str, Run)] = named![kept_keys];
 const EXCLUSIVE_ON_ONE_MEMBER: &[(&str, Run)] = named![
     pickers_of_the_same_keys,
     a_picker_of_many_keys,
-    tickets_and_markers,
+    tickets_and_try_set,
     detached_shares,
     a_queue_of_weights,
     a_busy_rate,
@@ -268,7 +268,7 @@ async fn a_picker_of_many_keys(world: &World, _: Mode, size: usize) {
     }
 }
 
-async fn tickets_and_markers(world: &World, _: Mode, size: usize) {
+async fn tickets_and_try_set(world: &World, _: Mode, size: usize) {
     let ticket = world.locker.lock(keys(size)).await.unwrap().detach(LEASE).await.unwrap();
     let parts = world.other.lock(keys(size)).resume(ticket).await.unwrap().split();
     let tickets = try_join_all(parts.into_iter().map(|part| part.detach(LEASE))).await.unwrap();

@@ -171,7 +171,7 @@ impl Requests {
         }
         self.check_nothing_is_borrowed(id, now);
         for (key, fence) in fences {
-            if self.causes.was_just_evicted(&key, now) {
+            if self.causes.was_just_deleted(&key, now) {
                 let mode = self.live[&id].wants[&key].mode();
                 self.keys.entry(key).or_default().leases.entry(fence).or_insert(mode);
                 continue;
@@ -297,7 +297,7 @@ impl World {
                 let is_held = request.valid_grant(now).is_some()
                     || self.run == Run::Interference
                         && requests.outlasts_a_loss(*id, (key, fence), now);
-                if is_held && !requests.causes.was_just_evicted(key, now) {
+                if is_held && !requests.causes.was_just_deleted(key, now) {
                     // A reader's key may be on its way from exclusive to shared.
                     let stored = requests
                         .stored_mode(key, fence)

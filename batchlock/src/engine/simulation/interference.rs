@@ -1,4 +1,4 @@
-//! What callers do besides locking: they look at keys, mark and evict them, and close their
+//! What callers do besides locking: they look at keys, set and free them, and close their
 //! lockers.
 
 use super::checker::Id;
@@ -9,17 +9,17 @@ use crate::protocol::{Action, Admin, Call, Holder, HolderId, Key, Op, Route, Sto
 #[derive(Clone, Copy)]
 pub(super) enum Interference {
     Look,
-    Mark,
-    Evict,
+    TrySet,
+    Free,
     Close,
 }
 
 impl World {
     pub(super) fn plan_interference(&mut self, spread: std::time::Duration) {
-        use Interference::{Close, Evict, Look, Mark};
+        use Interference::{Close, Free, Look, TrySet};
         let kinds: &[_] = match self.run {
-            Run::Interference => &[Look, Mark, Evict, Evict, Evict, Evict, Close],
-            Run::Faults => &[Look, Look, Mark, Close],
+            Run::Interference => &[Look, TrySet, Free, Free, Free, Free, Close],
+            Run::Faults => &[Look, Look, TrySet, Close],
             _ => &[Look; 4],
         };
         for kind in kinds {
@@ -38,12 +38,12 @@ impl World {
         let admin = match kind {
             Interference::Look if self.rng.bool() => Admin::Inspect,
             Interference::Look => Admin::ReadQueue,
-            Interference::Mark if self.quorum.has_several() => return,
-            Interference::Mark => Admin::Mark { value: "mark".into(), ttl: 100 * MS },
-            Interference::Evict => {
+            Interference::TrySet if self.quorum.has_several() => return,
+            Interference::TrySet => Admin::TrySet { value: "mark".into(), ttl: 100 * MS },
+            Interference::Free => {
                 let ids =
                     Vec::from_iter(self.holders(StoreId(0), &key).into_iter().map(|it| it.id));
-                Admin::Evict(if ids.is_empty() { vec![HolderId::Foreign(None)] } else { ids })
+                Admin::Free(if ids.is_empty() { vec![HolderId::Foreign(None)] } else { ids })
             }
             Interference::Close => {
                 self.requests.count("a close");
@@ -70,12 +70,12 @@ impl World {
     }
 
     /// A call has just run in the store, with these `verdicts`.
-    pub(super) fn note_evictions(&mut self, call: &Call, verdicts: &[Verdict]) {
+    pub(super) fn note_deletions(&mut self, call: &Call, verdicts: &[Verdict]) {
         let Call::Admin(ops) = call else { return };
         for (op, verdict) in ops.iter().zip(verdicts) {
-            if matches!((&op.action, verdict), (Admin::Evict(_), Verdict::Done)) {
-                self.requests.causes.note_eviction(&op.keys[0], self.now);
-                self.requests.count("an eviction");
+            if matches!((&op.action, verdict), (Admin::Free(_), Verdict::Done)) {
+                self.requests.causes.note_deletion(&op.keys[0], self.now);
+                self.requests.count("a deletion");
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Where no message is lost, every loss must have a cause: an eviction, or a `max_hold`.
+//! Where no message is lost, every loss must have a cause: a deletion, or a `max_hold`.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ const IN_FLIGHT: Duration = MS.saturating_mul(120);
 pub(super) struct Causes {
     /// Each lease, by one of its keys and that key's fence.
     leases: BTreeMap<(Key, u64), Lease>,
-    evictions: BTreeMap<Key, Instant>,
+    deletions: BTreeMap<Key, Instant>,
 }
 
 struct Lease {
@@ -27,8 +27,8 @@ struct Lease {
 }
 
 impl Causes {
-    pub(super) fn note_eviction(&mut self, key: &Key, now: Instant) {
-        self.evictions.insert(key.clone(), now);
+    pub(super) fn note_deletion(&mut self, key: &Key, now: Instant) {
+        self.deletions.insert(key.clone(), now);
     }
 
     /// The readers of `key` have left the exclusive lease with the `old` fence.
@@ -38,16 +38,16 @@ impl Causes {
         self.leases.entry((key.clone(), fence)).or_insert(lease);
     }
 
-    /// An evicted key may have two holders, until the first has learned of the eviction.
-    pub(super) fn was_just_evicted(&self, key: &Key, now: Instant) -> bool {
-        self.evictions.get(key).is_some_and(|at| now < *at + LEASE)
+    /// A deleted key may have two holders, until the first has learned of the deletion.
+    pub(super) fn was_just_deleted(&self, key: &Key, now: Instant) -> bool {
+        self.deletions.get(key).is_some_and(|at| now < *at + LEASE)
     }
 
     fn has_ended(&self, lease: &Lease, now: Instant) -> bool {
         let is_ours = |key| lease.keys.as_ref().is_none_or(|keys| keys.contains(key));
-        let mut evictions = self.evictions.iter().filter(|(key, _)| is_ours(*key));
+        let mut deletions = self.deletions.iter().filter(|(key, _)| is_ours(*key));
         let since = lease.taken - if lease.keys.is_some() { IN_FLIGHT } else { LEASE };
-        lease.cutoff.is_some_and(|at| at <= now) || evictions.any(|(_, at)| since <= *at)
+        lease.cutoff.is_some_and(|at| at <= now) || deletions.any(|(_, at)| since <= *at)
     }
 }
 
@@ -73,8 +73,8 @@ impl Requests {
 
     /// Whether a hold may be lost by now.
     pub(super) fn has_cause_to_be_lost(&self, id: Id, now: Instant) -> bool {
-        // Only the release of a hold that has ended can find a loss, and only after an eviction.
-        let Some(request) = self.live.get(&id) else { return !self.causes.evictions.is_empty() };
+        // Only the release of a hold that has ended can find a loss, and only after a deletion.
+        let Some(request) = self.live.get(&id) else { return !self.causes.deletions.is_empty() };
         let grant = request.grant.as_ref().unwrap();
         let has_ended = |key: &Key, fence| {
             self.causes.has_ended(&self.causes.leases[&(key.clone(), fence)], now)

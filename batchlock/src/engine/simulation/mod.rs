@@ -72,7 +72,7 @@ enum Run {
     Restarts,
     /// Only a minority of a quorum's members suffers.
     Minority,
-    /// No message is lost. Keys are evicted, holds pass their `max_hold`, and calls block.
+    /// No message is lost. Keys are freed by force, holds pass their `max_hold`, and calls block.
     Interference,
     /// Nothing fails, and nobody sends heartbeats or polls. Only wake-ups move the waiters.
     NoHeartbeats,

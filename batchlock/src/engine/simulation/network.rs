@@ -123,7 +123,7 @@ impl World {
             self.requests.count("a restore");
         }
         self.requests.note_spending(node, &call, &reply.verdicts, self.now);
-        self.note_evictions(&call, &reply.verdicts);
+        self.note_deletions(&call, &reply.verdicts);
         for wake in wakes {
             let target =
                 self.identities.iter().position(|identity| identity.id == wake.locker).unwrap();

@@ -237,7 +237,7 @@ impl World {
         if self.run == Run::Restarts && !holders.is_empty() {
             self.run_as_a_stranger(
                 key,
-                Call::Admin(vec![Op { keys: [key.clone()].into(), action: Admin::Evict(holders) }]),
+                Call::Admin(vec![Op { keys: [key.clone()].into(), action: Admin::Free(holders) }]),
             );
             self.doom(key, "a deletion in a grace");
             if self.rng.bool() {
@@ -269,7 +269,7 @@ impl World {
 
     fn excuse_every_loss(&mut self) {
         for key in Vec::from_iter((0..self.keys).map(|number| self.key(number))) {
-            self.requests.causes.note_eviction(&key, self.now);
+            self.requests.causes.note_deletion(&key, self.now);
         }
     }
 
@@ -285,7 +285,7 @@ impl World {
 
     fn doom(&mut self, key: &Key, what: &'static str) {
         self.requests.count(what);
-        self.requests.causes.note_eviction(key, self.now);
+        self.requests.causes.note_deletion(key, self.now);
         let holds = self.requests.live.iter().filter(|(_, it)| {
             it.valid_grant(self.now).is_some_and(|it| it.fences.contains_key(key))
         });

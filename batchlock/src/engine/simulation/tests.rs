@@ -47,7 +47,7 @@ const SHORTCUTS: &[&str] = &[
 ];
 const QUORUM: &[&str] = &["a borrower", "a split key"];
 const INTERFERENCE: &[&str] =
-    &["an eviction", "a loss", "a close", "an answer to a look", "a call that stopped its holder"];
+    &["a deletion", "a loss", "a close", "an answer to a look", "a call that stopped its holder"];
 const TROUBLES: &[&str] = &["a kill", "a restart", "a freeze", "a cut"];
 const UPSETS: &[&str] = &["a restart", "a failover", "a fail-back", "an evicted key", "a restore"];
 

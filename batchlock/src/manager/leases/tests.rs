@@ -182,14 +182,14 @@ fn a_missing_key_is_a_loss_unless_it_was_released_meanwhile() {
 }
 
 #[test]
-fn an_eviction_loses_only_the_lease_whose_record_it_removed() {
+fn a_forced_release_loses_only_the_lease_whose_record_it_removed() {
     let (mut leases, token, now) = one_lease(None);
-    let evicted = |who: &Identity| {
-        let evict = Action::Admin(Admin::Evict(vec![HolderId::Lease(who.owner(token).into())]));
-        answer(Op::on(key("a"), evict), Verdict::Done, now)
+    let freed = |who: &Identity| {
+        let free = Action::Admin(Admin::Free(vec![HolderId::Lease(who.owner(token).into())]));
+        answer(Op::on(key("a"), free), Verdict::Done, now)
     };
-    assert!(leases.losses(&evicted(&Identity::new([8; 12]))).is_empty());
-    assert_eq!(leases.losses(&evicted(&identity()))[0].token, token);
+    assert!(leases.losses(&freed(&Identity::new([8; 12]))).is_empty());
+    assert_eq!(leases.losses(&freed(&identity()))[0].token, token);
 }
 
 #[test]

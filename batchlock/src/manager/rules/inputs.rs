@@ -72,8 +72,8 @@ impl Manager {
             return self.output(id, Output::AdminDone(Err(ErrorKind::Closed.into())));
         }
         request.ops.iter().for_each(|op| _ = self.promote_users_of(&op.keys));
-        let is_mark = |op: &&Op| matches!(op.action, Action::Admin(Admin::Mark { .. }));
-        request.ops.iter().filter(is_mark).for_each(|op| self.stop_keeping(&op.keys));
+        let is_try_set = |op: &&Op| matches!(op.action, Action::Admin(Admin::TrySet { .. }));
+        request.ops.iter().filter(is_try_set).for_each(|op| self.stop_keeping(&op.keys));
         // If these operations came between the withdrawal of a waiter's row and its attempt,
         // another locker could take the key first.
         self.post_rows();

@@ -203,9 +203,9 @@ fn one_rejected_operation_does_not_fail_those_that_shared_its_call() {
 }
 
 #[test]
-fn an_eviction_that_may_have_run_and_a_renewal_are_never_resent() {
+fn a_forced_release_that_may_have_run_and_a_renewal_are_never_resent() {
     let mut rig = Rig::new();
-    rig.submit(1, Op::on(key("a"), Action::Admin(Admin::Evict(vec![HolderId::Foreign(None)]))));
+    rig.submit(1, Op::on(key("a"), Action::Admin(Admin::Free(vec![HolderId::Foreign(None)]))));
     rig.dispatch.submit(2, [renew("b", Token(1)).into()], ResendPolicy::OneTry, rig.now);
     rig.expect(["b", "a"]).into_iter().for_each(|sent| rig.fail(sent, Fault::Unanswered));
     assert_eq!(rig.results(), [(2, false), (1, false)]);

@@ -269,14 +269,15 @@ impl CallRun<'_> {
                 Verdict::Found(keys.iter().map(holders).collect())
             }
             Admin::ReadQueue => Verdict::Queued(self.queues.others(key)),
-            Admin::Evict(holders) => {
-                if !self.values.get_mut(key).is_some_and(|value| value.evict(holders, now)) {
+            Admin::Free(holders) => {
+                if !self.values.get_mut(key).is_some_and(|value| value.remove_holders(holders, now))
+                {
                     return Verdict::Missing(vec![0]);
                 }
                 self.note_freed(key);
                 Verdict::Done
             }
-            Admin::Mark { value, ttl } => match self.one_holder(key, RequestedMode::Exclusive) {
+            Admin::TrySet { value, ttl } => match self.one_holder(key, RequestedMode::Exclusive) {
                 None => {
                     self.values
                         .insert(key.clone(), Value::plain(value.as_bytes().into(), now + *ttl));

@@ -93,7 +93,7 @@ impl Value {
     }
 
     /// Removes these holders, and returns whether any of them held the key.
-    pub(super) fn evict(&mut self, holders: &[HolderId], now: Duration) -> bool {
+    pub(super) fn remove_holders(&mut self, holders: &[HolderId], now: Duration) -> bool {
         let mut was_held = false;
         for holder in holders {
             let is_there = match (holder, &*self) {

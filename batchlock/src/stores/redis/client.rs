@@ -14,7 +14,7 @@ use super::connect::greeting::Greeting;
 use super::connect::links::Links;
 use super::connect::options::ConnectOptions;
 use super::connect::roster::Roster;
-use super::connect::socket::Transport;
+use super::connect::socket::Connector;
 use super::connect::url::{Layout, Target};
 use super::recovery::Recovery;
 use super::script::Scripts;
@@ -66,7 +66,7 @@ impl Redis {
             common.settings;
         let mut options = common.options.clone();
         options.tls.is_insecure |= target.is_insecure;
-        let transport = Transport::new(target.tls, &options.tls)?;
+        let connector = Connector::new(target.tls, &options.tls)?;
         let credentials = match options.provider {
             Some(provider) => Credentials::Provided(provider.start()?),
             None => Credentials::Fixed(options.login.unwrap_or_else(|| target.login.clone())),
@@ -74,7 +74,7 @@ impl Redis {
         target.sentinel_login = options.sentinel_login.unwrap_or(target.sentinel_login);
         let greeting = Greeting { credentials, database: target.database, is_for_sentinels: false };
         let dialer = Dialer {
-            transport,
+            connector,
             greeting,
             response_timeout: *response_timeout,
             roster: common.roster.clone(),

@@ -103,7 +103,7 @@ impl Redis {
     /// so such a call gets as long as still leaves time to repeat it.
     fn allowance_for(&self, call: &Call) -> Duration {
         let is_about_holders =
-            |op: &Op<Admin>| matches!(op.action, Admin::Inspect | Admin::Evict(_));
+            |op: &Op<Admin>| matches!(op.action, Admin::Inspect | Admin::Free(_));
         match call {
             Call::Admin(ops) if ops.iter().any(is_about_holders) => {
                 allowance(call.key_count()).max(self.links.dialer.response_timeout / 2)

@@ -26,10 +26,10 @@ impl Redis {
     /// Sets a scratch key, and looks for it from scripts whose first keys are random.
     pub(super) async fn refuse_sharding(&self, address: &Address) -> Result<(), Fault> {
         let random_key = || self.scripts.names.scratch();
-        let marker = random_key();
-        let looks = (0..SAMPLES).map(|_| eval(SEE, &[&random_key(), &marker]));
-        let steps = [eval(SET, &[&marker])].into_iter().chain(looks);
-        let steps = pipeline(steps.chain([eval(DELETE, &[&marker])]));
+        let scratch = random_key();
+        let looks = (0..SAMPLES).map(|_| eval(SEE, &[&random_key(), &scratch]));
+        let steps = [eval(SET, &[&scratch])].into_iter().chain(looks);
+        let steps = pipeline(steps.chain([eval(DELETE, &[&scratch])]));
         let link = self.links.get(address, Use::Work).await?;
         let found = link.send_all(&steps, Default::default()).await?;
         let errors = Vec::from_iter(found.iter().filter_map(replies::error_of));

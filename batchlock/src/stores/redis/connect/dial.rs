@@ -14,13 +14,13 @@ use tokio::time::Instant;
 use super::address::Address;
 use super::greeting::Greeting;
 use super::roster::Roster;
-use super::socket::{Socket, Transport, failed, pipeline};
+use super::socket::{Connector, Socket, failed, pipeline};
 use crate::protocol::{Error, Fault, Result};
 use crate::support::Roaming;
 
 #[derive(Clone)]
 pub(crate) struct Dialer {
-    pub(crate) transport: Transport,
+    pub(crate) connector: Connector,
     pub(crate) greeting: Greeting,
     pub(crate) response_timeout: Duration,
     /// Set if the server is a member of a quorum.
@@ -117,7 +117,7 @@ impl Dialer {
         address: &'a Address,
         talk: impl Fn(Socket<'a>) -> F,
     ) -> Result<T, Fault> {
-        self.in_time(address, self.transport.open(address, self.limit(), talk)).await
+        self.in_time(address, self.connector.open(address, self.limit(), talk)).await
     }
 
     async fn dial<'a, T, F: Future<Output = Result<T, Fault>>>(
@@ -129,7 +129,7 @@ impl Dialer {
         let greet = |mut socket| async move {
             self.greeting.give(&mut socket, login).await.map(|()| socket)
         };
-        let greeted = self.transport.open(address, self.limit(), greet);
+        let greeted = self.connector.open(address, self.limit(), greet);
         self.in_time(address, async { talk(greeted.await?).await }).await
     }
 

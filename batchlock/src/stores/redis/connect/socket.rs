@@ -28,7 +28,7 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 #[derive(Clone)]
-pub(crate) struct Transport {
+pub(crate) struct Connector {
     #[cfg(feature = "tls")]
     tls: Option<super::tls::Tls>,
 }
@@ -46,7 +46,7 @@ pub(crate) fn pipeline(commands: impl IntoIterator<Item = Cmd>) -> Pipeline {
     pipeline
 }
 
-impl Transport {
+impl Connector {
     pub(crate) fn new(tls: bool, options: &TlsOptions) -> Result<Self> {
         if !tls && *options != TlsOptions::default() {
             return Err(Error::invalid(

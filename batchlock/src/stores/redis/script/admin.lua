@@ -4,15 +4,15 @@
 -- ARGV   the locker's id, and the number of keys in all the operations; then for each operation
 --          "inspect"  and a key count
 --          "queue"
---          "evict"    and whom to evict: "owners" and the owners, each followed by a space; or
+--          "free"     and whom to remove: "owners" and the owners, each followed by a space; or
 --                     "value" and a foreign string; or "other" and "", for a key of another type
---          "mark"     the value, and a TTL in ms
+--          "set"      the value, and a TTL in ms
 -- Reply  a list of notes, each of which starts with a position in KEYS
 --          inspect  { position, ttl, value } for each key that exists, or with what
 --                   shares.all_holders returns
 --          queue    { position, the time in µs, { { priority, heartbeat }, ... } }
---          evict    { position } if the key did not have that holder
---          mark     a refusal, as in lock.lua, if the key was not free
+--          free     { position } if the key did not have that holder
+--          set      a refusal, as in lock.lua, if the key was not free
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
 
@@ -32,14 +32,14 @@ local shares = open_shares()
 ---@param value string
 ---@param owners string
 ---@return boolean
-local function evict_from_text(key, value, owners)
+local function remove_from_text(key, value, owners)
   local header, expiry = value:match('^(batchlock/2 %l+) (%d+)\n')
-  local ttl, is_evicted, lines, latest, was_held = call('PTTL', key), {}, {}, 0, false
+  local ttl, is_named, lines, latest, was_held = call('PTTL', key), {}, {}, 0, false
   for owner in owners:gmatch('%S+') do
-    is_evicted[owner] = true
+    is_named[owner] = true
   end
   for line, owner, ends in (header and value or ''):gmatch('\n((%S+) [^\n]* (%d+))') do
-    if is_evicted[owner] then
+    if is_named[owner] then
       was_held = true
     elseif ends + 0 > expiry - ttl then
       lines[#lines + 1], latest = line .. '\n', math.max(latest, ends + 0)
@@ -59,7 +59,7 @@ end
 ---@param key string
 ---@param owners string
 ---@return boolean
-local function evict_shares(key, owners)
+local function remove_shares(key, owners)
   local is_named, named, all = {}, {}, shares.owners(shares.read(key), -1)
   for owner in owners:gmatch('%S+') do
     is_named[owner] = true
@@ -82,14 +82,14 @@ end
 ---@param kind 'owners'|'value'|'other'
 ---@param text string
 ---@return boolean
-local function evict(key, kind, text)
+local function remove_holders(key, kind, text)
   local value, was_held = call('MGET', key)[1], false
   if shares.read(key, true) then
-    return kind == 'owners' and evict_shares(key, text)
+    return kind == 'owners' and remove_shares(key, text)
   elseif kind ~= 'owners' then
     was_held = value == (kind == 'value' and text)
   elseif value and value:find('^batchlock/2 ') then
-    return evict_from_text(key, value, text)
+    return remove_from_text(key, value, text)
   else
     was_held = value and value:match('^batchlock/1 ([^ ]* )') == text
   end
@@ -121,8 +121,8 @@ while first <= last_key do
   elseif name == 'queue' then
     notes[#notes + 1] = { first, now, queues.others(key) }
     first, at = first + 1, at + 1
-  elseif name == 'evict' then
-    if not evict(key, ARGV[at + 1], ARGV[at + 2]) then
+  elseif name == 'free' then
+    if not remove_holders(key, ARGV[at + 1], ARGV[at + 2]) then
       notes[#notes + 1] = { first }
     elseif queues then
       queues.note_freed(key)

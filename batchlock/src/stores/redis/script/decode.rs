@@ -66,8 +66,8 @@ impl Scripts {
                     verdicts.push(match op.action {
                         Admin::Inspect => found(&op.keys, &notes.on(op))?,
                         Admin::ReadQueue => queued(&notes.on(op))?,
-                        Admin::Evict(_) => missing(&notes.on(op)),
-                        Admin::Mark { .. } => refusal(&op.keys, &notes.on(op))?,
+                        Admin::Free(_) => missing(&notes.on(op)),
+                        Admin::TrySet { .. } => refusal(&op.keys, &notes.on(op))?,
                     });
                 }
             }

@@ -84,8 +84,8 @@ impl Scripts {
                     match action {
                         Admin::Inspect => cmd.arg(("inspect", keys.len())),
                         Admin::ReadQueue => cmd.arg("queue"),
-                        Admin::Evict(holders) => cmd.arg("evict").arg(evicted(holders)),
-                        Admin::Mark { value, ttl } => cmd.arg(("mark", value, millis(*ttl))),
+                        Admin::Free(holders) => cmd.arg("free").arg(holders_to_remove(holders)),
+                        Admin::TrySet { value, ttl } => cmd.arg(("set", value, millis(*ttl))),
                     };
                 }
             }
@@ -210,8 +210,8 @@ fn is_plain(rows: &[Op<SetRow>], acquires: &[Op<Acquire>]) -> bool {
         && (rows.is_empty() || are_all_taken())
 }
 
-/// The two arguments that tell `admin.lua` whom to evict.
-fn evicted(holders: &[HolderId]) -> (&'static str, Vec<u8>) {
+/// The two arguments that tell `admin.lua` whom to remove.
+fn holders_to_remove(holders: &[HolderId]) -> (&'static str, Vec<u8>) {
     let mut owners = Vec::new();
     for holder in holders {
         match holder {

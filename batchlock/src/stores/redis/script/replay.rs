@@ -180,12 +180,12 @@ fn random_op(rng: &mut Rng, seen: &[(Key, Vec<HolderId>)]) -> Op {
         30 | 31 => (Action::Admin(Admin::ReadQueue), 1),
         23 | 24 => match seen.iter().rev().nth(rng.usize(..4)) {
             Some((key, holders)) => {
-                return Op::on(key.clone(), Action::Admin(Admin::Evict(holders.clone())));
+                return Op::on(key.clone(), Action::Admin(Admin::Free(holders.clone())));
             }
-            None => (Action::Admin(Admin::Evict(vec![HolderId::Foreign(None)])), 1),
+            None => (Action::Admin(Admin::Free(vec![HolderId::Foreign(None)])), 1),
         },
         32..=34 => (Action::Probe(random_probe(rng)), 5),
-        25 => (Action::Admin(Admin::Mark { value: "mark".into(), ttl }), 1),
+        25 => (Action::Admin(Admin::TrySet { value: "mark".into(), ttl }), 1),
         _ => {
             let near = [Duration::ZERO, ttl, HOUR][rng.usize(..3)];
             let timed = (0..rng.u8(..4)).map(|_| random_mode(rng)).collect();

@@ -166,7 +166,7 @@ impl World {
         let mut skew = || if is_skewed { LEASE * rng.u32(..90) / 100 } else { Duration::ZERO };
         let skews = Vec::from_iter((0..size).map(|_| skew()));
         let mut world = Self {
-            quorum: Quorum::new(size, LEASE),
+            quorum: Quorum::new(size),
             servers: Vec::new(),
             // No locker bids where there are Sentinels, so some runs have none.
             has_failovers: run == Run::Faults && size == 1 && seed % 3 != 2,

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::checker::Id;
 use super::servers::Server;
-use super::workload::{LEASE, Occasion};
+use super::workload::{LEASE, Occasion, Wants};
 use super::{MS, NODES, Run, Sabotage, Step, World};
 use crate::protocol::{
     Acquire, Admin, Call, Error, ErrorKind, Identity, IfRefused, Key, Mode, Op, Priority, Release,
-    Route, StoreId, Take, Token, slot_of,
+    RequestedMode, Route, StoreId, Take, Token, slot_of,
 };
 use crate::stores::{Endorsement, HANDOVER, Lifetimes, Memory, ServerFacts, oldest_endorsement};
 
@@ -42,6 +42,7 @@ pub(super) struct Aftermath {
     snapshot: Option<Memory>,
     /// The latest ticket, which the snapshot keeps, and which is tried again after the next fault.
     ticket: Option<Occasion>,
+    has_had_a_ticket: bool,
     /// The old primary, and until when the stray node uses it.
     pub(super) deposed: Option<(Server, Instant)>,
     /// Each node's latest endorsement, of a server's address.
@@ -129,6 +130,11 @@ impl World {
                 let old = std::mem::replace(&mut self.servers[0], successor);
                 let until = now + LEASE.mul_f64(4.0 * self.rng.f64());
                 self.aftermath.deposed = Some((old, until));
+                // The stray node may be granted a key that expires there, once its holder has moved on.
+                for key in held.into_iter().chain(self.random_held_key()) {
+                    let wants = Wants::from([(key, RequestedMode::Exclusive)]);
+                    self.plan_within(HANDOVER, Step::Start(STRAY, Occasion::Again(wants)));
+                }
                 ("a failover", Duration::ZERO)
             }
         };
@@ -149,11 +155,14 @@ impl World {
         }
     }
 
-    /// The worst time for a snapshot is before a ticket is used.
+    /// The worst time for a snapshot is before a ticket is used, and for a fault, soon after that.
     pub(super) fn note_ticket(&mut self, resume: &Occasion) {
         if self.has_failovers {
             self.aftermath.snapshot = Some(self.servers[0].store.clone());
             self.aftermath.ticket = Some(resume.clone());
+            if !std::mem::replace(&mut self.aftermath.has_had_a_ticket, true) {
+                self.plan_at(LEASE / 4, Step::Upset(Upset::FailBack));
+            }
         }
     }
 

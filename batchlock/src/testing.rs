@@ -184,7 +184,7 @@ pub(crate) fn apart(keys: &Keys) -> Vec<Keys> {
 /// What an answer from a single store shows about the leases of [`identity`].
 pub(crate) fn reports(answer: &Answer) -> Vec<LeaseReport> {
     let mut notices = VecDeque::new();
-    note_leases(answer, Quorum::new(1, LEASE), &identity(), &mut notices);
+    note_leases(answer, Quorum::new(1), &identity(), &mut notices);
     notices
         .into_iter()
         .map(|it| if let Notice::Lease(report) = it { report } else { panic!() })

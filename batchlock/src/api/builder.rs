@@ -451,8 +451,8 @@ impl Builder {
             reporter: reporter.clone(),
             roaming: roaming.clone(),
         };
-        let stores = Stores::new(open(settings, &redis, &sender)?, defaults.options.lease);
-        let (capabilities, now) = (stores.capabilities(), clock.now());
+        let stores = Stores::new(open(settings, &redis, &sender)?);
+        let (capabilities, now) = (stores.capabilities(defaults.options.lease), clock.now());
         if capabilities.require(Feature::Keep).is_err() {
             defaults.options.keep = Duration::ZERO;
         }

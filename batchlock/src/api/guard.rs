@@ -183,22 +183,10 @@ impl Guard {
 
     /// Makes this guard also [lend](Self::lend) whatever `outer` lends, for as long as that is held.
     ///
-    /// This is for code that tracks its own nesting, such as a binding to another language. One `lend`
-    /// of the innermost guard then does for a chain of any length.
-    ///
-    /// ```
-    /// # #[tokio::main] async fn main() -> batchlock::Result<()> {
-    /// # let locker = batchlock::Locker::in_memory();
-    /// let cart = locker.lock(["cart:1"]).await?;
-    /// let mut item = cart.lend(locker.lock(["item:2"])).await?;
-    /// item.nest_in(&cart);
-    /// assert!(item.lend(locker.try_lock(["cart:1", "item:2"])).await.is_ok());
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// A later call replaces an earlier one, and an `outer` of another locker lends nothing. The guards
-    /// from [`split`](Self::split) start with no outer guard, and
-    /// [`enclosing`](crate::Locker::enclosing) does not look in outer guards.
+    /// This is not public API. It is for the Python package, which tracks its own nesting, and so needs only
+    /// one `lend` for a chain of any length. A later call replaces an earlier one, and an `outer` of another
+    /// locker lends nothing. The guards from `split` start with no outer guard.
+    #[doc(hidden)]
     pub fn nest_in(&mut self, outer: &Self) {
         self.outer_guards = match Arc::ptr_eq(&self.locker, &outer.locker) {
             true => outer.outer_guards.clone().with(outer.handle.id, outer.held.grant.part()),

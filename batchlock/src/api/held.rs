@@ -37,9 +37,9 @@ impl Held {
     /// only writes carried it, a stale holder could still write between this holder's read and its
     /// write. For data in PostgreSQL or MySQL, [`fence_token`](Self::fence_token) does all that.
     ///
-    /// A borrowed key has its lender's fence, until it is [downgraded](crate::Request::shared). The fence of a shared or permit key is above every
-    /// earlier exclusive holder's and below every later one's, but does not order those who hold it
-    /// together.
+    /// A borrowed key has its lender's fence, until it is [downgraded](crate::Request::shared). The
+    /// fence of a shared or permit key is above every earlier exclusive holder's and below every later
+    /// one's, but does not order those who hold it together.
     pub fn fence(&self, key: impl AsRef<str>) -> Option<u64> {
         self.grant.fence(key.as_ref())
     }

@@ -49,7 +49,7 @@ pub(crate) fn start(
     roaming: Roaming,
 ) -> Result<Arc<SharedEngine>> {
     let stores = Arc::new(stores);
-    let in_process = stores.capabilities().is_in_process.then(|| stores.clone());
+    let in_process = stores.are_in_process().then(|| stores.clone());
     let needs_io = in_process.is_none();
     let shared = Arc::new(SharedEngine::new(engine, in_process, clock, reporter));
     // This is made outside the future, because a runtime that has shut down drops the future

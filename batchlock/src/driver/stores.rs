@@ -26,18 +26,22 @@ const BRIEF_STRAGGLER_WAIT: Duration = Duration::from_millis(100);
 
 pub(crate) struct Stores {
     quorum: Quorum,
-    /// The locker's own lease.
-    lease: Duration,
     members: Vec<Box<dyn Store>>,
 }
 
 impl Stores {
-    pub(crate) fn new(members: Vec<Box<dyn Store>>, lease: Duration) -> Self {
-        Self { quorum: Quorum::new(members.len(), members[0].grace()), lease, members }
+    pub(crate) fn new(members: Vec<Box<dyn Store>>) -> Self {
+        Self { quorum: Quorum::new(members.len()), members }
     }
 
-    pub(crate) fn capabilities(&self) -> Capabilities {
-        self.quorum.capabilities(self.members[0].capabilities(), self.lease)
+    /// What the stores can do for a locker that has this default `lease`.
+    pub(crate) fn capabilities(&self, lease: Duration) -> Capabilities {
+        let member = &self.members[0];
+        self.quorum.capabilities(member.capabilities(), member.grace().max(lease))
+    }
+
+    pub(super) fn are_in_process(&self) -> bool {
+        self.members[0].capabilities().is_in_process
     }
 
     /// The settings for an engine that runs on these stores.

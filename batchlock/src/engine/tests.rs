@@ -46,7 +46,7 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let (started, store) = (Instant::now(), Memory::new(Lifetimes::REAL));
-        let mut engine = Engine::new(settings(Quorum::new(1, LEASE)), started);
+        let mut engine = Engine::new(settings(Quorum::new(1)), started);
         engine.handle_signal(StoreId(0), Signal::Listening(ServerId::default(), true));
         Self { engine, store, started, made: 0, granted: 0 }
     }
@@ -324,7 +324,7 @@ fn looking_at_a_key_does_not_cost_its_waiter_its_place() {
 fn a_quorums_waiter_keeps_its_row_however_replies_and_wake_ups_interleave() {
     for seed in testkit::seeds(2000) {
         let (mut rng, size) = (fastrand::Rng::with_seed(seed.0), [3, 5][seed.0 as usize % 2]);
-        let mut engine = Engine::new(settings(Quorum::new(size, LEASE)), Instant::now());
+        let mut engine = Engine::new(settings(Quorum::new(size)), Instant::now());
         let mut members =
             Vec::from_iter((0..size).map(|_| (Memory::new(Lifetimes::REAL), VecDeque::new())));
         for (store, _) in &mut members {
@@ -369,7 +369,7 @@ fn a_renewal_that_runs_late_does_not_restore_what_was_given_up() {
         (detach, true, "18446744073709551615"),
     ] {
         let (now, time) = (Instant::now(), Duration::from_secs(1000));
-        let mut engine = Engine::new(settings(Quorum::new(1, LEASE)), now);
+        let mut engine = Engine::new(settings(Quorum::new(1)), now);
         let mut session =
             Session::new(Lookout::new(RecoverySettings::new(LEASE), Default::default()));
         let mut servers = [(1, Duration::ZERO), (2, time)].map(|(run, started)| {

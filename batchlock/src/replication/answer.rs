@@ -173,7 +173,7 @@ pub(super) fn find_lost_key(
 mod tests {
     use super::*;
     use crate::protocol::Mode;
-    use crate::testing::{LEASE, answer, keys};
+    use crate::testing::{answer, keys};
 
     #[test]
     fn a_released_key_was_lost_only_if_a_majority_lacked_that_key() {
@@ -186,7 +186,7 @@ mod tests {
         };
         let is_lost = |answers: &[Answer], members| {
             let lease = ReleasedLease { token: Token(1), members, incarnations: [None; 3].into() };
-            find_lost_key(answers, &[lease], Quorum::new(3, LEASE)).is_some()
+            find_lost_key(answers, &[lease], Quorum::new(3)).is_some()
         };
         let (all, two) = (Members::ALL, Members::ALL - StoreId(2).into());
         assert!(!is_lost(&[missed("a", 0), missed("b", 1)], all));

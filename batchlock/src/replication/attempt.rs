@@ -334,7 +334,7 @@ mod tests {
     }
 
     fn conclude(attempt: &EndedAttempt, now: Instant) -> Conclusion {
-        attempt.conclude(Quorum::new(1, LEASE), false, now)
+        attempt.conclude(Quorum::new(1), false, now)
     }
 
     fn released(releases: Vec<Message>) -> Vec<String> {

@@ -12,8 +12,6 @@ pub(crate) struct Members(u32);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Quorum {
     size: u8,
-    /// A member that has been up for this long has forgotten no lease that is still good.
-    grace: Duration,
 }
 
 /// The members whose votes count for less, because they may have forgotten a lease.
@@ -140,21 +138,22 @@ impl Quorum {
     }
 
     /// `size` is from 1 to [`MAX_SIZE`](Self::MAX_SIZE).
-    pub(crate) fn new(size: usize, grace: Duration) -> Self {
-        Self { size: size as u8, grace }
+    pub(crate) fn new(size: usize) -> Self {
+        Self { size: size as u8 }
     }
 
-    /// What the quorum can do, given what each member can, and the locker's own `lease`.
-    pub(crate) fn capabilities(self, of_a_member: Capabilities, lease: Duration) -> Capabilities {
+    /// What the quorum can do, given what each member can, and for how long a member that has
+    /// restarted is distrusted.
+    pub(crate) fn capabilities(
+        self,
+        of_a_member: Capabilities,
+        distrust: Duration,
+    ) -> Capabilities {
         if !self.has_several() {
             return of_a_member;
         }
         let reason = "a server that restarts is distrusted only for the quorum's";
-        Capabilities {
-            lacks: LACKS,
-            longest_lease: Some((self.grace.max(lease), reason)),
-            ..of_a_member
-        }
+        Capabilities { lacks: LACKS, longest_lease: Some((distrust, reason)), ..of_a_member }
     }
 
     /// Adds to one member's error that `failed` members have failed, which leaves no majority.
@@ -225,7 +224,7 @@ impl Quorum {
         }
         Error::unavailable(match voters.iter().any(|trust| *trust != VoterTrust::Full) {
             true => {
-                "a server of the quorum has been up for less than a lease, or has evicted keys, so \
+                "a server of the quorum has been up for less than a grace, or has evicted keys, so \
                  all must agree, and one did not answer"
             }
             false => "too few of the quorum's servers confirmed the grant",
@@ -241,7 +240,7 @@ mod tests {
     #[test]
     fn no_rival_is_won_while_the_members_that_forgot_a_holder_are_recovering() {
         for size in 1..=6 {
-            let quorum = Quorum::new(size, Duration::MAX);
+            let quorum = Quorum::new(size);
             let sets = || (0..1 << size).map(Members);
             for holder in sets().filter(|it| quorum.is_won(*it, Doubts::default())) {
                 for young in sets() {

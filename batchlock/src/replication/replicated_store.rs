@@ -1,7 +1,9 @@
 //! Presents all of a locker's stores to the lock manager as one.
 //!
-//! The first block of methods faces the manager, and speaks only of keys, leases and attempts. The
-//! second faces the network, and takes the members' replies and signals.
+//! The methods here face the manager, and speak only of keys, leases and attempts.
+
+mod fast_path;
+mod network;
 
 #[cfg(test)]
 use std::collections::BTreeSet;
@@ -16,24 +18,21 @@ use super::answer::{Answer, OpResult, Outcome};
 use super::attempt::{Attempt, Conclusion, EndedAttempt, Terms};
 use super::bid::Bid;
 use super::clock::StoreClock;
-use super::direct::{DirectAnswer, DirectId};
+use super::direct::DirectAnswer;
 use super::dispatch::{Dispatch, DispatchSettings};
 use super::message::Message;
-use super::notice::{Notice, note_leases, note_observations};
+use super::notice::Notice;
 use super::pending::ResendPolicy;
 use super::quorum::Members;
 use super::refusal::{Origin, Refusal};
 use super::survey::Survey;
 use crate::protocol::{
-    Acquire, Action, Admin, Fault, Holder, Identity, Key, Keys, LeaseSummary, Op, Priority,
-    QueueEntry, REPOST_INTERVAL, Reply, RequestId, Result, ServerId, Signal, Slot, StoreId,
-    Verdict,
+    Acquire, Action, Admin, Holder, Identity, Key, Keys, LeaseSummary, Op, Priority, QueueEntry,
+    REPOST_INTERVAL, RequestId, Result, ServerId, Slot, Verdict,
 };
 use crate::stores::record;
 use crate::support::earliest;
-use crate::transport::{
-    BacklogPlace, Head, KEYS_PER_CALL, PendingId, Rows, SentCall, Sequence, posted_row,
-};
+use crate::transport::{BacklogPlace, Head, KEYS_PER_CALL, Rows, Sequence};
 
 /// Each operation is submitted with a purpose of type `P`, which comes back with its result.
 pub(crate) struct ReplicatedStore<P> {
@@ -238,50 +237,6 @@ impl<P> ReplicatedStore<P> {
         Attempt { terms, pending, patient_since, unfenced: None }
     }
 
-    /// Whether operations are likely to be able to go in [direct calls](super::direct).
-    pub(crate) fn takes_direct_calls(&self) -> bool {
-        self.decides_in_one_call() && self.has_room()
-    }
-
-    /// Fixes the order of what has been submitted so far. Returns whether any of it is about to leave.
-    pub(crate) fn fix_order(&mut self, now: Instant) -> bool {
-        self.dispatch.fix_order(now);
-        self.dispatch.has_calls()
-    }
-
-    /// Whether an operation on `keys` can go in a direct call now. The order must have been fixed.
-    pub(crate) fn may_send_direct(&self, keys: &[Key]) -> bool {
-        self.decides_in_one_call() && self.dispatch.may_send_direct(keys)
-    }
-
-    /// Sends an acquire or a release in a direct call. If that is adopted, it has an ordinary result.
-    pub(crate) fn send_direct(
-        &mut self,
-        purpose: P,
-        op: Op,
-        policy: ResendPolicy,
-        now: Instant,
-    ) -> DirectId {
-        DirectId(self.dispatch.send_direct(Task::Submitted(purpose), op, policy, now))
-    }
-
-    /// Makes an operation that was sent in a direct call an ordinary one.
-    pub(crate) fn adopt(&mut self, DirectId(pending): DirectId, now: Instant) {
-        self.dispatch.adopt(pending, now);
-    }
-
-    /// Adopts an acquire, and returns it as an attempt that `began` then.
-    pub(crate) fn adopt_attempt(
-        &mut self,
-        DirectId(pending): DirectId,
-        op: &Op<Acquire>,
-        (patient_since, began): (Instant, Instant),
-        now: Instant,
-    ) -> Attempt {
-        self.dispatch.adopt(pending, now);
-        Attempt { terms: Terms::of(op, began), pending, patient_since, unfenced: None }
-    }
-
     /// Gives an attempt the result of its latest step. It either ends, or continues with another.
     pub(crate) fn advance(
         &mut self,
@@ -419,100 +374,6 @@ impl<P> ReplicatedStore<P> {
     /// Whether there can be no grant until one of the members that refused changes its answer.
     fn is_decisive(&self, refusal: &Refusal) -> bool {
         self.dispatch.quorum().needs_one_of(refusal.origin.0)
-    }
-}
-
-impl<P> ReplicatedStore<P> {
-    /// The calls to send now. Each must come back through [`handle_reply`](Self::handle_reply).
-    pub(crate) fn poll_calls(&mut self, now: Instant) -> Vec<SentCall> {
-        self.dispatch.poll_calls(now)
-    }
-
-    pub(crate) fn handle_reply(
-        &mut self,
-        mut sent: SentCall,
-        reply: Result<Reply, Fault>,
-        now: Instant,
-    ) {
-        // A call that was sent before the map of slots arrived may have gone to any primary.
-        let is_routed = sent.route().slot.is_some() == self.dispatch.slots().is_split();
-        if let Some(clock) = reply.as_ref().ok().and_then(|it| it.clock).filter(|_| is_routed) {
-            self.clock.correct((sent.store(), sent.server()), clock, sent.sent_at(), now);
-        }
-        if self.dispatch.finish_direct(&mut sent, reply.as_ref().ok(), now) {
-            return;
-        }
-        let reply = match reply {
-            Ok(reply) => reply,
-            Err(fault) => {
-                if matches!(fault, Fault::Unanswered(_)) {
-                    self.rows.note_unanswered(sent.call(), now);
-                }
-                return self.dispatch.handle_fault(sent, &fault, now);
-            }
-        };
-        for (pending, answer) in self.dispatch.handle_reply(sent, reply, now) {
-            self.handle_answer(pending, answer, now);
-        }
-    }
-
-    pub(crate) fn handle_signal(&mut self, member: StoreId, signal: Signal, now: Instant) {
-        let (slots, origin) = (self.dispatch.slots(), Origin(member.into()));
-        match signal {
-            Signal::Wake(key, priority) => {
-                match self.dispatch.has_row_change(&key) {
-                    true => self.rows.note_stale_wake(&key, priority, now),
-                    false => self.rows.note_wake(&key, priority),
-                }
-                self.notices.push_back(Notice::WakeUp(key, origin));
-            }
-            Signal::BidWon { key, token, fence } => {
-                self.notices.push_back(Notice::BidWon { key, token, fence });
-            }
-            Signal::Probed(probe, wants) => self.notices.push_back(Notice::Probed(probe, wants)),
-            Signal::Listening(server, is_listening) => {
-                let members = self.listening.entry(server).or_default();
-                // Wake-ups may have been missed just before a subscription begins or ends.
-                if members.has(member) != is_listening {
-                    *members = if is_listening { *members | origin.0 } else { *members - origin.0 };
-                    self.notices
-                        .push_back(Notice::WakeUpAll(slots.partition(Some(server)), origin));
-                }
-            }
-            Signal::Disconnected(server) => {
-                let partition = slots.partition(server);
-                self.rows.note_disconnected(&partition, now);
-                self.notices.push_back(Notice::MayHaveForgotten(partition));
-            }
-            Signal::Owners(owners) => {
-                self.clock
-                    .retain_servers(|server| owners.get(usize::from(server.0)) == Some(&server));
-                self.dispatch.set_owners(owners, now);
-            }
-            Signal::Clock { server, micros, round_trip } => {
-                let sent = now.checked_sub(round_trip).unwrap_or(now);
-                self.clock.correct((member, server), micros, sent, now);
-            }
-        }
-    }
-
-    fn handle_answer(&mut self, pending: PendingId, answer: Answer, now: Instant) {
-        let posted = posted_row(&answer.op, &answer.verdict).map(|(key, it)| (key.clone(), it));
-        let is_row = matches!(answer.op.action, Action::SetRow(_));
-        if is_row && self.dispatch.has_row_change(&answer.op.keys[0]) {
-            // Noting this would undo the later change here, and it would be sent again.
-        } else if !self.dispatch.is_outrun(pending) {
-            self.rows.note(&answer.op, &answer.verdict, self.dispatch.slots(), now);
-        } else if let Some((key, priority)) = &posted {
-            // The other members have moved on, so this member's row may now differ from theirs.
-            self.rows.note_wake(key, *priority);
-        }
-        note_observations(&answer, &mut self.notices);
-        note_leases(&answer, self.dispatch.quorum(), &self.identity, &mut self.notices);
-        self.dispatch.record(pending, answer, now);
-        if let Some((key, _)) = posted.filter(|_| self.dispatch.is_pending(pending)) {
-            self.rows.pin_row(key, pending);
-        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! `connect_quorum`. A server that has been up for less than a lease counts only if all agree, so a
+//! `connect_quorum`. A server that has been up for less than a grace counts only if all agree, so a
 //! test in which a server fails first waits for one short lease.
 
 mod limits;

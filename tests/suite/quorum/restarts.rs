@@ -60,7 +60,7 @@ async fn new_servers_grant_only_if_all_agree_and_the_error_says_so() {
     let mut quorum = Quorum::start(3);
     let locker = direct(&quorum, builder().response_timeout(2 * SECOND)).await;
     quorum.servers[1].process.kill();
-    assert_fails(locker.try_lock(["a"]).await, Unavailable, "less than a lease");
+    assert_fails(locker.try_lock(["a"]).await, Unavailable, "less than a grace");
     let waiter = enqueue(&locker, locker.lock(["a"])).await;
     quorum.servers[1].restart();
     soon(waiter).await.unwrap().unwrap().release().await.unwrap();

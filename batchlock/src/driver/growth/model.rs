@@ -78,7 +78,7 @@ impl World {
 
 fn connect(shared: &Arc<Mutex<Servers>>, deployment: Deployment) -> Locker {
     let mut servers = shared.lock();
-    let (number, quorum) = (servers.clients.len(), Quorum::new(servers.members.len(), LEASE));
+    let (number, quorum) = (servers.clients.len(), Quorum::new(servers.members.len()));
     let (identity, clock) =
         (Arc::new(Identity::new([number as u8; 12])), Clock(Some(Handle::current())));
     let listening =

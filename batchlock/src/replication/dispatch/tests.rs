@@ -25,7 +25,7 @@ impl Rig {
     fn new() -> Self {
         Self {
             dispatch: Dispatch::new(DispatchSettings {
-                quorum: Quorum::new(1, LEASE),
+                quorum: Quorum::new(1),
                 prefix: String::new(),
                 window: WINDOW,
                 response_timeout: TIMEOUT,

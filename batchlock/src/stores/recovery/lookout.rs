@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::marker::{Inheritance, Marker, Sighting};
-use super::standing::{Cause, LOOK_AGES, Standing};
+use super::standing::{Cause, Standing};
 use crate::protocol::{Generation, Incarnation, MAX_SPAN};
 
 /// The grace of an empty server on this machine, which cannot show whether it is new or has
@@ -96,8 +96,8 @@ impl Lookout {
     /// A grace is over only when the marker says so, because another locker may have extended it.
     pub(crate) fn standing(&mut self, now: Instant) -> Option<&Standing> {
         let known = self.known.as_mut()?;
-        let is_in_doubt = |(_, left): (_, Duration)| left.is_zero() || known.standing.is_old(now);
-        if known.standing.grace(now).is_some_and(is_in_doubt) {
+        let needs_a_look = |(_, left): (_, Duration)| left.is_zero() || known.standing.is_old(now);
+        if known.standing.grace(now).is_some_and(needs_a_look) {
             return None;
         }
         (known.last_used, known.standing.generation) = (now, self.generations.current());
@@ -107,7 +107,7 @@ impl Lookout {
     /// A look that was sent at `sent` has found nothing changed.
     pub(crate) fn note_unchanged(&mut self, sent: Instant) {
         if let Some(Known { standing, .. }) = &mut self.known {
-            standing.ages_at = standing.ages_at.max(sent + LOOK_AGES);
+            standing.looked_at = standing.looked_at.max(sent);
         }
     }
 
@@ -181,7 +181,7 @@ impl Lookout {
             met_in: Generation::default(),
             generation: Generation::default(),
             young_until: now + self.settings.grace.saturating_sub(seen.uptime),
-            ages_at: now + LOOK_AGES,
+            looked_at: now,
             grace: opens.filter(|opens| seen.time < *opens).map(|_| cause),
             opens_at: opens.map(local),
             is_quorum_member: self.settings.is_quorum_member,

@@ -13,7 +13,7 @@ use crate::support::{Reporter, events};
 /// cluster's node keeps its clients, and can be the primary again later.
 const LOOK_LASTS: Duration = Duration::from_secs(1);
 /// When the next look is taken, so that no grant has to wait for it.
-pub(super) const LOOK_AGES: Duration = Duration::from_millis(800);
+const LOOK_AGES: Duration = Duration::from_millis(800);
 /// How far a promoted replica's clock may be behind the clock that dated a ticket.
 const TICKET_CLOCK_SLACK: Duration = Duration::from_secs(60);
 
@@ -31,8 +31,7 @@ pub(crate) struct Standing {
     pub(super) generation: Generation,
     /// When the server will have been up for a whole grace.
     pub(super) young_until: Instant,
-    /// When it is time for another look.
-    pub(super) ages_at: Instant,
+    pub(super) looked_at: Instant,
     /// The cause of the grace that was running at the look.
     pub(super) grace: Option<Cause>,
     /// When the latest grace ends or ended, unless the locker ignores graces.
@@ -80,12 +79,12 @@ impl Standing {
 
     /// Whether a grant must be followed by another look before it counts.
     pub(crate) fn is_old(&self, now: Instant) -> bool {
-        self.is_aging(now) && self.ages_at + (LOOK_LASTS - LOOK_AGES) <= now
+        self.looked_at + LOOK_LASTS <= now
     }
 
     /// Whether it is time for that look, if no grant is to wait for it.
     pub(crate) fn is_aging(&self, now: Instant) -> bool {
-        self.ages_at <= now
+        self.looked_at + LOOK_AGES <= now
     }
 
     /// Whether a grant counts with no check, vote or endorsement after it, and will for as long as a

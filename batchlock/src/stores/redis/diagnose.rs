@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use redis::{Cmd, InfoDict, Value};
+use redis::{Cmd, Value};
 
 use super::client::Redis;
 use super::connect::address::Address;
+use super::connect::info::Info;
 use super::connect::links::Use;
 use super::connect::replies;
-use super::introduce::{eviction_policy, is_too_old};
 use crate::protocol::{Diagnosis, Fault, MAX_SPAN, Result};
 use crate::stores::recovery::{Cause, RecoverySettings};
 
@@ -83,28 +83,17 @@ impl Redis {
         let found = self.links.dialer.ask(address, [redis::cmd("INFO")].into_iter().chain(trials));
         let found = found.await?;
         let (info, tried) = found.split_first().unwrap_or((&Value::Nil, &[]));
-        let info = redis::from_redis_value_ref::<InfoDict>(info).ok();
-        let mut warnings = match &info {
-            Some(info) => {
-                let replicas = replica_warning(info, self.min_replicas, self.is_in_a_quorum());
-                let eviction = eviction_warning(info, self.recovery.settings.allows_eviction);
-                unsafe_settings(info).into_iter().chain(eviction).chain(replicas).collect()
-            }
-            None => vec![
-                "does not answer INFO, so its settings are unchecked, and an eviction or a \
-                 fail-back can give a key two holders; grant +info"
-                    .into(),
-            ],
-        };
+        let info = Info::read(info);
+        let mut warnings = unsafe_settings(&info);
+        if !info.is_empty() {
+            warnings.extend(eviction_warning(&info, self.recovery.settings.allows_eviction));
+            warnings.extend(replica_warning(&info, self.min_replicas, self.is_in_a_quorum()));
+        }
         let grace = self.running_grace(address).await;
         warnings.extend(grace.map(|(cause, left)| cause.explain(left)));
-        warnings.extend(self.missing_rights(tried, info.as_ref()));
-        let about = match &info {
-            Some(info) => describe(info),
-            None => "version unknown".into(),
-        };
+        warnings.extend(self.missing_rights(tried, &info));
         Ok(Diagnosis {
-            facts: vec![format!("server: {address}, {about}")],
+            facts: vec![format!("server: {address}, {}", describe(&info))],
             warnings: warnings.iter().map(|warning| format!("{address} {warning}")).collect(),
             grace_left: grace.map(|(_, left)| left),
         })
@@ -137,9 +126,8 @@ impl Redis {
     }
 
     /// One warning for each harm, with all the rights that would fix it.
-    fn missing_rights(&self, tried: &[Value], info: Option<&InfoDict>) -> Vec<String> {
-        let is_cluster = !self.topology.owners().is_empty()
-            || info.is_some_and(|info| info.get("cluster_enabled") == Some(1));
+    fn missing_rights(&self, tried: &[Value], info: &Info) -> Vec<String> {
+        let is_cluster = !self.topology.owners().is_empty() || info.is_in_a_cluster();
         let matters = |harm| harm != NO_CLUSTER || is_cluster;
         let (pattern, mut missing) =
             (self.scripts.names.pattern(""), BTreeMap::<_, BTreeSet<_>>::new());
@@ -164,22 +152,30 @@ impl Redis {
     }
 }
 
-fn describe(info: &InfoDict) -> String {
+fn describe(info: &Info) -> String {
     let named = |name: &str| {
-        let version: String = info.get(&format!("{}_version", name.to_lowercase()))?;
-        Some(format!("{name} {version}"))
+        Some(format!("{name} {}", info.text(&format!("{}_version", name.to_lowercase()))?))
     };
     let product = ["Valkey", "Garnet", "Dragonfly", "Kvrocks", "Redis"].into_iter().find_map(named);
-    let log = if info.get("aof_enabled") == Some(1) { "on" } else { "off" };
-    format!("{}, append-only file {log}", product.as_deref().unwrap_or("version unknown"))
+    let log = match info.number("aof_enabled") {
+        _ if info.is_empty() => "",
+        Some(1) => ", append-only file on",
+        _ => ", append-only file off",
+    };
+    format!("{}{log}", product.as_deref().unwrap_or("version unknown"))
 }
 
-fn unsafe_settings(info: &InfoDict) -> Vec<String> {
+fn unsafe_settings(info: &Info) -> Vec<String> {
     let mut warnings = Vec::new();
-    if is_too_old(info) {
+    if info.is_empty() {
+        let warning = "does not answer INFO, so its settings are unchecked, and an eviction or a \
+                       fail-back can give a key two holders; grant +info";
+        warnings.push(warning.into());
+    }
+    if info.outdated_version().is_some() {
         warnings.push("is too old; upgrade it to Redis 6.2 or later".into());
     }
-    if info.contains_key(&"garnet_version") {
+    if info.text("garnet_version").is_some() {
         let warning = "is Garnet, where a key can have two holders unless scripts are transactions; \
                        make sure that it runs with --lua-transaction-mode";
         warnings.push(warning.into());
@@ -187,17 +183,17 @@ fn unsafe_settings(info: &InfoDict) -> Vec<String> {
     warnings
 }
 
-fn eviction_warning(info: &InfoDict, allows_eviction: bool) -> Option<String> {
+fn eviction_warning(info: &Info, allows_eviction: bool) -> Option<String> {
     let harm = match allows_eviction {
         true => "it may evict a held lock, and this locker then allows a second holder",
         false => "once it is full it may evict a held lock, and new locks then stop",
     };
-    let policy = eviction_policy(info)?;
+    let policy = info.eviction_policy()?;
     Some(format!("has maxmemory-policy {policy}, so {harm}; set that to noeviction"))
 }
 
-fn replica_warning(info: &InfoDict, min_replicas: u32, is_in_a_quorum: bool) -> Option<String> {
-    let replicas = info.get("connected_slaves").unwrap_or(0);
+fn replica_warning(info: &Info, min_replicas: u32, is_in_a_quorum: bool) -> Option<String> {
+    let replicas = info.number("connected_slaves").unwrap_or(0);
     if is_in_a_quorum && replicas > 0 {
         return Some("has a replica, and a quorum needs no replicas; remove it".into());
     }
@@ -215,7 +211,7 @@ mod tests {
 
     #[test]
     fn servers_that_the_tests_cannot_start_are_known_by_their_info() {
-        let warnings = |info| unsafe_settings(&InfoDict::new(info)).concat();
+        let warnings = |info: &str| unsafe_settings(&Info(info.into())).concat();
         assert!(warnings("redis_version:6.0.20").contains("Redis 6.2 or later"));
         assert!(warnings("garnet_version:1.0.0").contains("--lua-transaction-mode"));
         assert_eq!(warnings("redis_version:6.2.0") + &warnings("redis_version:10.0.0"), "");

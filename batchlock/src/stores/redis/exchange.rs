@@ -99,8 +99,9 @@ impl Redis {
         }
     }
 
-    /// How long a healthy server may take over a call. One key can have 100,000 holders to list or to free,
-    /// so such a call gets as long as still leaves time to repeat it.
+    /// How long a call may go unanswered before its connection is suspected of being dead. Listing or
+    /// freeing one key can involve 100,000 holders, so those calls get half the response timeout. The other
+    /// half is left for another try.
     fn allowance_for(&self, call: &Call) -> Duration {
         let is_about_holders =
             |op: &Op<Admin>| matches!(op.action, Admin::Inspect | Admin::Free(_));

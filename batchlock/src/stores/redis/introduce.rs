@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use redis::{InfoDict, Value};
+use redis::Value;
 
 use super::client::Redis;
 use super::connect::address::Address;
 use super::connect::greeting::{hello, version_in_hello};
+use super::connect::info::Info;
 use super::connect::links::Use;
 use super::connect::replicas::{Wait, wait_refusal};
 use super::connect::replies::{self, Meaning};
@@ -73,8 +74,7 @@ impl Redis {
         let found = asking.await.unwrap_or_default();
         let [info, greeting, .., last] = &found[..] else { return Ok(()) };
         let info = settings(info, greeting);
-        if is_too_old(&info) {
-            let version: String = info.get("redis_version").unwrap_or_default();
+        if let Some(version) = info.outdated_version() {
             return Err(Fault::Rejected(Error::rejected(format_args!(
                 "{address} runs Redis {version:?}, and batchlock needs Redis 6.2 or later, or Valkey"
             ))));
@@ -84,7 +84,7 @@ impl Redis {
         {
             return Err(Fault::Rejected(wait_refusal(address, error)));
         }
-        if let Some(policy) = eviction_policy(&info) {
+        if let Some(policy) = info.eviction_policy().map(str::to_owned) {
             let address = address.clone();
             self.links.reporter.report(move || events::eviction_policy(&address, &policy));
         }
@@ -92,28 +92,11 @@ impl Redis {
     }
 }
 
-/// The policy of a server that may drop locks to free memory.
-pub(super) fn eviction_policy(info: &InfoDict) -> Option<String> {
-    info.get("maxmemory_policy").filter(|policy| policy != "noeviction")
-}
-
-/// Whether the server is older than Redis 6.2. Kvrocks reports an old version, but has every
-/// command that the scripts need.
-pub(super) fn is_too_old(info: &InfoDict) -> bool {
-    version(info).is_some_and(|version| version < (6, 2)) && !info.contains_key(&"kvrocks_version")
-}
-
-/// The major and minor version. Other servers report that of the Redis which they match.
-pub(super) fn version(info: &InfoDict) -> Option<(u32, u32)> {
-    let version: String = info.get("redis_version")?;
-    let mut numbers = version.split('.').map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
-}
-
 /// The server's settings, from its reply to `INFO`. If that is denied, the reply to `HELLO` still
 /// gives the version.
-fn settings(info: &Value, greeting: &Value) -> InfoDict {
-    redis::from_redis_value_ref(info).unwrap_or_else(|_| {
-        InfoDict::new(&format!("redis_version:{}", version_in_hello(greeting).unwrap_or_default()))
-    })
+fn settings<'a>(info: &'a Value, greeting: &Value) -> Info<'a> {
+    match (Info::read(info), version_in_hello(greeting)) {
+        (info, Some(version)) if info.is_empty() => Info(format!("redis_version:{version}").into()),
+        (info, _) => info,
+    }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use redis::InfoDict;
 
 use super::address::Address;
+use super::info::Info;
 use super::options::ConnectOptions;
 use super::replies::{self, Meaning};
 use super::socket::{Socket, pipeline};
@@ -47,22 +47,21 @@ impl Roster {
         if let Some(error) = passing {
             return Err(replies::fault(address, error));
         }
-        let info = redis::from_redis_value_ref::<InfoDict>(&reply).ok();
-        let field = |name| info.as_ref()?.get::<String>(name);
-        let Some((id, _)) = field("run_id").zip(field("uptime_in_seconds")) else {
+        let info = Info::read(&reply);
+        let Some((id, _)) = info.text("run_id").zip(info.uptime()) else {
             return Err(Fault::Rejected(Error::rejected(format_args!(
                 "{address} does not give its run_id and uptime by INFO, and a quorum must know \
                  when a server has restarted; grant this user +info"
             ))));
         };
-        if field("redis_mode").or_else(|| field("server_mode")).is_some_and(|it| it == "cluster") {
+        if info.is_in_a_cluster() {
             return Err(Fault::Rejected(Self::not_single(&format!("the cluster node {address}"))));
         }
         let mut known = self.0.lock();
         if let Some((other, _)) = known.iter().find(|(at, it)| *at != address && **it == id) {
             return Err(Fault::Rejected(Self::named_twice(other, address)));
         }
-        known.insert(address.clone(), id);
+        known.insert(address.clone(), id.to_owned());
         Ok(())
     }
 

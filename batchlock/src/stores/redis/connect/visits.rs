@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::info::ServerInfo;
+use super::info::ServerStatus;
 use crate::protocol::Generation;
 use crate::stores::recovery::Lookout;
 
@@ -30,12 +30,18 @@ pub(crate) struct Visit {
     pub(crate) primary: Arc<Primary>,
     pub(crate) incarnation: u64,
     pub(crate) met_in: Generation,
-    pub(crate) info: ServerInfo,
+    pub(crate) info: ServerStatus,
     pub(crate) marker_name: Vec<u8>,
     /// The marker's text, which is empty if there is none or it is out of reach.
     pub(crate) marker: Vec<u8>,
     /// Something has happened that calls for another look.
     pub(crate) is_in_doubt: AtomicBool,
+}
+
+impl Visit {
+    pub(crate) fn doubt(&self) {
+        self.is_in_doubt.store(true, Relaxed);
+    }
 }
 
 impl Visits {
@@ -46,7 +52,7 @@ impl Visits {
 
     pub(crate) fn doubt_if(&self, is_outdated: impl FnOnce(&Visit) -> bool) {
         if let Some(visit) = self.latest.lock().as_deref().filter(|visit| is_outdated(visit)) {
-            visit.is_in_doubt.store(true, Relaxed);
+            visit.doubt();
         }
     }
 }

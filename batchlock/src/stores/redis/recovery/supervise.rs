@@ -4,7 +4,6 @@
 //! Between faults this adds no round trip. A check travels behind the script, in the same write.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use redis::{Cmd, Value};
@@ -13,7 +12,7 @@ use super::visit::{current_standing, marker_text};
 use crate::protocol::{Call, Error, Fault, Reply, Route};
 use crate::stores::recovery::{Restoration, Standing};
 use crate::stores::redis::client::Redis;
-use crate::stores::redis::connect::info::{ServerInfo, evictions};
+use crate::stores::redis::connect::info::Info;
 use crate::stores::redis::connect::link::Link;
 use crate::stores::redis::connect::replies::{self, Meaning, strange_reply};
 use crate::stores::redis::connect::visits::Visit;
@@ -49,7 +48,7 @@ impl Redis {
             if misses_a_good_lease(call, &reply) {
                 // The look also writes the marker again after a `FLUSHALL`, so that no new locker
                 // takes that for a restart.
-                before.iter().for_each(|(visit, _)| visit.is_in_doubt.store(true, Relaxed));
+                before.iter().for_each(|(visit, _)| visit.doubt());
                 match (before, Box::pin(self.standing(link)).await?) {
                     (Some((_, before)), Some((_, after))) if before.id == after.id => {
                         reply.incarnation = Some(after.incarnation(now));
@@ -97,7 +96,7 @@ impl Redis {
         reply.incarnation = Some(standing.incarnation(now));
         let has_passed = passes(visit, &found, now);
         if !has_passed {
-            visit.is_in_doubt.store(true, Relaxed);
+            visit.doubt();
         }
         let is_unchecked = is_due && turn.is_none() && standing.is_old(now);
         drop(turn);
@@ -152,7 +151,7 @@ impl Redis {
             && (standing.is_old(sent)
                 || standing.grace(sent).is_none() && !passes(visit, found, sent))
         {
-            visit.is_in_doubt.store(true, Relaxed);
+            visit.doubt();
             after = self.standing(link).await.map_err(unanswered)?;
         }
         let Some((_, standing)) = after else {
@@ -197,10 +196,10 @@ impl Redis {
 fn passes(visit: &Visit, found: &[Value], sent: Instant) -> bool {
     match found {
         [] => true,
-        [stats] => evictions(stats) == visit.info.evictions,
+        [stats] => Info::read(stats).evictions() == visit.info.evictions,
         [marker, info, ..] => {
             let is_unchanged = marker_text(marker).unwrap_or_default() == visit.marker
-                && ServerInfo::read(info) == visit.info;
+                && Info::read(info).status() == visit.info;
             if is_unchanged {
                 visit.primary.lookout.lock().note_unchanged(sent);
             }

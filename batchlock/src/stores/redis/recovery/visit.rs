@@ -10,7 +10,7 @@ use crate::protocol::{Error, Fault, Signal, Slot};
 use crate::stores::recovery::{Cause, Lookout, Marker, RecoverySettings, Sighting, Standing};
 use crate::stores::redis::client::Redis;
 use crate::stores::redis::connect::address::Address;
-use crate::stores::redis::connect::info::{ServerInfo, uptime};
+use crate::stores::redis::connect::info::{Info, ServerStatus};
 use crate::stores::redis::connect::link::Link;
 use crate::stores::redis::connect::replies::{self, Meaning, strange_reply};
 use crate::stores::redis::connect::socket::pipeline;
@@ -22,7 +22,7 @@ const MAX_TRIES: usize = 8;
 
 /// One reading of a primary.
 struct Look {
-    info: ServerInfo,
+    info: ServerStatus,
     seen: Sighting,
     at: Instant,
     /// The marker's text, or `None` if its slot is moving and it is out of reach.
@@ -138,14 +138,14 @@ impl Redis {
         let replies = link.send_all(&commands, Duration::ZERO).await?;
         let (text, time) =
             (self.read_marker(link, &replies[0])?, self.read_time(link, &replies[2]).await?);
-        let (at, info) = (Instant::now(), ServerInfo::read(&replies[1]));
+        let (at, info) = (Instant::now(), Info::read(&replies[1]).status());
         let (marker, known) =
             (text.as_deref().and_then(Marker::parse), primary.lookout.lock().marker().copied());
         let mut seen = Sighting {
             time,
             run: info.run,
             promotion: info.promotion,
-            uptime: uptime(&replies[1]),
+            uptime: Info::read(&replies[1]).uptime().unwrap_or_default(),
             evictions: info.evictions,
             is_local: link.address.is_local(),
             is_in_a_cluster: !self.topology.owners().is_empty(),
@@ -166,12 +166,12 @@ impl Redis {
 
     /// Whether a second connection gives another `run_id` while the link still lives, as some
     /// proxies do. Every new connection would then look like a restart.
-    async fn has_several_runs(&self, link: &Link, info: ServerInfo) -> Result<bool, Fault> {
+    async fn has_several_runs(&self, link: &Link, info: ServerStatus) -> Result<bool, Fault> {
         let ask = redis::cmd("INFO").arg("server").take();
         let Ok(other) = self.links.dialer.ask(&link.address, [ask.clone()]).await else {
             return Ok(false);
         };
-        if ServerInfo::read(&other[0]).run == info.run {
+        if Info::read(&other[0]).status().run == info.run {
             return Ok(false);
         }
         link.send(&ask, Duration::ZERO).await.map(|_| true)

@@ -1,8 +1,8 @@
 -- Shared keys, permits and rates. This file is put in front of every script, and defines open_shares.
 --
 -- Such a key is one sorted set with a TTL, called a list here. A share is one lease on the key, or one
--- grant of a rate. No step but merging or refunding a rate reads more than a few members. In order of
--- score, they are:
+-- grant of a rate. Taking, renewing or releasing a share reads only a few members. Listing or freeing
+-- the key, and merging or refunding a rate, read them all. In order of score, the members are:
 --
 --   "<owner> <weight> <details>"   the text of each share, at an address that its owner gives
 --   "batchlock/3 <mode>"           the header, at minus the total weight

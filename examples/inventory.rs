@@ -117,6 +117,9 @@ impl IntoResponse for Refusal {
                 ErrorKind::InvalidInput => {
                     (StatusCode::BAD_REQUEST, "too many or too long SKUs".into())
                 }
+                ErrorKind::Lost => {
+                    (StatusCode::INTERNAL_SERVER_ERROR, "the outcome is unknown".into())
+                }
                 _ => (StatusCode::SERVICE_UNAVAILABLE, "try again later".into()),
             },
         };

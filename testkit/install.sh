@@ -69,4 +69,4 @@ find_postgres || { install_package postgresql postgresql && find_postgres; } ||
     echo "MariaDB is missing, so its tests will fail: install it, or set MYSQL_SERVER to a mysqld" >&2
 
 # Most tests wait on servers and timers, so more threads than cores is faster.
-export RUST_TEST_THREADS="${RUST_TEST_THREADS:-8}"
+export RUST_TEST_THREADS="${RUST_TEST_THREADS:-16}"

@@ -14,7 +14,7 @@ use crate::hold::Hold;
 use crate::spin::Spin;
 
 /// The seconds for which a signal may go unhandled.
-const SIGNAL_PAUSE: f64 = 0.05;
+pub const SIGNAL_PAUSE: f64 = 0.05;
 
 /// The base of `batchlock.Request`, which has the attributes that are used here.
 #[pyclass(frozen, subclass, module = "batchlock._native")]

@@ -47,6 +47,8 @@ mod native {
     const MYSQL: &str = batchlock::sql::MYSQL;
     #[pymodule_export]
     const POSTGRES: &str = batchlock::sql::POSTGRES;
+    #[pymodule_export]
+    const SIGNAL_PAUSE: f64 = crate::block::SIGNAL_PAUSE;
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

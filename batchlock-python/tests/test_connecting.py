@@ -51,6 +51,31 @@ def test_a_list_of_urls_is_a_quorum(start_server):
     pytest.raises(InvalidInput, enter, locker.lock(shared="a")).match("quorum")
 
 
+def test_min_replicas_grants_nothing_without_a_replica(server):
+    locker = Locker(server.url, min_replicas=1, response_timeout=0.3)
+    pytest.raises(Unavailable, enter, locker.lock("a")).match("min_replicas")
+
+
+def test_only_a_locker_that_allows_eviction_goes_on_after_one(server):
+    careful = Locker(server.plain_url, wait=0, response_timeout=1)
+    server.client.config_set("maxmemory-policy", "allkeys-lru")
+    server.client.set("cached", "value")
+    server.client.config_set("maxmemory", 1)
+    wait_until("a key is evicted", lambda: server.client.info()["evicted_keys"])
+    server.client.config_set("maxmemory", 0)
+    pytest.raises(Unavailable, enter, careful.lock("a")).match("evicted")
+    assert enter(Locker(server.plain_url, allow_eviction=True).lock("a", wait=0)) == ["a"]
+
+
+def test_the_sentinels_get_a_login_of_their_own(server):
+    # Any server can show which login it is given.
+    server.client.execute_command("ACL SETUSER watcher on >secret +@all")
+    url = server.plain_url.replace("redis://", "redis+sentinel://") + "/name"
+    wrong, right = (Locker(url, sentinel_credentials=("watcher", it)) for it in ("wrong", "secret"))
+    pytest.raises(Rejected, wrong.ping).match("refused the username or password")
+    pytest.raises(Rejected, right.ping).match("has no primary")
+
+
 def test_a_login_is_used_and_a_wrong_one_is_rejected(server):
     server.client.execute_command("ACL SETUSER app on >secret ~* &* +@all")
     pytest.raises(Rejected, Locker(server.url, credentials=("app", "wrong")).ping)

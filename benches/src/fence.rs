@@ -72,10 +72,7 @@ impl Bench {
     /// The mean time in µs of a transaction that reads and then writes one row for each key. Taking
     /// the lock is not timed, and making the token is.
     async fn slice(&mut self, fencing: Fencing, keys: u32) -> Result<f64> {
-        let fence = match self.dialect {
-            Dialect::Postgres => "SELECT batchlock_fence($1)",
-            Dialect::Mysql => "CALL batchlock_fence(?)",
-        };
+        let fence = self.dialect.fence();
         let (mut spent, mut count) = (Duration::ZERO, 0);
         while spent < SLICE {
             let first = count % 100 * keys;

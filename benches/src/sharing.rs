@@ -55,8 +55,10 @@ fn take_script_time(server: &Server) -> (f64, f64) {
 struct Crowd {
     mode: Mode,
     last: Locker,
-    /// The guards that are renewed while it is measured, and the others.
-    guards: (Vec<Guard>, Vec<Guard>),
+    /// The guards that are renewed while the crowd is measured.
+    renewed: Vec<Guard>,
+    /// The guards whose lease outlasts the measurement.
+    lasting: Vec<Guard>,
     server: Server,
 }
 
@@ -65,20 +67,20 @@ impl Crowd {
     /// readers would count as one holder. Further permits have a long lease, because their renewals would
     /// leave no gap in which to time a cycle alone.
     async fn gather(mode: Mode, count: usize) -> Result<Self> {
-        let (server, mut lockers, mut guards) =
-            (Server::start(), Vec::new(), (Vec::new(), Vec::new()));
+        let (server, mut lockers) = (Server::start(), Vec::new());
+        let (mut renewed, mut lasting) = (Vec::new(), Vec::new());
         for _ in 1..count.min(1000) {
             lockers.push(Locker::connect(server.url()).await?);
         }
         for (number, locker) in (1..count).zip(lockers.iter().cycle()) {
             let request = request(locker, mode);
             match mode {
-                _ if number <= lockers.len() => guards.0.push(request.await?),
+                _ if number <= lockers.len() => renewed.push(request.await?),
                 Mode::Shared => _ = request.await?.detach(LONG).await?,
-                _ => guards.1.push(request.lease(LONG).await?),
+                _ => lasting.push(request.lease(LONG).await?),
             }
         }
-        Ok(Self { mode, last: Locker::connect(server.url()).await?, guards, server })
+        Ok(Self { mode, last: Locker::connect(server.url()).await?, renewed, lasting, server })
     }
 
     /// Its cycles take turns with those of a crowd of `few`.
@@ -87,7 +89,7 @@ impl Crowd {
         sleep(WATCH / 2).await;
         take_script_time(&self.server);
         sleep(WATCH).await;
-        let renewal = take_script_time(&self.server).0 / (3 * self.guards.0.len()) as f64;
+        let renewal = take_script_time(&self.server).0 / (3 * self.renewed.len()) as f64;
 
         let [mut acquires, mut releases, mut ratios] = <[Sample; 3]>::default();
         for _ in 0..CYCLES {
@@ -99,7 +101,7 @@ impl Crowd {
                 ratios.push((acquire + release) / among_few.iter().sum::<f64>());
             }
         }
-        for guard in self.guards.0.into_iter().chain(self.guards.1) {
+        for guard in self.renewed.into_iter().chain(self.lasting) {
             guard.release().await?;
         }
         let (acquire, release) = (acquires.median(), releases.median());

@@ -17,6 +17,16 @@ pub enum Dialect {
     Mysql,
 }
 
+impl Dialect {
+    /// The statement that begins a fenced transaction. Its one parameter is the token.
+    pub fn fence(self) -> &'static str {
+        match self {
+            Self::Postgres => "SELECT batchlock_fence($1)",
+            Self::Mysql => "CALL batchlock_fence(?)",
+        }
+    }
+}
+
 /// An SQL server of its own, with one empty database. It does not wait for its disk.
 pub struct Database {
     pub dialect: Dialect,

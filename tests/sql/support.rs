@@ -75,8 +75,7 @@ impl Fenced {
 
     /// Calls the fence in a task of its own, which gives the transaction back if it is admitted.
     pub fn fence(&self, mut tx: Transaction, token: &str) -> JoinHandle<Outcome<Transaction>> {
-        let call = self.either("SELECT batchlock_fence($1)", "CALL batchlock_fence(?)");
-        let query = sqlx::query(call).bind(token.to_owned());
+        let query = sqlx::query(self.database.dialect.fence()).bind(token.to_owned());
         tokio::spawn(async move { soon(query.execute(&mut *tx)).await.map(|_| tx).map_err(state) })
     }
 

@@ -1,6 +1,7 @@
 //! Unusual keys, large batches, and texts that are not tokens.
 
 use batchlock::Locker;
+use testkit::{Cluster, Quorum};
 
 use crate::support::*;
 
@@ -8,6 +9,7 @@ on_both_databases! {
     keys_of_any_length_case_or_content_stay_distinct,
     a_key_is_named_with_its_prefix,
     the_largest_batch_is_fenced_whole,
+    a_cluster_and_a_quorum_give_tokens_too,
     a_malformed_token_is_refused_and_records_nothing,
 }
 
@@ -52,6 +54,21 @@ async fn the_largest_batch_is_fenced_whole(it: Fenced) {
     assert_eq!((it.visit(&batch).await, it.rows().await), (Ok(()), 10_000));
     it.visit(&it.writer("7777").await).await.unwrap();
     assert_eq!(it.visit(&batch).await, Err(STALE.into()));
+}
+
+/// On a cluster, each slot gives its keys a fence of their own.
+async fn a_cluster_and_a_quorum_give_tokens_too(it: Fenced) {
+    let (cluster, quorum) = (Cluster::start(), Quorum::start(3));
+    let on_a_cluster = Locker::builder().prefix("cluster:").connect(cluster.url()).await;
+    let on_a_quorum = Locker::builder().prefix("quorum:").connect_quorum(quorum.urls()).await;
+    for locker in [on_a_cluster.unwrap(), on_a_quorum.unwrap()] {
+        for key in [0, 50, 99] {
+            let batch = token(locker.lock(0..100)).await;
+            assert_eq!(it.visit(&batch).await, Ok(()));
+            assert_eq!(it.visit(&token(locker.lock([key])).await).await, Ok(()));
+            assert_eq!(it.visit(&batch).await, Err(STALE.into()));
+        }
+    }
 }
 
 async fn a_malformed_token_is_refused_and_records_nothing(it: Fenced) {

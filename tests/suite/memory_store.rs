@@ -72,7 +72,7 @@ async fn an_outage_fails_requests_and_short_leases_and_spares_the_rest() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_restart_loses_every_hold_and_fences_go_on_growing() {
+async fn clearing_it_loses_every_hold_and_fences_go_on_growing() {
     let store = MemoryStore::new();
     let [locker, other] = [(); 2].map(|()| paused_on(&store));
     for _ in 0..10_000 {

@@ -86,7 +86,7 @@ async fn a_late_repeat_of_a_detach_does_not_bring_a_used_ticket_back() {
 }
 
 #[tokio::test]
-async fn a_resent_marker_never_tells_the_winner_no() {
+async fn a_resent_try_set_never_tells_the_winner_no() {
     let (server, relay, locker) = relayed().await;
     let marker = locker.try_set("tick", "me", 3600 * SECOND);
     let result = resent(&relay, marker, || server.keys().len() == 1, async || ()).await;

@@ -219,7 +219,7 @@ async fn a_reader_never_joins_a_share_that_is_gone() {
 }
 
 #[tokio::test]
-async fn a_renewal_never_brings_an_evicted_share_back() {
+async fn a_renewal_never_brings_a_freed_share_back() {
     let server = Server::start();
     let [locker, other] = lockers(server.url()).await;
     let evicted = locker.lock_permit("a", 2).lease(SHORT_LEASE).await.unwrap();

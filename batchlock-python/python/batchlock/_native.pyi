@@ -13,6 +13,7 @@ _Event: TypeAlias = tuple[str, list[tuple[str, object]]]
 
 MYSQL: str
 POSTGRES: str
+SIGNAL_PAUSE: float
 exit_hook: ExitHook
 
 class ExitHook: ...

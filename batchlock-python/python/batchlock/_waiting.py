@@ -13,7 +13,6 @@ from ._doorbell import Doorbell
 T = TypeVar("T")
 
 # Python handles a signal only between two waits, and only on its main thread.
-_MAIN_THREAD_PAUSE = 0.05
 _OTHER_THREADS_PAUSE = 5.0
 
 # Only its loop keeps a doorbell alive. So the tasks of a loop that is closed can be collected,
@@ -25,7 +24,7 @@ def block_on(call: "_native.Call[T]") -> T:
     try:
         _gevent.wait(call, _events.log_own)
         _native.Spin(call).run()
-        pause = _MAIN_THREAD_PAUSE
+        pause = _native.SIGNAL_PAUSE
         while not call.wait(pause):
             _events.log_own()
             if threading.current_thread() is not threading.main_thread():

@@ -5,7 +5,7 @@ use crate::support::*;
 on_every_store! {
     list_takes_its_prefix_literally,
     force_release_frees_any_holder_and_wakes_waiters,
-    a_marker_is_set_once_and_expires,
+    try_set_sets_a_key_once_and_it_expires,
 }
 
 on_a_quorum! {
@@ -39,7 +39,7 @@ async fn force_release_frees_any_holder_and_wakes_waiters(locker: Locker) {
     next.release().await.unwrap();
 }
 
-async fn a_marker_is_set_once_and_expires(locker: Locker) {
+async fn try_set_sets_a_key_once_and_it_expires(locker: Locker) {
     assert!(locker.try_set("tick", "first", 3600 * SECOND).await.unwrap());
     assert!(!locker.try_set("tick", "first", SECOND).await.unwrap());
     let holder = locker.holders(["tick"]).await.unwrap().remove(0);

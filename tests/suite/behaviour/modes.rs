@@ -17,7 +17,7 @@ on_every_store! {
     readers_are_lost_together_and_only_with_their_key,
     each_holder_keeps_its_own_max_hold,
     shares_are_renewed,
-    every_holder_is_listed_and_evicted,
+    every_holder_is_listed_and_freed,
 }
 
 async fn a_key_has_one_mode_at_a_time(locker: Locker) {
@@ -195,7 +195,7 @@ async fn shares_are_renewed(locker: Locker) {
     guard.release().await.unwrap();
 }
 
-async fn every_holder_is_listed_and_evicted(locker: Locker) {
+async fn every_holder_is_listed_and_freed(locker: Locker) {
     let labels = ["one\n0-1 1 1 host forged 9999999999999\n", r"two \n \\n \", ""];
     let permits = labels.map(|label| locker.lock_permit("a", 4).label(label).into_future());
     let permits = try_join_all(permits).await.unwrap();

@@ -1,7 +1,7 @@
 //! A server whose memory fills up during a hold.
 
 use batchlock::ErrorKind::Rejected;
-use testkit::{Server, eventually, soon};
+use testkit::{Server, eventually};
 
 use crate::support::*;
 
@@ -37,13 +37,4 @@ async fn shares_are_renewed_downgraded_and_removed_though_that_writes_to_their_k
         guard.release().await.unwrap();
     }
     assert!(server.keys().is_empty());
-}
-
-#[tokio::test]
-async fn eviction_is_a_loss() {
-    let server = Server::with("maxmemory-policy volatile-lru");
-    let guard = connect(server.url()).await.lock(["a"]).lease(SHORT_LEASE).await.unwrap();
-    server.run(("CONFIG", "SET", "maxmemory", 1));
-    soon(guard.lost()).await;
-    assert_fails(guard.release().await, batchlock::ErrorKind::Lost, "evicted");
 }

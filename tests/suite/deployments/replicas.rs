@@ -77,7 +77,10 @@ async fn thousands_of_slots_share_a_few_waits_and_a_failure_takes_nothing_more()
     let mut cluster = Cluster::with_replicas();
     let calls = |nodes: &[Server], name| nodes.iter().map(|node| node.calls(name)).sum::<u64>();
     let locker = builder().min_replicas(1).connect(cluster.url()).await.unwrap();
-    locker.lock(numbered(3000)).await.unwrap().release().await.unwrap();
+    let guard = locker.lock(numbered(3000)).await.unwrap();
+    let replicas = cluster.nodes.iter().filter(|node| !node.is_primary());
+    assert_eq!(replicas.map(|node| node.keys().len()).sum::<usize>(), 3000);
+    guard.release().await.unwrap();
     let waits = calls(&cluster.nodes, "wait");
     assert!(waits < 300, "{waits} WAITs");
 
@@ -93,7 +96,7 @@ async fn thousands_of_slots_share_a_few_waits_and_a_failure_takes_nothing_more()
 }
 
 #[tokio::test]
-async fn a_marker_that_no_replica_confirmed_is_taken_back() {
+async fn a_try_set_that_no_replica_confirmed_is_taken_back() {
     let (primary, relay, _replica) = replicated();
     let builder = builder().min_replicas(1).response_timeout(5 * SECOND);
     let locker = builder.connect(primary.url()).await.unwrap();

@@ -101,15 +101,3 @@ async fn two_lockers_take_turns_on_thousands_of_slots() {
     // more, and joining every queue two more.
     assert!(calls as usize <= 8 * KEYS * TURNS * lockers.len(), "{calls} calls");
 }
-
-#[tokio::test]
-async fn thousands_of_slots_share_a_few_waits_for_replicas() {
-    let cluster = Cluster::with_replicas();
-    let locker = builder().min_replicas(1).connect(cluster.url()).await.unwrap();
-    let calls = |name| cluster.nodes.iter().map(|node| node.calls(name)).sum::<u64>();
-    let _guard = locker.lock(numbered(3000)).await.unwrap();
-    let (waits, scripts) = (calls("wait"), calls("evalsha"));
-    assert!(waits < scripts / 10, "{waits} waits for {scripts} calls");
-    let replicas = cluster.nodes.iter().filter(|node| !node.is_primary());
-    assert_eq!(replicas.map(|node| node.keys().len()).sum::<usize>(), 3000);
-}

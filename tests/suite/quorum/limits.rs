@@ -35,7 +35,11 @@ async fn servers_that_make_no_quorum_are_refused_with_the_reason() {
 async fn a_server_that_is_named_twice_has_one_vote_in_a_lazy_quorum() {
     let mut quorum = trusted();
     let ([a, b, _], relay) = (quorum.urls().try_into().unwrap(), Relay::to(&quorum.servers[0]));
-    let locker = builder().lease(LEASE).connect_quorum_lazy([a, b, relay.url()]).unwrap();
+    let locker = builder()
+        .lease(LEASE)
+        .response_timeout(5 * SECOND)
+        .connect_quorum_lazy([a, b, relay.url()])
+        .unwrap();
     locker.lock(["a"]).await.unwrap().release().await.unwrap();
 
     quorum.servers[1].process.kill();

@@ -22,6 +22,7 @@ async fn it_learns_of_each_eviction_before_the_grace_ends() {
     eventually("the other is renewed", || server.calls("pexpire") > renewals).await;
     server.evict();
     take_after(&second, &rival, "b").await;
+    assert_fails(second.release().await, Lost, "evicted");
 }
 
 #[tokio::test]

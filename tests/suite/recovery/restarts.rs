@@ -116,7 +116,7 @@ async fn a_record_from_a_snapshot_gives_way_to_its_keys_later_holder_in_any_mode
 }
 
 #[tokio::test]
-async fn a_holder_that_was_evicted_before_the_restart_does_not_displace_its_successor() {
+async fn a_holder_that_was_freed_by_force_before_the_restart_does_not_displace_its_successor() {
     for has_snapshot in [false, true] {
         let (mut server, relay, locker) = relayed().await;
         let successor = connect(server.url()).await;

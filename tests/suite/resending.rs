@@ -88,11 +88,11 @@ async fn a_late_repeat_of_a_detach_does_not_bring_a_used_ticket_back() {
 #[tokio::test]
 async fn a_resent_try_set_never_tells_the_winner_no() {
     let (server, relay, locker) = relayed().await;
-    let marker = locker.try_set("tick", "me", 3600 * SECOND);
-    let result = resent(&relay, marker, || server.keys().len() == 1, async || ()).await;
+    let first = locker.try_set("tick", "me", 3600 * SECOND);
+    let result = resent(&relay, first, || server.keys().len() == 1, async || ()).await;
     assert_fails(result, Unavailable, "may or may not have won");
 
-    relay.lose_reply_to("mark");
+    relay.lose_reply_to("someone else");
     assert!(!locker.try_set("tick", "someone else", SECOND).await.unwrap());
 }
 
@@ -100,7 +100,7 @@ async fn a_resent_try_set_never_tells_the_winner_no() {
 async fn force_release_is_never_repeated() {
     let (server, relay, locker) = relayed().await;
     server.run(("SET", "lock:a", "1"));
-    relay.lose_reply_to("evict");
+    relay.lose_reply_to("free");
     let next_holder = async {
         eventually("the key is freed", || server.keys().is_empty()).await;
         server.run(("SET", "lock:a", "1"));

@@ -20,7 +20,7 @@ pub(crate) enum Signal {
     /// Wake-ups have started or stopped arriving from a server.
     Listening(ServerId, bool),
     /// A connection has ended or a grace has begun, so the server may have lost keys. It is `None`
-    /// if it is no longer a primary.
+    /// if any key may be affected, as when the server is no longer a primary.
     Disconnected(Option<ServerId>),
     /// The store is a cluster, and these are the owners of its slots.
     Owners(Arc<[ServerId]>),

@@ -10,4 +10,4 @@ mod timers;
 pub(crate) use self::metrics::{Counted, Function, Reported, RequestOutcome};
 pub(crate) use self::reporter::Reporter;
 pub(crate) use self::roaming::{Roaming, RoamingSocket};
-pub(crate) use self::timers::{Timer, Timers, earliest};
+pub(crate) use self::timers::{Timer, Timers, earliest, round_down};

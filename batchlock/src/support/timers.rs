@@ -1,7 +1,7 @@
 //! A set of deadlines, in order.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) struct Timers<Id>(BTreeSet<(Instant, Id)>);
 
@@ -50,6 +50,11 @@ impl<Id: Ord + Clone> Timers<Id> {
         let set = owners.filter_map(|(id, timer)| Some((timer.0?, id.clone())));
         assert_eq!(self.0, set.collect());
     }
+}
+
+/// Rounds `at` down to a whole number of steps after `epoch`, so that timers come due together.
+pub(crate) fn round_down(at: Instant, epoch: Instant, step: Duration) -> Instant {
+    at - Duration::from_nanos(((at - epoch).as_nanos() % step.as_nanos()) as u64)
 }
 
 pub(crate) fn earliest<T: Ord>(times: impl IntoIterator<Item = Option<T>>) -> Option<T> {

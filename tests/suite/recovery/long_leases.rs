@@ -61,6 +61,16 @@ async fn it_follows_a_cluster_whose_primary_has_frozen_or_been_demoted() {
 }
 
 #[tokio::test]
+async fn it_is_told_of_an_eviction_on_the_primary_to_which_its_slot_has_moved() {
+    let cluster = Cluster::with("maxmemory 1gb\nmaxmemory-policy volatile-lru");
+    let (holder, rival) = (patient(cluster.url()).await, briefly(cluster.url()).await);
+    let guard = holder.lock(["a"]).await.unwrap();
+    cluster.migrate("lock:a", || ());
+    cluster.nodes.iter().filter(|node| !node.keys().is_empty()).for_each(Server::evict);
+    take_after(&guard, &rival, "a").await;
+}
+
+#[tokio::test]
 async fn a_lease_within_the_grace_needs_no_watch_and_nor_does_a_detached_key() {
     let server = Server::start();
     let locker =

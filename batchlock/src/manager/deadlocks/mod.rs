@@ -28,6 +28,7 @@ use super::lock_table::LockTable;
 use super::request::{Ancestors, LockRequest};
 use super::waiter::Waiters;
 use crate::protocol::{ChainLink, Key, Priority, Probe, RequestId, Seniority};
+use crate::support::round_down;
 
 /// When a waiter first searches. By then every older one is slow, so its locker has a row and is listening.
 const FIRST_SEARCH: Duration = Duration::from_millis(1100);
@@ -245,7 +246,7 @@ impl Deadlocks {
 
     /// The first whole number of steps after `at`.
     fn align(&self, at: Instant) -> Instant {
-        at + STEP - Duration::from_nanos(((at - self.epoch).as_nanos() % STEP.as_nanos()) as u64)
+        round_down(at, self.epoch, STEP) + STEP
     }
 
     #[cfg(test)]

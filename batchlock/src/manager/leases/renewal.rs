@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use crate::protocol::{Generation, Keys, safe_until};
+use crate::support::round_down;
 
 const MAX_RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// The longest step of a [`Schedule`]. The renewals of one step are sent in one burst, and a larger
@@ -106,7 +107,7 @@ impl Renewal {
             if is_overtaken { RenewalPhase::Due(now) } else { schedule.after(sent, ttl) }
         } else if was_failing {
             let pause = (ttl / 12).min(MAX_RETRY_PAUSE);
-            RenewalPhase::Due(schedule.align(now + pause, pause))
+            RenewalPhase::Due(round_down(now + pause, schedule.epoch, pause))
         } else {
             RenewalPhase::Due(now)
         };
@@ -140,11 +141,6 @@ impl Schedule {
         if self.cutoff.is_some_and(|cutoff| cutoff <= safe_until(sent, ttl)) {
             return RenewalPhase::Needless;
         }
-        RenewalPhase::Due(self.align(sent + ttl / 3, (ttl / 12).min(MAX_STEP)))
-    }
-
-    /// Rounds down to a whole number of steps.
-    fn align(self, at: Instant, step: Duration) -> Instant {
-        at - Duration::from_nanos(((at - self.epoch).as_nanos() % step.as_nanos()) as u64)
+        RenewalPhase::Due(round_down(sent + ttl / 3, self.epoch, (ttl / 12).min(MAX_STEP)))
     }
 }

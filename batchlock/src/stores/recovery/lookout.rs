@@ -50,8 +50,6 @@ pub(crate) struct Review {
     pub(crate) has_changed: bool,
     /// A grace is running that the locker did not know of.
     pub(crate) is_new_grace: bool,
-    /// The server has evicted more keys since the locker's last look, perhaps within one grace.
-    pub(crate) has_evicted: bool,
 }
 
 impl RecoverySettings {
@@ -145,14 +143,12 @@ impl Lookout {
         let met_in = same.map_or_else(|| self.generations.next(), |standing| standing.met_in);
         let generation = self.generations.current();
         let standing = Standing { met_in, generation, ..self.judge(&marker, seen, now) };
-        let has_evicted = self.marker().is_some_and(|known| known.evictions != marker.evictions);
         self.known = Some(Known { marker, standing, last_used: now });
         Review {
             standing,
             has_changed: earlier.is_some() && same.is_none(),
             is_new_grace: standing.grace.is_some()
                 && standing.grace != same.and_then(|it| it.grace),
-            has_evicted,
         }
     }
 

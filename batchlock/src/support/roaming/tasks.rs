@@ -18,9 +18,9 @@ const MOST_PASSES: usize = 4;
 
 pub(super) struct TaskSet {
     /// It is locked while the futures are polled.
-    running: Mutex<Vec<Task>>,
+    running: Mutex<Vec<SetEntry>>,
     /// The futures that have not been polled yet, or `None` once the set is closed.
-    added: Mutex<Option<Vec<Task>>>,
+    added: Mutex<Option<Vec<SetEntry>>>,
     flags: Arc<SetFlags>,
 }
 
@@ -32,13 +32,13 @@ struct SetFlags {
     must_yield: AtomicBool,
 }
 
-struct Task {
+struct SetEntry {
     work: BoxFuture<'static, ()>,
-    alarm: Arc<TaskAlarm>,
+    alarm: Arc<EntryAlarm>,
     waker: Waker,
 }
 
-struct TaskAlarm {
+struct EntryAlarm {
     is_woken: AtomicBool,
     flags: Arc<SetFlags>,
     set_waker: Waker,
@@ -54,10 +54,10 @@ impl TaskSet {
     /// `set_waker` must get some thread to poll the set.
     pub(super) fn add(&self, work: BoxFuture<'static, ()>, set_waker: Waker) {
         let (is_woken, flags) = (AtomicBool::new(true), self.flags.clone());
-        let alarm = Arc::new(TaskAlarm { is_woken, flags, set_waker });
-        let task = Task { work, alarm: alarm.clone(), waker: alarm.clone().into() };
+        let alarm = Arc::new(EntryAlarm { is_woken, flags, set_waker });
+        let entry = SetEntry { work, alarm: alarm.clone(), waker: alarm.clone().into() };
         if let Some(added) = &mut *self.added.lock() {
-            added.push(task);
+            added.push(entry);
         }
         alarm.wake();
     }
@@ -74,7 +74,7 @@ impl TaskSet {
             }
             running.extend(self.added.lock().iter_mut().flat_map(|added| added.drain(..)));
             let is_forced = are_all_woken.swap(false, SeqCst);
-            running.retain_mut(|Task { work, alarm, waker }| {
+            running.retain_mut(|SetEntry { work, alarm, waker }| {
                 let is_due = alarm.is_woken.swap(false, SeqCst) || is_forced;
                 // At the end of its budget, tokio would leave the waker with the current runtime.
                 !is_due
@@ -111,7 +111,7 @@ impl TaskSet {
     }
 }
 
-impl Wake for TaskAlarm {
+impl Wake for EntryAlarm {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }

@@ -10,9 +10,10 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::visit::current_standing;
-use crate::protocol::{Call, Signal};
+use crate::protocol::{Call, Fault, Signal};
 use crate::stores::redis::client::Redis;
 use crate::stores::redis::connect::address::Address;
+use crate::stores::redis::connect::links::Use;
 
 const LOOKS_IN_A_GRACE: u32 = 4;
 
@@ -33,25 +34,26 @@ impl Redis {
             self.recovery.long_lease_taken.notified().await;
             while Some(Instant::now()) < *self.recovery.long_leases_end.lock() {
                 sleep(pause).await;
-                join_all(self.topology.primaries().iter().map(|it| self.look_in(pause, it))).await;
+                let primaries = self.topology.primaries();
+                let looks = primaries.iter().map(|address| timeout(pause, self.is_calm(address)));
+                // A renewal finds out where its keys are now, and restores them if it must. A slot may
+                // have moved since the last one, so every lease is renewed.
+                if join_all(looks).await.iter().any(|it| !matches!(it, Ok(Ok(true)))) {
+                    self.signals.send(Signal::Disconnected(None));
+                    self.stale.notify_one();
+                }
             }
         }
     }
 
-    /// A look that finds a fault signals that itself. If the primary gives no answer within `limit`, or
-    /// has become a replica, the leases are renewed, and so go to wherever their keys are now.
-    async fn look_in(&self, limit: Duration, address: &Address) {
-        // If there is no link, its end has been signalled already.
-        let Some(link) = self.links.open(address).pop() else { return };
-        let now = Instant::now();
-        if current_standing(&link, now).is_some_and(|(_, standing)| !standing.is_aging(now)) {
-            return;
+    /// Whether the server is still a primary, and is in no grace. A recent look will do.
+    async fn is_calm(&self, address: &Address) -> Result<bool, Fault> {
+        self.take_over(address).await.map_err(Fault::NotRun)?;
+        let (link, now) = (self.links.get(address, Use::Work).await?, Instant::now());
+        if current_standing(&link, now).is_some_and(|(_, standing)| standing.is_aging(now)) {
+            link.visits.doubt();
         }
-        link.visits.doubt();
-        if !matches!(timeout(limit, self.standing(&link)).await, Ok(Ok(Some(_)))) {
-            self.signals.send(Signal::Disconnected(self.id_of(address)));
-            self.stale.notify_one();
-        }
+        Ok(self.standing(&link).await?.is_some_and(|(_, standing)| standing.grace(now).is_none()))
     }
 }
 

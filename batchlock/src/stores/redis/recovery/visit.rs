@@ -122,7 +122,7 @@ impl Redis {
             };
             self.links.open(&link.address).iter().filter(is_older).for_each(|other| other.close());
         }
-        if review.has_changed || review.is_new_grace || review.has_evicted {
+        if review.has_changed || review.is_new_grace {
             self.signals.send(Signal::Disconnected(self.id_of(&link.address)));
         }
         if let Some((cause, left)) = standing.grace(at).filter(|_| review.is_new_grace) {

@@ -22,7 +22,8 @@ pub struct Service {
 impl Service {
     pub fn start(command: &mut Command) -> Self {
         let process = Process::spawn(command.env("PORT", "0"));
-        let listening = process.line().and(process.line()).expect("the service starts");
+        let mut lines = std::iter::from_fn(|| process.line());
+        let listening = lines.find(|it| it.starts_with("Listening")).expect("the service starts");
         Self { address: listening.rsplit(' ').next().unwrap().to_owned(), process }
     }
 

@@ -4,6 +4,11 @@ use std::process::Command;
 
 use testkit::{Process, Server, Service, Signal, example, wait_until};
 
+/// This runs the test that the guide ends with.
+#[expect(dead_code, reason = "its `main` runs as the example")]
+#[path = "../../examples/wallet.rs"]
+mod guide;
+
 fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -20,6 +25,29 @@ fn on_both_stores(name: &str, check: impl Fn(&str)) -> Server {
     }
     assert!(server.script_calls() > 0);
     server
+}
+
+#[test]
+fn the_guide_has_the_code_of_the_wallet() {
+    let blocks = include_str!("../../docs/guide.md").split("```rust\n").skip(1);
+    let code = Vec::from_iter(blocks.map(|block| block.split_once("```").unwrap().0)).join("\n");
+    assert_eq!(code, include_str!("../../examples/wallet.rs").split_once("\n\n").unwrap().1);
+}
+
+#[test]
+fn wallet() {
+    let server = Server::start();
+    for store in [None, Some(&server)] {
+        let service = Service::start(&mut example("wallet", store));
+        assert_eq!([(); 2].map(|()| service.post("/transfer/1/2/600", "")), [200, 422]);
+        assert_eq!(service.post("/transfer/2/2/600", ""), 200);
+        service.stop();
+    }
+    server.run(("SET", "lock:account:2", "someone else"));
+    let service = Service::start(&mut example("wallet", Some(&server)));
+    assert_eq!(service.post("/transfer/1/2/1", ""), 409);
+    service.stop();
+    assert_eq!(server.keys(), ["lock:account:2"]);
 }
 
 #[test]

@@ -71,9 +71,14 @@ pub fn service(server: &Server) -> Locker {
     Locker::builder().lease(90 * PATIENCE).wait(PATIENCE).connect_lazy(server.url()).unwrap()
 }
 
-/// Whether any process waits for `key`.
+/// Whether any process but its holder waits for `key`. A holder that has waited out a new server's grace
+/// leaves the queue only a moment after its grant.
 pub fn is_waited_for(server: &Server, key: &str) -> bool {
-    server.get(("HEXISTS", b"lock:\xfflines", format!("lock:{key}")))
+    let name = format!("lock:{key}");
+    let record: String = server.try_run(("GET", &name)).unwrap_or_default();
+    let queue: Option<String> = server.get(("HGET", b"lock:\xfflines", &name));
+    let is_a_rivals = |row: &str| row.split(' ').nth(1).is_some_and(|id| !record.contains(id));
+    queue.is_some_and(|queue| queue.lines().any(is_a_rivals))
 }
 
 /// A script that idles in short steps, because a shell acts on a trap only between commands. It

@@ -1,7 +1,7 @@
 //! Rates between lockers, over time, and under faults.
 
 use std::cell::{Cell, RefCell};
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use batchlock::ErrorKind::{Busy, Closed, InvalidInput, Unavailable};
 use batchlock::{Locker, MemoryStore, Permit, Request};
@@ -42,23 +42,29 @@ async fn a_saturated_rate_gives_nearly_its_limit_and_never_more() {
     }
 }
 
-/// An exclusive key's fence is the server's time at the grant.
+/// An exclusive key's fence is the time at which the server began the call. Redis before 7.2 lets time pass
+/// inside a script, so the grant lies between that time and its arrival, on this machine's one clock.
 #[tokio::test]
 async fn redis_never_grants_more_in_any_window_by_its_own_clock() {
-    let (server, fences) = (Server::start(), RefCell::new(Vec::new()));
+    let (server, grants) = (Server::start(), RefCell::new(Vec::new()));
     let lockers: [_; 3] = lockers(server.url()).await;
     let caller = async |number: usize| {
         for _ in 0..20 {
             let request =
                 lockers[number % 3].lock([number]).permits(Permit::new("rate", 7).per(20 * MS));
             let fence = request.await.unwrap().fence(number.to_string()).unwrap();
-            fences.borrow_mut().push(fence);
+            grants
+                .borrow_mut()
+                .push((UNIX_EPOCH + Duration::from_micros(fence), SystemTime::now()));
         }
     };
     soon(join_all((0..12).map(caller))).await;
-    let mut fences = fences.into_inner();
-    fences.sort_unstable();
-    assert!(fences.windows(8).all(|run| run[7] - run[0] >= 20_000), "{fences:?}");
+    let mut grants = grants.into_inner();
+    grants.sort_unstable();
+    for run in grants.windows(8) {
+        let ((first_began, _), (_, last_arrived)) = (run[0], run[7]);
+        assert!(last_arrived >= first_began + 20 * MS, "{run:?}");
+    }
 }
 
 #[tokio::test]

@@ -32,8 +32,8 @@ pub fn run() -> Option<Result<u8, Failure>> {
         [role, parent, program, arguments @ ..] if role == LAUNCHER => {
             Some(Err(launcher::launch(number(parent)?, program, arguments)))
         }
-        [role, group, grace_ms] if role == WATCHDOG => {
-            watchdog::watch(number(group)?, number(grace_ms)?);
+        [role, group, kill_after_ms] if role == WATCHDOG => {
+            watchdog::watch(number(group)?, number(kill_after_ms)?);
             Some(Ok(0))
         }
         _ => None,

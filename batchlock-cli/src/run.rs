@@ -18,9 +18,9 @@ use crate::{helper, print};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
-/// A quorum distrusts a restarted server for its locker's lease. A short `--lease` must not lower
-/// that, because the key may be held by a service with the default lease.
-const LEAST_DISTRUST: Duration = Duration::from_secs(10);
+/// A quorum's grace is its locker's lease. A short `--lease` must not lower that, because the key may
+/// be held by a service with the default lease.
+const LEAST_GRACE: Duration = Duration::from_secs(10);
 /// A longer key is hashed, so that the key which `--once-per` derives is never too long.
 const LONGEST_NAMED_KEY: usize = 4000;
 /// Linux starts no program that has a longer variable, counting its name, `=` and a final NUL.
@@ -78,8 +78,7 @@ async fn lock_through_outages(server: &Server, run: &Run) -> Result<(Locker, Gua
 async fn lock(server: &Server, run: &Run, wait: Duration) -> Result<(Locker, Guard), Failure> {
     // The label leaves out the command's arguments, which may be secret.
     let label = run.label.clone().unwrap_or_else(|| run.command[0].to_string_lossy().into());
-    let locker =
-        server.connect_with(server.builder()?.lease(run.lease.max(LEAST_DISTRUST))).await?;
+    let locker = server.connect_with(server.builder()?.lease(run.lease.max(LEAST_GRACE))).await?;
     let mut request = locker.lock(&run.keys).shared(&run.shared).lease(run.lease);
     if let Some((key, limit)) = run.permit.as_ref().zip(run.limit) {
         let permit = Permit::new(key, limit).weight(run.weight.unwrap_or(1));

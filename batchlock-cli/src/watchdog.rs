@@ -35,12 +35,12 @@ pub fn uptime() -> Duration {
 }
 
 impl Watchdog {
-    /// Starts the watchdog. If this process dies, the group has `grace` between `SIGTERM` and
+    /// Starts the watchdog. If this process dies, the group has `kill_after` between `SIGTERM` and
     /// `SIGKILL`.
-    pub fn start(group: Group, grace: Duration) -> io::Result<Self> {
-        let grace_ms = u32::try_from(grace.as_millis()).unwrap_or(u32::MAX);
+    pub fn start(group: Group, kill_after: Duration) -> io::Result<Self> {
+        let kill_after_ms = u32::try_from(kill_after.as_millis()).unwrap_or(u32::MAX);
         let mut command = helper::command(helper::WATCHDOG)?;
-        command.args([group.id().to_string(), grace_ms.to_string()]);
+        command.args([group.id().to_string(), kill_after_ms.to_string()]);
         let process =
             command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         if let Some(pipe) = &process.stdin {
@@ -76,7 +76,7 @@ impl Watchdog {
 }
 
 /// The watchdog process's own work.
-pub fn watch(group: u32, grace_ms: u32) {
+pub fn watch(group: u32, kill_after_ms: u32) {
     #[cfg(target_os = "linux")]
     let _ = nix::sys::prctl::set_name(c"lock-watchdog");
     let group = Group::new(Pid::from_raw(group as i32));
@@ -88,7 +88,7 @@ pub fn watch(group: u32, grace_ms: u32) {
         }
     }
     let kill_at =
-        lease_end.unwrap_or_default().min(uptime() + Duration::from_millis(grace_ms.into()));
+        lease_end.unwrap_or_default().min(uptime() + Duration::from_millis(kill_after_ms.into()));
     if uptime() < kill_at {
         group.signal(SIGTERM);
     }

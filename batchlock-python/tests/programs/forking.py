@@ -1,7 +1,8 @@
-"""Forks in one of several ways. A child that hangs is killed by its alarm."""
+"""Forks in one of several ways. A child that hangs is killed by its alarm, and says where."""
 
 import asyncio
 import ctypes
+import faulthandler
 import gc
 import logging
 import multiprocessing
@@ -20,12 +21,15 @@ locker = batchlock.Locker(sys.argv[1], lease=3600)
 
 def fork(call=os.fork):
     if (pid := call()) == 0:
+        faulthandler.enable()
+        faulthandler.register(signal.SIGALRM, chain=True)
         signal.alarm(30)
     return pid
 
 
 def reap(pid):
-    assert os.waitpid(pid, 0)[1] == 0
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert status == 0, status
 
 
 def holder_of(key):

@@ -1,6 +1,8 @@
 use std::collections::BTreeSet;
-use std::net::{TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Mutex;
+
+use socket2::{Domain, Socket, Type};
 
 /// No port is used twice, since the lockers of a test that has ended may still be dialling theirs.
 static USED: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
@@ -22,9 +24,16 @@ impl Port {
                 return None;
             }
             let claim = UdpSocket::bind(("127.0.0.1", number)).ok()?;
-            let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
             (is_free(number) && is_free(number + 10_000)).then_some(Self { number, _claim: claim })
         };
         (0..1000).find_map(try_one).expect("a free port")
     }
+}
+
+/// The probe must not listen. A child that another thread is starting has a copy of it until `exec`,
+/// and a copy that listened would keep the server from the port.
+fn is_free(port: u16) -> bool {
+    let probe = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    probe.set_reuse_address(true).unwrap();
+    probe.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into()).is_ok()
 }

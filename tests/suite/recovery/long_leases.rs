@@ -1,6 +1,7 @@
 //! A holder whose next renewal is due only after the grace, and whose connection shows no fault.
 
-use testkit::{Cluster, wait_until};
+use futures_util::future::join_all;
+use testkit::{Cluster, SentinelSet, wait_until};
 
 use super::*;
 
@@ -39,6 +40,43 @@ async fn it_restores_its_keys_after_a_restart_that_closed_no_connection() {
         assert_eq!(kind(rival.try_lock(["a"]).await), Busy);
         guard.release().await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn many_such_holds_cost_no_renewal_until_a_restart_and_are_then_all_restored() {
+    let mut server = Server::start();
+    let relay = Relay::to(&server);
+    let (holder, rival) = (patient(relay.url()).await, briefly(server.url()).await);
+    let keys = Vec::from_iter((0..2000).map(|number| format!("key:{number}")));
+    let guards = join_all(keys.iter().map(|key| holder.lock([key]).into_future())).await;
+    // On a busy machine a look may time out, which renews them.
+    let renews_between_two_looks = async || {
+        let (looks, renewals) = (server.calls("time"), server.calls("pexpire"));
+        eventually("it has looked twice", || server.calls("time") >= looks + 2).await;
+        server.calls("pexpire") > renewals
+    };
+    soon(async { while renews_between_two_looks().await {} }).await;
+
+    relay.silence();
+    server.restart();
+    relay.mend();
+    drop(rival.lock(["after the grace"]).await.unwrap());
+    assert_eq!(rival.lock_any(&keys, 1).await.unwrap().keys().len(), 0);
+    let releases = join_all(guards.into_iter().map(|guard| guard.unwrap().release())).await;
+    assert!(releases.iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+async fn it_follows_a_failover_that_no_sentinel_may_announce() {
+    let set = SentinelSet::start();
+    set.sentinels.iter().for_each(|it| it.run(("ACL", "SETUSER", "default", "-subscribe")));
+    let ([old, new], holder) = (&set.servers, patient(set.url()).await);
+    new.set_lagging(old, true);
+    let guard = holder.lock(["a"]).await.unwrap();
+    old.process.freeze();
+    wait_until("the replica takes over", || new.is_primary());
+    keys_become(new, &["a"]).await;
+    guard.release().await.unwrap();
 }
 
 #[tokio::test]

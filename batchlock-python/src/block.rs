@@ -5,7 +5,6 @@
 
 use batchlock::ErrorKind;
 use pyo3::exceptions::PyException;
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::call::Call;
@@ -35,7 +34,7 @@ impl Block {
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
         let (py, release) = (block.py(), start_release(block)?);
-        let cooperative_wait = block.getattr(intern!(py, "_cooperative_wait"))?;
+        let cooperative_wait = block.getattr("_cooperative_wait")?;
         if !cooperative_wait.is_none() {
             cooperative_wait.call1((release.clone(),))?;
         }
@@ -56,7 +55,7 @@ impl Block {
         raised: &Bound<'py, PyAny>,
         _traceback: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        block.call_method1(intern!(block.py(), "_await_release"), (start_release(block)?, raised))
+        block.call_method1("_await_release", (start_release(block)?, raised))
     }
 
     /// Whether `Lost` takes the place of what a body has `raised`, which may be `None`. An order to
@@ -70,5 +69,5 @@ impl Block {
 }
 
 fn start_release(block: &Bound<'_, Block>) -> PyResult<Call> {
-    Ok(block.getattr(intern!(block.py(), "_hold"))?.cast::<Hold>()?.get().release())
+    Ok(block.getattr("_hold")?.cast::<Hold>()?.get().release())
 }

@@ -1,7 +1,7 @@
 //! `batchlock._native`, the private module under the Python package. The package checks all input,
 //! and decides how to wait. This module owns the crate's futures and guards.
 //!
-//! Three rules keep it safe at exit and across a `fork`:
+//! Four rules keep it safe at exit and across a `fork`:
 //!
 //! - **Rust's threads never touch Python.** Python's threads poll every future. A waker only unparks
 //!   a thread, or writes to a pipe.
@@ -10,6 +10,8 @@
 //!   handlers and gevent's wait, are for the main thread.
 //! - **A Python thread takes a mutex only while it has the GIL,** so it has none locked at a `fork`.
 //!   Whatever Rust's threads also use is `ProcessLocal`.
+//! - **Nothing static is made on first use.** pyo3 lets go of the GIL while it holds such a value's
+//!   lock, so a child could wait for that lock for ever. They are all made on import.
 
 mod block;
 mod call;
@@ -53,6 +55,9 @@ mod native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::events::subscribe();
+        // pyo3 compares every exception that it fetches with this class.
+        module.py().get_type::<pyo3::panic::PanicException>();
+        crate::output::intern_names(module.py())?;
         crate::failure::import_classes(module.py())
     }
 }

@@ -67,7 +67,7 @@ impl Locker {
 
 /// `options` has the request's own `on_lost`, or else the locker's.
 fn hold(request: Request, options: &Bound<'_, PyDict>, parent: Option<&Hold>) -> PyResult<Hold> {
-    let on_lost = options.get_item(pyo3::intern!(options.py(), "on_lost"))?;
+    let on_lost = options.get_item("on_lost")?;
     let ignores_loss = on_lost.map_or(Ok(false), |it| it.eq("finish"))?;
     Ok(Hold::request(
         options::apply(request, options)?,

@@ -1,9 +1,11 @@
 //! What calls return to Python. A struct becomes a `dict`, and a time becomes seconds.
 
+#![expect(clippy::disallowed_macros, reason = "`intern_names` makes the derived names on import")]
+
 use std::time::UNIX_EPOCH;
 
 use batchlock::{Holder, Stats};
-use pyo3::IntoPyObject;
+use pyo3::prelude::*;
 
 #[derive(Clone, IntoPyObject)]
 pub enum Output {
@@ -14,7 +16,7 @@ pub enum Output {
     Holders(Vec<HolderFields>),
 }
 
-#[derive(Clone, IntoPyObject)]
+#[derive(Clone, Default, IntoPyObject)]
 pub struct HolderFields {
     key: String,
     mode: String,
@@ -27,7 +29,7 @@ pub struct HolderFields {
     acquired_at: Option<f64>,
 }
 
-#[derive(IntoPyObject)]
+#[derive(Default, IntoPyObject)]
 pub struct StatsFields {
     held: u64,
     waiting: u64,
@@ -35,6 +37,11 @@ pub struct StatsFields {
     busy: u64,
     lost: u64,
     waited: f64,
+}
+
+/// Has pyo3 make the names of the fields now, and not on their first use.
+pub fn intern_names(py: Python<'_>) -> PyResult<()> {
+    (HolderFields::default(), StatsFields::default()).into_pyobject(py).map(drop)
 }
 
 impl From<&Holder> for HolderFields {

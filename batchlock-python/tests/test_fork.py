@@ -11,7 +11,7 @@ import pytest
 
 from support import PROGRAMS, run, wait_until
 
-FORKS = ["inside_a_block", "without_hooks", "under_load", "pool", "unused"]
+FORKS = ["inside_a_block", "without_hooks", "under_load", "during_first_use", "pool", "unused"]
 
 
 @pytest.mark.parametrize("case", FORKS)

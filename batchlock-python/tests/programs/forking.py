@@ -16,7 +16,7 @@ import warnings
 import batchlock
 
 warnings.filterwarnings("ignore", "This process .* is multi-threaded")
-locker = batchlock.Locker(sys.argv[1], lease=3600)
+locker = batchlock.Locker(sys.argv[1], lease=3600, response_timeout=20)
 
 
 def fork(call=os.fork):
@@ -24,6 +24,12 @@ def fork(call=os.fork):
         faulthandler.enable()
         faulthandler.register(signal.SIGALRM, chain=True)
         signal.alarm(30)
+    return pid
+
+
+def fork_stopped():
+    if (pid := os.fork()) == 0:
+        signal.raise_signal(signal.SIGSTOP)
     return pid
 
 
@@ -109,6 +115,34 @@ def under_load():
     for thread in threads:
         thread.join()
     assert locker.stats().lost == 0
+
+
+def during_first_use():
+    """Whatever is made on first use may be half made when another thread forks."""
+
+    def use():
+        key = f"key of {os.getpid()}"
+        assert holder_of(key) == asyncio.run(aholder_of(key)) and locker.stats().granted == 2
+
+    # asyncio makes things on first use too, and is not under test.
+    asyncio.run(asyncio.sleep(0))
+    # This thread then gets the GIL, and forks, whenever the other lets go of it.
+    sys.setswitchinterval(1e-6)
+    user, children = threading.Thread(target=use), []
+    user.start()
+    while not children or user.is_alive():
+        children.append(fork(fork_stopped))
+        if children[-1] == 0:
+            use()
+            os._exit(0)
+    try:
+        while children:
+            os.waitpid(pid := children.pop(), os.WUNTRACED)
+            os.kill(pid, signal.SIGCONT)
+            reap(pid)
+    finally:
+        for pid in children:
+            os.kill(pid, signal.SIGKILL)
 
 
 def pool():

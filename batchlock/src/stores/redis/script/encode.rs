@@ -4,19 +4,16 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use foldhash::HashSet;
-use once_cell::sync::Lazy;
-use redis::{Cmd, Script};
+use redis::Cmd;
 
-use super::scripts::{Form, RESTORE, Scripts, source};
+use super::scripts::{Form, RESTORE, Scripts, hash, restore_hash, source};
 use super::text::{Wanted, write_probe};
 use crate::protocol::{
-    Acquire, Admin, Call, CallKind, HolderId, IfRefused, Key, Mode, MoveKind, Op, Release, Renew,
-    Route, SetRow, Slot, Take, since_1970,
+    Acquire, Admin, Call, HolderId, IfRefused, Key, Mode, MoveKind, Op, Release, Renew, Route,
+    SetRow, Slot, Take, since_1970,
 };
 use crate::stores::record;
 use crate::stores::recovery::{Restoration, Restore};
-
-static HASHED: Lazy<[Script; 5]> = Lazy::new(|| CallKind::ALL.map(source).map(Script::new));
 
 /// `single.lua` passes all its keys to one command.
 const MOST_SHORT_KEYS: usize = 1000;
@@ -29,7 +26,7 @@ impl Scripts {
         let most_args = 12 + 3 * key_count.min(64) + key_count;
         let mut cmd = Cmd::with_capacity(most_args, 32 * most_args);
         match form {
-            Form::Hash => cmd.arg("EVALSHA").arg(HASHED[call.kind() as usize].get_hash()),
+            Form::Hash => cmd.arg("EVALSHA").arg(hash(call.kind())),
             Form::Source => cmd.arg("EVAL").arg(source(call.kind())),
         };
         cmd.arg(key_count + if route.has_helpers { 2 } else { 0 });
@@ -152,12 +149,11 @@ impl Scripts {
         slot: Option<Slot>,
         form: Form,
     ) -> Cmd {
-        static HASHED: Lazy<Script> = Lazy::new(|| Script::new(RESTORE));
         let Restoration { leases, incarnation, own_fences_from, ledger_ttl } = restoration;
         let keys = leases.iter().flat_map(|lease| lease.keys.iter());
         let names = Vec::from_iter(keys.map(|key| format!("{}{key}", self.names.prefix)));
         let mut cmd = match form {
-            Form::Hash => redis::cmd("EVALSHA").arg(HASHED.get_hash()).take(),
+            Form::Hash => redis::cmd("EVALSHA").arg(restore_hash()).take(),
             Form::Source => redis::cmd("EVAL").arg(RESTORE).take(),
         };
         cmd.arg(names.len() + 2).arg(names).arg(&self.names.restore_helpers(slot));

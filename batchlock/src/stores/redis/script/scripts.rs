@@ -3,6 +3,9 @@
 
 use std::sync::Arc;
 
+use once_cell::race::OnceBox;
+use redis::Script;
+
 use crate::protocol::{CallKind, Identity};
 use crate::stores::redis::names::Names;
 
@@ -41,4 +44,16 @@ pub(crate) fn source(kind: CallKind) -> &'static str {
         CallKind::Probe => joined!("shares.lua", "probe.lua"),
         CallKind::Admin => joined!("micros.lua", "shares.lua", "queues.lua", "admin.lua"),
     }
+}
+
+pub(super) fn hash(kind: CallKind) -> &'static str {
+    // A `OnceBox` takes no lock, so a `fork` cannot leave it locked.
+    static HASHED: OnceBox<[Script; 5]> = OnceBox::new();
+    let scripts = HASHED.get_or_init(|| CallKind::ALL.map(source).map(Script::new).into());
+    scripts[kind as usize].get_hash()
+}
+
+pub(super) fn restore_hash() -> &'static str {
+    static HASHED: OnceBox<Script> = OnceBox::new();
+    HASHED.get_or_init(|| Script::new(RESTORE).into()).get_hash()
 }

@@ -14,8 +14,8 @@ impl Quorum {
         Self { servers }
     }
 
-    /// Waits until a locker with this `lease` has no server to distrust. Uptime is known only to
-    /// the second.
+    /// Waits until no server is in a grace as long as this `lease`. Uptime is known only to the
+    /// second.
     pub fn wait_out(&self, lease: Duration) {
         let least = lease.as_secs_f64().ceil() as u64 + 1;
         let is_old = |server: &Server| server.info("uptime_in_seconds") >= Some(least);

@@ -349,9 +349,9 @@ impl Builder {
     /// # Ok(()) }
     /// ```
     ///
-    /// **Every locker of a quorum must have the same [`lease`](Self::lease)**, since that is how
-    /// long a server that has restarted is distrusted, unless [`grace`](Self::grace) is set. A
-    /// request may have a shorter one. A locker on just one of the servers does not exclude a quorum.
+    /// **Every locker of a quorum must have the same [`lease`](Self::lease)**, since that is also
+    /// the [`grace`](Self::grace) of a server that restarts, unless you set one. A request may have
+    /// a shorter lease. A locker on just one of the servers does not exclude a quorum.
     ///
     /// A quorum has exclusive keys only. The other modes, `lock_any`, `detach`, `resume`, `try_set`
     /// and a request's `keep` are `InvalidInput`, and this builder's [`keep`](Self::keep) is

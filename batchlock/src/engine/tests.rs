@@ -387,7 +387,7 @@ fn a_renewal_that_runs_late_does_not_restore_what_was_given_up() {
         };
         engine.manager.request(RequestId(1), request("a", &[]));
         serve(&mut engine, 0, None);
-        engine.handle_signal(StoreId(0), Signal::Disconnected(None));
+        engine.handle_signal(StoreId(0), Signal::MayHaveForgotten(None));
         let renewal =
             engine.poll_calls().pop().filter(|sent| sent.call().kind() == CallKind::Renew);
         engine.manager.end(RequestId(1), Ending { disposal, ..Ending::default() });

@@ -19,9 +19,9 @@ pub(crate) enum Signal {
     Probed(Arc<Probe>, WantedKeys),
     /// Wake-ups have started or stopped arriving from a server.
     Listening(ServerId, bool),
-    /// A connection has ended or a grace has begun, so the server may have lost keys. It is `None`
-    /// if any key may be affected, as when the server is no longer a primary.
-    Disconnected(Option<ServerId>),
+    /// A server may have lost keys, as when a connection has ended or a grace has begun. It is
+    /// `None` if any key may be affected, as when the server is no longer a primary.
+    MayHaveForgotten(Option<ServerId>),
     /// The store is a cluster, and these are the owners of its slots.
     Owners(Arc<[ServerId]>),
     /// One of a cluster's primaries has just read its clock, which showed `micros` since 1970.

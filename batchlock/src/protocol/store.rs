@@ -39,7 +39,7 @@ pub(crate) trait Store: Send + Sync {
         Box::pin(async { Ok(()) })
     }
 
-    /// For how long a server that has restarted is distrusted.
+    /// The length of the grace that follows a restart.
     fn grace(&self) -> Duration {
         Duration::ZERO
     }

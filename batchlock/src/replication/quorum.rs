@@ -142,18 +142,13 @@ impl Quorum {
         Self { size: size as u8 }
     }
 
-    /// What the quorum can do, given what each member can, and for how long a member that has
-    /// restarted is distrusted.
-    pub(crate) fn capabilities(
-        self,
-        of_a_member: Capabilities,
-        distrust: Duration,
-    ) -> Capabilities {
+    /// What the quorum can do, given what each member can, and the grace of a member that restarts.
+    pub(crate) fn capabilities(self, of_a_member: Capabilities, grace: Duration) -> Capabilities {
         if !self.has_several() {
             return of_a_member;
         }
         let reason = "a server that restarts is distrusted only for the quorum's";
-        Capabilities { lacks: LACKS, longest_lease: Some((distrust, reason)), ..of_a_member }
+        Capabilities { lacks: LACKS, longest_lease: Some((grace, reason)), ..of_a_member }
     }
 
     /// Adds to one member's error that `failed` members have failed, which leaves no majority.

@@ -23,7 +23,7 @@ impl World {
 
     fn fail(&mut self, node: usize, sent: SentCall, fault: Fault) {
         if matches!(fault, Fault::Unanswered(_)) {
-            let signal = Step::Signal(node, sent.store(), Signal::Disconnected(None));
+            let signal = Step::Signal(node, sent.store(), Signal::MayHaveForgotten(None));
             self.plan_within(100 * MS, signal);
         }
         let is_prompt = matches!(fault, Fault::CrossSlot) || self.run == Run::Restarts;

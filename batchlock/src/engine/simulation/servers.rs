@@ -162,7 +162,7 @@ impl World {
         for node in nodes {
             self.servers[member.index()].cut_off_until[node] = self.now + span;
             let signal = |signal| Step::Signal(node, member, signal);
-            self.plan_within(20 * MS, signal(Signal::Disconnected(Some(ServerId(0)))));
+            self.plan_within(20 * MS, signal(Signal::MayHaveForgotten(Some(ServerId(0)))));
             self.plan_within(20 * MS, signal(Signal::Listening(ServerId(0), false)));
             self.plan_at(span + 500 * MS, signal(Signal::Listening(ServerId(0), true)));
         }

@@ -66,7 +66,7 @@ impl<P> ReplicatedStore<P> {
                         .push_back(Notice::WakeUpAll(slots.partition(Some(server)), origin));
                 }
             }
-            Signal::Disconnected(server) => {
+            Signal::MayHaveForgotten(server) => {
                 let partition = slots.partition(server);
                 self.rows.note_disconnected(&partition, now);
                 self.notices.push_back(Notice::MayHaveForgotten(partition));

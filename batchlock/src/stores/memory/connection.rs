@@ -53,7 +53,7 @@ impl MemoryServer {
         let mut state = self.0.lock();
         state.is_down = !is_available;
         if state.is_down {
-            state.tell_all(Signal::Disconnected(Some(ServerId::default())));
+            state.tell_all(Signal::MayHaveForgotten(Some(ServerId::default())));
         }
     }
 
@@ -88,7 +88,7 @@ impl ServerState {
 
     fn reconnect_all(&self) {
         let server = ServerId::default();
-        self.tell_all(Signal::Disconnected(Some(server)));
+        self.tell_all(Signal::MayHaveForgotten(Some(server)));
         self.tell_all(Signal::Listening(server, false));
         self.tell_all(Signal::Listening(server, true));
     }

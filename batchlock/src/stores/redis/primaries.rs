@@ -25,7 +25,7 @@ impl Redis {
     pub(super) async fn report_endings(&self) {
         let mut ended = self.links.ended.lock().await;
         while let Some(address) = ended.recv().await {
-            self.signals.send(Signal::Disconnected(self.id_of(&address)));
+            self.signals.send(Signal::MayHaveForgotten(self.id_of(&address)));
             self.stale.notify_one();
             self.recovery.link_ended.notify_one();
         }

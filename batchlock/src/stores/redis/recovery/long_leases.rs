@@ -39,7 +39,7 @@ impl Redis {
                 // A renewal finds out where its keys are now, and restores them if it must. A slot may
                 // have moved since the last one, so every lease is renewed.
                 if join_all(looks).await.iter().any(|it| !matches!(it, Ok(Ok(true)))) {
-                    self.signals.send(Signal::Disconnected(None));
+                    self.signals.send(Signal::MayHaveForgotten(None));
                     self.stale.notify_one();
                 }
             }

@@ -123,7 +123,7 @@ impl Redis {
             self.links.open(&link.address).iter().filter(is_older).for_each(|other| other.close());
         }
         if review.has_changed || review.is_new_grace {
-            self.signals.send(Signal::Disconnected(self.id_of(&link.address)));
+            self.signals.send(Signal::MayHaveForgotten(self.id_of(&link.address)));
         }
         if let Some((cause, left)) = standing.grace(at).filter(|_| review.is_new_grace) {
             cause.report(&self.links.reporter, link.address.clone(), left);
@@ -138,14 +138,15 @@ impl Redis {
         let replies = link.send_all(&commands, Duration::ZERO).await?;
         let (text, time) =
             (self.read_marker(link, &replies[0])?, self.read_time(link, &replies[2]).await?);
-        let (at, info) = (Instant::now(), Info::read(&replies[1]).status());
+        let (at, whole_info) = (Instant::now(), Info::read(&replies[1]));
+        let (info, uptime) = (whole_info.status(), whole_info.uptime().unwrap_or_default());
         let (marker, known) =
             (text.as_deref().and_then(Marker::parse), primary.lookout.lock().marker().copied());
         let mut seen = Sighting {
             time,
             run: info.run,
             promotion: info.promotion,
-            uptime: Info::read(&replies[1]).uptime().unwrap_or_default(),
+            uptime,
             evictions: info.evictions,
             is_local: link.address.is_local(),
             is_in_a_cluster: !self.topology.owners().is_empty(),

@@ -268,7 +268,7 @@ impl Arena {
         *self.tally.entry(fault).or_default() += 1;
     }
 
-    /// Kills every worker, and lists the lock keys that outlast `lease`.
+    /// Kills every worker, and lists the lock keys that outlast `lease`, each with its TTL.
     pub fn keys_left_after(&mut self, lease: Duration) -> Vec<String> {
         self.workers.clear();
         match &mut self.deployment {
@@ -281,7 +281,11 @@ impl Arena {
             server.run(("CLIENT", "KILL", "TYPE", "normal"));
         }
         sleep(lease + Duration::from_millis(2));
-        self.servers().into_iter().flat_map(Server::keys).collect()
+        let keys_of = |server: &Server| {
+            let with_ttl = |key| format!("{key}: {:?}", server.try_run::<i64>(("PTTL", &key)));
+            Vec::from_iter(server.keys().into_iter().map(with_ttl))
+        };
+        self.servers().into_iter().flat_map(keys_of).collect()
     }
 
     /// The pauses keep other faults from excusing a loss that the restart causes.

@@ -6,6 +6,7 @@
 //! An atomic slot migration moves a TTL as an absolute time, so a key expires early on a primary
 //! whose clock is ahead. Every TTL is therefore lengthened by the greatest difference between them.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio::time::timeout;
 
 use super::client::Redis;
 use super::connect::address::Address;
-use crate::protocol::{Call, Error, Fault, ServerId, Signal, since_1970};
+use crate::protocol::{Call, Error, Fault, ServerId, Signal};
 
 /// Two clocks drift apart by a few milliseconds in this time.
 const PAUSE: Duration = Duration::from_secs(60);
@@ -29,6 +30,16 @@ struct Reading<'a> {
     address: &'a Address,
     offset: i128,
     error: i128,
+}
+
+impl<'a> Reading<'a> {
+    /// The primary's clock showed `micros` at some moment of the `trip`. The local clock is not read
+    /// again, because a pause since the trip would pass for a difference between the primaries.
+    fn new(address: &'a Address, micros: u64, trip: Range<Duration>) -> Self {
+        let (sent, answered) = (trip.start.as_micros() as i128, trip.end.as_micros() as i128);
+        let error = (answered - sent).abs() / 2;
+        Self { address, offset: i128::from(micros) - (sent + answered) / 2, error }
+    }
 }
 
 impl Redis {
@@ -99,16 +110,27 @@ impl Redis {
     }
 
     async fn read_clock<'a>(&self, server: ServerId, address: &'a Address) -> Option<Reading<'a>> {
-        let time = redis::cmd("TIME");
-        let (reply, round_trip) = self.links.dialer.ask_timed(address, time).await.ok()?;
+        let (reply, trip) = self.links.dialer.ask_timed(address, redis::cmd("TIME")).await.ok()?;
         let (seconds, micros): (u64, u64) = redis::from_redis_value(reply).ok()?;
         let micros = seconds.checked_mul(1_000_000)?.checked_add(micros)?;
+        let round_trip = trip.end.saturating_sub(trip.start);
         self.signals.send(Signal::Clock { server, micros, round_trip });
-        let error = round_trip.as_micros() as i128 / 2;
-        Some(Reading {
-            address,
-            offset: i128::from(micros) + error - since_1970().as_micros() as i128,
-            error,
-        })
+        Some(Reading::new(address, micros, trip))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reading_covers_the_true_offset_however_late_or_slow_its_trip_was() {
+        let (address, ahead) = (Address::Unix("socket".into()), 1_000_000);
+        for (sent, read, answered) in [(0, 0, 100), (0, 9000, 9000), (50_000, 50_040, 50_100)] {
+            let trip = Duration::from_micros(sent)..Duration::from_micros(answered);
+            let reading = Reading::new(&address, read + ahead, trip);
+            assert_eq!(reading.error, i128::from(answered - sent) / 2);
+            assert!((reading.offset - i128::from(ahead)).abs() <= reading.error);
+        }
     }
 }

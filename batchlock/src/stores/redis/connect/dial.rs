@@ -1,5 +1,6 @@
 //! Opens connections and greets them, each within a time limit.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -9,13 +10,12 @@ use redis::aio::MultiplexedConnection;
 #[cfg(feature = "sentinel")]
 use redis::aio::PubSub;
 use redis::{AsyncConnectionConfig, Cmd, RedisConnectionInfo, Value};
-use tokio::time::Instant;
 
 use super::address::Address;
 use super::greeting::Greeting;
 use super::roster::Roster;
 use super::socket::{Connector, Socket, failed, pipeline};
-use crate::protocol::{Error, Fault, Result};
+use crate::protocol::{Error, Fault, Result, since_1970};
 use crate::support::Roaming;
 
 #[derive(Clone)]
@@ -63,16 +63,16 @@ impl Dialer {
     }
 
     /// Sends one command on a connection of its own. Also returns its round trip, without the time
-    /// to connect.
+    /// to connect, as two times since 1970.
     pub(crate) async fn ask_timed(
         &self,
         address: &Address,
         command: Cmd,
-    ) -> Result<(Value, Duration), Fault> {
+    ) -> Result<(Value, Range<Duration>), Fault> {
         self.dial(address, |mut socket| async move {
-            let sent = Instant::now();
+            let sent = since_1970();
             let reply = socket.ask(&pipeline([command])).await?.pop().unwrap_or_default();
-            Ok((reply, sent.elapsed()))
+            Ok((reply, sent..since_1970()))
         })
         .await
     }

@@ -8,7 +8,9 @@ use crate::support::*;
 #[tokio::test]
 async fn acquire_and_release_are_one_call_each_at_any_size() {
     let server = Server::start();
-    let locker = builder().max_keys(100_000).connect(server.url()).await.unwrap();
+    // A lease that is longer than the grace would be renewed if the server were slow to answer.
+    let builder = builder().grace(3600 * SECOND).max_keys(100_000);
+    let locker = builder.connect(server.url()).await.unwrap();
     let queue_reads = server.calls("hmget");
     for size in [1, 10, 1001, 10_000, 100_000] {
         let before = server.script_calls();

@@ -33,7 +33,9 @@ struct User {
     path: Path,
     mode: Mode,
     held: Held,
-    is_borrower: bool,
+    /// The body that was granted the key, which is this one unless it borrows. A fence would not
+    /// name a permit, since permits that are granted together share one.
+    grantee: Path,
 }
 
 /// An operator frees these keys at any moment, so they may have two holders.
@@ -57,7 +59,7 @@ impl Judge {
                     path: path.clone(),
                     mode: modes[key],
                     held: held.clone(),
-                    is_borrower: false,
+                    grantee: path.clone(),
                 };
                 state.enter(key, fence, user);
             }
@@ -93,21 +95,23 @@ impl State {
             return wait_until("a borrower is lost with its lender", || user.held.is_lost());
         }
         let (around, others): (Vec<_>, Vec<_>) = valid.into_iter().partition(encloses);
-        user.is_borrower = around.iter().any(is_lender);
-        assert!(user.is_borrower || around.is_empty(), "{key} was granted inside its holder");
+        let lender = around.iter().copied().find(is_lender);
+        let is_borrower = lender.is_some();
+        user.grantee = lender.map_or(&user.path, |it| &it.grantee).clone();
+        assert!(is_borrower || around.is_empty(), "{key} was granted inside its holder");
         let is_compatible = |it: &&User| it.mode == user.mode && it.mode != Mode::Exclusive;
         assert!(others.iter().all(is_compatible), "unrelated bodies both have {key}");
         if user.mode == Mode::Permit {
-            let permits = BTreeSet::from_iter(others.iter().map(|it| it.held.fence(key)));
-            assert!(!permits.contains(&Some(fence)) || !user.is_borrower, "a permit is lent twice");
+            let permits = BTreeSet::from_iter(others.iter().map(|it| &it.grantee));
+            assert!(!permits.contains(&user.grantee), "a permit is lent twice");
             assert!(permits.len() < PERMITS as usize, "{key} is past its limit");
         }
         let latest = self.fences.entry(key.into()).or_default();
-        assert!(fence > *latest || user.is_borrower, "the fence of {key} did not grow");
+        assert!(fence > *latest || is_borrower, "the fence of {key} did not grow");
         if user.mode == Mode::Exclusive {
             *latest = fence.max(*latest);
         }
-        self.seen.extend(user.is_borrower.then_some("a borrower"));
+        self.seen.extend(is_borrower.then_some("a borrower"));
         self.seen.extend((!others.is_empty()).then_some("company"));
         users.push(user);
     }

@@ -85,15 +85,19 @@ async fn leases_allow_for_clocks_that_differ_and_no_lock_is_granted_if_they_diff
         eventually("it is renewed", || cluster.nodes[1].calls("pexpire") > renewals).await;
     }
     let diagnosis = locker.diagnose().await.unwrap();
-    assert!(diagnosis.warnings().any(|it| it.contains("5.0 s ahead")), "{diagnosis:?}");
+    assert!(diagnosis.warnings().any(|it| seconds_ahead(it) == Some(5.0)), "{diagnosis:?}");
 
     let cluster = Cluster::with_a_clock_ahead(3600);
-    let clock = format!("the clock of 127.0.0.1:{} is 3600.0 s ahead", cluster.nodes[0].port());
-    assert_fails(
-        connect(cluster.url()).await.lock(["a"]).await,
-        batchlock::ErrorKind::Rejected,
-        &clock,
-    );
+    let error = connect(cluster.url()).await.lock(["a"]).await.unwrap_err();
+    assert_eq!(seconds_ahead(&error.to_string()), Some(3600.0), "{error}");
+    let clock = format!("the clock of 127.0.0.1:{} is", cluster.nodes[0].port());
+    assert_fails::<()>(Err(error), batchlock::ErrorKind::Rejected, &clock);
+}
+
+/// The difference that a message gives, to the second. A locker knows it only to within a round trip.
+fn seconds_ahead(message: &str) -> Option<f64> {
+    let figure = message.split_once(" s ahead")?.0.rsplit(' ').next()?;
+    figure.parse().ok().map(f64::round)
 }
 
 #[tokio::test]

@@ -47,9 +47,9 @@ async fn many_such_holds_cost_no_renewal_until_a_restart_and_are_then_all_restor
     let mut server = Server::start();
     let relay = Relay::to(&server);
     let (holder, rival) = (patient(relay.url()).await, briefly(server.url()).await);
-    let keys = Vec::from_iter((0..2000).map(|number| format!("key:{number}")));
+    let keys = Vec::from_iter(numbered(2000));
     let guards = join_all(keys.iter().map(|key| holder.lock([key]).into_future())).await;
-    // On a busy machine a look may time out, which renews them.
+    // On a busy machine a look at the server may time out, and the locker then renews every lease.
     let renews_between_two_looks = async || {
         let (looks, renewals) = (server.calls("time"), server.calls("pexpire"));
         eventually("it has looked twice", || server.calls("time") >= looks + 2).await;

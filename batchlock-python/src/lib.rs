@@ -11,7 +11,7 @@
 //! - **A Python thread takes a mutex only while it has the GIL,** so it has none locked at a `fork`.
 //!   Whatever Rust's threads also use is `ProcessLocal`.
 //! - **Nothing static is made on first use.** pyo3 lets go of the GIL while it holds such a value's
-//!   lock, so a child could wait for that lock for ever. They are all made on import.
+//!   lock, so a child could wait for that lock for ever. This crate makes its own on import.
 
 mod block;
 mod call;
